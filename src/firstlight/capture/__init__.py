@@ -1,0 +1,1 @@
+"""Records the tensor work of one real call."""

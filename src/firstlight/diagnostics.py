@@ -1,0 +1,136 @@
+"""Errors, reason codes, counters and phase timers."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+UNKNOWN_LOCATION = Location("<unknown>", 0)
+
+
+class Reason(enum.Enum):
+    """Why a call runs eagerly. The names are stable; the values say what to do."""
+
+    OPAQUE_CALL = "Move the call out of the compiled function."
+    DISABLED = "Call the disabled function outside the compiled one."
+    HIDDEN_CALLBACK = "Call the Python code directly, not through a built-in."
+    OPAQUE_OBJECT = "Pass plain Python values, containers or tensors instead."
+    UNSUPPORTED_CODE = "Move this construct out of the compiled function."
+    ESCAPING_OBJECT = "Return and store only tensors, containers and plain objects."
+    UNSUPPORTED_TENSOR = "Pass dense tensors of type Tensor or Parameter."
+    UNSUPPORTED_OP = "Move the operation out of the compiled function."
+    HIDDEN_DATA_READ = "Use tensor operations in place of reading the tensor's memory."
+    ALIASED_WRITE = "Clone one of the tensors that share memory."
+    TORCH_STATE = "Change torch's global state and modes outside the compiled function."
+    AUTOGRAD = "Call under torch.no_grad(), or move this use of autograd outside."
+    TOO_MANY_OPS = "Compile the body of the loop, not the whole loop."
+    TOO_MANY_CAPTURES = "Keep what changes from call to call in tensors of a fixed shape."
+    PLATFORM = "Use a supported version of Python and torch."
+    COMPILER_FAULT = "This is a bug in firstlight; please report it."
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """One decision to run eagerly."""
+
+    reason: Reason
+    detail: str
+    location: Location
+
+    def __str__(self) -> str:
+        return f"{self.location}: {self.detail} [{self.reason.name}]. {self.reason.value}"
+
+
+class CaptureError(RuntimeError):
+    """Raised under ``fullgraph=True`` where a call would otherwise run eagerly."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal)
+        self.reason = refusal.reason.name
+        self.file, self.line = refusal.location
+
+
+class UnsupportedError(Exception):
+    """Raised by a pass that meets a graph which it cannot compile under the contract."""
+
+    def __init__(self, reason: Reason, detail: str, location: Location) -> None:
+        super().__init__(detail)
+        self.refusal = Refusal(reason, detail, location)
+
+
+class CheckFailedError(Exception):
+    """The data of this call takes another path than the recorded one. Nothing was written."""
+
+
+class FallbackWarning(UserWarning):
+    """A compiled callable runs eagerly, or more slowly than it was asked to."""
+
+
+@dataclass
+class Counters:
+    """Process-wide counts, as ``firstlight.stats()`` reports them."""
+
+    calls: int = 0
+    captures: int = 0
+    replays: int = 0
+    eager_calls: int = 0
+    kernels_built: int = 0
+    kernels_loaded: int = 0
+
+
+counters = Counters()
+
+
+class Phases(dict[str, float]):
+    """Seconds spent in each phase of one compile."""
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self[name] = self.get(name, 0.0) + time.perf_counter() - start
+
+
+def is_strict() -> bool:
+    """Whether to verify every pass and raise the compiler's own faults, as the tests do."""
+    return os.environ.get("_FIRSTLIGHT_STRICT") == "1"
+
+
+def log(topic: str, text: Callable[[], str]) -> None:
+    """Print ``text()`` if FIRSTLIGHT_LOG names the topic."""
+    topics = os.environ.get("FIRSTLIGHT_LOG", "").split(",")
+    if topic in topics or "all" in topics:
+        print(f"[firstlight {topic}] {text()}", file=sys.stderr)
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"firstlight: {message}", FallbackWarning, stacklevel=2)
+
+
+def forget_warnings() -> None:
+    _warned.clear()

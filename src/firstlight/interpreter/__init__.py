@@ -1,0 +1,1 @@
+"""A concrete bytecode interpreter that notes what a call reads and writes."""

@@ -1,0 +1,126 @@
+"""Runs a functional graph on ATen, a node at a time. This defines what each node means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firstlight.diagnostics import CheckFailedError
+from firstlight.interpreter.values import same_value
+from firstlight.ir.graph import Graph, Node, leaves, map_nodes
+from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, COPY, PICK, UPDATE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.types import TensorType
+
+
+class Evaluator:
+    """Calls a functional graph. Grad mode and autocast must be off."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        last_reader = {value: node for node in graph.nodes for value in (node, *node.inputs)}
+        for output in graph.outputs:
+            del last_reader[output]
+        self._dying: dict[Node, list[Node]] = {}
+        for value, reader in last_reader.items():
+            self._dying.setdefault(reader, []).append(value)
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        values: dict[Node, Any] = dict(zip(self._graph.inputs, inputs, strict=True))
+        for node in self._graph.nodes:
+            values[node] = evaluate(node, map_nodes(node.args, values.__getitem__))
+            for value in self._dying.get(node, ()):
+                del values[value]
+        return [values[output] for output in self._graph.outputs]
+
+
+def evaluate(node: Node, args: Sequence[Any]) -> Any:
+    """The value of one node, given those of its arguments."""
+    op = node.op
+    if not isinstance(op, AtenOp):
+        return _PRIMITIVES[op](node.type, *args)
+    args = list(args)
+    for position in op.writes:
+        args[position] = _private(args[position])
+    results = fresh_results(op, op(*args))
+    results += leaves([args[position] for position in op.writes], torch.Tensor)
+    types = node.type if isinstance(node.type, tuple) else (node.type,)
+    if len(results) != len(types):
+        raise CheckFailedError(f"{node.location}: {op} gave another number of results")
+    results = [conform(node, result, type) for result, type in zip(results, types, strict=True)]
+    return results if isinstance(node.type, tuple) else results[0]
+
+
+def fresh_results(op: AtenOp, returned: Any) -> list[Any]:
+    """What an op returned, as a flat list without the arguments that it hands back."""
+    results: list[Any] = []
+    parts = returned if len(op.fresh_results) > 1 else (returned,)
+    for part, is_fresh in zip(parts, op.fresh_results, strict=False):
+        if is_fresh:
+            results += part if isinstance(part, (list, tuple)) else (part,)
+    return results
+
+
+def conform(node: Node, result: Any, type: Any) -> Any:
+    """Give an ATen result the recorded strides, which later views and kernels rely on."""
+    if not isinstance(type, TensorType):
+        return result
+    if result.shape != type.shape or result.dtype != type.dtype:
+        raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
+    return result if result.stride() == type.strides else copy(type, result)
+
+
+def view(type: TensorType, base: torch.Tensor) -> torch.Tensor:
+    start = base.storage_offset() * base.dtype.itemsize
+    offset, misalignment = divmod(start, type.dtype.itemsize)
+    if misalignment:
+        raise CheckFailedError(f"an input is not aligned for a view as {type.dtype}")
+    if base.dtype == type.dtype:
+        return base.as_strided(type.shape, type.strides, offset + type.offset)
+    empty = base.new_empty(0, dtype=type.dtype)
+    return empty.set_(base.untyped_storage(), offset + type.offset, type.shape, type.strides)
+
+
+def copy(type: TensorType, value: torch.Tensor) -> torch.Tensor:
+    result = torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
+    # copy_ refuses a broadcast target, whose repeats need writing only once.
+    once = tuple(slice(None) if stride else slice(1) for stride in type.strides)
+    result[once].copy_(value[once])
+    return result
+
+
+def _private(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_private, argument))
+    return None if argument is None else copy(TensorType.of(argument), argument)
+
+
+def _update(
+    type: TensorType, base: torch.Tensor, value: torch.Tensor, window: TensorType
+) -> torch.Tensor:
+    result = copy(type, base)
+    view(window, result).copy_(value)
+    return result
+
+
+def _check(_: None, value: Any, expected: Any) -> None:
+    if not same_value(value, expected):
+        raise CheckFailedError(f"a value read from a tensor is {value!r:.40}, not {expected!r:.40}")
+
+
+def _write(_: None, target: torch.Tensor, value: torch.Tensor) -> None:
+    # `.data` has a version counter of its own.
+    target.data.copy_(value)
+
+
+_PRIMITIVES: dict[Op, Callable[..., Any]] = {
+    CONSTANT: lambda _, tensor: tensor,
+    PICK: lambda _, results, index: results[index],
+    VIEW: view,
+    COPY: copy,
+    UPDATE: _update,
+    CONTENTS: lambda _, tensor: tensor.tolist(),
+    CHECK: _check,
+    WRITE: _write,
+}

@@ -1,0 +1,113 @@
+"""The graph: one flat, typed list of nodes in SSA form.
+
+A graph has one of two forms.
+
+*Recorded*: ATen ops as eager ran them. A view op aliases its argument, and an op with ``writes``
+changes its arguments in place. Its results are its fresh ones only.
+
+*Functional*: no node changes another's value, until the closing ``write`` nodes. The only alias
+is ``view``. An op with ``writes`` works on private copies of those arguments, with the same
+strides, and its results are the fresh ones followed by the copies. No output is a view, an input
+or a constant, and no node is output twice.
+
+In both, a list among an op's results is spliced in. A node with one result has its type; a node
+with any other number has a tuple type, and is read through ``pick``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location
+from firstlight.ir.op import PICK, Op
+from firstlight.ir.types import TensorType, ValueType
+
+
+class Node:
+    """One op and the value that it gives. Immutable, so graphs share nodes freely.
+
+    An argument is a Node, a constant, or a flat tuple of those.
+    """
+
+    __slots__ = ("args", "inputs", "location", "op", "type")
+
+    def __init__(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        type: ValueType,
+        location: Location = UNKNOWN_LOCATION,
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.type = type
+        self.location = location
+        self.inputs: tuple[Node, ...] = tuple(leaves(args, Node))
+
+    @property
+    def tensor(self) -> TensorType:
+        """The type of a node that is known to give one tensor."""
+        assert isinstance(self.type, TensorType), f"{self.op} does not give one tensor"
+        return self.type
+
+    def rewired(self, replacements: Mapping[Node, Node]) -> Node:
+        """This node with some inputs replaced; itself if none is."""
+        if all(replacements.get(node, node) is node for node in self.inputs):
+            return self
+        args = map_nodes(self.args, lambda node: replacements.get(node, node))
+        return Node(self.op, args, self.type, self.location)
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {self.type}>"
+
+
+@dataclass
+class Graph:
+    inputs: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # in running order, without the inputs
+    outputs: list[Node] = field(default_factory=list)
+
+    def add(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        type: ValueType,
+        location: Location = UNKNOWN_LOCATION,
+    ) -> Node:
+        node = Node(op, args, type, location)
+        self.nodes.append(node)
+        return node
+
+    def add_with_results(
+        self, op: Op, args: tuple[Any, ...], types: Sequence[Any], location: Location
+    ) -> list[Node]:
+        """Add an op, and return a node for each of its results."""
+        if len(types) == 1:
+            return [self.add(op, args, types[0], location)]
+        node = self.add(op, args, tuple(types), location)
+        return [self.add(PICK, (node, i), type, location) for i, type in enumerate(types)]
+
+
+def leaves(args: Iterable[Any], kind: type) -> list[Any]:
+    """The instances of ``kind`` among an op's arguments, in order."""
+    found = []
+    for arg in args:
+        if isinstance(arg, kind):
+            found.append(arg)
+        elif type(arg) is tuple or type(arg) is list:
+            found += [item for item in arg if isinstance(item, kind)]
+    return found
+
+
+def map_nodes(args: Iterable[Any], convert: Callable[[Node], Any]) -> tuple[Any, ...]:
+    """An op's arguments, with each Node converted."""
+    converted = []
+    for arg in args:
+        if type(arg) is Node:
+            arg = convert(arg)
+        elif type(arg) is tuple:
+            arg = tuple([convert(item) if type(item) is Node else item for item in arg])
+        converted.append(arg)
+    return tuple(converted)

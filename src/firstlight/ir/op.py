@@ -1,0 +1,137 @@
+"""Operators: what an ATen schema says about each, and the few primitives of our own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+
+
+class Op:
+    """An operator. There is one object for each, so ``is`` compares them."""
+
+    __slots__ = ("is_random", "name", "writes")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.writes: tuple[int, ...] = ()  # the positions of the arguments that it changes
+        self.is_random = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class AtenOp(Op):
+    """An ATen overload. A node passes it every argument, by position, in the schema's order."""
+
+    __slots__ = (
+        "_call",
+        "_defaults",
+        "_positional",
+        "changes_layout",
+        "fresh_results",
+        "is_composite",
+        "overload",
+        "parameters",
+        "tags",
+    )
+
+    def __init__(self, overload: _torch.OpOverload) -> None:
+        super().__init__(str(overload))
+        schema = _torch.schema_of(overload)
+        arguments = schema.arguments
+        self.overload = overload
+        self.tags = frozenset(overload.tags)
+        self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
+        self.is_random = torch.Tag.nondeterministic_seeded in self.tags
+        self.is_composite = _torch.is_composite(overload)
+        self.changes_layout = torch.Tag.inplace_view in self.tags
+        if not self.changes_layout:
+            self.writes = tuple(i for i, a in enumerate(arguments) if _is_written(a))
+        # For each result, whether it is new rather than a written argument handed back.
+        self.fresh_results = tuple(not _is_written(result) for result in schema.returns)
+        self._call = _torch.raw_callable(overload)
+        self._positional = sum(not a.kwarg_only for a in arguments)
+        self._defaults = tuple(_default(a) for a in arguments)
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """Put the arguments of a call in the schema's order, with defaults filled in."""
+        bound = [*args, *self._defaults[len(args) :]]
+        for name, value in kwargs.items():
+            bound[self.parameters.index(name)] = value
+        return bound
+
+    def unbind(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The inverse of ``bind``: positional and keyword arguments."""
+        count = self._positional
+        return args[:count], dict(zip(self.parameters[count:], args[count:], strict=True))
+
+    def __call__(self, *args: Any) -> Any:
+        positional, keywords = self.unbind(args)
+        return self._call(*positional, **keywords)
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format)
+
+
+def _default(argument: Any) -> Any:
+    value = argument.default_value
+    if isinstance(value, list):
+        return tuple(value)
+    # A schema keeps these enumerations as integers; the dispatcher passes the objects.
+    if type(value) is int and "MemoryFormat" in str(argument.real_type):
+        return _MEMORY_FORMATS[value]
+    if type(value) is int and "ScalarType" in str(argument.real_type):
+        return _torch.dtype_of_code(value)
+    return value
+
+
+@functools.cache
+def aten_op(overload: _torch.OpOverload) -> AtenOp:
+    return AtenOp(overload)
+
+
+INPUT = Op("input")
+"""``input()``: a tensor that exists before the graph runs, in any layout."""
+
+CONSTANT = Op("constant")
+"""``constant(tensor)``: a tensor that belongs to the graph and never changes."""
+
+PICK = Op("pick")
+"""``pick(results, index)``: one result of an op that has several."""
+
+VIEW = Op("view")
+"""``view(base)``: the memory of ``base``, read with this node's layout, offset and dtype.
+
+The base is never a view itself.
+"""
+
+COPY = Op("copy")
+"""``copy(value)``: the same elements in new memory, with this node's strides."""
+
+UPDATE = Op("update")
+"""``update(base, value, window)``: a copy of ``base`` in which the view ``window`` holds ``value``.
+
+``window`` is a TensorType with the dtype of both and the shape of ``value``.
+"""
+
+CONTENTS = Op("contents")
+"""``contents(tensor)``: the elements as Python values, as ``tolist`` gives them."""
+
+CHECK = Op("check")
+"""``check(value, expected)``: stop the run unless a Python value is the one that was recorded."""
+
+WRITE = Op("write")
+"""``write(target, value)``: store into an input, or into a view of one.
+
+Writes come last, in order, and every ``value`` is computed before the first. They leave version
+counters alone.
+"""

@@ -1,0 +1,111 @@
+"""The types of graph values. They are interned, so ``is`` compares them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+
+Size: TypeAlias = int
+Shape: TypeAlias = tuple[Size, ...]
+
+CPU = torch.device("cpu")
+
+
+class TensorType:
+    """A tensor's exact layout in eager.
+
+    ``offset`` counts elements from the first element of the tensor that owns the memory, so it is
+    0 for all but views.
+    """
+
+    __slots__ = ("__weakref__", "device", "dtype", "numel", "offset", "shape", "strides")
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, TensorType]] = (
+        weakref.WeakValueDictionary()
+    )
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size
+    device: torch.device
+    numel: Size
+
+    def __new__(
+        cls,
+        dtype: torch.dtype,
+        shape: Sequence[Size],
+        strides: Sequence[Size] | None = None,
+        offset: Size = 0,
+        device: torch.device = CPU,
+    ) -> TensorType:
+        shape = tuple(shape)
+        strides = contiguous_strides(shape) if strides is None else tuple(strides)
+        key = (dtype, shape, strides, offset, device)
+        self = cls._interned.get(key)
+        if self is None:
+            self = object.__new__(cls)
+            self.dtype, self.shape, self.strides, self.offset, self.device = key
+            self.numel = math.prod(shape)
+            self = cls._interned.setdefault(key, self)
+        return self
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, offset: Size = 0) -> TensorType:
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device)
+
+    def at(self, offset: Size) -> TensorType:
+        """The same layout at another offset."""
+        if offset == self.offset:
+            return self
+        return TensorType(self.dtype, self.shape, self.strides, offset, self.device)
+
+    @property
+    def span(self) -> Size:
+        """The elements from the first to the last, gaps included."""
+        if not self.numel:
+            return 0
+        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def nbytes(self) -> Size:
+        return self.span * self.dtype.itemsize
+
+    @property
+    def may_overlap(self) -> bool:
+        """False if no two elements can share an address."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1:
+                if stride <= reach:
+                    return self.numel > 0
+                reach += (size - 1) * stride
+        return False
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill their span, in any order."""
+        return self.span == self.numel and not self.may_overlap
+
+    def __repr__(self) -> str:
+        text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        if self.strides != contiguous_strides(self.shape):
+            text += f" strides {list(self.strides)}"
+        if self.offset:
+            text += f" +{self.offset}"
+        return text if self.device == CPU else f"{text} on {self.device}"
+
+
+# A tuple is the type of an op with several results; a Python class, of a run-time scalar or list.
+ValueType: TypeAlias = "TensorType | tuple[TensorType | type | None, ...] | type | None"
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))

@@ -1,0 +1,1 @@
+"""What runs when a compiled callable is called."""
