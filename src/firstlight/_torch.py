@@ -68,3 +68,28 @@ def decomposition_of(overload: OpOverload) -> Any:
 def dtype_of_code(code: int) -> torch.dtype:
     """The dtype that a schema's default value stands for."""
     return torch.ops.aten.empty.memory_format((), dtype=code, device="meta").dtype
+
+
+def run_elementwise_loop(overload: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run a ``_foreach_`` op as a CPU does: as one ordinary op for each tensor."""
+    return overload._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def has_elementwise_loop(overload: OpOverload) -> bool:
+    name = overload.name()
+    return name.startswith("aten::_foreach_") and _C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeExplicitAutograd"
+    )
+
+
+def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
+    return _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether the tensor stands for zeros and has no memory."""
+    return tensor._is_zerotensor()
+
+
+disabled_torch_function = _C._disabled_torch_function_impl
+disabled_torch_dispatch = _C._disabled_torch_dispatch_impl

@@ -2,13 +2,13 @@
 
 A graph has one of two forms.
 
-*Recorded*: ATen ops as eager ran them. A view op aliases its argument, and an op with ``writes``
-changes its arguments in place. Its results are its fresh ones only.
+*Recorded*: ATen ops as eager ran them. An op with ``writes`` changes its arguments in place, and
+its results are its fresh ones only. Every view op has become a ``view``.
 
-*Functional*: no node changes another's value, until the closing ``write`` nodes. The only alias
-is ``view``. An op with ``writes`` works on private copies of those arguments, with the same
-strides, and its results are the fresh ones followed by the copies. No output is a view, an input
-or a constant, and no node is output twice.
+*Functional*: no node changes another's value, until the closing ``write`` nodes. An op with
+``writes`` works on private copies of those arguments, with the same strides, and its results are
+the fresh ones followed by the copies. No output is a view, an input or a constant, and no node is
+output twice.
 
 In both, a list among an op's results is spliced in. A node with one result has its type; a node
 with any other number has a tuple type, and is read through ``pick``.
@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
-from firstlight.ir.op import PICK, Op
+from firstlight.ir.op import PICK, VIEW, Op
 from firstlight.ir.types import TensorType, ValueType
 
 
@@ -51,6 +51,11 @@ class Node:
         """The type of a node that is known to give one tensor."""
         assert isinstance(self.type, TensorType), f"{self.op} does not give one tensor"
         return self.type
+
+    @property
+    def owner(self) -> Node:
+        """The node that owns this one's memory."""
+        return self.args[0] if self.op is VIEW else self
 
     def rewired(self, replacements: Mapping[Node, Node]) -> Node:
         """This node with some inputs replaced; itself if none is."""

@@ -32,6 +32,7 @@ class AtenOp(Op):
         "_call",
         "_defaults",
         "_positional",
+        "base_name",
         "changes_layout",
         "fresh_results",
         "is_composite",
@@ -45,6 +46,7 @@ class AtenOp(Op):
         schema = _torch.schema_of(overload)
         arguments = schema.arguments
         self.overload = overload
+        self.base_name = self.name.split(".")[1]  # "add_" for aten.add_.Tensor
         self.tags = frozenset(overload.tags)
         self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
         self.is_random = torch.Tag.nondeterministic_seeded in self.tags

@@ -90,6 +90,11 @@ class TensorType:
         """Whether the elements fill their span, in any order."""
         return self.span == self.numel and not self.may_overlap
 
+    def lies_within(self, base: TensorType) -> bool:
+        """Whether this view stays inside the span of its base."""
+        end = self.offset * self.dtype.itemsize + self.nbytes
+        return not self.numel or (self.offset >= 0 and end <= base.nbytes)
+
     def __repr__(self) -> str:
         text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
         if self.strides != contiguous_strides(self.shape):

@@ -46,6 +46,9 @@ def _verify_types(node: Node) -> None:
         _require(len(args) == len(op.parameters), node, "has the wrong number of arguments")
     elif op is CONSTANT:
         _require(TensorType.of(args[0]) is node.type, node, "differs from its tensor")
+    elif op is VIEW:
+        _require(args[0].op is not VIEW, node, "is a view of a view")
+        _require(node.tensor.lies_within(args[0].tensor), node, "leaves its base")
     elif op is COPY:
         _require(_same_elements(node.tensor, args[0].tensor), node, "changes shape or dtype")
     elif op is UPDATE:
@@ -56,18 +59,9 @@ def _verify_types(node: Node) -> None:
 
 
 def _verify_functional(node: Node) -> None:
-    if node.op is VIEW:
-        base, view = node.args[0], node.tensor
-        _require(base.op is not VIEW, node, "is a view of a view")
-        # An input may be a window on more memory, which `as_strided` can reach.
-        if base.op is not INPUT and view.numel:
-            end = view.offset * view.dtype.itemsize + view.nbytes
-            _require(view.offset >= 0 and end <= base.tensor.nbytes, node, "leaves its base")
-    elif node.op is WRITE:
-        target = node.args[0]
-        owner = target.args[0] if target.op is VIEW else target
-        _require(owner.op is INPUT, node, "stores into something other than an input")
-    elif isinstance(node.type, TensorType):
+    if node.op is WRITE:
+        _require(node.args[0].owner.op is INPUT, node, "stores into something other than an input")
+    elif node.op is not VIEW and isinstance(node.type, TensorType):
         _require(node.type.offset == 0, node, "has an offset but is no view")
 
 

@@ -1,0 +1,298 @@
+"""Records the ATen ops of a real run as a graph."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from firstlight import _torch
+from firstlight.diagnostics import Location, Reason
+from firstlight.ir.evaluator import fresh_results
+from firstlight.ir.graph import Graph, Node, leaves
+from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
+from firstlight.ir.types import TensorType
+
+MAX_NODES = 500_000
+
+_aten = torch.ops.aten
+_AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
+_LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
+# These read or change more than their schemas say.
+_DISHONEST = {"batch_norm_update_stats", "cudnn_batch_norm", "miopen_batch_norm", "_print"}
+_DISHONEST |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
+_DISHONEST |= {"as_strided_copy", "as_strided_scatter", "_resize_output_"}
+
+
+class ViewCall(NamedTuple):
+    """The ATen call that made some views. A view that outlives the call is made the same way."""
+
+    op: AtenOp
+    args: tuple[Any, ...]
+    grad_enabled: bool
+    inference_mode: bool
+
+
+class _RefusedError(Exception):
+    def __init__(self, reason: Reason, detail: str) -> None:
+        self.reason, self.detail = reason, detail
+
+
+class Recorder(_torch.TorchDispatchMode):
+    """Runs each op for real and adds it to ``graph``. It keeps no tensor alive.
+
+    What it cannot record goes to ``refuse``, and from then on it only runs ops.
+    """
+
+    def __init__(
+        self, locate: Callable[[], Location], refuse: Callable[[Reason, str], None]
+    ) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.is_active = True
+        self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
+        self.write_counts: Counter[Node] = Counter()  # by owner
+        self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
+        self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
+        self.used_inference_mode = False
+        self._locate = locate
+        self._refuse = refuse
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
+        self._storage_offsets: dict[Node, int] = {}  # by owner, in bytes
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo
+
+    def add_input(self, tensor: torch.Tensor) -> Node:
+        node = Node(INPUT, (), TensorType.of(tensor))
+        self.graph.inputs.append(node)
+        self._bind_owner(tensor, node)
+        return node
+
+    def value_of(self, tensor: torch.Tensor) -> Node | None:
+        entry = self._values.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def check_contents(self, tensor: torch.Tensor) -> None:
+        """Make the graph valid only for the values that the tensor holds now."""
+        location = self._locate()
+        values = tensor.tolist()
+        contents = self.graph.add(CONTENTS, (self._argument(tensor),), type(values), location)
+        self.graph.add(CHECK, (contents, values), None, location)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self.is_active:
+            return func(*args, **kwargs)
+        tripwire = sys.gettrace()
+        sys.settrace(None)  # it watches the user's C call, and would only slow us down
+        try:
+            return self._dispatch(func, args, kwargs)
+        finally:
+            sys.settrace(tripwire)
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        expand = _expansion(func)
+        if expand is not None:
+            _torch.push_dispatch_mode(self)
+            try:
+                return expand(func, args, kwargs)
+            finally:
+                _torch.pop_dispatch_mode(None)
+
+        op = aten_op(func)
+        bound = op.bind(args, kwargs)
+        try:
+            if func is _aten.lift_fresh.default and self.value_of(args[0]) is None:
+                self._add_constant(args[0])
+                return args[0]
+            op = _with_declared_writes(op, bound)
+            node_args = tuple([self._argument(arg) for arg in bound])
+        except _RefusedError as refused:
+            self._refuse(refused.reason, refused.detail)
+            return func(*args, **kwargs)
+
+        try:
+            returned = self.run(func, args, kwargs)
+        except Exception as error:
+            # If the program catches this, its path depends on a failure that no graph holds.
+            self._refuse(Reason.UNSUPPORTED_OP, f"{op} raised {type(error).__name__}")
+            raise
+        try:
+            self._record(op, bound, node_args, returned)
+        except _RefusedError as refused:
+            self._refuse(refused.reason, refused.detail)
+        return returned
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def _argument(self, arg: Any) -> Any:
+        if isinstance(arg, torch.Tensor):
+            node = self.value_of(arg)
+            if node is None:
+                # C++ wraps some Python numbers in tensors without dispatching.
+                if arg.dim() or arg.requires_grad:
+                    raise _RefusedError(Reason.UNSUPPORTED_TENSOR, "a tensor of unknown origin")
+                node = self._add_constant(arg)
+            self.reached.add(node)
+            return node
+        if type(arg) is list:
+            return tuple([self._argument(item) for item in arg])
+        return arg
+
+    def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
+        if not _is_recordable(op):
+            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} may do more than compute tensors")
+        if len(self.graph.nodes) > MAX_NODES:
+            raise _RefusedError(Reason.TOO_MANY_OPS, f"the call runs over {MAX_NODES:,} ops")
+        self.used_inference_mode |= torch.is_inference_mode_enabled()
+        if op.changes_layout:
+            self._record_layout_change(op, bound[0], args)
+            return
+
+        results = fresh_results(op, returned)
+        tensors = leaves(results, torch.Tensor)
+        for tensor in tensors:
+            if (fault := unsupported_kind(tensor)) is not None:
+                raise _RefusedError(Reason.UNSUPPORTED_TENSOR, f"{op} gives {fault}")
+        operands = leaves(bound, torch.Tensor)
+        if tensors and not op.writes and operands and _torch.is_alias_of(tensors[0], operands[0]):
+            self._record_views(op, args, results, is_list=not isinstance(returned, torch.Tensor))
+            return
+        if any(_torch.is_alias_of(result, operand) for result in tensors for operand in operands):
+            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} returns the memory of an argument")
+        if op.writes:
+            args = self._note_writes(op, bound, args)
+        self._record_results(op, args, results)
+
+    def _record_results(self, op: AtenOp, args: tuple[Any, ...], results: list[Any]) -> None:
+        location = self._locate()
+        types = [_type_of(result) for result in results]
+        nodes = self.graph.add_with_results(op, args, types, location)
+        for result, node in zip(results, nodes, strict=True):
+            if isinstance(result, torch.Tensor):
+                self._bind_owner(result, node)
+            elif result is not None:
+                self.graph.add(CHECK, (node, result), None, location)
+
+    def _record_views(
+        self, op: AtenOp, args: tuple[Any, ...], views: Sequence[torch.Tensor], is_list: bool
+    ) -> None:
+        owner = args[0].owner
+        call = ViewCall(op, args, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        for index, view in enumerate(views):
+            size = view.dtype.itemsize
+            offset, misfit = divmod(
+                view.storage_offset() * size - self._storage_offsets[owner], size
+            )
+            type = TensorType.of(view, offset)
+            if op.overload in _AS_STRIDED:
+                misfit = misfit or not (owner.tensor.is_dense and type.lies_within(owner.tensor))
+                if owner.op is INPUT and args[3] is not None:
+                    self.offset_dependent.add(owner)
+            if misfit:
+                raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} reaches outside its tensor")
+            node = self.graph.add(VIEW, (owner,), type, self._locate())
+            self.view_calls[node] = (call, index if is_list else None)
+            self._bind(view, node)
+
+    def _record_layout_change(self, op: AtenOp, tensor: torch.Tensor, args: Any) -> None:
+        target = args[0]
+        if target.op is not INPUT and op.base_name in _LAYOUT_CHANGES:
+            self._record_views(op, args, [tensor], is_list=False)
+        elif op.base_name in ("resize_", "resize_as_"):
+            self._resized(op, tensor, target)
+        else:
+            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} changes a tensor's layout in place")
+
+    def _resized(self, op: AtenOp, tensor: torch.Tensor, target: Node) -> Node:
+        """The value of a tensor that ``op`` may have resized, as ``out=`` does to an empty one."""
+        type = TensorType.of(tensor, target.tensor.offset)
+        if type is target.type:
+            return target
+        if target.op in (INPUT, VIEW) or target.tensor.numel:
+            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} resizes a tensor in place")
+        if torch.Tag.dynamic_output_shape in op.tags:
+            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} sizes its argument by the data")
+        args = (type.shape, type.strides, type.dtype, None, type.device, None)
+        node = self.graph.add(aten_op(_aten.empty_strided.default), args, type, self._locate())
+        self._bind_owner(tensor, node)
+        return node
+
+    def _note_writes(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+        updated = list(args)
+        for position in op.writes:
+            if isinstance(bound[position], torch.Tensor):
+                updated[position] = self._resized(op, bound[position], args[position])
+        targets = leaves([updated[position] for position in op.writes], Node)
+        for target in targets:
+            owner = target.owner.tensor
+            if owner.may_overlap or target.tensor.may_overlap or target.tensor.dtype != owner.dtype:
+                raise _RefusedError(Reason.ALIASED_WRITE, f"{op} writes to overlapping elements")
+            self.write_counts[target.owner] += 1
+        if len(targets) > 1:
+            uses = Counter(node.owner for node in leaves(updated, Node))
+            if any(uses[target.owner] > 1 for target in targets):
+                raise _RefusedError(Reason.ALIASED_WRITE, f"the arguments of {op} share memory")
+        return tuple(updated)
+
+    def _add_constant(self, tensor: torch.Tensor) -> Node:
+        if (fault := unsupported_kind(tensor)) is not None:
+            raise _RefusedError(Reason.UNSUPPORTED_TENSOR, fault)
+        with torch.inference_mode(False), torch.no_grad():
+            private = tensor.clone()  # the program may go on to change its own
+        node = self.graph.add(CONSTANT, (private,), TensorType.of(private), self._locate())
+        self._bind_owner(tensor, node)
+        return node
+
+    def _bind_owner(self, tensor: torch.Tensor, node: Node) -> None:
+        self._storage_offsets[node] = int(tensor.storage_offset()) * tensor.dtype.itemsize
+        self._bind(tensor, node)
+
+    def _bind(self, tensor: torch.Tensor, node: Node) -> None:
+        self._values[id(tensor)] = (weakref.ref(tensor), node)
+
+
+def unsupported_kind(tensor: torch.Tensor) -> str | None:
+    """Say what the tensor is, if its elements are not plain strided memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    if tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor):
+        return "a lazily conjugated, negated or zeroed tensor"
+    return None
+
+
+def _type_of(result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        return TensorType.of(result)
+    return None if result is None else type(result)
+
+
+@functools.cache
+def _is_recordable(op: AtenOp) -> bool:
+    return op.name.startswith("aten.") and op.base_name not in _DISHONEST
+
+
+@functools.cache
+def _expansion(func: Any) -> Callable[..., Any] | None:
+    """How to run an op that is only other ops, so that those are recorded in its place."""
+    if _torch.has_elementwise_loop(func):
+        return _torch.run_elementwise_loop
+    # Composites arrive whole where autograd is off altogether, as under inference mode.
+    return _torch.run_composite if aten_op(func).is_composite else None
+
+
+def _with_declared_writes(op: AtenOp, bound: list[Any]) -> AtenOp:
+    """In training, native_batch_norm updates its statistics, and only its twin says so."""
+    if op.overload is _aten.native_batch_norm.default and bound[5] and bound[3] is not None:
+        return aten_op(_aten._native_batch_norm_legit.default)
+    return op

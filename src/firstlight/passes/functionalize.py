@@ -1,0 +1,101 @@
+"""Turns a recorded graph, whose ops write in place, into a functional one."""
+
+from __future__ import annotations
+
+from firstlight.ir.graph import Graph, Node, leaves, map_nodes
+from firstlight.ir.op import INPUT, PICK, UPDATE, VIEW, WRITE
+from firstlight.ir.types import TensorType
+from firstlight.passes.rewrite import close
+
+
+def functionalize(recorded: Graph) -> Graph:
+    state = Functionalizer(recorded.inputs)
+    for node in recorded.nodes:
+        state.visit(node)
+    outputs = [state.read(node) for node in recorded.outputs]
+    state.write_back()
+    return close(recorded.inputs, state.graph.nodes, outputs)
+
+
+class Functionalizer:
+    """Follows each block of memory through its writes.
+
+    For every owner in the recorded graph it keeps the functional node whose memory looks, byte for
+    byte, as the owner's does now. Any alias is then a view of that node.
+    """
+
+    def __init__(self, inputs: list[Node]) -> None:
+        self.graph = Graph(inputs)
+        self._contents: dict[Node, Node] = {node: node for node in inputs}
+        self._views: dict[tuple[Node, TensorType], Node] = {}
+        self._fresh_results: dict[Node, list[Node]] = {}
+        self._input_writes: dict[Node, list[tuple[TensorType, Node]]] = {}
+
+    def visit(self, node: Node) -> None:
+        if node.op is VIEW:
+            return  # a view is made where it is read, of the contents at that time
+        if node.op.writes:
+            self._visit_writer(node)
+        elif node.op is PICK and node.args[0].op.writes:
+            self._contents[node] = self._fresh_results[node.args[0]][node.args[1]]
+        else:
+            rewired = node.rewired({value: self.read(value) for value in node.inputs})
+            self.graph.nodes.append(rewired)
+            self._contents[node] = rewired
+
+    def read(self, node: Node) -> Node:
+        """The value that a recorded node has at this point."""
+        contents = self._contents[node.owner]
+        if contents.type is node.type or not isinstance(node.type, TensorType):
+            return contents
+        if contents.op is UPDATE and contents.args[2] is node.type:
+            return contents.args[1]
+        return self._view(contents, node.type, node)
+
+    def write_back(self) -> None:
+        """Store into each input only the windows that were written."""
+        for owner, writes in self._input_writes.items():
+            for window, value in writes:
+                target = owner if window is owner.type else self._view(owner, window, value)
+                self.graph.add(WRITE, (target, value), None, value.location)
+
+    def _view(self, base: Node, type: TensorType, origin: Node) -> Node:
+        view = self._views.get((base, type))
+        if view is None:
+            view = self._views[base, type] = self.graph.add(VIEW, (base,), type, origin.location)
+        return view
+
+    def _visit_writer(self, node: Node) -> None:
+        targets = leaves([node.args[position] for position in node.op.writes], Node)
+        fresh = node.type if isinstance(node.type, tuple) else (node.type,)
+        types = [*fresh, *(target.tensor.at(0) for target in targets)]
+        args = map_nodes(node.args, self.read)
+        results = self.graph.add_with_results(node.op, args, types, node.location)
+        if isinstance(node.type, tuple):
+            self._fresh_results[node] = results
+        else:
+            self._contents[node] = results[0]
+        for target, value in zip(targets, results[len(fresh) :], strict=True):
+            self._store(target, value)
+
+    def _store(self, target: Node, value: Node) -> None:
+        owner, window = target.owner, target.tensor
+        is_whole = window is owner.type or (
+            window.numel == owner.tensor.numel and window.is_dense and owner.tensor.is_dense
+        )
+        if is_whole:
+            self._contents[owner] = value
+        else:
+            base = self.read(owner)
+            if base.op is UPDATE and base.args[2] is window:
+                base = base.args[0]
+            update = self.graph.add(UPDATE, (base, value, window), owner.type, value.location)
+            self._contents[owner] = update
+
+        if owner.op is INPUT:
+            writes = self._input_writes.setdefault(owner, [])
+            if is_whole:
+                writes.clear()
+            elif writes and writes[-1][0] is window:
+                writes.pop()
+            writes.append((window, value))
