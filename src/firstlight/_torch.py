@@ -93,3 +93,8 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 disabled_torch_function = _C._disabled_torch_function_impl
 disabled_torch_dispatch = _C._disabled_torch_dispatch_impl
+
+
+def onednn_linear() -> Any:
+    """oneDNN's ``(input, weight, bias, activation, scalars, algorithm)``, in builds that have it."""
+    return raw_callable(torch.ops.mkldnn._linear_pointwise.default)
