@@ -1,0 +1,1 @@
+"""LLVM text for kernels, and the JIT that turns it into machine code."""

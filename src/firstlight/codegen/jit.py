@@ -1,0 +1,160 @@
+"""Compiles LLVM text in this process, and keeps each distinct kernel for as long as it is used."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from firstlight.codegen.kernel import write_kernel
+from firstlight.codegen.routines import ROUTINES, write_routines
+from firstlight.codegen.target import Target
+from firstlight.codegen.text import Module
+from firstlight.codegen.tiling import Tiling
+from firstlight.diagnostics import UNKNOWN_LOCATION, Phases, Reason, UnsupportedError, counters, log
+
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork waits for LLVM, so that the child finds it in one piece.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+_library_numbers = itertools.count()
+_kernels: weakref.WeakValueDictionary[tuple[Target, Tiling], Code] = weakref.WeakValueDictionary()
+
+
+class Code:
+    """A native function. Its library is unloaded when the last Code from it goes."""
+
+    __slots__ = ("__weakref__", "_library", "address")
+
+    def __init__(self, library: Any, name: str) -> None:
+        self._library = library
+        self.address: int = library[name]
+
+
+def _unusable(detail: str) -> UnsupportedError:
+    return UnsupportedError(Reason.PLATFORM, f"no native code: {detail}", UNKNOWN_LOCATION)
+
+
+@functools.cache
+def _llvm() -> Any:
+    try:
+        import llvmlite.binding as llvm
+    except (ImportError, OSError) as error:
+        raise _unusable(f"llvmlite does not load ({error})") from error
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def host_target() -> Target:
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        features = llvm.FeatureMap()
+    if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
+        vector_bytes = 64
+    else:
+        vector_bytes = 32 if features.get("avx2") and features.get("fma") else 16
+    return Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), vector_bytes
+    )
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    # The text is vectorized already: no IR pass runs, and a level above 1 is no faster.
+    return (
+        _llvm()
+        .Target.from_triple(target.triple)
+        .create_target_machine(
+            cpu=target.cpu,
+            features=target.features,
+            opt=1,
+            reloc="pic",
+            codemodel="small",
+            jit=True,
+        )
+    )
+
+
+@functools.cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(suppress_errors=True)
+
+
+def compile_module(module: Module) -> bytes:
+    """The object code of a module."""
+    llvm, machine, text = _llvm(), _machine(module.target), str(module)
+    log("llvm", lambda: text)
+    # A context never frees its constants, so each module has its own.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+        log("asm", lambda: machine.emit_assembly(parsed.clone()))
+        return machine.emit_object(parsed)
+
+
+def _load(module: Module, names: Iterable[str]) -> list[Code]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(compile_module(module))
+    builder.add_current_process()
+    for name, address in module.imports.items():
+        builder.import_symbol(name, address)
+    names = list(names)
+    for name in names:
+        builder.export_symbol(name)
+    try:
+        with _lock:
+            library = builder.link(_linker(), f"firstlight{next(_library_numbers)}")
+    except RuntimeError as error:
+        raise _unusable(f"it does not link ({error})") from error
+    return [Code(library, name) for name in names]
+
+
+def build_kernels(tilings: Sequence[Tiling], target: Target, phases: Phases) -> list[Code]:
+    """The code for each of some distinct kernels. Those that are new go into one module."""
+    codes = [_kernels.get((target, tiling)) for tiling in tilings]
+    missing = {f"kernel{i}": i for i, code in enumerate(codes) if code is None}
+    if missing:
+        module = Module(target)
+        with phases.timing("emit"):
+            for name, i in missing.items():
+                write_kernel(module, name, tilings[i])
+        with phases.timing("llvm"):
+            for i, code in zip(missing.values(), _load(module, missing), strict=True):
+                codes[i] = _kernels[target, tilings[i]] = code
+        counters.kernels_built += len(missing)
+    return [code for code in codes if code is not None]
+
+
+class Routines:
+    """The shared routines, loaded and tried."""
+
+    def __init__(self) -> None:
+        if sys.byteorder != "little" or struct.calcsize("P") != 8:
+            raise _unusable("this is not a 64-bit little-endian machine")
+        module = Module(host_target())
+        write_routines(module)
+        self.codes = dict(zip(ROUTINES, _load(module, ROUTINES), strict=True))
+        # A call through CFUNCTYPE releases the GIL.
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+        self.launch = signature(self.codes["launch"].address)
+        self._try()
+
+    def _try(self) -> None:
+        flags = ctypes.create_string_buffer(b"\0\1")
+        two_checks = struct.pack("14q", 2, 1, *(0, 1, 1, 1, 0, 0), *(0, 1, 1, 1, 0, 1))
+        if self.launch(two_checks, struct.pack("Q", ctypes.addressof(flags))) != 2:
+            raise _unusable("the JIT failed its self-test")
+
+
+routines = functools.cache(Routines)

@@ -1,0 +1,214 @@
+"""Writes the loops of a kernel: ``void kernel(i64 begin, i64 end, ptr args)``.
+
+It does the items from ``begin`` to ``end``, which is how torch's thread pool calls it. ``args``
+holds the first extent, then the pointers. Each statement is placed in the outermost loop that it
+can be in. Reductions take a pass over the row for each round of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+
+from firstlight.codegen.body import Facts, Scope
+from firstlight.codegen.text import Module
+from firstlight.codegen.tiling import Tiling
+from firstlight.codegen.vectors import BOOL, F32, F64, I64, Vectors
+from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS
+
+KERNEL_PARAMETERS = "i64 %begin, i64 %end, ptr %args"
+
+_MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept on the stack from one pass to the next
+_MAX_FLOAT32_TERMS = 64  # a lane that adds up more does so in float64
+_WORTH_KEEPING = {"div", "sqrt", *MATH_FUNCTIONS}
+
+
+def write_kernel(module: Module, name: str, tiling: Tiling) -> None:
+    _Writer(module, name, tiling).write()
+
+
+def _identity(op: str, dtype: torch.dtype) -> float:
+    if op in ("sum", "prod"):
+        return op == "prod"
+    if dtype.is_floating_point:
+        return -math.inf if op == "amax" else math.inf
+    if dtype is BOOL:
+        return op == "amin"
+    return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
+
+
+class _Writer:
+    def __init__(self, module: Module, name: str, tiling: Tiling) -> None:
+        self._name = name
+        self._tiling = tiling
+        self._kernel = kernel = tiling.kernel
+        self._facts = Facts(tiling)
+        self._function = module.define(name, KERNEL_PARAMETERS)
+        self._vectors = Vectors(self._function, tiling.lanes)
+        self._inner_axes = range(kernel.parallel, len(kernel.extents))
+        self._turns = math.prod(map(self._turns_along, self._inner_axes))  # of one pass
+        self._kept: dict[int, str] = {}
+        self._kept_bytes = 0
+
+        self._outer: list[int] = []
+        self._row: list[int] = []
+        self._row_stores: list[int] = []
+        self._passes: dict[int, list[int]] = {}  # the reductions and stores of each
+        self._last_stage = max(self._facts.stage)
+        for number, statement in enumerate(kernel.body):
+            stage = self._facts.stage[number]
+            if statement.op in REDUCTIONS:
+                self._passes.setdefault(stage - 1, []).append(number)
+            elif statement.op == "store" and self._is_inner(number):
+                stage = self._last_stage if kernel.in_place else stage
+                self._passes.setdefault(stage, []).append(number)
+            elif statement.op == "store":
+                self._row_stores.append(number)
+            elif statement.op != "const" and not self._is_inner(number):
+                is_invariant = self._facts.axes[number] < 1 << (kernel.parallel - 1)
+                (self._outer if is_invariant else self._row).append(number)
+
+    def write(self) -> None:
+        function = self._function
+        scope = Scope(self._facts, self._vectors, self._name)
+        with self._parallel_loops(scope) as row:
+            for stage in range(self._last_stage + 1):
+                row.compute([n for n in self._row if self._facts.stage[n] == stage])
+                if stage in self._passes:
+                    self._pass(row, stage)
+            row.store(self._row_stores)
+        function.do("ret void")
+        if scope.slots:
+            function.reserve("%slots", len(scope.slots) * scope.slot_bytes)
+
+    def _is_inner(self, number: int) -> bool:
+        return self._facts.axes[number] >> self._kernel.parallel != 0
+
+    def _turns_along(self, axis: int) -> int:
+        step = self._tiling.lanes if axis == self._tiling.vector_axis else 1
+        return -(-self._kernel.extents[axis] // step)
+
+    def _entered(self, scope: Scope, axis: int, turn: str) -> Scope:
+        """The scope of one turn of the loop along an axis."""
+        function, v, tiling = self._function, self._vectors, self._tiling
+        if axis != tiling.vector_axis:
+            return scope.inside({axis: turn})
+        start = function.integer("mul", turn, tiling.lanes)
+        if not tiling.is_ragged:
+            return scope.inside({axis: start})
+        extent = self._kernel.extents[axis] or function.early_value("load i64, ptr %args")
+        position = function.least(start, function.integer("sub", extent, tiling.lanes))
+        covered = v.splat("i64", function.integer("sub", start, position))
+        narrow = [v.cast(x, I64, torch.int32) for x in (v.steps(1), covered)]
+        return scope.inside({axis: position}, v.apply("ge", torch.int32, *narrow))
+
+    @contextlib.contextmanager
+    def _parallel_loops(self, scope: Scope) -> Iterator[Scope]:
+        function, last = self._function, self._kernel.parallel - 1
+        if last == 0:
+            scope.compute(self._outer)
+            with function.loop("%begin", "%end") as loop:
+                yield self._entered(scope, 0, loop.position)
+            return
+        turns = self._turns_along(last)
+        first_line = function.integer("udiv", "%begin", turns)
+        end_line = function.integer("udiv", function.integer("add", "%end", turns - 1), turns)
+        with function.loop(first_line, end_line) as lines:
+            positions, rest = {}, lines.position
+            for axis in range(last - 1, 0, -1):
+                positions[axis] = function.integer("urem", rest, self._kernel.extents[axis])
+                rest = function.integer("udiv", rest, self._kernel.extents[axis])
+            line = scope.inside({0: rest, **positions})
+            line.compute(self._outer)
+            done = function.integer("mul", lines.position, turns)
+            begin = function.integer("sub", "%begin", function.least("%begin", done))
+            end = function.least(function.integer("sub", "%end", done), turns)
+            with function.loop(begin, end) as loop:
+                yield self._entered(line, last, loop.position)
+
+    def _pass(self, row: Scope, stage: int) -> None:
+        body, v = self._kernel.body, self._vectors
+        roots = self._passes[stage]
+        reductions = [number for number in roots if body[number].op != "store"]
+        dtypes = [self._accumulator(number) for number in reductions]
+        types = [v.types[dtype] for dtype in dtypes]
+        totals = [
+            v.constant(dtype, _identity(body[number].op, dtype))
+            for number, dtype in zip(reductions, dtypes, strict=True)
+        ]
+        with contextlib.ExitStack() as stack:
+            scope, turn, loops = row, "0", []
+            for axis in self._inner_axes:
+                count = self._turns_along(axis)
+                carried = list(zip(types, totals, strict=True))
+                loops.append(stack.enter_context(self._function.loop(0, count, carried)))
+                totals, position = loops[-1].carried, loops[-1].position
+                scope = self._entered(scope, axis, position)
+                turn = self._function.integer(
+                    "add", self._function.integer("mul", turn, count), position
+                )
+            self._compute_for(roots, scope, turn, stage)
+            scope.store([number for number in roots if body[number].op == "store"])
+            totals = [self._accumulate(scope, *x) for x in zip(reductions, totals, strict=True)]
+            for loop in loops:
+                loop.carried = totals
+        for number, dtype, total in zip(reductions, dtypes, totals, strict=True):
+            if self._tiling.vector_axis in self._inner_axes:
+                total = v.total(REDUCTIONS[body[number].op], dtype, total)
+            row.values[number] = v.cast(total, dtype, body[number].dtype)
+
+    def _accumulator(self, number: int) -> torch.dtype:
+        statement = self._kernel.body[number]
+        is_long_sum = statement.op == "sum" and self._turns > _MAX_FLOAT32_TERMS
+        return F64 if is_long_sum and statement.dtype is F32 else statement.dtype
+
+    def _accumulate(self, scope: Scope, number: int, total: str) -> str:
+        v, statement, dtype = self._vectors, self._kernel.body[number], self._accumulator(number)
+        term = scope.get(statement.operands[0])
+        if scope.mask and self._tiling.vector_axis in self._inner_axes:
+            nothing = v.constant(statement.dtype, _identity(statement.op, statement.dtype))
+            term = v.select(statement.dtype, scope.mask, term, nothing)
+        return v.apply(REDUCTIONS[statement.op], dtype, total, v.cast(term, statement.dtype, dtype))
+
+    def _needed(self, roots: list[int]) -> set[int]:
+        """The inner statements that these read, up to those that an earlier pass kept."""
+        needed: set[int] = set()
+        stack = list(roots)
+        while stack:
+            for operand in self._kernel.body[stack.pop()].operands:
+                if operand not in needed and self._is_inner(operand):
+                    needed.add(operand)
+                    if operand not in self._kept:
+                        stack.append(operand)
+        return needed
+
+    def _compute_for(self, roots: list[int], scope: Scope, turn: str, stage: int) -> None:
+        function, body = self._function, self._kernel.body
+        needed = self._needed(roots)
+        for number in sorted(needed & self._kept.keys()):
+            type = self._vectors.types[body[number].dtype]
+            address = function.element(type, self._kept[number], turn)
+            scope.values[number] = function.value(f"load {type}, ptr {address}")
+        computed = sorted(needed - self._kept.keys())
+        scope.compute(computed)
+
+        later = self._needed([n for s, others in self._passes.items() if s > stage for n in others])
+        costly: set[int] = set()
+        for number in computed:
+            if body[number].op in _WORTH_KEEPING or not costly.isdisjoint(body[number].operands):
+                costly.add(number)
+        for number in sorted(costly & later):
+            readers = self._facts.readers[number]
+            size = self._turns * self._tiling.lanes * body[number].dtype.itemsize
+            is_frontier = any(r not in needed and r not in roots for r in readers)
+            if is_frontier and self._kept_bytes + size <= _MAX_KEPT_BYTES:
+                self._keep(scope, number, turn)
+                self._kept_bytes += size
+
+    def _keep(self, scope: Scope, number: int, turn: str) -> None:
+        function, type = self._function, self._vectors.types[self._kernel.body[number].dtype]
+        row = self._kept[number] = function.early_value(f"alloca [{self._turns} x {type}]")
+        function.do(f"store {type} {scope.get(number)}, ptr {function.element(type, row, turn)}")

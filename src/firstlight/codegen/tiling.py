@@ -1,0 +1,109 @@
+"""Chooses the axis that a kernel's vectors run along, their length, and the work for a thread.
+
+There are no tail loops. Vectors are never longer than their axis, and the last one steps back to
+end where the axis ends, so it overlaps the one before and nothing past a buffer is touched.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from firstlight.codegen.target import Target
+from firstlight.ir.loops import REDUCTIONS, Affine, Kernel, Statement, weight
+
+# In simple instructions: the least work that repays waking a thread.
+_WORK_FOR_A_THREAD = 16_000
+_MEMORY_ACCESS = 3
+_COMBINING_LANES = 12
+# Short bodies take several registers at a time, so that a reduction is not one long chain.
+_UNROLLING = ((4, 32), (2, 96))
+
+
+class Tiling(NamedTuple):
+    """What the code for a kernel depends on. Its first extent is 0, and given at run time.
+
+    The vector axis is the last parallel axis, or the last axis of all.
+    """
+
+    kernel: Kernel
+    vector_axis: int
+    lanes: int
+    is_ragged: bool  # whether the last vector overlaps the one before
+
+
+class Tiled(NamedTuple):
+    tiling: Tiling
+    first_extent: int
+    items: int  # rows or vectors, which threads share out
+    grain: int
+
+
+def tile(kernel: Kernel, target: Target) -> Tiled:
+    arithmetic = sum(weight(statement.op) for statement in kernel.body)
+    axes = range(len(kernel.extents))
+    costs = [_cost(kernel, axis, target, arithmetic) for axis in axes]
+    axis = min(reversed(axes), key=costs.__getitem__)
+    extent = kernel.extents[axis]
+    lanes = _fitting_lanes(extent, target.lanes)
+    if kernel.parallel < len(axes):
+        for factor, most in _UNROLLING:
+            longer = lanes * factor
+            if arithmetic <= most and (extent % longer == 0 or extent >= 4 * longer):
+                lanes = longer
+                break
+
+    is_parallel = axis < kernel.parallel
+    vector_axis = kernel.parallel - 1 if is_parallel else axes[-1]
+    kernel = _moved(kernel, axis, vector_axis)
+    items = math.prod(kernel.extents[: kernel.parallel])
+    if is_parallel:
+        items = items // extent * -(-extent // lanes)
+    work = costs[axis] * math.prod(kernel.extents)
+    grain = math.ceil(_WORK_FOR_A_THREAD * items / work)
+    general = kernel._replace(extents=(0, *kernel.extents[1:]))
+    is_ragged = extent % lanes != 0 or (vector_axis == 0 and not kernel.in_place)
+    return Tiled(Tiling(general, vector_axis, lanes, is_ragged), kernel.extents[0], items, grain)
+
+
+def _fitting_lanes(extent: int, most: int) -> int:
+    return min(most, 1 << (extent.bit_length() - 1))
+
+
+def _cost(kernel: Kernel, axis: int, target: Target, arithmetic: int) -> float:
+    """The instructions for one element, with vectors along this axis."""
+    extent = kernel.extents[axis]
+    lanes = _fitting_lanes(extent, target.lanes)
+    for_a_vector: float = arithmetic
+    reductions = 0
+    varying: list[bool] = []
+    for statement in kernel.body:
+        stride = statement.at.strides[axis] if statement.at else 0
+        operands_vary = any(varying[operand] for operand in statement.operands)
+        varying.append(stride != 0 or operands_vary)
+        reductions += statement.op in REDUCTIONS
+        if statement.op == "load":
+            is_scattered = abs(stride) > 1 or operands_vary
+            for_a_vector += 2 * lanes if is_scattered else _MEMORY_ACCESS * abs(stride)
+        elif statement.op == "store":
+            for_a_vector += 3 * lanes if abs(stride) > 1 else _MEMORY_ACCESS * abs(stride)
+    cost = for_a_vector * -(-extent // lanes) / extent
+    if axis >= kernel.parallel:
+        cost += _COMBINING_LANES * reductions / math.prod(kernel.extents[kernel.parallel :])
+    return cost
+
+
+def _moved(kernel: Kernel, axis: int, place: int) -> Kernel:
+    if axis == place:
+        return kernel
+    order = [other for other in range(len(kernel.extents)) if other != axis]
+    order.insert(place, axis)
+
+    def permuted(statement: Statement) -> Statement:
+        if statement.at is None:
+            return statement
+        strides = tuple(statement.at.strides[old] for old in order)
+        return statement._replace(at=Affine(statement.at.offset, strides))
+
+    extents = tuple(kernel.extents[old] for old in order)
+    return kernel._replace(extents=extents, body=tuple(map(permuted, kernel.body)))

@@ -1,0 +1,374 @@
+"""Lazy tensors: the few whole-tensor primitives in which lowerings say what an op computes.
+
+Nothing here promotes types or decides what is stored. Operands broadcast as in torch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from firstlight.ir.loops import COMPARISONS, weight
+from firstlight.ir.types import Shape, TensorType, contiguous_strides
+
+Number: TypeAlias = bool | int | float
+Operand: TypeAlias = "Value | Number"
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+KERNEL_TYPES = frozenset({
+    *HALF_TYPES, torch.float32, torch.float64,
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+})  # fmt: skip
+
+# Costs add up as in a tree, so they saturate.
+_MAX_COST = 1000
+_GATHER_COST = 4
+
+
+class Buffer:
+    """A block of memory.
+
+    A ``planned`` one is ours to allocate, a ``result`` comes from a library call, and a ``given``
+    one is an input or a constant. ``contents`` is what a lowering wants in it, until that has a
+    place in the program.
+    """
+
+    __slots__ = ("contents", "escapes", "origin", "type")
+
+    def __init__(
+        self, type: TensorType, origin: str = "planned", contents: Assembly | None = None
+    ) -> None:
+        self.type = type
+        self.origin = origin
+        self.contents = contents
+        self.escapes = False  # whether code that we do not know may keep it
+
+
+class Value:
+    """A tensor that is not computed yet.
+
+    ``const``    ``detail`` everywhere
+    ``index``    the integer ``offset + sum(strides * position)``
+    ``view``     the element at that address in ``source``, a Buffer or the memory that a Value
+                 would have; an operand, if any, is added to the address
+    ``copy``     its operand, broadcast to ``shape``
+    ``checked``  its operand; the run stops if any element of the Value ``detail`` is true
+    a reduction  combines its operand over the dimensions ``detail``, which stay with size 1
+    any other    is elementwise
+
+    Except in an ``index`` or a ``view``, ``strides`` is the dense layout that the value has if it
+    is stored. It is None until something depends on it.
+    """
+
+    __slots__ = (
+        "cost",
+        "detail",
+        "dtype",
+        "offset",
+        "op",
+        "operands",
+        "shape",
+        "source",
+        "strides",
+    )
+
+    def __init__(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        shape: Shape,
+        operands: tuple[Value, ...] = (),
+        detail: Any = None,
+    ) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.shape = shape
+        self.operands = operands
+        self.detail = detail
+        self.source: Value | Buffer | None = None
+        self.strides: Shape | None = None
+        self.offset = 0
+        cost = weight(op)
+        for operand in operands:
+            cost += operand.cost
+        self.cost: int = min(cost, _MAX_COST)  # of computing one element from memory
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def layout(self) -> Shape:
+        """The strides, which are fixed from now on."""
+        if self.strides is None:
+            self.strides = contiguous_strides(self.shape)
+        return self.strides
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __invert__(self) -> Value:
+        return apply("not", self)
+
+    def __and__(self, other: Operand) -> Value:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return apply("or", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("ge", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def equals(self, other: Operand) -> Value:
+        return apply("eq", self, other)
+
+    def differs(self, other: Operand) -> Value:
+        return apply("ne", self, other)
+
+    def is_nan(self) -> Value:
+        return apply("ne", self, self)
+
+    def to(self, dtype: torch.dtype) -> Value:
+        return self if dtype is self.dtype else Value("cast", dtype, self.shape, (self,))
+
+    def widened(self) -> Value:
+        """In the type in which eager does arithmetic on it."""
+        return self.to(torch.float32) if self.dtype in HALF_TYPES else self
+
+
+class Window(NamedTuple):
+    """Where the elements of a tensor lie in a block of memory."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def of(cls, type: TensorType) -> Window:
+        return cls(type.shape, type.strides, type.offset)
+
+    def narrowed(self, dim: int, start: int, length: int, step: int = 1) -> Window:
+        stride = self.strides[dim]
+        return Window(
+            replaced(self.shape, dim, length),
+            replaced(self.strides, dim, stride * step),
+            self.offset + start * stride,
+        )
+
+    def selected(self, dim: int, position: int) -> Window:
+        offset = self.offset + position * self.strides[dim]
+        return Window(replaced(self.shape, dim), replaced(self.strides, dim), offset)
+
+    def split(self, dim: int, outer: int) -> Window:
+        """With one dimension as two, of which the first has size ``outer``."""
+        inner, stride = self.shape[dim] // outer, self.strides[dim]
+        return Window(
+            replaced(self.shape, dim, outer, inner),
+            replaced(self.strides, dim, stride * inner, stride),
+            self.offset,
+        )
+
+
+def replaced(items: Shape, position: int, *new: int) -> Shape:
+    return (*items[:position], *new, *items[position + 1 :])
+
+
+def constant(number: Number, dtype: torch.dtype) -> Value:
+    if dtype in HALF_TYPES:
+        return constant(number, torch.float32).to(dtype)
+    if dtype.is_floating_point:
+        number = float(number)
+    else:
+        number = int(bool(number) if dtype is torch.bool else number)
+    return Value("const", dtype, (), (), number)
+
+
+def converted(operand: Operand, dtype: torch.dtype) -> Value:
+    return operand.to(dtype) if isinstance(operand, Value) else constant(operand, dtype)
+
+
+def broadcast_shape(values: Iterable[Value]) -> Shape:
+    shape: Shape = ()
+    for value in values:
+        other = value.shape
+        if not shape:
+            shape = other
+        elif other and other != shape:
+            rank = max(len(shape), len(other))
+            shape = tuple(map(max, _padded(shape, rank), _padded(other, rank)))
+    return shape
+
+
+def _padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _alike(operands: Sequence[Operand]) -> tuple[Value, ...]:
+    """Numbers become constants of the one type that the values have."""
+    (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Value)}
+    return tuple([converted(operand, dtype) for operand in operands])
+
+
+def apply(op: str, *operands: Operand) -> Value:
+    values = _alike(operands)
+    dtype = values[0].dtype
+    assert dtype not in HALF_TYPES, f"{op} needs widened operands"
+    return Value(op, torch.bool if op in COMPARISONS else dtype, broadcast_shape(values), values)
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    operands = (condition, *_alike((if_true, if_false)))
+    return Value("where", operands[1].dtype, broadcast_shape(operands), operands)
+
+
+def expanded(value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else Value("copy", value.dtype, shape, (value,))
+
+
+def checked(value: Value, failure: Value) -> Value:
+    """``value``, in a run that stops if any element of ``failure`` is true."""
+    return Value("checked", value.dtype, value.shape, (value,), failure)
+
+
+def positions(shape: Shape, dim: int) -> Value:
+    """Each element's position along ``dim``, with size 1 in the other dimensions."""
+    ones = (1,) * len(shape)
+    return affine(Window(replaced(ones, dim, shape[dim]), replaced((0,) * len(shape), dim, 1)))
+
+
+def affine(window: Window) -> Value:
+    """The address of each element of a window."""
+    value = Value("index", torch.int64, window.shape)
+    value.strides, value.offset = window.strides, window.offset
+    return value
+
+
+def read(
+    source: Value | Buffer, dtype: torch.dtype, window: Window, shift: Value | None = None
+) -> Value:
+    """The elements in a window on ``source``, each address moved by ``shift`` if that is given."""
+    value = Value("view", dtype, window.shape, () if shift is None else (shift,))
+    value.source, value.strides, value.offset = source, window.strides, window.offset
+    if shift is not None:
+        value.cost += _GATHER_COST
+    elif isinstance(source, Value):
+        value.cost = source.cost
+    return value
+
+
+def memory_of(value: Value) -> tuple[Value | Buffer, Window]:
+    """A source and a window on it from which ``read`` gives this value."""
+    if value.op == "view" and not value.operands:
+        assert value.source is not None
+        return value.source, Window(value.shape, value.layout(), value.offset)
+    if value.op in ("view", "index", "const"):
+        value = Value("copy", value.dtype, value.shape, (value,))
+    return value, Window(value.shape, value.layout())
+
+
+def reshaped(value: Value, shape: Sequence[int]) -> Value:
+    """The same elements, in row-major order, under another shape."""
+    shape = tuple(shape)
+    if shape == value.shape:
+        return value
+    source, window = memory_of(value)
+    kept = [(n, stride) for n, stride in zip(window.shape, window.strides, strict=True) if n != 1]
+    if [n for n, _ in kept] == [n for n in shape if n != 1]:
+        remaining = (stride for _, stride in kept)
+        strides = tuple(0 if n == 1 else next(remaining) for n in shape)
+        return read(source, value.dtype, Window(shape, strides, window.offset))
+    dense, _ = memory_of(Value("copy", value.dtype, value.shape, (value,)))
+    return read(dense, value.dtype, Window(shape, contiguous_strides(shape)))
+
+
+def split(value: Value, dim: int, outer: int) -> Value:
+    source, window = memory_of(value)
+    return read(source, value.dtype, window.split(dim, outer))
+
+
+def narrowed(value: Value, dim: int, start: int, length: int) -> Value:
+    if length == value.shape[dim]:
+        return value
+    source, window = memory_of(value)
+    return read(source, value.dtype, window.narrowed(dim, start, length))
+
+
+# A long reduction to few results is done in two stages, so that threads can share the first.
+_LONG_REDUCTION = 1 << 16
+_FEW_RESULTS = 8
+_MAX_PARTS = 64
+
+
+def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
+    """Combine the elements along ``dims``, which stay with size 1."""
+    dims = sorted(dim for dim in dims if value.shape[dim] > 1)
+    if not dims:
+        return value
+    whole = _reduction(op, value, dims)
+    if whole.numel >= _FEW_RESULTS or value.numel < _LONG_REDUCTION * whole.numel:
+        return whole
+    first = dims[0]
+    parts = max(n for n in range(1, _MAX_PARTS + 1) if value.shape[first] % n == 0)
+    if parts == 1:
+        return whole
+    value = split(value, first, parts)
+    partial = _reduction(op, value, [dim + 1 for dim in dims if value.shape[dim + 1] > 1])
+    return reshaped(_reduction(op, partial, [first]), whole.shape)
+
+
+def _reduction(op: str, value: Value, dims: Sequence[int]) -> Value:
+    shape = tuple(1 if dim in dims else n for dim, n in enumerate(value.shape))
+    result = Value(op, value.dtype, shape, (value,), tuple(dims))
+    result.cost = _MAX_COST
+    return result
+
+
+class Assembly(NamedTuple):
+    """A tensor that is stored piece by piece, in order. Elements in no piece are undefined."""
+
+    pieces: Sequence[tuple[Window, Value]]
+    is_disjoint: bool = True
+
+
+def assembled(type: TensorType, assembly: Assembly) -> Value:
+    """A tensor in a new buffer of its own."""
+    return read(Buffer(type, contents=assembly), type.dtype, Window.of(type))

@@ -1,0 +1,16 @@
+"""The op table: what each ATen op computes, said in lazy values. One file holds one family."""
+
+from firstlight.ops import (  # noqa: F401  (importing a family enters it in the table)
+    activations,
+    arithmetic,
+    factories,
+    indexing,
+    layout,
+    losses,
+    norms,
+    pooling,
+    reductions,
+)
+from firstlight.ops.table import fits_kernels, is_fusible, lower_op, result_types
+
+__all__ = ["fits_kernels", "is_fusible", "lower_op", "result_types"]

@@ -1,0 +1,140 @@
+"""Activation functions, and the ops that autograd calls for their gradients."""
+
+from __future__ import annotations
+
+import math
+
+from firstlight.ir.expressions import Number, Value, apply, where
+from firstlight.ir.types import TensorType
+from firstlight.ops.arithmetic import clamp
+from firstlight.ops.promotion import promoted, rounded
+from firstlight.ops.table import lowers
+
+_GELU_SCALE = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
+
+
+def _sigmoid(x: Value) -> Value:
+    return 1 / (1 + apply("exp", -x))
+
+
+@lowers("relu")
+def relu(out: TensorType, x: Value) -> Value:
+    return clamp(out, x, 0, None)
+
+
+@lowers("hardtanh")
+def hardtanh(out: TensorType, x: Value, low: Number, high: Number) -> Value | None:
+    return clamp(out, x, low, high) if x.dtype.is_floating_point else None
+
+
+@lowers("hardtanh_backward")
+def hardtanh_backward(out: TensorType, grad: Value, x: Value, low: Number, high: Number) -> Value:
+    grad, x = promoted(grad, x)
+    return where((x <= low) | (x >= high), 0, grad)
+
+
+@lowers("threshold")
+def threshold(out: TensorType, x: Value, limit: Number, fill: Number) -> Value:
+    wide = x.widened()
+    return where(wide <= limit, rounded(fill, x.dtype), wide)
+
+
+@lowers("threshold_backward")
+def threshold_backward(out: TensorType, grad: Value, x: Value, limit: Number) -> Value:
+    grad, x = promoted(grad, x)
+    return where(x <= limit, 0, grad)
+
+
+@lowers("leaky_relu")
+def leaky_relu(out: TensorType, x: Value, slope: Number) -> Value:
+    x = x.widened()
+    return where(x > 0, x, x * slope)
+
+
+@lowers("leaky_relu_backward")
+def leaky_relu_backward(
+    out: TensorType, grad: Value, x: Value, slope: Number, is_result: bool
+) -> Value:
+    grad, x = promoted(grad, x)
+    return where(x > 0, grad, grad * slope)
+
+
+@lowers("elu")
+def elu(out: TensorType, x: Value, alpha: Number, scale: Number, input_scale: Number) -> Value:
+    x = x.widened()
+    return where(x < 0, apply("expm1", x * input_scale) * (alpha * scale), x * scale)
+
+
+@lowers("softplus")
+def softplus(out: TensorType, x: Value, beta: Number, limit: Number) -> Value:
+    x = x.widened()
+    scaled = x * beta
+    return where(scaled > limit, x, apply("log1p", apply("exp", scaled)) / beta)
+
+
+@lowers("hardsigmoid")
+def hardsigmoid(out: TensorType, x: Value) -> Value:
+    return clamp(out, x.widened() + 3, 0, 6) / 6
+
+
+@lowers("hardswish")
+def hardswish(out: TensorType, x: Value) -> Value:
+    x = x.widened()
+    return x * clamp(out, x + 3, 0, 6) / 6
+
+
+@lowers("silu")
+def silu(out: TensorType, x: Value) -> Value:
+    x = x.widened()
+    return x / (1 + apply("exp", -x))
+
+
+@lowers("silu_backward")
+def silu_backward(out: TensorType, grad: Value, x: Value) -> Value:
+    grad, x = promoted(grad, x)
+    gate = _sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return apply("tanh", _GELU_SCALE * (x + _GELU_CUBIC * (x * x * x)))
+
+
+def _gelu_erf(x: Value) -> Value:
+    return apply("erf", x * math.sqrt(0.5))
+
+
+@lowers("gelu")
+def gelu(out: TensorType, x: Value, approximate: str) -> Value:
+    x = x.widened()
+    return x * 0.5 * (1 + (_gelu_tanh(x) if approximate == "tanh" else _gelu_erf(x)))
+
+
+@lowers("gelu_backward")
+def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> Value:
+    grad, x = promoted(grad, x)
+    if approximate == "tanh":
+        gate = _gelu_tanh(x)
+        slope = (1 - gate * gate) * (_GELU_SCALE * (1 + 3 * _GELU_CUBIC * (x * x)))
+        return grad * (0.5 * (1 + gate) + 0.5 * x * slope)
+    density = apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return grad * (0.5 * (1 + _gelu_erf(x)) + x * density)
+
+
+@lowers("sigmoid_backward")
+def sigmoid_backward(out: TensorType, grad: Value, result: Value) -> Value:
+    grad, result = promoted(grad, result)
+    return grad * (1 - result) * result
+
+
+@lowers("tanh_backward")
+def tanh_backward(out: TensorType, grad: Value, result: Value) -> Value:
+    grad, result = promoted(grad, result)
+    return grad * apply("fma", -result, result, 1)
+
+
+@lowers("native_dropout_backward")
+def dropout_backward(out: TensorType, grad: Value, mask: Value, scale: float) -> Value:
+    grad, mask = promoted(grad, mask)
+    return grad * mask * scale

@@ -1,0 +1,278 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firstlight.ir.expressions import (
+    Number,
+    Operand,
+    Value,
+    apply,
+    checked,
+    constant,
+    converted,
+    where,
+)
+from firstlight.ir.loops import COMPARISONS
+from firstlight.ir.types import TensorType
+from firstlight.ops.promotion import arithmetic_type, common_type, float_type, promoted, rounded
+from firstlight.ops.table import lowers
+
+
+def _primitive(op: str) -> Callable[..., Value]:
+    return lambda *operands: apply(op, *operands)
+
+
+def _enter_promoting(name: str, formula: Callable[..., Value]) -> None:
+    @lowers(name)
+    def lower(out: TensorType, *operands: Operand) -> Value:
+        return formula(*promoted(*operands))
+
+
+def _enter_floating(name: str, formula: Callable[..., Value]) -> None:
+    @lowers(name)
+    def lower(out: TensorType, *operands: Operand) -> Value:
+        dtype = float_type(out.dtype, *operands)
+        return formula(*[rounded(x, dtype) for x in operands]).to(dtype)
+
+
+def _rounding(op: str) -> Callable[[Value], Value]:
+    return lambda x: apply(op, x) if x.dtype.is_floating_point else x
+
+
+def _logical(op: str) -> Callable[..., Value]:
+    return lambda *operands: apply(op, *[x.to(torch.bool) for x in operands])
+
+
+def _ignoring_nan(op: str) -> Callable[[Value, Value], Value]:
+    return lambda x, y: where(x.is_nan(), y, where(y.is_nan(), x, apply(op, x, y)))
+
+
+def _is_infinite(x: Value) -> Value:
+    return abs(x).equals(math.inf) if x.dtype.is_floating_point else constant(False, torch.bool)
+
+
+def sign(x: Value) -> Value:
+    return x if x.dtype is torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / apply("sqrt", x)
+
+
+_PROMOTING: dict[str, Callable[..., Value]] = {
+    **{op: _primitive(op) for op in (*COMPARISONS, "neg", "abs", "maximum", "minimum")},
+    **{op: _rounding(op) for op in ("floor", "ceil", "trunc", "round")},
+    **{f"bitwise_{op}": _primitive(op) for op in ("and", "or", "xor", "not")},
+    **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor", "not")},
+    "fmax": _ignoring_nan("maximum"),
+    "fmin": _ignoring_nan("minimum"),
+    "frac": lambda x: x - apply("trunc", x),
+    "isinf": _is_infinite,
+    "isnan": Value.is_nan,
+    "sgn": sign,
+    "sign": sign,
+}
+_FLOAT_PRIMITIVES = (
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf",
+    "erfc", "exp", "exp2", "expm1", "hypot", "log", "log10", "log1p", "log2", "sin", "sinh", "sqrt",
+    "tan", "tanh",
+)  # fmt: skip
+_FLOATING: dict[str, Callable[..., Value]] = {
+    **{op: _primitive(op) for op in _FLOAT_PRIMITIVES},
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": rsqrt,
+    "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
+}
+for _name, _formula in _PROMOTING.items():
+    _enter_promoting(_name, _formula)
+for _name, _formula in _FLOATING.items():
+    _enter_floating(_name, _formula)
+
+
+@lowers("add")
+def add(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
+    dtype = common_type(x, y)
+    first, second = rounded(x, dtype), rounded(y, dtype)
+    if alpha == 1:
+        return first + second
+    if dtype is torch.bool:
+        return first | (second & bool(alpha))
+    return first - second if alpha == -1 else apply("fma", second, rounded(alpha, dtype), first)
+
+
+@lowers("sub")
+def sub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
+    return add(out, x, y, -alpha)
+
+
+@lowers("rsub")
+def rsub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
+    return add(out, y, x, -alpha)
+
+
+def _factor(y: Operand, dtype: torch.dtype) -> Value:
+    """Eager does not round a lone second factor or divisor to half precision."""
+    is_lone = not isinstance(y, Value) or y.numel == 1
+    return converted(y, arithmetic_type(dtype)) if is_lone else rounded(y, dtype)
+
+
+@lowers("mul")
+def mul(out: TensorType, x: Operand, y: Operand) -> Value:
+    dtype = common_type(x, y)
+    return rounded(x, dtype) * _factor(y, dtype)
+
+
+@lowers("div")
+def div(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value | None:
+    if rounding_mode is None:
+        dtype = float_type(out.dtype, x, y)
+        return rounded(x, dtype) / _factor(y, dtype)
+    if common_type(x, y).is_floating_point:
+        return None
+    dividend, divisor = promoted(x, y)
+    quotient = dividend / _nonzero(divisor)
+    if rounding_mode == "trunc":
+        return quotient
+    return where(_has_wrong_sign(apply("rem", dividend, divisor), divisor), quotient - 1, quotient)
+
+
+@lowers("floor_divide")
+def floor_divide(out: TensorType, x: Operand, y: Operand) -> Value | None:
+    return div(out, x, y, "floor")
+
+
+def _nonzero(divisor: Value) -> Value:
+    is_known = divisor.op == "const" and divisor.detail != 0
+    return divisor if is_known else checked(divisor, divisor.equals(0))
+
+
+def _has_wrong_sign(rest: Value, divisor: Value) -> Value:
+    return rest.differs(0) & (rest < 0).differs(divisor < 0)
+
+
+def _truncated_rest(x: Value, y: Value) -> Value:
+    return apply("fmod", x, y) if x.dtype.is_floating_point else apply("rem", x, _nonzero(y))
+
+
+@lowers("fmod")
+def fmod(out: TensorType, x: Operand, y: Operand) -> Value:
+    return _truncated_rest(*promoted(x, y))
+
+
+@lowers("remainder")
+def remainder(out: TensorType, x: Operand, y: Operand) -> Value:
+    dividend, divisor = promoted(x, y)
+    rest = _truncated_rest(dividend, divisor)
+    return where(_has_wrong_sign(rest, divisor), rest + divisor, rest)
+
+
+@lowers("pow")
+def power(out: TensorType, x: Operand, y: Operand) -> Value | None:
+    dtype = common_type(x, y)
+    base = rounded(x, dtype)
+    if dtype is torch.bool:
+        return None
+    if not isinstance(y, Value):
+        if y == 0:
+            return constant(1, dtype)
+        if y == 1:
+            return base
+        # Eager multiplies bfloat16 as it is, rounding each time, and has no short cuts for float16.
+        if y in (2, 3, -2) and dtype is not torch.float16:
+            square = rounded(base * base, dtype)
+            return square if y == 2 else square * base if y == 3 else 1 / square
+        if y in (0.5, -0.5, -1) and dtype is not torch.float16:
+            return apply("sqrt", base) if y == 0.5 else rsqrt(base) if y == -0.5 else 1 / base
+    return apply("pow", base, rounded(y, dtype)) if dtype.is_floating_point else None
+
+
+@lowers("addcmul")
+def addcmul(out: TensorType, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
+    x, y, z = promoted(x, y, z)
+    return x + (y if value == 1 else y * value) * z
+
+
+@lowers("addcdiv")
+def addcdiv(out: TensorType, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
+    x, y, z = promoted(x, y, z)
+    return x + (y if value == 1 else y * value) / z
+
+
+@lowers("lerp")
+def lerp(out: TensorType, start: Value, end: Value, weight: Operand) -> Value:
+    """From the nearer end, so that both ends are exact."""
+    start, end = promoted(start, end)
+    if not isinstance(weight, Value):
+        share = constant(weight, start.dtype)
+        if abs(weight) < 0.5:
+            return apply("fma", share, end - start, start)
+        return apply("fma", share - 1, end - start, end)
+    share = weight.to(start.dtype)
+    is_near = abs(share) < 0.5
+    return apply("fma", where(is_near, share, share - 1), end - start, where(is_near, start, end))
+
+
+@lowers("clamp")
+def clamp(out: TensorType, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    dtype = common_type(*[bound for bound in (x, low, high) if bound is not None])
+    x = rounded(x, dtype)
+    if low is not None:
+        x = _bounded(x, "lt", "maximum", low, dtype)
+    return x if high is None else _bounded(x, "gt", "minimum", high, dtype)
+
+
+def _bounded(x: Value, exceeds: str, nearest: str, bound: Operand, dtype: torch.dtype) -> Value:
+    limit = rounded(bound, dtype)
+    if isinstance(bound, Value) or math.isnan(bound):
+        return apply(nearest, x, limit)
+    return where(apply(exceeds, x, limit), limit, x)
+
+
+@lowers("clamp_min")
+def clamp_min(out: TensorType, x: Value, low: Operand) -> Value:
+    return clamp(out, x, low, None)
+
+
+@lowers("clamp_max")
+def clamp_max(out: TensorType, x: Value, high: Operand) -> Value:
+    return clamp(out, x, None, high)
+
+
+@lowers("nan_to_num")
+def nan_to_num(
+    out: TensorType, x: Value, nan: float | None, high: float | None, low: float | None
+) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    limits, x = torch.finfo(x.dtype), x.widened()
+    result = where(x.equals(math.inf), limits.max if high is None else high, x)
+    result = where(x.equals(-math.inf), limits.min if low is None else low, result)
+    return where(x.is_nan(), 0.0 if nan is None else nan, result)
+
+
+@lowers("where")
+def select(out: TensorType, condition: Value, x: Value, y: Value) -> Value:
+    return where(condition.to(torch.bool), x.to(out.dtype), y.to(out.dtype))
+
+
+@lowers("masked_fill")
+def masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Value | None:
+    if isinstance(fill, Value) and fill.dtype is not x.dtype:
+        return None  # eager raises if the value does not fit
+    return where(mask, converted(fill, x.dtype), x)
+
+
+@lowers("_to_copy", "clone", "lift_fresh_copy")
+def duplicate(out: TensorType, x: Value, **options: Any) -> Value | None:
+    return None if options.get("pin_memory") else x
+
+
+@lowers("copy")
+def copy(out: TensorType, target: Value, source: Operand, non_blocking: bool) -> Value:
+    return converted(source, out.dtype)

@@ -1,0 +1,108 @@
+"""Finds the lowering of an ATen op.
+
+A lowering takes the type of the op's first result, then the op's arguments as Python passes them,
+with a Value for each tensor. It returns a Value or an Assembly for each result, in any dtype and
+any shape that broadcasts to the recorded one, or None to leave this call to ATen. It also serves
+the in-place and ``out=`` forms of its op.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from firstlight.ir.expressions import KERNEL_TYPES, Assembly, Value
+from firstlight.ir.graph import Node, map_nodes
+from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
+from firstlight.ir.types import CPU, TensorType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_lowerings: dict[str, Callable[..., Any]] = {}
+
+
+def lowers(*names: str) -> Callable[[_Function], _Function]:
+    """Enter a lowering for every overload of each ``name``, or for one, as ``name.overload``."""
+
+    def enter(function: _Function) -> _Function:
+        for name in names:
+            assert name not in _lowerings, f"{name} is lowered twice"
+            _lowerings[name] = function
+        return function
+
+    return enter
+
+
+class _Entry(NamedTuple):
+    function: Callable[..., Any]
+    positional: int
+    keywords: dict[str, int]  # the position of each in a node's arguments
+
+
+@functools.cache
+def _entry(op: AtenOp) -> _Entry | None:
+    namespace, name, overload = op.name.split(".")
+    name = name if name.endswith("__") else name.removesuffix("_")
+    function = _lowerings.get(f"{name}.{overload}") or _lowerings.get(name)
+    if function is None or namespace != "aten" or op.is_random:
+        return None
+    positional, keywords = op.unbind(range(len(op.parameters)))
+    keywords = {key: position for key, position in keywords.items() if position not in op.writes}
+    try:
+        inspect.signature(function).bind(None, *positional, **keywords)
+    except TypeError:
+        return None  # an overload that this lowering was not written for
+    return _Entry(function, len(positional), keywords)
+
+
+def result_types(node: Node) -> tuple[Any, ...]:
+    return node.type if isinstance(node.type, tuple) else (node.type,)
+
+
+def _is_supported(type: Any) -> bool:
+    return isinstance(type, TensorType) and type.dtype in KERNEL_TYPES and type.device == CPU
+
+
+def fits_kernels(type: Any) -> bool:
+    """Whether generated code can read and write a value of this type."""
+    return _is_supported(type) and type.numel > 0
+
+
+def is_fusible(node: Node) -> bool:
+    """Whether the node has a lowering to loops, and so is cheap to compute inside a kernel.
+
+    A lowering may still decline unusual arguments.
+    """
+    if node.op is PICK:
+        return is_fusible(node.args[0])
+    if isinstance(node.op, AtenOp):
+        return _entry(node.op) is not None and _has_kernel_types(node)
+    return node.op in (VIEW, COPY, UPDATE) and _has_kernel_types(node)
+
+
+def _has_kernel_types(node: Node) -> bool:
+    types = [type for type in result_types(node) if type is not None]
+    if not types or not fits_kernels(types[0]) or not all(map(_is_supported, types)):
+        return False
+    # Only a concatenation has a use for an empty tensor.
+    fits = _is_supported if node.op.name.startswith("aten.cat.") else fits_kernels
+    return all(fits(operand.type) for operand in node.inputs)
+
+
+def lower_op(
+    node: Node, value_of: Callable[[Node], Value]
+) -> Sequence[Value | Assembly | None] | None:
+    """The results of an ATen node, or None if it stays a library call."""
+    assert isinstance(node.op, AtenOp)
+    entry = _entry(node.op)
+    if entry is None or not _has_kernel_types(node):
+        return None
+    args = map_nodes(node.args, value_of)
+    if any(type(arg) is complex for arg in args):
+        return None
+    out = next(type for type in result_types(node) if type is not None)
+    keywords = {name: args[position] for name, position in entry.keywords.items()}
+    results = entry.function(out, *args[: entry.positional], **keywords)
+    return [results] if isinstance(results, (Value, Assembly)) else results

@@ -1,0 +1,1 @@
+"""From a functional graph to a list of steps: lowering, fusion and the memory plan."""

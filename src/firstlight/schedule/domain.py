@@ -1,0 +1,157 @@
+"""The iteration space of a kernel that is being formed, and affine positions in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from firstlight.ir.types import Shape, contiguous_strides
+
+# ``(offset, ((axis, step), ...))`` stands for ``offset + sum(step * position along axis)``.
+Linear: TypeAlias = tuple[int, tuple[tuple[int, int], ...]]
+ZERO: Linear = (0, ())
+
+
+class Site:
+    """Which element of a tensor each iteration needs: one expression for each dimension.
+
+    Sites are interned by their domain. One with a single expression may stand for an address.
+    """
+
+    __slots__ = ("domain", "index")
+
+    def __init__(self, domain: Domain, index: tuple[Linear, ...]) -> None:
+        self.domain = domain
+        self.index = index
+
+    @property
+    def axes(self) -> set[int]:
+        return {axis for _, terms in self.index for axis, _ in terms}
+
+    def broadcast(self, shape: Shape) -> Site:
+        """The element of an operand of this shape."""
+        index = self.index[len(self.index) - len(shape) :]
+        return self.domain.site(ZERO if n == 1 else x for n, x in zip(shape, index, strict=True))
+
+    def address(self, strides: Shape, offset: int = 0) -> Site:
+        steps: dict[int, int] = {}
+        for (start, terms), stride in zip(self.index, strides, strict=True):
+            offset += start * stride
+            for axis, step in terms:
+                steps[axis] = steps.get(axis, 0) + step * stride
+        terms = tuple(sorted(term for term in steps.items() if term[1]))
+        return self.domain.site([(offset, terms)])
+
+    def covers(self, shape: Shape) -> bool:
+        """Whether the axes that it uses reach each element of a tensor exactly once."""
+        ((_, terms),) = self.address(contiguous_strides(shape)).index
+        reached = 1
+        for step, axis in sorted((abs(step), axis) for axis, step in terms):
+            if step != reached:
+                return False
+            reached *= self.domain.extents[axis]
+        return reached == math.prod(shape)
+
+
+class Domain:
+    """Axes are numbered as they appear. A view that merges dimensions splits an axis in two."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.extents: list[int] = []
+        self.order: list[int] = []  # the axes, as the dimensions that they came from are ordered
+        self.inner: set[int] = set()  # the axes that reductions run over
+        self._sites: dict[tuple[Linear, ...], Site] = {}
+        self.root = self.site(self._new_axes(shape))
+
+    def site(self, expressions: Iterable[Linear]) -> Site:
+        index = tuple(expressions)
+        site = self._sites.get(index)
+        if site is None:
+            site = self._sites[index] = Site(self, index)
+        return site
+
+    def count(self, axes: Iterable[int]) -> int:
+        return math.prod(self.extents[axis] for axis in axes)
+
+    def locate(self, address: Site, shape: Shape, strides: Shape) -> Site | None:
+        """The element at an address in a dense tensor, if that is affine in the axes."""
+        dims = sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: -strides[d])
+        while True:
+            ((offset, terms),) = address.index
+            found: list[list[tuple[int, int]]] = [[] for _ in shape]
+            for axis, step in terms:
+                dim = next((d for d in dims if strides[d] <= abs(step)), None)
+                if dim is None or step % strides[dim]:
+                    return None
+                step //= strides[dim]
+                if abs(step) * (self.extents[axis] - 1) >= shape[dim]:
+                    fitting, rest = divmod(shape[dim], abs(step))
+                    if rest or fitting < 2 or self.extents[axis] % fitting:
+                        return None
+                    self._split(axis, fitting)
+                    break
+                found[dim].append((axis, step))
+            else:
+                break
+        index = [ZERO] * len(shape)
+        for dim in dims:
+            start, offset = divmod(offset, strides[dim])
+            reaches = [step * (self.extents[axis] - 1) for axis, step in found[dim]]
+            lowest = start + sum(reach for reach in reaches if reach < 0)
+            highest = start + sum(reach for reach in reaches if reach > 0)
+            if lowest < 0 or highest >= shape[dim]:
+                return None
+            index[dim] = (start, tuple(found[dim]))
+        return self.site(index)
+
+    def enter_reduction(self, site: Site, shape: Shape, dims: Sequence[int]) -> Site | None:
+        """The site of a reduction's operand, if its result at ``site`` can be one for each row.
+
+        The axes that ``site`` does not use become the inner ones, shared by all reductions.
+        """
+        sizes = tuple(shape[dim] for dim in dims)
+        others = set(self.order) - site.axes
+        if self.inner and others != self.inner:
+            return None
+        if not others:
+            self._new_axes(sizes)
+            others = set(self.order) - site.axes
+        if self.count(others) != math.prod(sizes):
+            return None
+        axes = [axis for axis in self.order if axis in others]
+        steps = contiguous_strides(tuple(self.extents[axis] for axis in axes))
+        flat = self.site([(0, tuple(sorted(zip(axes, steps, strict=True))))])
+        reduced = self.locate(flat, sizes, contiguous_strides(sizes))
+        if reduced is None:
+            return None
+        self.inner = flat.axes
+        index = list(site.index)
+        for dim, expression in zip(dims, reduced.index, strict=True):
+            index[dim] = expression
+        return self.site(index)
+
+    def _new_axes(self, shape: Shape) -> list[Linear]:
+        index: list[Linear] = []
+        for extent in shape:
+            axis = len(self.extents)
+            index.append(ZERO if extent == 1 else (0, ((axis, 1),)))
+            if extent > 1:
+                self.order.append(axis)
+                self.extents.append(extent)
+        return index
+
+    def _split(self, axis: int, extent: int) -> None:
+        """Shorten an axis to ``extent``, with a new one outside it. Sites keep their meaning."""
+        outer = len(self.extents)
+        self.extents.append(self.extents[axis] // extent)
+        self.extents[axis] = extent
+        self.order.insert(self.order.index(axis), outer)
+        if axis in self.inner:
+            self.inner.add(outer)
+        for site in self._sites.values():
+            site.index = tuple(
+                (offset, (*terms, *[(outer, step * extent) for a, step in terms if a == axis]))
+                for offset, terms in site.index
+            )
+        self._sites = {site.index: site for site in self._sites.values()}

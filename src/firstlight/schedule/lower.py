@@ -1,0 +1,273 @@
+"""Turns each node of a functional graph into lazy values, stores or a library call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from firstlight.ir.evaluator import evaluate
+from firstlight.ir.expressions import (
+    Assembly,
+    Buffer,
+    Value,
+    Window,
+    constant,
+    expanded,
+    memory_of,
+    read,
+    reduce,
+)
+from firstlight.ir.graph import Graph, Node, map_nodes
+from firstlight.ir.op import CONSTANT, COPY, PICK, UPDATE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.types import TensorType
+from firstlight.ops import fits_kernels, lower_op, result_types
+from firstlight.schedule.steps import Call, Launch, Plan, Ref, Step, Store, Variable
+
+# What a node stands for: a lazy tensor, a tensor in memory, or a Python value.
+Lowered: TypeAlias = Value | Ref | Variable | None
+# Emits the steps for an ATen op that has no lowering, and returns its results.
+Library: TypeAlias = Callable[["Lowering", Node], Sequence[Lowered]]
+
+
+def lower(graph: Graph, library: Library) -> Plan:
+    return Lowering(graph, library).run()
+
+
+class Lowering:
+    def __init__(self, graph: Graph, library: Library) -> None:
+        self._graph = graph
+        self._library = library
+        self._plan = Plan()
+        self._node: Node | None = None  # the one that is being lowered
+        self._values: dict[Node, Value] = {}
+        self._refs: dict[Node, Ref] = {}
+        self._variables: dict[Node, Variable] = {}
+        self._results: dict[Node, Sequence[Lowered]] = {}
+        self._placed: set[Value] = set()
+        self._reusable: set[Buffer] = set()  # ours, and read only through views of the buffer
+        self._last_reader: dict[Node, Node | None] = {
+            operand.owner: node for node in graph.nodes for operand in node.inputs
+        }
+        self._last_reader.update(dict.fromkeys(graph.outputs))
+        self._primitives: dict[Op, Callable[[Node], Lowered]] = {
+            COPY: self._copy,
+            UPDATE: self._update,
+            WRITE: self._write,
+        }
+
+    def run(self) -> Plan:
+        plan = self._plan
+        for node in self._graph.inputs:
+            plan.inputs.append(Buffer(node.tensor, "given"))
+            self._bind(node, Ref(plan.inputs[-1], node.tensor.at(0)))
+        for node in self._graph.nodes:
+            self._lower(node)
+        for node in self._graph.outputs:
+            plan.outputs.append(self.memory(node).buffer)
+            plan.outputs[-1].escapes = True
+        return plan
+
+    # What library routines build on.
+
+    def value(self, node: Node) -> Value:
+        return self._values[node]
+
+    def memory(self, node: Node) -> Ref:
+        """Where a tensor is stored, with its recorded strides."""
+        if node not in self._refs:
+            if node.op is VIEW:
+                self._refs[node] = Ref(self.memory(node.args[0]).buffer, node.tensor)
+            else:
+                home = self._plan.homes[self._values[node]] = Buffer(node.tensor)
+                self._bind(node, Ref(home, node.tensor))
+        return self._refs[node]
+
+    def argument(self, node: Node) -> Ref | Variable:
+        return self._variables.get(node) or self.memory(node)
+
+    def allocate(self, type: TensorType, origin: str = "planned") -> Ref:
+        buffer = Buffer(type.at(0), origin)
+        if type.is_dense:
+            self._reusable.add(buffer)
+        return Ref(buffer, buffer.type)
+
+    def receivers(self, types: Sequence[Any]) -> list[Ref | Variable | None]:
+        """A place for each result of a call."""
+        return [
+            self.allocate(type, "result") if isinstance(type, TensorType) else type and Variable()
+            for type in types
+        ]
+
+    def writable(self, operand: Node, writer: Node) -> Ref:
+        """Memory that holds ``operand`` and that ``writer`` may change."""
+        ref = self._refs.get(operand)
+        if (
+            ref is not None
+            and operand.op is not VIEW
+            and ref.buffer in self._reusable
+            and not ref.buffer.escapes
+            and self._last_reader[operand] is writer
+            and (writer.op is UPDATE or sum(x.owner is operand for x in writer.inputs) == 1)
+        ):
+            return ref
+        private = self.allocate(operand.tensor)
+        if operand.op.name == "aten.empty_strided.default":
+            return private
+        if fits_kernels(operand.type):
+            self._store(private.buffer, Window.of(private.type), self._values[operand])
+            return private
+        return self._evaluated(Node(COPY, (operand,), private.type, writer.location))
+
+    def emit(self, step: Step) -> None:
+        self._plan.sequence.append(step)
+
+    def load(self, ref: Ref) -> Value:
+        return read(ref.buffer, ref.type.dtype, Window.of(ref.type))
+
+    def finish(self, result: Value | Assembly, type: TensorType) -> Value | Ref:
+        """Give what a lowering returned the recorded type, and a place in the sequence."""
+        if isinstance(result, Value) and not type.is_dense:
+            result = Assembly([(Window.of(type), result)])
+        if isinstance(result, Assembly):
+            ref = self.allocate(type)
+            self._fill(ref.buffer, result)
+            return ref
+        value = result.to(type.dtype)
+        is_new = value.strides is None and value.op != "const" and value not in self._placed
+        if not is_new or value.shape != type.shape:
+            value = Value("copy", type.dtype, type.shape, (value,))
+        value.strides = type.strides
+        return self._place(value)
+
+    # The sweep.
+
+    def _lower(self, node: Node) -> None:
+        self._node, op = node, node.op
+        results: Sequence[Lowered]
+        if op is PICK:
+            results = [self._results[node.args[0]][node.args[1]]]
+        elif op is VIEW:
+            results = [self._view(node)]
+        elif op is CONSTANT:
+            self._constant(node)
+            return
+        elif isinstance(op, AtenOp):
+            results = self._aten(node) or self._library(self, node)
+        elif op in self._primitives and all(x in self._values for x in node.inputs):
+            results = [self._primitives[op](node)]
+        else:
+            results = [self._evaluated(node)]
+        if isinstance(node.type, tuple):
+            self._results[node] = results
+        else:
+            self._bind(node, results[0])
+
+    def _bind(self, node: Node, lowered: Lowered) -> None:
+        if isinstance(lowered, Value):
+            self._values[node] = lowered
+        elif isinstance(lowered, Variable):
+            self._variables[node] = lowered
+        elif lowered is not None:
+            self._refs[node] = lowered
+            if fits_kernels(lowered.type):
+                self._values[node] = self._place(self.load(lowered))
+
+    def _place(self, root: Value) -> Value:
+        """Append the values that one node's lowering made, operands first."""
+        placed, stack = self._placed, [root]
+        while stack:
+            value = stack[-1]
+            if value in placed:
+                stack.pop()
+                continue
+            needed = (value.source,) if isinstance(value.source, Value) else ()
+            waiting = [x for x in (*value.operands, *needed) if x.op != "const" and x not in placed]
+            if waiting:
+                stack += reversed(waiting)
+                continue
+            placed.add(value)
+            if isinstance(value.source, Buffer) and value.source.contents is not None:
+                contents, value.source.contents = value.source.contents, None
+                self._fill(value.source, contents)
+            self._plan.sequence.append(value)
+            if value.op == "checked":
+                self._require_none(value.detail)
+        return root
+
+    def _fill(self, buffer: Buffer, contents: Assembly) -> None:
+        pieces = [(window, self._place(x.to(buffer.type.dtype))) for window, x in contents.pieces]
+        for window, piece in pieces:
+            self._store(buffer, window, piece, contents.is_disjoint)
+
+    def _require_none(self, failure: Value) -> None:
+        flag = reduce("amax", failure, range(failure.rank))
+        buffer = Buffer(TensorType(torch.bool, flag.shape))
+        self._store(buffer, Window.of(buffer.type), self._place(flag))
+        self.emit(Launch("require", [Ref(buffer, buffer.type).pointer], node=self._node))
+
+    def _store(self, buffer: Buffer, window: Window, value: Value, is_piece: bool = False) -> None:
+        value = expanded(value, window.shape)
+        repeats = [d for d, n in enumerate(window.shape) if n > 1 and not window.strides[d]]
+        if repeats:
+            source, origin = memory_of(value)
+            for dim in repeats:
+                window, origin = window.narrowed(dim, 0, 1), origin.narrowed(dim, 0, 1)
+            value = read(source, value.dtype, origin)
+        self._place(value)
+        self._plan.sequence.append(Store(buffer, window, value, is_piece))
+
+    def _aten(self, node: Node) -> list[Lowered] | None:
+        results = lower_op(node, self._operand)
+        if results is None:
+            return None
+        return [
+            type and self.finish(result or Assembly([]), type)
+            for result, type in zip(results, result_types(node), strict=True)
+        ]
+
+    def _operand(self, node: Node) -> Value:
+        """An empty tensor has no value. It reaches only the lowerings that expect one."""
+        return self._values.get(node) or Value("empty", node.tensor.dtype, node.tensor.shape)
+
+    def _constant(self, node: Node) -> None:
+        tensor, type = node.args[0], node.tensor
+        buffer = Buffer(type, "given")
+        self._plan.constants[buffer] = tensor
+        self._bind(node, Ref(buffer, type))
+        if type.numel == 1 and fits_kernels(type):
+            number = constant(tensor.item(), type.dtype)
+            self._values[node] = self._place(Value("copy", type.dtype, type.shape, (number,)))
+
+    def _view(self, node: Node) -> Lowered:
+        base, type = node.args[0], node.tensor
+        if base not in self._refs and type.dtype is base.tensor.dtype and type.numel:
+            return self._place(read(self._values[base], type.dtype, Window.of(type)))
+        buffer = self.memory(base).buffer
+        if buffer.origin == "given" and type.dtype.itemsize > base.tensor.dtype.itemsize:
+            self._evaluated(node)  # for its check of the alignment
+        return Ref(buffer, type)
+
+    def _copy(self, node: Node) -> Lowered:
+        return self.finish(self._values[node.args[0]], node.tensor)
+
+    def _update(self, node: Node) -> Lowered:
+        base, value, window = node.args
+        ref = self.writable(base, node)
+        self._store(ref.buffer, Window.of(window), self._values[value])
+        return ref
+
+    def _write(self, node: Node) -> None:
+        target, value = node.args
+        ref = self.memory(target)
+        self._store(ref.buffer, Window.of(ref.type), self._values[value])
+
+    def _evaluated(self, node: Node) -> Any:
+        """Leave a primitive to the evaluator."""
+        args = map_nodes(node.args, self.argument)
+        (result,) = self.receivers([node.type])
+        target = result.buffer if isinstance(result, Ref) else result
+        writes = [args[0].buffer] if node.op is WRITE else []
+        self.emit(Call(node, lambda *values: evaluate(node, values), args, target, writes=writes))
+        return result

@@ -1,0 +1,100 @@
+"""The steps of a program: what lowering hands to fusion, and fusion to the driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from firstlight.ir.expressions import Buffer, Value, Window
+from firstlight.ir.graph import Node, leaves
+from firstlight.ir.loops import Kernel
+from firstlight.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor in a buffer."""
+
+    buffer: Buffer
+    type: TensorType
+
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.buffer, self.type.offset * self.type.dtype.itemsize)
+
+
+class Pointer(NamedTuple):
+    buffer: Buffer
+    offset: int  # in bytes
+
+
+class Variable:
+    """A Python value that is known only at run time."""
+
+    __slots__ = ()
+
+
+@dataclass
+class Store:
+    """Puts a value in a window on a buffer. Fusion turns these into launches."""
+
+    buffer: Buffer
+    window: Window
+    value: Value
+    is_piece: bool = False  # one of several stores that fill a new buffer and do not overlap
+
+
+@dataclass
+class Call:
+    """Calls ``function(*args, **keywords)`` in Python, with a tensor for each Ref.
+
+    With ``results`` as a tuple, the function gives a list of as many. A result that goes to a
+    Buffer is checked against its type; one that goes to None is dropped.
+    """
+
+    node: Node
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    results: Buffer | Variable | tuple[Buffer | Variable | None, ...] | None = None
+    keywords: dict[str, Any] = field(default_factory=dict)
+    writes: Sequence[Buffer] = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [ref.buffer for ref in leaves((*self.args, *self.keywords.values()), Ref)]
+
+
+@dataclass
+class Launch:
+    """Runs native code: a generated kernel, or a routine over ``items`` units of work.
+
+    The routine named ``require`` stops the run if the byte that its argument points to is set.
+    """
+
+    code: Kernel | str
+    args: Sequence[Pointer | int]
+    writes: Sequence[Buffer] = ()
+    items: int = 1
+    grain: int = 1  # the fewest items that are worth a thread
+    node: Node | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [arg.buffer for arg in self.args if isinstance(arg, Pointer)]
+
+
+Step: TypeAlias = Call | Launch
+
+
+@dataclass
+class Plan:
+    """A lowered graph. ``sequence`` has each value after its operands, and before its readers."""
+
+    inputs: list[Buffer] = field(default_factory=list)
+    constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
+    sequence: list[Value | Store | Step] = field(default_factory=list)
+    homes: dict[Value, Buffer] = field(default_factory=dict)  # values that must be stored
+    outputs: list[Buffer] = field(default_factory=list)
