@@ -30,7 +30,7 @@ class Access:
         """``shifts`` moves each lane by a number of elements of its own."""
         v, stride, lanes = self._vectors, self._stride, self._vectors.lanes
         if shifts is not None or stride not in (-1, 0, 1, 2):
-            value = self._masked("gather", self._pointers(shifts), v.constant(BOOL, 1))
+            value = v.masked("gather", self._stored, self._pointers(shifts), v.constant(BOOL, 1))
         elif stride == 0:
             value = v.splat(self._element, self._load(self._element, 0))
         elif stride == 1:
@@ -51,11 +51,13 @@ class Access:
             first = self._function.value(f"extractelement {self._type} {value}, i64 0")
             self._store(self._element, first, self._address)
         elif stride != 1:
-            self._masked("scatter", self._pointers(None), mask or v.constant(BOOL, 1), value)
+            v.masked(
+                "scatter", self._stored, self._pointers(None), mask or v.constant(BOOL, 1), value
+            )
         elif mask is None:
             self._store(self._type, value, self._address)
         else:
-            self._masked("store", ("ptr", self._address), mask, value)
+            v.masked("store", self._stored, ("ptr", self._address), mask, value)
 
     def store_interleaved(self, values: Sequence[str]) -> None:
         """Store each value one element after the one before, as ``stack`` along the last axis does.
@@ -115,13 +117,3 @@ class Access:
             offsets = v.apply("add", I64, offsets, shifts)
         indexing = f"{self._element}, ptr {self._address}, {v.types[I64]} {offsets}"
         return f"<{v.lanes} x ptr>", self._function.value(f"getelementptr {indexing}")
-
-    def _masked(self, kind: str, where: tuple[str, str], mask: str, value: str = "") -> str:
-        lanes, dtype = self._vectors.lanes, self._stored
-        letter = "f" if self._element in ("float", "double") else "i"
-        pointer = "p0" if kind == "store" else f"v{lanes}p0"
-        name = f"llvm.masked.{kind}.v{lanes}{letter}{8 * dtype.itemsize}.{pointer}"
-        common = [where, ("i32", str(dtype.itemsize)), (self._vectors.types[BOOL], mask)]
-        if kind == "gather":
-            return self._function.call(name, self._type, *common, (self._type, "poison"))
-        return self._function.call(name, "void", (self._type, value), *common)

@@ -10,14 +10,12 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from firstlight.codegen.kernel import write_kernel
-from firstlight.codegen.routines import ROUTINES, write_routines
+from firstlight.codegen.launcher import write_launcher
 from firstlight.codegen.target import Target
 from firstlight.codegen.text import Module
-from firstlight.codegen.tiling import Tiling
 from firstlight.diagnostics import UNKNOWN_LOCATION, Phases, Reason, UnsupportedError, counters, log
 
 _lock = threading.RLock()
@@ -28,7 +26,18 @@ if hasattr(os, "register_at_fork"):
     )
 
 _library_numbers = itertools.count()
-_kernels: weakref.WeakValueDictionary[tuple[Target, Tiling], Code] = weakref.WeakValueDictionary()
+_built: weakref.WeakValueDictionary[tuple[Target, Routine], Code] = weakref.WeakValueDictionary()
+
+
+class Routine(NamedTuple):
+    """A native function that is not built yet: ``write(module, name, options)`` defines it."""
+
+    write: Callable[[Module, str, Any], None]
+    options: Hashable
+
+    @property
+    def kind(self) -> str:
+        return self.write.__name__.removeprefix("write_")
 
 
 class Code:
@@ -67,9 +76,11 @@ def host_target() -> Target:
         vector_bytes = 64
     else:
         vector_bytes = 32 if features.get("avx2") and features.get("fma") else 16
-    return Target(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), vector_bytes
-    )
+    # MKL and oneDNN are tuned for Intel's CPUs, and our tiles only for x86 with AVX2 or more.
+    cpu = llvm.get_host_cpu_name()
+    favours_libraries = not cpu.startswith("znver") or vector_bytes < 32
+    triple = llvm.get_process_triple()
+    return Target(triple, cpu, features.flatten(), vector_bytes, favours_libraries)
 
 
 @functools.cache
@@ -120,41 +131,35 @@ def _load(module: Module, names: Iterable[str]) -> list[Code]:
     return [Code(library, name) for name in names]
 
 
-def build_kernels(tilings: Sequence[Tiling], target: Target, phases: Phases) -> list[Code]:
-    """The code for each of some distinct kernels. Those that are new go into one module."""
-    codes = [_kernels.get((target, tiling)) for tiling in tilings]
-    missing = {f"kernel{i}": i for i, code in enumerate(codes) if code is None}
+def build(routines: Sequence[Routine], target: Target, phases: Phases) -> list[Code]:
+    """The code for each of some distinct routines. Those that are new go into one module."""
+    codes = [_built.get((target, routine)) for routine in routines]
+    missing = {f"{routines[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
     if missing:
         module = Module(target)
         with phases.timing("emit"):
             for name, i in missing.items():
-                write_kernel(module, name, tilings[i])
+                routines[i].write(module, name, routines[i].options)
         with phases.timing("llvm"):
             for i, code in zip(missing.values(), _load(module, missing), strict=True):
-                codes[i] = _kernels[target, tilings[i]] = code
+                codes[i] = _built[target, routines[i]] = code
         counters.kernels_built += len(missing)
     return [code for code in codes if code is not None]
 
 
-class Routines:
-    """The shared routines, loaded and tried."""
-
-    def __init__(self) -> None:
-        if sys.byteorder != "little" or struct.calcsize("P") != 8:
-            raise _unusable("this is not a 64-bit little-endian machine")
-        module = Module(host_target())
-        write_routines(module)
-        self.codes = dict(zip(ROUTINES, _load(module, ROUTINES), strict=True))
-        # A call through CFUNCTYPE releases the GIL.
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
-        self.launch = signature(self.codes["launch"].address)
-        self._try()
-
-    def _try(self) -> None:
-        flags = ctypes.create_string_buffer(b"\0\1")
-        two_checks = struct.pack("14q", 2, 1, *(0, 1, 1, 1, 0, 0), *(0, 1, 1, 1, 0, 1))
-        if self.launch(two_checks, struct.pack("Q", ctypes.addressof(flags))) != 2:
-            raise _unusable("the JIT failed its self-test")
-
-
-routines = functools.cache(Routines)
+@functools.cache
+def launcher() -> Callable[[bytes, bytes], int]:
+    """The launcher, loaded and tried."""
+    if sys.byteorder != "little" or struct.calcsize("P") != 8:
+        raise _unusable("this is not a 64-bit little-endian machine")
+    module = Module(host_target())
+    write_launcher(module, "launch")
+    (code,) = _load(module, ["launch"])
+    # A call through CFUNCTYPE releases the GIL.
+    launch: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code.address)
+    launch.code = code
+    flags = ctypes.create_string_buffer(b"\0\1")
+    two_checks = struct.pack("14q", 2, 1, *(0, 1, 1, 1, 0, 0), *(0, 1, 1, 1, 0, 1))
+    if launch(two_checks, struct.pack("Q", ctypes.addressof(flags))) != 2:
+        raise _unusable("the JIT failed its self-test")
+    return launch

@@ -14,12 +14,10 @@ from collections.abc import Iterator
 import torch
 
 from firstlight.codegen.body import Facts, Scope
-from firstlight.codegen.text import Module
+from firstlight.codegen.text import KERNEL_PARAMETERS, Module
 from firstlight.codegen.tiling import Tiling
 from firstlight.codegen.vectors import BOOL, F32, F64, I64, Vectors
 from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS
-
-KERNEL_PARAMETERS = "i64 %begin, i64 %end, ptr %args"
 
 _MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept on the stack from one pass to the next
 _MAX_FLOAT32_TERMS = 64  # a lane that adds up more does so in float64

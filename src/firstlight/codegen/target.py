@@ -15,11 +15,21 @@ class Target(NamedTuple):
     cpu: str
     features: str
     vector_bytes: int
+    favours_libraries: bool  # whether BLAS and oneDNN are likely to beat our products
 
     @property
     def lanes(self) -> int:
         """The float32 elements in one register."""
         return self.vector_bytes // 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.triple.startswith("x86_64") and self.vector_bytes < 64 else 32
+
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether the CPU may have instructions for products in half precision."""
+        return not self.triple.startswith("x86_64") or "+avx512bf16" in self.features
 
     @property
     def sleef_suffix(self) -> str | None:

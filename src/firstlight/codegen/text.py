@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from firstlight.codegen.target import Target
+
+# How torch's thread pool calls a function: do the items from ``begin`` to ``end``.
+KERNEL_PARAMETERS = "i64 %begin, i64 %end, ptr %args"
 
 
 class Module:
@@ -29,12 +33,58 @@ class Module:
         return "\n".join([header, *self._declarations.values(), *map(str, self.functions.values())])
 
 
+def _operator(instruction: str) -> Callable[[Integer, Integer | int], Integer]:
+    return lambda self, other: Integer(
+        self.function, self.function.integer(instruction, self, other)
+    )
+
+
+def _comparison(predicate: str) -> Callable[[Integer, Integer | int], str]:
+    return lambda self, other: self.function.integer(f"icmp {predicate}", self, other)
+
+
+class Integer:
+    """A 64-bit number or address at run time. Its operators write instructions."""
+
+    __slots__ = ("function", "name")
+
+    def __init__(self, function: Function, name: str) -> None:
+        self.function = function
+        self.name = name
+
+    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __gt__, __ge__, __le__ = _comparison("sgt"), _comparison("sge"), _comparison("sle")
+    is_below = _comparison("ult")  # and not negative
+
+    def over(self, divisor: Integer | int) -> Integer:
+        """The quotient, rounded up."""
+        return (self + (divisor - 1)) // divisor
+
+    def at_most(self, limit: Integer | int) -> Integer:
+        return Integer(self.function, self.function.least(self, limit))
+
+    @property
+    def pointer(self) -> str:
+        return self.function.value(f"inttoptr i64 {self} to ptr")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Scalar: TypeAlias = Integer | str | int
+
+
 @dataclass
 class Loop:
     """Inside the loop, ``carried`` starts as the last turn left it. Afterwards it is the result."""
 
-    position: str
+    index: Integer
     carried: list[str]
+
+    @property
+    def position(self) -> str:
+        return self.index.name
 
 
 class Function:
@@ -78,20 +128,41 @@ class Function:
         self.do(text)
         return ""
 
-    def integer(self, op: str, left: str | int, right: str | int) -> str:
+    def integer(self, op: str, left: Scalar, right: Scalar) -> str:
         return self.value(f"{op} i64 {left}, {right}")
 
-    def least(self, left: str | int, right: str | int) -> str:
+    def least(self, left: Scalar, right: Scalar) -> str:
         return self.call("llvm.smin.i64", "i64", ("i64", str(left)), ("i64", str(right)))
 
-    def element(self, type: str, base: str, index: str | int) -> str:
+    def element(self, type: str, base: str, index: Scalar) -> str:
         if index == 0:
             return base
         return self.value(f"getelementptr {type}, ptr {base}, i64 {index}")
 
-    def word(self, type: str, table: str, index: str | int) -> str:
+    def word(self, type: str, table: str, index: Scalar) -> str:
         """Load an entry of a table of 64-bit words."""
         return self.value(f"load {type}, ptr {self.element('i64', table, index)}")
+
+    def argument(self, index: int, again: bool = False) -> Integer:
+        """A word of ``%args``. With ``again``, LLVM may not keep it from an earlier load."""
+        place = self.element("i64", "%args", index)
+        return Integer(self, self.value(f"load {'volatile ' * again}i64, ptr {place}"))
+
+    def choose(self, condition: str, if_true: Scalar, if_false: Scalar) -> Integer:
+        return Integer(self, self.value(f"select i1 {condition}, i64 {if_true}, i64 {if_false}"))
+
+    def scratch(self, size: int) -> Integer:
+        """The address of some bytes on the stack."""
+        memory = self.early_value(f"alloca [{size} x i8], align 64")
+        return Integer(self, self.early_value(f"ptrtoint ptr {memory} to i64"))
+
+    def prefetch(self, address: Integer, near: bool = True) -> None:
+        """Ask for a line in the first cache, or else the second. Any address will do."""
+        options = [("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1")]
+        self.call("llvm.prefetch.p0", "void", ("ptr", address.pointer), *options)
+
+    def call_address(self, address: Integer, *arguments: tuple[str, Scalar]) -> None:
+        self.do(f"call void {address.pointer}({', '.join(f'{type} {x}' for type, x in arguments)})")
 
     def start_block(self, label: str) -> None:
         self._lines.append(f"{label}:")
@@ -110,11 +181,11 @@ class Function:
 
     @contextlib.contextmanager
     def loop(
-        self, begin: str | int, end: str | int, carried: Sequence[tuple[str, str]] = ()
+        self, begin: Scalar, end: Scalar, carried: Sequence[tuple[str, str]] = ()
     ) -> Iterator[Loop]:
         """A loop that runs at least once, and carries values given as (type, first value)."""
         if begin == 0 and end == 1:
-            yield Loop("0", [first for _, first in carried])
+            yield Loop(Integer(self, "0"), [first for _, first in carried])
             return
         before, head, after = self._block, self.fresh(), self.fresh()
         self.do(f"br label %{head}")
@@ -122,7 +193,7 @@ class Function:
         place = len(self._lines)
         self._lines.append("")
         names = [f"%{self.fresh()}" for _ in range(len(carried) + 1)]
-        loop = Loop(names[0], names[1:])
+        loop = Loop(Integer(self, names[0]), names[1:])
         yield loop
         following = self.integer("add", loop.position, 1)
         self._lines[place] = "\n".join(

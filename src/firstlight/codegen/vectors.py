@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from firstlight.codegen.text import Function
+from firstlight.codegen.text import Function, Integer
 
 F32, F64, I32, I64, BOOL = torch.float32, torch.float64, torch.int32, torch.int64, torch.bool
 
@@ -60,9 +60,64 @@ class Vectors:
             return f"splat ({ELEMENT_TYPES[dtype]} 0x{struct.pack('>d', rounded).hex()})"
         return f"splat ({ELEMENT_TYPES[dtype]} {int(number)})"
 
-    def steps(self, step: int) -> str:
-        """``0, step, 2 * step, ...`` in int64."""
-        return f"<{', '.join(f'i64 {lane * step}' for lane in range(self.lanes))}>"
+    def steps(self, step: int, element: str = "i64") -> str:
+        """``0, step, 2 * step, ...``"""
+        return f"<{', '.join(f'{element} {lane * step}' for lane in range(self.lanes))}>"
+
+    def spread(self, number: Integer) -> str:
+        """A small number in every lane, as int32."""
+        return self.splat("i32", self.function.value(f"trunc i64 {number} to i32"))
+
+    def first_lanes(self, count: Integer) -> str:
+        return self.apply("lt", I32, self.steps(1, "i32"), self.spread(count))
+
+    def load(self, dtype: torch.dtype, address: Integer, mask: str | None = None) -> str:
+        """Lanes outside the mask are zero, and their memory is not touched."""
+        if mask is not None:
+            return self.masked("load", dtype, ("ptr", address.pointer), mask)
+        return self.function.value(f"load {self.types[dtype]}, ptr {address.pointer}, align 1")
+
+    def store(
+        self, dtype: torch.dtype, value: str, address: Integer, mask: str | None = None
+    ) -> None:
+        if mask is not None:
+            self.masked("store", dtype, ("ptr", address.pointer), mask, value)
+        else:
+            self.function.do(f"store {self.types[dtype]} {value}, ptr {address.pointer}, align 1")
+
+    def gather(self, dtype: torch.dtype, address: Integer, offsets: str, mask: str) -> str:
+        """``offsets`` counts elements, in int32."""
+        indexing = f"{ELEMENT_TYPES[dtype]}, ptr {address.pointer}, {self.types[I32]} {offsets}"
+        pointers = self.function.value(f"getelementptr {indexing}")
+        return self.masked("gather", dtype, (f"<{self.lanes} x ptr>", pointers), mask)
+
+    def masked(
+        self, kind: str, dtype: torch.dtype, where: tuple[str, str], mask: str, value: str = ""
+    ) -> str:
+        """One of LLVM's ``load``, ``store``, ``gather`` and ``scatter``."""
+        lanes, type = self.lanes, self.types[dtype]
+        letter = "f" if dtype in (F32, F64) else "i"
+        pointer = "p0" if where[0] == "ptr" else f"v{lanes}p0"
+        name = f"llvm.masked.{kind}.v{lanes}{letter}{8 * dtype.itemsize}.{pointer}"
+        common = [where, ("i32", str(dtype.itemsize)), (self.types[BOOL], mask)]
+        if value:
+            return self.function.call(name, "void", (type, value), *common)
+        return self.function.call(name, type, *common, (type, "zeroinitializer"))
+
+    def transposed(self, dtype: torch.dtype, rows: list[str]) -> list[str]:
+        """The columns of a square. Each round swaps the blocks that lie off the diagonal."""
+        rows, lanes, block = list(rows), range(self.lanes), self.lanes // 2
+        while block:
+            upper = [self.lanes + lane - block if lane & block else lane for lane in lanes]
+            lower = [self.lanes + lane if lane & block else lane + block for lane in lanes]
+            for row in (row for row in lanes if not row & block):
+                pair = (self.types[dtype], rows[row], rows[row + block])
+                rows[row], rows[row + block] = (
+                    self.shuffle(*pair, upper),
+                    self.shuffle(*pair, lower),
+                )
+            block //= 2
+        return rows
 
     def splat(self, element: str, scalar: str) -> str:
         type = f"<{self.lanes} x {element}>"

@@ -39,7 +39,7 @@ class Buffer:
     __slots__ = ("contents", "escapes", "origin", "type")
 
     def __init__(
-        self, type: TensorType, origin: str = "planned", contents: Assembly | None = None
+        self, type: TensorType, origin: str = "planned", contents: Assembly | Product | None = None
     ) -> None:
         self.type = type
         self.origin = origin
@@ -311,13 +311,37 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
     if shape == value.shape:
         return value
     source, window = memory_of(value)
-    kept = [(n, stride) for n, stride in zip(window.shape, window.strides, strict=True) if n != 1]
-    if [n for n, _ in kept] == [n for n in shape if n != 1]:
-        remaining = (stride for _, stride in kept)
-        strides = tuple(0 if n == 1 else next(remaining) for n in shape)
+    strides = _strides_for(window, shape)
+    if strides is not None:
         return read(source, value.dtype, Window(shape, strides, window.offset))
     dense, _ = memory_of(Value("copy", value.dtype, value.shape, (value,)))
     return read(dense, value.dtype, Window(shape, contiguous_strides(shape)))
+
+
+def _strides_for(window: Window, shape: Shape) -> Shape | None:
+    """The strides that show a window's elements under another shape, if any do."""
+    runs: list[tuple[int, int]] = []  # the length and stride of each that is evenly spaced
+    for size, stride in zip(window.shape, window.strides, strict=True):
+        if runs and runs[-1][1] == size * stride:
+            size *= runs.pop()[0]
+        if size > 1:
+            runs.append((size, stride))
+    strides = []
+    for size in reversed(shape):
+        length, stride = runs.pop() if size > 1 else (1, 0)
+        if length % size:
+            return None
+        strides.append(stride)
+        if length > size:
+            runs.append((length // size, stride * size))
+    return tuple(reversed(strides))
+
+
+def transposed(value: Value) -> Value:
+    """With the last two dimensions swapped."""
+    source, (shape, strides, offset) = memory_of(value)
+    shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (shape, strides))
+    return read(source, value.dtype, Window(shape, strides, offset))
 
 
 def split(value: Value, dim: int, outer: int) -> Value:
@@ -372,3 +396,43 @@ class Assembly(NamedTuple):
 def assembled(type: TensorType, assembly: Assembly) -> Value:
     """A tensor in a new buffer of its own."""
     return read(Buffer(type, contents=assembly), type.dtype, Window.of(type))
+
+
+class Patches(NamedTuple):
+    """How a convolution's window moves over an image. Each is a pair, for rows and columns."""
+
+    window: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    result: tuple[int, int]
+
+
+class Product(NamedTuple):
+    """``addend + left @ right``, over up to three batch dimensions, which broadcast.
+
+    With ``patches``, the last three dimensions of ``right`` are an image. They stand for a matrix
+    with a row for each channel and tap, and a column for each place of the window.
+    """
+
+    left: Value
+    right: Value
+    addend: Value | None
+    patches: Patches | None
+
+
+def matmul(
+    left: Value,
+    right: Value,
+    addend: Value | None = None,
+    *,
+    patches: Patches | None = None,
+    strides: Shape | None = None,
+) -> Value:
+    """A product of float32 or float64 matrices, in a new buffer whose rows are runs of memory."""
+    columns = right.shape[-1] if patches is None else math.prod(patches.result)
+    batch = right.shape[: -2 if patches is None else -3]
+    batch = tuple(map(max, batch, _padded(left.shape[:-2], len(batch))))
+    type = TensorType(left.dtype, (*batch, left.shape[-2], columns), strides)
+    buffer = Buffer(type, contents=Product(left, right, addend, patches))
+    return read(buffer, type.dtype, Window.of(type))

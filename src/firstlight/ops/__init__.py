@@ -3,14 +3,16 @@
 from firstlight.ops import (  # noqa: F401  (importing a family enters it in the table)
     activations,
     arithmetic,
+    attention,
     factories,
     indexing,
     layout,
     losses,
     norms,
     pooling,
+    products,
     reductions,
 )
-from firstlight.ops.table import fits_kernels, is_fusible, lower_op, result_types
+from firstlight.ops.table import fits_kernels, is_fusible, is_heavy, lower_op, result_types
 
-__all__ = ["fits_kernels", "is_fusible", "lower_op", "result_types"]
+__all__ = ["fits_kernels", "is_fusible", "is_heavy", "lower_op", "result_types"]

@@ -136,5 +136,4 @@ def tanh_backward(out: TensorType, grad: Value, result: Value) -> Value:
 
 @lowers("native_dropout_backward")
 def dropout_backward(out: TensorType, grad: Value, mask: Value, scale: float) -> Value:
-    grad, mask = promoted(grad, mask)
-    return grad * mask * scale
+    return rounded(grad, out.dtype) * rounded(mask, out.dtype) * scale

@@ -21,7 +21,7 @@ from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.table import lowers
 
 
-@lowers("cat")
+@lowers("cat", takes_empty=True)
 def cat(out: TensorType, parts: Sequence[Value], dim: int) -> Assembly:
     whole, dim = Window.of(out), dim % len(out.shape)
     pieces, start = [], 0

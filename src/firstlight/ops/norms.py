@@ -203,7 +203,7 @@ def batch_norm_with_update(
     return batch_norm(out, x, weight, bias, mean, variance, is_training, momentum, eps)
 
 
-@lowers("native_batch_norm_backward")
+@lowers("native_batch_norm_backward", takes_empty=True)
 def batch_norm_backward(
     out: TensorType,
     grad: Value,
@@ -219,7 +219,7 @@ def batch_norm_backward(
 ) -> Results:
     if not is_training and running_variance is not None:
         mean, scale = running_mean, rsqrt(running_variance.widened() + eps)
-    if mean is None or scale is None:
+    if mean is None or scale is None or not (x.numel and mean.numel):
         return None
     grad, scale, dims = grad.widened(), _by_channel(scale, x), [0, *range(2, x.rank)]
     normal = (x.widened() - _by_channel(mean, x)) * scale

@@ -20,41 +20,59 @@ from firstlight.ir.types import CPU, TensorType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_lowerings: dict[str, Callable[..., Any]] = {}
+
+class _Lowering(NamedTuple):
+    function: Callable[..., Any]
+    is_heavy: bool
+    takes_empty: bool
 
 
-def lowers(*names: str) -> Callable[[_Function], _Function]:
-    """Enter a lowering for every overload of each ``name``, or for one, as ``name.overload``."""
+_lowerings: dict[str, _Lowering] = {}
+
+
+def lowers(
+    *names: str, is_heavy: bool = False, takes_empty: bool = False
+) -> Callable[[_Function], _Function]:
+    """Enter a lowering for every overload of each ``name``, or for one, as ``name.overload``.
+
+    A heavy op is made of matrix products, and so is never part of another kernel. A lowering that
+    takes empty tensors must not read them.
+    """
 
     def enter(function: _Function) -> _Function:
         for name in names:
             assert name not in _lowerings, f"{name} is lowered twice"
-            _lowerings[name] = function
+            _lowerings[name] = _Lowering(function, is_heavy, takes_empty)
         return function
 
     return enter
 
 
 class _Entry(NamedTuple):
-    function: Callable[..., Any]
+    lowering: _Lowering
     positional: int
     keywords: dict[str, int]  # the position of each in a node's arguments
 
 
 @functools.cache
-def _entry(op: AtenOp) -> _Entry | None:
+def _entry_for_op(op: AtenOp) -> _Entry | None:
     namespace, name, overload = op.name.split(".")
-    name = name if name.endswith("__") else name.removesuffix("_")
-    function = _lowerings.get(f"{name}.{overload}") or _lowerings.get(name)
-    if function is None or namespace != "aten" or op.is_random:
+    name = name.removesuffix("_")
+    lowering = _lowerings.get(f"{name}.{overload}") or _lowerings.get(name)
+    if lowering is None or namespace != "aten":
         return None
     positional, keywords = op.unbind(range(len(op.parameters)))
     keywords = {key: position for key, position in keywords.items() if position not in op.writes}
     try:
-        inspect.signature(function).bind(None, *positional, **keywords)
+        inspect.signature(lowering.function).bind(None, *positional, **keywords)
     except TypeError:
         return None  # an overload that this lowering was not written for
-    return _Entry(function, len(positional), keywords)
+    return _Entry(lowering, len(positional), keywords)
+
+
+def _entry(node: Node) -> _Entry | None:
+    entry = _entry_for_op(node.op) if isinstance(node.op, AtenOp) else None
+    return entry if entry and _has_kernel_types(node, entry.lowering.takes_empty) else None
 
 
 def result_types(node: Node) -> tuple[Any, ...]:
@@ -77,17 +95,23 @@ def is_fusible(node: Node) -> bool:
     """
     if node.op is PICK:
         return is_fusible(node.args[0])
-    if isinstance(node.op, AtenOp):
-        return _entry(node.op) is not None and _has_kernel_types(node)
-    return node.op in (VIEW, COPY, UPDATE) and _has_kernel_types(node)
+    if node.op in (VIEW, COPY, UPDATE):
+        return _has_kernel_types(node, takes_empty=False)
+    entry = _entry(node)
+    return entry is not None and not entry.lowering.is_heavy
 
 
-def _has_kernel_types(node: Node) -> bool:
+def is_heavy(node: Node) -> bool:
+    """Whether the node has a lowering to matrix products."""
+    entry = _entry_for_op(node.op) if isinstance(node.op, AtenOp) else None
+    return entry is not None and entry.lowering.is_heavy and _has_kernel_types(node, False)
+
+
+def _has_kernel_types(node: Node, takes_empty: bool) -> bool:
     types = [type for type in result_types(node) if type is not None]
     if not types or not fits_kernels(types[0]) or not all(map(_is_supported, types)):
         return False
-    # Only a concatenation has a use for an empty tensor.
-    fits = _is_supported if node.op.name.startswith("aten.cat.") else fits_kernels
+    fits = _is_supported if takes_empty else fits_kernels
     return all(fits(operand.type) for operand in node.inputs)
 
 
@@ -95,14 +119,13 @@ def lower_op(
     node: Node, value_of: Callable[[Node], Value]
 ) -> Sequence[Value | Assembly | None] | None:
     """The results of an ATen node, or None if it stays a library call."""
-    assert isinstance(node.op, AtenOp)
-    entry = _entry(node.op)
-    if entry is None or not _has_kernel_types(node):
+    entry = _entry(node)
+    if entry is None:
         return None
     args = map_nodes(node.args, value_of)
     if any(type(arg) is complex for arg in args):
         return None
     out = next(type for type in result_types(node) if type is not None)
     keywords = {name: args[position] for name, position in entry.keywords.items()}
-    results = entry.function(out, *args[: entry.positional], **keywords)
+    results = entry.lowering.function(out, *args[: entry.positional], **keywords)
     return [results] if isinstance(results, (Value, Assembly)) else results

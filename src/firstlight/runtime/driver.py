@@ -8,17 +8,19 @@ from dataclasses import dataclass
 import torch
 
 from firstlight.codegen import jit
+from firstlight.codegen.kernel import write_kernel
 from firstlight.codegen.target import Target
-from firstlight.codegen.tiling import Tiled, Tiling, tile
+from firstlight.codegen.tiling import Tiled, tile
 from firstlight.diagnostics import Phases, log
 from firstlight.ir.graph import Graph
 from firstlight.ir.loops import Kernel, format_kernel
-from firstlight.runtime.driver_text import DriverWriter, NativeStep
+from firstlight.runtime.driver_text import DriverWriter, RoutineNumber
 from firstlight.runtime.library import lower_call
+from firstlight.runtime.products import launch_product, leaves_to_aten
 from firstlight.schedule.fuse import fuse
 from firstlight.schedule.lower import lower
 from firstlight.schedule.memory import plan_memory
-from firstlight.schedule.steps import Call, Launch, Step
+from firstlight.schedule.steps import Call, Launch, Multiply, Require, Step
 
 
 @dataclass(frozen=True)
@@ -38,59 +40,55 @@ class Program:
 
 def build_program(graph: Graph, phases: Phases, target: Target | None = None) -> Program:
     """``target`` is the host unless given; the host must be able to run it."""
+    with phases.timing("llvm"):
+        jit.launcher()
+        cpu = target or jit.host_target()
     with phases.timing("lower"):
-        plan = lower(graph, lower_call)
+        plan = lower(graph, lower_call, lambda node: leaves_to_aten(node, cpu))
     with phases.timing("fuse"):
-        steps = fuse(plan)
+        fused = fuse(plan)
     with phases.timing("plan memory"):
-        memory = plan_memory(steps)
-    linked, kernels = _link(steps, phases, target)
+        memory = plan_memory(fused)
+    with phases.timing("emit"):
+        steps, routines = _choose_routines(fused, cpu)
+    codes = jit.build(routines, cpu, phases)
     with phases.timing("driver"):
-        writer = DriverWriter(plan, memory)
-        source = writer.write(linked)
+        writer = DriverWriter(plan, memory, codes)
+        source = writer.write(steps)
         log("driver", lambda: source)
         exec(compile(source, "<firstlight driver>", "exec"), writer.namespace)
-    launches = sum(isinstance(step, Launch) and isinstance(step.code, Kernel) for step in steps)
-    calls = sum(isinstance(step, Call) or step.code == "gemm" for step in steps)
+    launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
     # Taken out of its own globals, the function is in no cycle and goes with the program.
-    return Program(writer.namespace.pop("run"), source, kernels, launches, calls, memory.size)
+    return Program(writer.namespace.pop("run"), source, len(codes), launches, calls, memory.size)
 
 
-def _link(
-    steps: Sequence[Step], phases: Phases, target: Target | None
-) -> tuple[list[Call | NativeStep], int]:
-    """Give each launch its code. Also returns the number of distinct kernels."""
-    if not any(isinstance(step, Launch) for step in steps):
-        return [step for step in steps if isinstance(step, Call)], 0
-    with phases.timing("llvm"):
-        routines = jit.routines()
-    target = target or jit.host_target()
+def _choose_routines(
+    fused: Sequence[Step], target: Target
+) -> tuple[list[Call | Launch | Require], list[jit.Routine]]:
+    """The distinct routines, and the steps with the number of a routine wherever one is needed."""
+    numbers: dict[jit.Routine, RoutineNumber] = {}
+    tiled: dict[Kernel, tuple[Tiled, RoutineNumber]] = {}
 
-    numbers: dict[Tiling, int] = {}
-    tiled: dict[Kernel, tuple[Tiled, int]] = {}
-    with phases.timing("emit"):
-        for step in steps:
-            if (
-                isinstance(step, Launch)
-                and isinstance(step.code, Kernel)
-                and step.code not in tiled
-            ):
+    def numbered(routine: jit.Routine) -> RoutineNumber:
+        return numbers.setdefault(routine, RoutineNumber(len(numbers), routine.kind))
+
+    steps: list[Call | Launch | Require] = []
+    for step in fused:
+        if isinstance(step, Multiply):
+            step = launch_product(step, target)
+            step.code = numbered(step.code)
+            step.args = [numbered(x) if isinstance(x, jit.Routine) else x for x in step.args]
+        elif isinstance(step, Launch):
+            found = tiled.get(step.code)
+            if found is None:
                 choice = tile(step.code, target)
-                tiled[step.code] = choice, numbers.setdefault(choice.tiling, len(numbers))
-    log(
-        "loops", lambda: "\n".join(f"kernel{n}:\n{format_kernel(k)}" for k, (_, n) in tiled.items())
-    )
-    codes = jit.build_kernels(list(numbers), target, phases)
-
-    linked: list[Call | NativeStep] = []
-    for step in steps:
-        if isinstance(step, Call):
-            linked.append(step)
-        elif isinstance(step.code, Kernel):
-            choice, number = tiled[step.code]
+                found = tiled[step.code] = (
+                    choice,
+                    numbered(jit.Routine(write_kernel, choice.tiling)),
+                )
+            choice, number = found
             args = [choice.first_extent, *step.args]
-            launch = Launch(f"kernel{number}", args, step.writes, choice.items, choice.grain)
-            linked.append(NativeStep(launch, codes[number]))
-        else:
-            linked.append(NativeStep(step, routines.codes.get(step.code)))
-    return linked, len(codes)
+            step = Launch(number, args, step.writes, choice.items, choice.grain)
+        steps.append(step)
+    log("loops", lambda: "\n".join(f"{n}:\n{format_kernel(k)}" for k, (_, n) in tiled.items()))
+    return steps, list(numbers)

@@ -17,21 +17,26 @@ import torch
 
 from firstlight import _torch
 from firstlight.codegen import jit
-from firstlight.diagnostics import UNKNOWN_LOCATION, CheckFailedError, Location
+from firstlight.diagnostics import CheckFailedError, Location
 from firstlight.ir.evaluator import conform, view
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.types import TensorType
 from firstlight.runtime.arena import Arena, shared_pool
 from firstlight.schedule.memory import MemoryPlan
-from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Variable
+from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Variable
 
 # The launcher's bases start with these two, and go on with the addresses of tensors.
 _NO_BASE, _ARENA_BASE = 0, 1
 
 
-class NativeStep(NamedTuple):
-    launch: Launch
-    code: jit.Code | None  # None for a check
+class RoutineNumber(NamedTuple):
+    """Which of a program's routines a launch runs, or takes the address of."""
+
+    number: int
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.number}"
 
 
 class _ArenaTensors:
@@ -50,29 +55,32 @@ class _ArenaTensors:
         return tensors
 
 
-def _fail(locations: Sequence[Location], number: int) -> NoReturn:
-    raise CheckFailedError(f"{locations[number - 1]}: an index is out of range, or a divisor is 0")
+def _fail(locations: dict[int, Location], number: int) -> NoReturn:
+    raise CheckFailedError(f"{locations[number]}: an index is out of range, or a divisor is 0")
 
 
 class DriverWriter:
-    def __init__(self, plan: Plan, memory: MemoryPlan) -> None:
+    def __init__(self, plan: Plan, memory: MemoryPlan, codes: Sequence[jit.Code]) -> None:
+        self._codes = codes
         self._plan = plan
         self._memory = memory
         self._lines: list[str] = []
         self._names: dict[Buffer | Variable, str] = {}
         self._globals: dict[int, str] = {}
         self._places: dict[tuple[int, TensorType], int] = {}
-        self._outputs = set(plan.outputs)
+        self._outputs = {ref.buffer for ref in plan.outputs}
         self._called: set[Buffer] = set()  # what ATen made or wrote, and may have marked
         self.namespace: dict[str, Any] = {
             "allocate": _torch.empty_strided_cpu,
             "alias": _torch.reinterpret_tensor,
+            "codes": codes,  # kept loaded
             "conform": conform,
             "fail": _fail,
+            "launch": jit.launcher(),
             "view": view,
         }
 
-    def write(self, steps: Sequence[Call | NativeStep]) -> str:
+    def write(self, steps: Sequence[Call | Launch | Require]) -> str:
         plan = self._plan
         self._names.update({buffer: f"in{i}" for i, buffer in enumerate(plan.inputs)})
         self._names.update({b: self._global("constant", x) for b, x in plan.constants.items()})
@@ -83,7 +91,7 @@ class DriverWriter:
                 touched = self._call(batch[0]) if is_call else self._launch(batch)
                 done += len(batch)
                 self._release(touched, done)
-        outputs = [self._output(buffer) for buffer in plan.outputs]
+        outputs = [self._output(ref) for ref in plan.outputs]
         self._lines.append(f"return [{', '.join(outputs)}]")
         parameters = ", ".join(self._names[buffer] for buffer in plan.inputs)
         return "\n    ".join([f"def run({parameters}):", *self._leasing(self._lines)])
@@ -128,27 +136,32 @@ class DriverWriter:
         if dead:
             self._lines.append(f"del {', '.join(dead)}")
 
-    def _output(self, buffer: Buffer) -> str:
-        name, type = self._tensor(buffer), buffer.type
-        if buffer in self._called:
+    def _output(self, ref: Ref) -> str:
+        name, type = self._tensor(ref.buffer), ref.type
+        if ref.buffer in self._called or type is not ref.buffer.type:
             # A new tensor on the same storage is no view, and has version 0.
             return f"alias({name}, {type.shape}, {type.strides}, 0)"
         return name
 
-    def _launch(self, steps: list[NativeStep]) -> list[Buffer]:
+    def _launch(self, steps: list[Launch | Require]) -> list[Buffer]:
+        launches = [
+            step if isinstance(step, Launch) else Launch(None, [Pointer(step.flag, 0)])
+            for step in steps
+        ]
         bases: dict[Buffer, int] = {}
-        table = [len(steps), max(len(step.launch.args) for step in steps)]
-        for launch, code in steps:
-            table += (code.address if code else 0, launch.items, launch.grain, len(launch.args))
+        table = [len(steps), max(len(launch.args) for launch in launches)]
+        for launch in launches:
+            address = self._codes[launch.code.number].address if launch.code else 0
+            table += (address, launch.items, launch.grain, len(launch.args))
             for arg in launch.args:
-                if not isinstance(arg, Pointer):
+                if type(arg) is int:
                     table += (_NO_BASE, arg)
+                elif type(arg) is RoutineNumber:
+                    table += (_NO_BASE, self._codes[arg.number].address)
                 elif arg.buffer in self._memory.offsets:
                     table += (_ARENA_BASE, self._memory.offsets[arg.buffer] + arg.offset)
                 else:
                     table += (bases.setdefault(arg.buffer, len(bases) + 2), arg.offset)
-        self.namespace["launch"] = jit.routines().launch
-        self.namespace.setdefault("code", set()).update(step.code for step in steps)
         pack = f"pack{len(bases) + 2}"
         self.namespace.setdefault(pack, struct.Struct(f"{len(bases) + 2}Q").pack)
 
@@ -156,16 +169,17 @@ class DriverWriter:
         addresses += [f"{self._tensor(buffer)}.data_ptr()" for buffer in bases]
         table_name = self._global("table", array("q", table).tobytes())
         call = f"launch({table_name}, {pack}({', '.join(addresses)}))"
-        names = [str(step.launch.code) for step in steps]
+        names = [str(launch.code or "check") for launch in launches]
         comment = "  # " + ", ".join(
             name if (count := len(list(run))) == 1 else f"{count} x {name}"
             for name, run in itertools.groupby(names)
         )
-        if all(step.code for step in steps):
+        locations = {
+            i: step.location for i, step in enumerate(steps, 1) if isinstance(step, Require)
+        }
+        if not locations:
             self._lines.append(call + comment)
         else:
-            nodes = [step.launch.node for step in steps]
-            locations = [node.location if node else UNKNOWN_LOCATION for node in nodes]
             self._lines.append(f"if failed := {call}:{comment}")
             self._lines.append(f"    fail({self._global('locations', locations)}, failed)")
         return list(bases)

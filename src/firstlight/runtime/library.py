@@ -13,7 +13,6 @@ from firstlight.ir.evaluator import fresh_results
 from firstlight.ir.graph import Node, leaves, map_nodes
 from firstlight.ir.op import AtenOp
 from firstlight.ops import result_types
-from firstlight.runtime.products import lower_product
 from firstlight.schedule.lower import Lowered, Lowering
 from firstlight.schedule.steps import Call, Ref
 
@@ -29,11 +28,6 @@ _BOUND = frozenset({
 
 
 def lower_call(lowering: Lowering, node: Node) -> Sequence[Lowered]:
-    product = lower_product(lowering, node)
-    return _aten_call(lowering, node) if product is None else [product]
-
-
-def _aten_call(lowering: Lowering, node: Node) -> Sequence[Lowered]:
     op = node.op
     assert isinstance(op, AtenOp)
     args = list(node.args)

@@ -1,159 +1,157 @@
-"""Chooses the routine for each matrix product, by rule from its shape and the CPU.
-
-``lower_product`` is the one entry. A routine emits the steps that compute the bare product and
-returns it as a lazy value, so the bias and whatever follows fuse into the next kernel.
-"""
+"""Chooses the routine and the blocks for each matrix product, from its shape and the CPU."""
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from firstlight import _torch
-from firstlight.codegen.jit import host_target
-from firstlight.codegen.target import torch_symbol
-from firstlight.ir.expressions import Value
+from firstlight.codegen import packing, product
+from firstlight.codegen.blas import write_blas_bridge
+from firstlight.codegen.jit import Routine
+from firstlight.codegen.target import Target, torch_symbol
+from firstlight.ir.expressions import HALF_TYPES
 from firstlight.ir.graph import Node
-from firstlight.ir.types import TensorType
-from firstlight.ops import fits_kernels
-from firstlight.schedule.lower import Lowered, Lowering
-from firstlight.schedule.steps import Call, Launch, Ref
+from firstlight.ops import result_types
+from firstlight.schedule.steps import Launch, Multiply, Ref
 
-_PRODUCTS = ("aten.mm.default", "aten.bmm.default")
-_PRODUCTS_WITH_BIAS = ("aten.addmm.default", "aten.baddbmm.default")
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
 _MAX_BLAS_INTEGER = 2**31 - 1
 
-# In multiply-adds. Above the first, oneDNN repays its overhead on a CPU that MKL does not favour.
-_ONEDNN_PAYS = 3_000_000
+# In multiply-adds.
 _WORK_FOR_A_THREAD = 100_000
-_FEWEST_ROWS = 8  # a product with fewer is bound by memory, and takes as long as one with these
+_SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
+
+_PANEL_BYTES = 1 << 15  # the first cache
+_BLOCK_BYTES = 1 << 18  # half of the second
+_FEWEST_BLOCK_ROWS = 24
 
 
-class Product(NamedTuple):
-    """``beta * bias + alpha * (left @ right)``, with or without a batch dimension."""
-
-    node: Node
-    left: Node
-    right: Node
-    bias: Node | None = None
-    beta: Any = 0
-    alpha: Any = 1
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """Rows, columns and depth."""
-        return *self.node.tensor.shape[-2:], self.left.tensor.shape[-1]  # type: ignore[return-value]
+def leaves_to_aten(node: Node, target: Target) -> bool:
+    """Whether ATen is quicker at an op that we would make of products."""
+    if result_types(node)[0].dtype in HALF_TYPES:
+        return target.multiplies_halves
+    if node.op.name.startswith("aten.convolution"):
+        return target.favours_libraries
+    return False
 
 
-def lower_product(lowering: Lowering, node: Node) -> Lowered:
-    """The result of a matrix product, or None to leave the node to ATen."""
-    if node.op.name in _PRODUCTS:
-        product = Product(node, *node.args)
-    elif node.op.name in _PRODUCTS_WITH_BIAS:
-        bias, left, right, beta, alpha = node.args
-        product = Product(node, left, right, bias, beta, alpha)
-    else:
-        return None
-    if not all(fits_kernels(x.type) for x in (node, *node.inputs)):
-        return None
-    if not all(isinstance(x, (int, float)) for x in (product.beta, product.alpha)):
-        return None
-    for routine in _ROUTINES:
-        result = routine(lowering, product)
-        if result is not None:
-            return result
-    return None
+def launch_product(step: Multiply, target: Target) -> Launch:
+    is_small = math.prod(step.sizes) < _SMALL and target.vector_bytes >= 32
+    if target.favours_libraries and not is_small:
+        launch = _blas(step)
+        if launch is not None:
+            return launch
+    return _generated(step, target)
 
 
-def _with_epilogue(lowering: Lowering, product: Product, bare: Value) -> Lowered:
-    result = bare if product.alpha == 1 else bare * product.alpha
-    if product.bias is not None and product.beta != 0:
-        bias = lowering.value(product.bias)
-        result = result + (bias if product.beta == 1 else bias * product.beta)
-    return lowering.finish(result, product.node.tensor)
+def _byte_strides(matrix: Ref | None) -> list[int]:
+    if matrix is None:
+        return [0] * (product.BATCH_DIMS + 2)
+    return [stride * matrix.type.dtype.itemsize for stride in matrix.type.strides]
 
 
-def _is_plain(product: Product) -> bool:
-    return product.alpha == 1 and (product.bias is None or product.beta == 0)
-
-
-def _onednn(lowering: Lowering, product: Product) -> Lowered:
-    rows, columns, depth = product.sizes
-    type, right = product.node.tensor, product.right.tensor
-    if (
-        type is not TensorType(torch.float32, (rows, columns))
-        or max(rows, _FEWEST_ROWS) * columns * depth < _ONEDNN_PAYS
-        or not right.is_dense
-        or product.left.tensor.strides != (depth, 1)
-        or not host_target().cpu.startswith("znver")
-        or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
-    ):
-        return None
-    weight = lowering.memory(product.right)
-    transposed = TensorType(type.dtype, (columns, depth), right.strides[::-1], weight.type.offset)
-    bias = product.bias
-    adds_bias = (
-        bias is not None
-        and product.alpha == product.beta == 1
-        and (bias.tensor.shape, bias.tensor.strides) == ((columns,), (1,))
+def _arguments(
+    step: Multiply, routine: Any, block_rows: int = 0, block_depth: int = 0
+) -> list[Any]:
+    matrices = (step.left, step.right, step.addend, step.result)
+    left, right, addend, result = strides = [_byte_strides(matrix) for matrix in matrices]
+    if step.patches is not None:
+        # These only guide prefetching, which takes the image for a matrix.
+        right = [right[-3] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
+    pointers = [matrix.pointer if matrix else 0 for matrix in matrices]
+    distances = (*left[-2:], *right[-2:], addend[-2], result[-2])
+    words = product.Arguments._make(
+        (*step.sizes, *pointers, *distances, block_rows, block_depth, routine)
     )
-    args = [
-        lowering.memory(product.left),
-        Ref(weight.buffer, transposed),
-        lowering.memory(bias) if bias is not None and adds_bias else None,
-        *("none", (), ""),
-    ]
-    result = lowering.allocate(type, "result")
-    lowering.emit(Call(product.node, _torch.onednn_linear(), args, result.buffer))
-    if adds_bias or _is_plain(product):
-        return result
-    return _with_epilogue(lowering, product, lowering.load(result))
+    batch_strides = [stride for each in strides for stride in each[: product.BATCH_DIMS]]
+    return [*words, *step.batch[1:], *batch_strides]
 
 
-def _blas_layout(type: TensorType) -> tuple[int, int] | None:
+def _generated(step: Multiply, target: Target) -> Launch:
+    rows, columns, depth = step.sizes
+    dtype = step.result.type.dtype
+    width = product.panel_columns(target, dtype)
+    unit = 8 if step.patches is None else math.prod(step.patches.window)
+    most = max(_PANEL_BYTES // (width * dtype.itemsize * unit), 1) * unit
+    block_depth = _even_share(depth, -(-depth // most), unit)
+
+    panels = math.prod(step.batch) * -(-columns // width)
+    blocks = -(-rows * block_depth * dtype.itemsize // _BLOCK_BYTES)
+    threads = torch.get_num_threads()
+    while (
+        blocks * panels < 8 * threads
+        and (blocks * math.prod(step.batch)) % threads
+        and rows >= (blocks + 1) * _FEWEST_BLOCK_ROWS
+    ):
+        blocks += 1  # few panels, of which the last may be narrow, would not share out evenly
+    block_rows = _even_share(rows, blocks, 2)
+
+    pack, extra = _packing(step)
+    args = [*_arguments(step, pack, block_rows, block_depth), *extra]
+    items = panels * -(-rows // block_rows)
+    grain = -(-_WORK_FOR_A_THREAD // (block_rows * width * depth))
+    return Launch(Routine(product.write_product, dtype), args, step.writes, items, grain)
+
+
+def _even_share(total: int, parts: int, unit: int) -> int:
+    return -(-total // (parts * unit)) * unit
+
+
+def _packing(step: Multiply) -> tuple[Routine, list[int]]:
+    type, patches = step.right.type, step.patches
+    if patches is None:
+        write = packing.write_row_packing if type.strides[-1] == 1 else packing.write_column_packing
+        return Routine(write, type.dtype), []
+    strides = type.strides[-2:]
+    is_run = patches.stride[1] * strides[1] == 1 and (
+        patches.result[0] == 1 or patches.stride[0] * strides[0] == patches.result[1]
+    )
+    geometry = packing.PatchArguments(type.shape[-2:], strides, *patches)
+    words = [number for pair in geometry for number in pair]
+    return Routine(packing.write_patch_packing, (type.dtype, is_run)), [*words, type.strides[-3]]
+
+
+def _fortran_layout(matrix: Ref) -> tuple[int, int]:
     """How Fortran sees the transpose of a matrix: its flag and its leading dimension."""
-    (rows, columns), (row_step, column_step) = type.shape[-2:], type.strides[-2:]
-    if (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1):
-        return ord("N"), row_step if rows > 1 else columns
-    if (row_step == 1 or rows == 1) and (column_step >= rows or columns == 1):
-        return ord("T"), column_step if columns > 1 else rows
-    return None
+    (rows, columns), (row_step, column_step) = matrix.type.shape[-2:], matrix.type.strides[-2:]
+    if column_step == 1:
+        return ord("N"), max(row_step, columns)
+    return ord("T"), max(column_step, rows)
 
 
-def _blas(lowering: Lowering, product: Product) -> Lowered:
-    """Row-major ``left @ right`` is column-major ``right @ left``."""
-    type = product.node.tensor
-    name, code = _BLAS.get(type.dtype, ("", ""))
-    routine = torch_symbol(name) if name else None
-    a, b, c = (_blas_layout(x.tensor) for x in (product.right, product.left, product.node))
-    rows, columns, depth = product.sizes
-    if routine is None or a is None or b is None or c is None or c[0] != ord("N"):
+def _blas(step: Multiply) -> Launch | None:
+    name, code = _BLAS[step.result.type.dtype]
+    routine = torch_symbol(name)
+    if routine is None or step.patches is not None:
         return None
+    a, b, c = map(_fortran_layout, (step.right, step.left, step.result))
+    rows, columns, depth = step.sizes
     if max(rows, columns, depth, a[1], b[1], c[1]) > _MAX_BLAS_INTEGER:
         return None
-    right, left = lowering.memory(product.right), lowering.memory(product.left)
-    result = lowering.allocate(type)
     one = int.from_bytes(struct.pack(code, 1.0), "little")
-    is_batched = len(type.shape) == 3
-    args: list[Any] = [
-        *(routine, a[0], b[0], columns, rows, depth),
-        *(one, right.pointer, a[1], left.pointer, b[1]),
-        *(0, result.pointer, c[1]),
-        *(x.type.strides[0] * type.dtype.itemsize * is_batched for x in (right, left, result)),
+    extra = [
+        a[0],
+        b[0],
+        columns,
+        rows,
+        depth,
+        one,
+        0,
+        a[1],
+        0,
+        b[1],
+        one if step.addend else 0,
+        0,
+        c[1],
     ]
-    items = type.shape[0] if is_batched else 1
+    items = math.prod(step.batch)
     # With fewer products than threads, BLAS shares out each one itself.
-    work = rows * columns * depth
-    grain = -(-_WORK_FOR_A_THREAD // work) if items >= torch.get_num_threads() else items
-    lowering.emit(Launch("gemm", args, [result.buffer], items, grain, product.node))
-    return (
-        result if _is_plain(product) else _with_epilogue(lowering, product, lowering.load(result))
+    grain = -(-_WORK_FOR_A_THREAD // math.prod(step.sizes))
+    grain = grain if items >= torch.get_num_threads() else items
+    args = [*_arguments(step, routine), *extra]
+    return Launch(
+        Routine(write_blas_bridge, step.result.type.dtype), args, step.writes, items, grain
     )
-
-
-# In order of preference. Each gives None for a product that it does not suit.
-_ROUTINES: tuple[Callable[[Lowering, Product], Lowered], ...] = (_onednn, _blas)

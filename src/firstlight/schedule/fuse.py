@@ -16,7 +16,7 @@ from firstlight.ir.loops import REDUCTIONS
 from firstlight.ir.types import TensorType, contiguous_strides
 from firstlight.schedule.domain import Site
 from firstlight.schedule.group import Element, Group, Recipe, dim_order
-from firstlight.schedule.steps import Plan, Step, Store
+from firstlight.schedule.steps import Multiply, Plan, Step, Store
 
 _CHEAP = 3  # a value that costs no more is computed again for each reader
 _MAX_VALUES = 4096  # in one kernel
@@ -68,7 +68,7 @@ class _Fusion:
                 self._value(item)
             elif isinstance(item, Store):
                 self._store(item)
-            else:
+            elif not isinstance(item, Multiply) or self._is_needed(item.result.buffer):
                 rank = len(self._steps)
                 self._steps.append(item)
                 self._first_read.update(dict.fromkeys(item.buffers, rank))
@@ -88,11 +88,14 @@ class _Fusion:
         if value.op in REDUCTIONS:
             self._after_reduction[value] = 0
 
+    def _is_needed(self, buffer: Buffer) -> bool:
+        return buffer.origin == "given" or buffer.escapes or buffer in self._first_read
+
     # Stores.
 
     def _store(self, store: Store) -> None:
         buffer = store.buffer
-        if buffer.origin != "given" and not buffer.escapes and buffer not in self._first_read:
+        if not self._is_needed(buffer):
             return
         group = self._neighbour(buffer, store.window)
         later = self._overwrites.get(buffer)
@@ -143,6 +146,7 @@ class _Fusion:
     def _value(self, value: Value) -> None:
         sites: Sequence[Site] = list(self._wanted.pop(value, ()))
         home = self._homes.get(value)
+        home = home if home and self._is_needed(home) else None
         if value.op == "view" and not value.operands:
             # What is left would be read after its buffer has changed, and needs a snapshot.
             sites = [site for site in sites if not self._compute(value, site)]

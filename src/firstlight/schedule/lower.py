@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 
 import torch
 
+from firstlight.diagnostics import UNKNOWN_LOCATION
 from firstlight.ir.evaluator import evaluate
 from firstlight.ir.expressions import (
     Assembly,
     Buffer,
+    Product,
     Value,
     Window,
     constant,
@@ -22,8 +24,9 @@ from firstlight.ir.expressions import (
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import CONSTANT, COPY, PICK, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import TensorType
-from firstlight.ops import fits_kernels, lower_op, result_types
-from firstlight.schedule.steps import Call, Launch, Plan, Ref, Step, Store, Variable
+from firstlight.ops import fits_kernels, is_heavy, lower_op, result_types
+from firstlight.schedule.matrices import multiplication
+from firstlight.schedule.steps import Call, Plan, Ref, Require, Step, Store, Variable
 
 # What a node stands for: a lazy tensor, a tensor in memory, or a Python value.
 Lowered: TypeAlias = Value | Ref | Variable | None
@@ -31,16 +34,31 @@ Lowered: TypeAlias = Value | Ref | Variable | None
 Library: TypeAlias = Callable[["Lowering", Node], Sequence[Lowered]]
 
 
-def lower(graph: Graph, library: Library) -> Plan:
-    return Lowering(graph, library).run()
+def lower(graph: Graph, library: Library, prefers_library: Callable[[Node], bool]) -> Plan:
+    """``prefers_library`` is asked about each heavy op."""
+    return Lowering(graph, library, prefers_library).run()
+
+
+def _is_all_of(view: Value, buffer: Buffer, type: TensorType) -> bool:
+    """Whether a buffer holds nothing but a view's elements, laid out as ``type`` says."""
+    is_whole = not (view.operands or view.offset) and buffer.type.nbytes == type.nbytes
+    if not is_whole or view.shape != type.shape or not type.is_dense:
+        return False
+    return all(
+        n == 1 or a == b for n, a, b in zip(type.shape, view.layout(), type.strides, strict=True)
+    )
 
 
 class Lowering:
-    def __init__(self, graph: Graph, library: Library) -> None:
+    def __init__(
+        self, graph: Graph, library: Library, prefers_library: Callable[[Node], bool]
+    ) -> None:
         self._graph = graph
+        self._prefers_library = prefers_library
+        self._outputs = set(graph.outputs)
         self._library = library
         self._plan = Plan()
-        self._node: Node | None = None  # the one that is being lowered
+        self._location = UNKNOWN_LOCATION  # of the node that is being lowered
         self._values: dict[Node, Value] = {}
         self._refs: dict[Node, Ref] = {}
         self._variables: dict[Node, Variable] = {}
@@ -65,8 +83,8 @@ class Lowering:
         for node in self._graph.nodes:
             self._lower(node)
         for node in self._graph.outputs:
-            plan.outputs.append(self.memory(node).buffer)
-            plan.outputs[-1].escapes = True
+            plan.outputs.append(self.memory(node))
+            plan.outputs[-1].buffer.escapes = True
         return plan
 
     # What library routines build on.
@@ -80,7 +98,7 @@ class Lowering:
             if node.op is VIEW:
                 self._refs[node] = Ref(self.memory(node.args[0]).buffer, node.tensor)
             else:
-                home = self._plan.homes[self._values[node]] = Buffer(node.tensor)
+                home = self._plan.homes.setdefault(self._values[node], Buffer(node.tensor))
                 self._bind(node, Ref(home, node.tensor))
         return self._refs[node]
 
@@ -135,6 +153,12 @@ class Lowering:
             self._fill(ref.buffer, result)
             return ref
         value = result.to(type.dtype)
+        buffer = value.source
+        if isinstance(buffer, Buffer) and buffer.contents and _is_all_of(value, buffer, type):
+            self._place(value)
+            buffer.type = type
+            self._reusable.add(buffer)
+            return Ref(buffer, type)
         is_new = value.strides is None and value.op != "const" and value not in self._placed
         if not is_new or value.shape != type.shape:
             value = Value("copy", type.dtype, type.shape, (value,))
@@ -144,7 +168,7 @@ class Lowering:
     # The sweep.
 
     def _lower(self, node: Node) -> None:
-        self._node, op = node, node.op
+        self._location, op = node.location, node.op
         results: Sequence[Lowered]
         if op is PICK:
             results = [self._results[node.args[0]][node.args[1]]]
@@ -153,6 +177,8 @@ class Lowering:
         elif op is CONSTANT:
             self._constant(node)
             return
+        elif node in self._outputs and (taken := self._takes_over(node)):
+            results = [taken]
         elif isinstance(op, AtenOp):
             results = self._aten(node) or self._library(self, node)
         elif op in self._primitives and all(x in self._values for x in node.inputs):
@@ -196,7 +222,18 @@ class Lowering:
                 self._require_none(value.detail)
         return root
 
-    def _fill(self, buffer: Buffer, contents: Assembly) -> None:
+    def _stored(self, value: Value) -> tuple[Buffer, Window]:
+        source, window = memory_of(value)
+        if isinstance(source, Buffer):
+            self._place(value)
+            return source, window
+        home = Buffer(TensorType(source.dtype, source.shape, source.layout()))
+        return self._plan.homes.setdefault(self._place(source), home), window
+
+    def _fill(self, buffer: Buffer, contents: Assembly | Product) -> None:
+        if isinstance(contents, Product):
+            self.emit(multiplication(contents, buffer, self._stored))
+            return
         pieces = [(window, self._place(x.to(buffer.type.dtype))) for window, x in contents.pieces]
         for window, piece in pieces:
             self._store(buffer, window, piece, contents.is_disjoint)
@@ -205,7 +242,7 @@ class Lowering:
         flag = reduce("amax", failure, range(failure.rank))
         buffer = Buffer(TensorType(torch.bool, flag.shape))
         self._store(buffer, Window.of(buffer.type), self._place(flag))
-        self.emit(Launch("require", [Ref(buffer, buffer.type).pointer], node=self._node))
+        self.emit(Require(buffer, self._location))
 
     def _store(self, buffer: Buffer, window: Window, value: Value, is_piece: bool = False) -> None:
         value = expanded(value, window.shape)
@@ -219,6 +256,8 @@ class Lowering:
         self._plan.sequence.append(Store(buffer, window, value, is_piece))
 
     def _aten(self, node: Node) -> list[Lowered] | None:
+        if is_heavy(node) and self._prefers_library(node):
+            return None
         results = lower_op(node, self._operand)
         if results is None:
             return None
@@ -251,6 +290,21 @@ class Lowering:
 
     def _copy(self, node: Node) -> Lowered:
         return self.finish(self._values[node.args[0]], node.tensor)
+
+    def _takes_over(self, node: Node) -> Ref | None:
+        """An output that copies a view of all of some value can have that value's memory."""
+        if node.op is not COPY and node.op.name != "aten.clone.default":
+            return None
+        view, type = node.args[0], node.tensor
+        base = view.owner
+        is_whole = (type.dtype, type.span) == (base.tensor.dtype, base.tensor.span)
+        if view.type is not type or not (is_whole and type.is_dense) or base in self._outputs:
+            return None
+        buffer = self.memory(base).buffer
+        if buffer.origin == "given" or buffer.escapes:
+            return None
+        buffer.escapes = True
+        return Ref(buffer, type)
 
     def _update(self, node: Node) -> Lowered:
         base, value, window = node.args

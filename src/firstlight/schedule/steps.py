@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from firstlight.ir.expressions import Buffer, Value, Window
+from firstlight.diagnostics import Location
+from firstlight.ir.expressions import Buffer, Patches, Value, Window
 from firstlight.ir.graph import Node, leaves
-from firstlight.ir.loops import Kernel
-from firstlight.ir.types import TensorType
+from firstlight.ir.types import Shape, TensorType
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,64 @@ class Call:
 
 @dataclass
 class Launch:
-    """Runs native code: a generated kernel, or a routine over ``items`` units of work.
+    """Runs native code over ``items`` units of work.
 
-    The routine named ``require`` stops the run if the byte that its argument points to is set.
+    Fusion gives a loop nest for ``code``, and pointers. The driver puts routines in their place.
     """
 
-    code: Kernel | str
-    args: Sequence[Pointer | int]
+    code: Any
+    args: Sequence[Any]
     writes: Sequence[Buffer] = ()
     items: int = 1
     grain: int = 1  # the fewest items that are worth a thread
-    node: Node | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
         return [arg.buffer for arg in self.args if isinstance(arg, Pointer)]
 
 
-Step: TypeAlias = Call | Launch
+@dataclass
+class Require:
+    """Stops the run if the byte in ``flag`` is set."""
+
+    flag: Buffer
+    location: Location
+    writes: Sequence[Buffer] = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.flag]
+
+
+@dataclass
+class Multiply:
+    """A Product in memory. Each matrix has three batch dimensions, and rows or columns in runs."""
+
+    left: Ref
+    right: Ref
+    addend: Ref | None
+    result: Ref
+    patches: Patches | None
+
+    @property
+    def batch(self) -> Shape:
+        return self.result.type.shape[:-2]
+
+    @property
+    def sizes(self) -> Shape:
+        """Rows, columns and depth."""
+        return *self.result.type.shape[-2:], self.left.type.shape[-1]
+
+    @property
+    def writes(self) -> Sequence[Buffer]:
+        return [self.result.buffer]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [ref.buffer for ref in (self.left, self.right, self.addend, self.result) if ref]
+
+
+Step: TypeAlias = Call | Launch | Multiply | Require
 
 
 @dataclass
@@ -97,4 +137,4 @@ class Plan:
     constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
     sequence: list[Value | Store | Step] = field(default_factory=list)
     homes: dict[Value, Buffer] = field(default_factory=dict)  # values that must be stored
-    outputs: list[Buffer] = field(default_factory=list)
+    outputs: list[Ref] = field(default_factory=list)

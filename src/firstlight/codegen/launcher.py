@@ -1,4 +1,4 @@
-"""Native routines that every program shares: the launcher, and the bridge to BLAS.
+"""The launcher, which every program shares.
 
 ``i64 launch(ptr table, ptr bases)`` runs a list of steps without returning to Python. The table is
 64-bit words: the number of steps, the most arguments of any, and then for each step
@@ -11,19 +11,12 @@ argument points to. The result is 0, or one more than the number of the check th
 
 from __future__ import annotations
 
-from firstlight.codegen.kernel import KERNEL_PARAMETERS
 from firstlight.codegen.target import torch_symbol
-from firstlight.codegen.text import Function, Module
-
-ROUTINES = ("launch", "gemm")
+from firstlight.codegen.text import Module
 
 
-def write_routines(module: Module) -> None:
-    _write_launch(module.define("launch", "ptr %table, ptr %bases", "i64"))
-    _write_gemm(module.define("gemm", KERNEL_PARAMETERS))
-
-
-def _write_launch(function: Function) -> None:
+def write_launcher(module: Module, name: str) -> None:
+    function = module.define(name, "ptr %table, ptr %bases", "i64")
     pool = {name: torch_symbol(name) for name in ("torch_parallel_for", "torch_get_num_threads")}
     found = {name: address for name, address in pool.items() if address}
     has_pool = found == pool
@@ -64,26 +57,3 @@ def _write_launch(function: Function) -> None:
                         "torch_parallel_for", "i32", *bounds, ("ptr", code), ("ptr", args)
                     )
     function.do("ret i64 0")
-
-
-def _write_gemm(function: Function) -> None:
-    """One Fortran ``?gemm`` for each item.
-
-    The arguments are the routine, its 13 own in order, and the bytes from one item's A, B and C to
-    the next's. Fortran takes numbers by address, and the low end of a word serves.
-    """
-    matrices = {7: 14, 9: 15, 12: 16}
-    routine = function.word("ptr", "%args", 0)
-    with function.loop("%begin", "%end") as loop:
-        arguments = []
-        for position in range(1, 14):
-            if position in matrices:
-                step = function.word("i64", "%args", matrices[position])
-                offset = function.integer("mul", loop.position, step)
-                arguments.append(
-                    function.element("i8", function.word("ptr", "%args", position), offset)
-                )
-            else:
-                arguments.append(function.element("i64", "%args", position))
-        function.do(f"call void {routine}({', '.join(f'ptr {x}' for x in arguments)})")
-    function.do("ret void")

@@ -1,0 +1,115 @@
+"""Scaled dot-product attention, as products around a softmax, while the scores fit in cache."""
+
+from __future__ import annotations
+
+import math
+
+from firstlight.ir.expressions import (
+    HALF_TYPES,
+    Value,
+    apply,
+    matmul,
+    memory_of,
+    reduce,
+    reshaped,
+    split,
+    transposed,
+    where,
+)
+from firstlight.ir.types import Shape, TensorType
+from firstlight.ops.layout import above_diagonal
+from firstlight.ops.table import lowers
+
+_MAX_SCORES = 1 << 22  # with more, ATen's blocked kernel moves less memory
+_KEYS = 4  # the dimension of the scores along which the keys run
+
+
+def _is_suitable(query: Value, key: Value, value: Value, dropout: float) -> bool:
+    scores = math.prod(query.shape[:3]) * key.shape[2]
+    is_regular = query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]
+    return is_regular and not dropout and scores <= _MAX_SCORES and query.dtype not in HALF_TYPES
+
+
+def _grouped(x: Value, key: Value) -> Value:
+    """With the heads as two dimensions: one for each head of the keys, and those that share it."""
+    return split(x, 1, min(key.shape[1], x.shape[1]))
+
+
+def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: float) -> Value:
+    scores = matmul(_grouped(query, key), transposed(_grouped(key, key))) * scale
+    if is_causal:
+        scores = where(above_diagonal(scores.shape) > 0, -math.inf, scores)
+    if mask is None:
+        return scores
+    mask = reshaped(mask, (*[1] * (4 - mask.rank), *mask.shape))
+    return scores + _grouped(mask, key).to(scores.dtype)
+
+
+def _by_position(shape: Shape) -> Shape:
+    """Strides that keep the heads of each position together, as ATen's results do."""
+    _, groups, heads, length, size = shape
+    position = groups * heads * size
+    return length * position, heads * size, size, position, 1
+
+
+def _mixed(weights: Value, x: Value, key: Value, like: Value | None = None) -> Value:
+    """``weights @ x`` for each head, laid out by position unless ``like`` is not."""
+    x = _grouped(x, key)
+    shape = (*weights.shape[:-1], x.shape[-1])
+    strides = memory_of(like)[1].strides if like is not None else (0, 0, 1)
+    return matmul(weights, x, strides=_by_position(shape) if strides[2] > strides[1] else None)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu", is_heavy=True)
+def attention(
+    out: TensorType,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: float | None,
+) -> tuple[Value, Value] | None:
+    if not _is_suitable(query, key, value, dropout):
+        return None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = _scores(query, key, is_causal, attn_mask, scale)
+    # A row that is masked altogether gives zeros.
+    top = reduce("amax", scores, [_KEYS])
+    top = where(top.equals(-math.inf), 0, top)
+    weights = apply("exp", scores - top)
+    total = reduce("sum", weights, [_KEYS])
+    total = where(total.equals(0), 1, total)
+    result = _mixed(weights * (1 / total), value, key, like=query)
+    return reshaped(result, out.shape), reshaped(top + apply("log", total), out.shape[:3])
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward", is_heavy=True)
+def attention_backward(
+    out: TensorType,
+    grad: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    result: Value,
+    log_total: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: float | None,
+) -> list[Value] | None:
+    if not _is_suitable(query, key, value, dropout):
+        return None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = _scores(query, key, is_causal, attn_mask, scale)
+    weights = apply("exp", scores - reshaped(log_total, (*scores.shape[:_KEYS], 1)))
+    weight_grad = matmul(_grouped(grad, key), transposed(_grouped(value, key)))
+    score_grad = weights * (weight_grad - reduce("sum", weights * weight_grad, [_KEYS])) * scale
+    query_grad = _mixed(score_grad, key, key)
+    key_grad = reduce("sum", _mixed(transposed(score_grad), query, key), [2])
+    value_grad = reduce("sum", _mixed(transposed(weights), grad, key), [2])
+    pairs = ((query_grad, query), (key_grad, key), (value_grad, value))
+    return [reshaped(gradient, x.shape) for gradient, x in pairs]

@@ -1,0 +1,68 @@
+"""Puts the operands of a matrix product in the layouts that its routines read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from firstlight.ir.expressions import Buffer, Product, Value, Window, expanded, memory_of
+from firstlight.ir.types import Shape, TensorType
+from firstlight.schedule.steps import Multiply, Ref
+
+_BATCH_DIMS = 3
+
+# Gives a value a place in memory, and says where that is.
+Store: TypeAlias = Callable[[Value], tuple[Buffer, Window]]
+
+
+def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
+    left, right, addend, patches = product
+    dtype, (rows, columns) = result.type.dtype, result.type.shape[-2:]
+
+    def ref(buffer: Buffer, window: Window, own: Shape) -> Ref:
+        """With exactly three batch dimensions, and ``own`` for the strides of the others."""
+        rank = _BATCH_DIMS + len(own)
+        shape = (1,) * (rank - len(window.shape)) + window.shape
+        strides = (0,) * (rank - len(window.shape)) + window.strides
+        batch = [0 if n == 1 else s for n, s in zip(shape[:_BATCH_DIMS], strides, strict=False)]
+        return Ref(buffer, TensorType(dtype, shape, (*batch, *own), window.offset))
+
+    def matrix(value: Value) -> Ref:
+        if _matrix_strides(memory_of(value)[1]) is None:
+            value = _dense(value)
+        buffer, window = store(value)
+        return ref(buffer, window, _matrix_strides(window) or ())
+
+    def image(value: Value) -> Ref:
+        buffer, window = store(value)
+        return ref(buffer, window, window.strides[-3:])
+
+    def row_or_matrix(value: Value) -> Ref:
+        value = expanded(value, (*value.shape[:-1], columns))
+        if columns > 1 and memory_of(value)[1].strides[-1] != 1:
+            value = _dense(value)
+        buffer, window = store(value)
+        has_rows = value.shape[-2:] == (rows, columns)
+        return ref(buffer, window, (window.strides[-2] if has_rows else 0, 1))
+
+    return Multiply(
+        matrix(left),
+        image(right) if patches else matrix(right),
+        row_or_matrix(addend) if addend else None,
+        ref(result, Window.of(result.type), (result.type.strides[-2], 1)),
+        patches,
+    )
+
+
+def _dense(value: Value) -> Value:
+    return Value("copy", value.dtype, value.shape, (value,))
+
+
+def _matrix_strides(window: Window) -> Shape | None:
+    """Strides of which one is 1 and the other steps over a whole run, if the window has such."""
+    (rows, columns), (down, across) = window.shape[-2:], window.strides[-2:]
+    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+        return down if rows > 1 else columns, 1
+    if (down == 1 or rows == 1) and across >= rows:
+        return 1, across
+    return None

@@ -1,0 +1,143 @@
+"""Matrix products, convolutions and attention."""
+
+import math
+import random
+
+import pytest
+import torch
+from native.agreement import build, check
+from torch.nn import functional
+
+from firstlight.codegen.jit import host_target
+from firstlight.codegen.target import torch_symbol
+
+# Both choices of routine run on any host.
+OURS = host_target()._replace(favours_libraries=False)
+THEIRS = host_target()._replace(favours_libraries=True)
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their products are exact in any order."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def random_matrix(rng, batch, rows, columns, dtype):
+    kind = rng.choice(["rows", "rows", "columns", "columns", "padded", "gaps", "repeated"])
+    if kind == "columns":
+        return whole_numbers(*batch, columns, rows, dtype=dtype).mT
+    wide = whole_numbers(*batch, rows, 2 * columns + 1, dtype=dtype)
+    if kind == "repeated":
+        return wide[..., :1, :columns].expand(*batch, rows, columns)
+    matrix = wide[..., 1::2] if kind == "gaps" else wide[..., :columns]
+    return matrix.contiguous() if kind == "rows" else matrix
+
+
+def assert_exact(fn, tensors, target=OURS):
+    _, program = build(fn, *tensors, target=target)
+    assert program.library_calls == 0, program.source
+    for tensor in tensors:
+        once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        tensor[once].copy_(whole_numbers(*tensor[once].shape))
+    want = fn(*tensors)
+    want = [want] if torch.is_tensor(want) else list(want)
+    with torch.no_grad():
+        torch.testing.assert_close(program(*tensors), want, rtol=0, atol=0)
+    return program
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_products_of_any_shape_and_layout(seed):
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64])
+    sizes = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 25, 49, 64, 131, 300, 530)
+    rows, columns, depth = (rng.choice(sizes) for _ in range(3))
+    batch = rng.choice([(), (), (3,)])
+    left = random_matrix(rng, batch, rows, depth, dtype)
+    right = random_matrix(rng, batch, depth, columns, dtype)
+    shape = rng.choice([(columns,), (rows, 1), (*batch, rows, columns), ()])
+    scales = rng.choice([{}, {}, {"alpha": 2}, {"beta": -1}, {"beta": 0}])
+    add = torch.baddbmm if batch else torch.addmm
+
+    def fn(bias, left, right):
+        return left @ right, add(bias, left, right, **scales)
+
+    assert_exact(fn, [whole_numbers(*shape, dtype=dtype), left, right], rng.choice([OURS, THEIRS]))
+
+
+def test_a_large_product_goes_to_blas_where_that_is_tuned():
+    tensors = [whole_numbers(200), whole_numbers(150, 170), whole_numbers(200, 170).t()]
+    assert "product" in assert_exact(torch.addmm, tensors, OURS).source
+    routine = "blas" if torch_symbol("sgemm_") else "product"
+    assert routine in assert_exact(torch.addmm, tensors, THEIRS).source
+
+
+def test_what_is_not_finite_reaches_only_its_row_and_column():
+    left, right = torch.ones(7, 9), torch.ones(9, 19)
+    _, program = build(torch.mm, left, right, target=OURS)
+    left[6, 8], right[0, 18] = math.inf, math.nan
+    torch.testing.assert_close(program(left, right)[0], left @ right, equal_nan=True)
+
+
+def test_a_write_through_data_is_seen():
+    x, weight = whole_numbers(40, 64), whole_numbers(96, 64)
+    _, program = build(functional.linear, x, weight, target=OURS)
+    program(x, weight)
+    weight.data.neg_()
+    assert torch.equal(program(x, weight)[0], functional.linear(x, weight))
+
+
+def test_half_precision_is_multiplied_in_float32_and_rounded_once():
+    tensors = [torch.randn(shape).bfloat16() for shape in ((40,), (30, 50), (50, 40))]
+    check(lambda *x: torch.addmm(*x) * 2, *tensors, library_calls=None)
+
+
+def random_convolution(seed):
+    rng = random.Random(seed)
+    rank = rng.choice([1, 2, 2, 2])
+    groups, channels, filters = rng.choice([(1, 3, 8), (1, 70, 13), (2, 5, 6), (9, 1, 1)])
+    window, stride, padding, dilation = (
+        [rng.choice(options) for _ in range(rank)]
+        for options in ((1, 1, 2, 3, 3, 5), (1, 1, 1, 2), (0, 1, 1, 2), (1, 1, 1, 2))
+    )
+    if rng.random() < 0.4:
+        size = rng.choice((1, 3))
+        window, stride, padding, dilation = ([n] * rank for n in (size, 1, size // 2, 1))
+    x = whole_numbers(rng.choice((1, 3)), groups * channels, *[rng.randint(9, 20) for _ in window])
+    weight = whole_numbers(groups * filters, channels, *window)
+    convolve = functional.conv1d if rank == 1 else functional.conv2d
+
+    def fn(x, weight, bias):
+        return convolve(x, weight, bias, stride, padding, dilation, groups).relu()
+
+    return fn, [x, weight, whole_numbers(len(weight))]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_convolutions(seed):
+    assert_exact(*random_convolution(seed))
+
+
+def test_a_convolution_in_channels_last_stays_with_aten():
+    x = torch.randn(1, 8, 9, 9).contiguous(memory_format=torch.channels_last)
+    check(lambda x, w: functional.conv2d(x, w).relu(), x, torch.randn(8, 8, 3, 3), library_calls=1)
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "additive", "a masked row"])
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_attention_forward_and_backward(mask, key_heads):
+    def fn(query, key, value, grad, bias):
+        with torch.enable_grad():
+            leaves = [x.transpose(1, 2).detach().requires_grad_() for x in (query, key, value)]
+            result = functional.scaled_dot_product_attention(
+                *leaves,
+                attn_mask=None if mask in ("none", "causal") else bias,
+                is_causal=mask == "causal",
+                enable_gqa=True,
+            )
+            return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+    bias = torch.randn(2, 1, 19, 23)
+    if mask == "a masked row":
+        bias[0, 0, 3:5] = -math.inf
+    key, value = torch.randn(2, 2, 23, key_heads, 24)
+    check(fn, torch.randn(2, 19, 4, 24), key, value, torch.randn(2, 4, 19, 24), bias)
