@@ -2,7 +2,73 @@
 
 from __future__ import annotations
 
-from typing import Any
+import collections
+import numbers
+import operator
+import re
+import types
+from typing import Any, Final
+
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+MISSING: Final[Any] = _Missing()
+
+TUPLE_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
+
+# Immutable, and interchangeable when they print alike.
+VALUE_TYPES: set[type] = {int, float, complex, bool, str, bytes, range}
+# Immutable, or holding no state that the interpreter reads: the same only when identical.
+IDENTITY_TYPES: set[type] = {
+    _Missing,
+    types.NoneType,
+    types.EllipsisType,
+    types.NotImplementedType,
+    types.CodeType,
+    types.MethodDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    TUPLE_FIELD,
+    re.Pattern,
+    types.UnionType,
+    types.GenericAlias,
+}
+# What a C function that is no method has for its ``__self__``.
+_FUNCTION_OWNERS = ("NoneType", "module", "PyCapsule", "pybind11_detail_function_record")
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a guard can pin the value down whole. Classes count, though their contents do not."""
+    kind = type(value)
+    if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(map(is_constant, value))
+    if kind.__flags__ & _HEAP_TYPE:
+        return issubclass(kind, type)
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    if kind is types.BuiltinFunctionType:
+        owner = type(value.__self__)
+        return issubclass(owner, type) or owner.__name__.startswith(_FUNCTION_OWNERS)
+    return issubclass(kind, type) or is_number_type(kind)
+
+
+def is_number_type(kind: type) -> bool:
+    """Whether this is a C type of numbers, such as an array library's scalars."""
+    return not kind.__flags__ & _HEAP_TYPE and issubclass(kind, numbers.Complex)
+
+
+def is_immutable_class(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 def same_value(first: Any, second: Any) -> bool:
@@ -14,6 +80,46 @@ def same_value(first: Any, second: Any) -> bool:
         return False
     if kind is int or kind is str:
         return first == second
-    if isinstance(first, (tuple, list)):
-        return len(first) == len(second) and all(map(same_value, first, second))
-    return repr(first) == repr(second)
+    if kind is tuple or kind is list:
+        if len(first) != len(second):
+            return False
+        return all(map(operator.is_, first, second)) or all(map(same_value, first, second))
+    if kind is slice:
+        return same_value(first.__reduce__(), second.__reduce__())
+    if kind is frozenset:
+        return same_value(tuple(first), tuple(second))
+    return (kind in VALUE_TYPES or is_number_type(kind)) and repr(first) == repr(second)
+
+
+def native_base(kind: type) -> type:
+    """The nearest ancestor that is written in C, which decides what an instance holds."""
+    while not is_immutable_class(kind) and "__module__" in vars(kind):
+        base = kind.__base__
+        assert base is not None
+        new = vars(kind).get("__new__")
+        if isinstance(new, types.BuiltinFunctionType) and new.__self__ is kind:
+            break
+        kind = base
+    return kind
+
+
+def describe(value: Any) -> str:
+    """A short name for a function, class or other value, made without running the user's code."""
+    kind = type(value)
+    if issubclass(kind, type) or kind in _NAMED_TYPES:
+        module = getattr(value, "__module__", None)
+        name = value.__qualname__ or value.__name__
+        return name if module in (None, "builtins") else f"{module}.{value.__name__}"
+    if is_constant(value):
+        text = repr(value)
+        return text if len(text) <= 60 else f"{text[:57]}..."
+    return f"a {kind.__name__}"
+
+
+_NAMED_TYPES = {
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+}

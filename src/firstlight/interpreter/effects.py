@@ -1,0 +1,201 @@
+"""Writes the Python function that repeats a call's writes and builds its result."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+from firstlight.interpreter.ledger import Ledger, Slot, elements
+from firstlight.interpreter.values import MISSING, is_constant, native_base
+
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_SCALARS = (int, float, complex, str, bytes)
+
+
+class NotRebuildableError(Exception):
+    """An object that the call made outlives it, and we cannot make another like it."""
+
+
+class Effects:
+    """The source of ``effects(old, new)``.
+
+    ``old`` holds the objects that the guards found. ``new`` holds this run's values of the types
+    ``computed``, in the order of ``self.computed``. Every other object that the call made and
+    that outlives it is built afresh, as it stood when the call returned.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        result: Any,
+        computed: tuple[type, ...],
+        position: Callable[[Slot], int],
+        addresses: Container[int],
+    ) -> None:
+        self.computed: list[Any] = []
+        self._ledger = ledger
+        self._computed_types = computed
+        self._position = position
+        self._addresses = addresses
+        self._constants: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._alive: list[Any] = []
+        self._unfilled: list[Any] = []
+        # Objects are made empty and filled later, which allows cycles. Keys are filled before
+        # the containers that hash them.
+        self._make: list[str] = []
+        self._fill_attributes: list[str] = []
+        self._fill_items: list[str] = []
+
+        writes = [self._call(w.function, *w.args) for w in ledger.writes if not w.is_dropped]
+        self.write_count = len(writes)
+        returned = f"return {self._name(result)}"
+        while self._unfilled:
+            self._fill(self._unfilled.pop())
+        body = [*self._make, *self._fill_attributes, *self._fill_items, *writes, returned]
+        self.source = "\n    ".join(["def effects(old, new):", *body])
+
+    def build(self) -> Callable[[list[Any], Any], Any]:
+        namespace = dict(self._constants)
+        exec(compile(self.source, "<firstlight effects>", "exec"), namespace)
+        return namespace.pop("effects")
+
+    def _name(self, value: Any) -> str:
+        name = self._names.get(id(value))
+        if name is None:
+            name = self._names[id(value)] = self._introduce(value)
+            self._alive.append(value)
+        return name
+
+    def _introduce(self, value: Any) -> str:
+        slot = self._ledger.slot_of(value)
+        if slot is not None:
+            return f"old[{self._position(slot)}]"
+        if is_constant(value):
+            self._reject_addresses(value)
+            return self._constant(value)
+        if issubclass(type(value), self._computed_types):
+            self.computed.append(value)
+            self._unfilled.append(value)
+            return f"new[{len(self.computed) - 1}]"
+        expression = self._construction(value)
+        name = f"v{len(self._make)}"
+        self._make.append(f"{name} = {expression}")
+        return name
+
+    def _reject_addresses(self, constant: Any) -> None:
+        if type(constant) is int and constant in self._addresses:
+            raise NotRebuildableError("the id of an object")
+        if self._addresses and type(constant) is tuple:
+            for part in constant:
+                self._reject_addresses(part)
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def _call(self, function: Any, *args: Any) -> str:
+        return f"{self._constant(function)}({self._listed(args)})"
+
+    def _listed(self, values: Iterable[Any]) -> str:
+        return "".join([f"{self._name(value)}, " for value in values])
+
+    def _construction(self, value: Any) -> str:
+        kind = type(value)
+        if kind is tuple:
+            return f"({self._listed(value)})"
+        if kind is slice:
+            return self._call(slice, value.start, value.stop, value.step)
+        if kind is types.MethodType:
+            return self._call(kind, value.__func__, value.__self__)
+        if kind is weakref.ref and value() is not None:
+            return self._call(kind, value())
+        if kind is types.BuiltinMethodType:
+            return self._call(getattr, value.__self__, value.__name__)
+
+        self._unfilled.append(value)
+        base: Any = native_base(kind)
+        if kind is types.CellType:
+            return self._call(kind)
+        if kind is types.FunctionType:
+            closure = value.__closure__
+            return self._call(kind, value.__code__, value.__globals__, None, None, closure)
+        if base is functools.partial:
+            return self._call(base.__new__, kind, id)  # a placeholder, until it is filled
+        if issubclass(base, tuple):
+            return self._call(base.__new__, kind, tuple(tuple.__iter__(value)))
+        if base is frozenset:
+            return self._call(base.__new__, kind, elements(value))
+        if base in _SCALARS:
+            return self._call(base.__new__, kind, *base.__getnewargs__(value))
+        if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
+            return self._call(base.__new__, kind)
+        raise NotRebuildableError(f"a {kind.__name__}")
+
+    def _fill(self, value: Any) -> None:
+        kind = type(value)
+        base: Any = native_base(kind)
+        self._fill_fields(value, kind)
+        if base in _MAPPINGS:
+            for key in elements(value):
+                item = dict.__getitem__(value, key)
+                self._fill_items.append(self._call(base.__setitem__, value, key, item))
+        elif base is collections.deque:
+            self._fill_items.append(self._call(base.__init__, value, elements(value), value.maxlen))
+        elif base is list or base is set:
+            self._fill_items.append(self._call(base.__init__, value, elements(value)))
+
+    def _fill_fields(self, value: Any, kind: type) -> None:
+        lines = self._fill_attributes
+        if isinstance(value, functools.partial):
+            state = (value.func, value.args, value.keywords, None)
+            lines.append(self._call(vars(functools.partial)["__setstate__"], value, state))
+        for descriptor in _field_descriptors(kind):
+            try:
+                content = descriptor.__get__(value)
+            except (AttributeError, ValueError):
+                continue  # an unset slot or an empty cell
+            lines.append(self._call(type(descriptor).__set__, descriptor, value, content))
+        namespace = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else MISSING
+        if namespace is MISSING or (not namespace and id(namespace) not in self._names):
+            return
+        if kind is types.SimpleNamespace:
+            lines.append(f"{self._name(value)}.__dict__.update({self._pairs(namespace)})")
+        elif self._ledger.is_old(namespace) or id(namespace) in self._names:
+            lines.append(self._call(object.__setattr__, value, "__dict__", namespace))
+        else:
+            name = self._names[id(namespace)] = f"v{len(self._make)}"
+            owner = self._call(object.__getattribute__, value, "__dict__")
+            self._make.append(f"{name} = {owner}")
+            lines.append(f"{name}.update({self._pairs(namespace)})")
+
+    def _pairs(self, mapping: dict[Any, Any]) -> str:
+        pairs = [f"{self._name(key)}: {self._name(item)}" for key, item in mapping.items()]
+        return f"{{{', '.join(pairs)}}}"
+
+
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__")
+_FUNCTION_FIELDS += ("__defaults__", "__kwdefaults__", "__annotations__")  # type: ignore[assignment]
+
+
+def _field_descriptors(kind: type) -> list[Any]:
+    """The descriptors of what an instance holds outside its dict and its items."""
+    if kind is types.FunctionType:
+        return [vars(kind)[name] for name in _FUNCTION_FIELDS]
+    if kind is types.CellType:
+        return [vars(kind)["cell_contents"]]
+    found = []
+    for cls in kind.__mro__:
+        if "__slots__" in vars(cls) or cls is collections.defaultdict:
+            members = vars(cls).values()
+            found += [
+                m
+                for m in members
+                if type(m) is types.MemberDescriptorType and m.__objclass__ is cls
+            ]
+    return found

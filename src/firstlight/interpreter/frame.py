@@ -1,0 +1,130 @@
+"""Decoded code, and the frames that run it."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.ledger import Ledger
+
+Instruction = tuple[Callable[..., Any], Any]
+
+
+class Handler(NamedTuple):
+    """Where an exception goes: the instruction, and the depth that the stack is cut to."""
+
+    target: int
+    depth: int
+    wants_position: bool
+
+
+@dataclass
+class Code:
+    """A code object as instructions that are the same for every version of Python."""
+
+    source: types.CodeType
+    instructions: list[Instruction]
+    offsets: list[int]  # of each instruction, in the bytecode
+    handlers: dict[int, Handler]  # by the instruction that raises
+    names: tuple[str, ...]  # locals, then cells, then free variables
+
+    @functools.cached_property
+    def _lines(self) -> list[tuple[int, int, int | None]]:
+        return list(self.source.co_lines())
+
+    def line(self, index: int) -> int:
+        entry = bisect.bisect(self._lines, self.offsets[index], key=operator.itemgetter(0)) - 1
+        return self._lines[entry][2] or self.source.co_firstlineno
+
+
+class Frame:
+    __slots__ = (
+        *("builtins", "caller", "code", "globals", "keywords"),
+        *("locals", "next", "snapshot", "stack"),
+    )
+
+    def __init__(
+        self, code: Code, globals: dict[str, Any], builtins: dict[str, Any], locals: list[Any]
+    ) -> None:
+        self.code = code
+        self.globals = globals
+        self.builtins = builtins
+        self.locals = locals  # MISSING where unbound
+        self.stack: list[Any] = []
+        self.next = 0  # the instruction to run next
+        self.keywords: tuple[str, ...] = ()  # the keyword names of the coming call
+        self.caller: Frame | None = None
+        self.snapshot: dict[str, Any] | None = None  # what locals() gives
+
+    @property
+    def line(self) -> int:
+        return self.code.line(max(self.next - 1, 0))
+
+    def pop_many(self, count: int) -> list[Any]:
+        stack = self.stack
+        start = len(stack) - count
+        values = stack[start:]
+        del stack[start:]
+        return values
+
+
+def bind_arguments(
+    ledger: Ledger, function: Any, code: Code, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Any] | None:
+    """The locals that a call starts with, or None if the arguments do not fit."""
+    source = code.source
+    positional = source.co_argcount
+    named = end = positional + source.co_kwonlyargcount
+    values = [*args[:positional]]
+    values += [MISSING] * (len(code.names) - len(values))
+
+    if source.co_flags & inspect.CO_VARARGS:
+        values[end] = args[positional:]
+        end += 1
+    elif len(args) > positional:
+        return None
+    extra: dict[str, Any] | None = None
+    if source.co_flags & inspect.CO_VARKEYWORDS:
+        extra = values[end] = {}
+
+    if kwargs:
+        first = source.co_posonlyargcount
+        keywords = code.names[first:named]
+        for name, value in kwargs.items():
+            if name in keywords:
+                index = first + keywords.index(name)
+                if values[index] is not MISSING:
+                    return None
+                values[index] = value
+            elif extra is not None and isinstance(name, str):
+                extra[name] = value
+            else:
+                return None
+
+    for index in range(min(len(args), positional), named):
+        if values[index] is MISSING:
+            values[index] = _default(ledger, function, code, index)
+            if values[index] is MISSING:
+                return None
+
+    if source.co_freevars:
+        values[-len(source.co_freevars) :] = ledger.field(function, "__closure__")
+    return values
+
+
+def _default(ledger: Ledger, function: Any, code: Code, index: int) -> Any:
+    from_end = code.source.co_argcount - index
+    if from_end > 0:
+        defaults = ledger.field(function, "__defaults__") or ()
+        return defaults[-from_end] if from_end <= len(defaults) else MISSING
+    by_name = ledger.field(function, "__kwdefaults__")
+    return MISSING if by_name is None else ledger.item(by_name, code.names[index])

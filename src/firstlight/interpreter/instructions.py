@@ -1,0 +1,457 @@
+"""The instruction set. Each takes the machine, the frame and one argument.
+
+An instruction returns None to go on, a Frame to call, or a Pause to leave its own frame.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, exceptions, imports, iteration, matching, operators
+from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.inspection import as_key
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+NULL = object()  # fills the place of `self` under a callable that is no method
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
+
+
+class Pause(enum.Enum):
+    """Why a frame stops. The value that goes with it is on top of the stack."""
+
+    RETURN = enum.auto()
+    YIELD = enum.auto()
+    YIELD_FROM = enum.auto()
+
+
+# The stack
+
+
+def push(vm: Machine, frame: Frame, value: Any) -> None:
+    frame.stack.append(value)
+
+
+def pop(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.pop()
+
+
+def copy(vm: Machine, frame: Frame, depth: int) -> None:
+    frame.stack.append(frame.stack[-depth])
+
+
+def swap(vm: Machine, frame: Frame, depth: int) -> None:
+    stack = frame.stack
+    stack[-1], stack[-depth] = stack[-depth], stack[-1]
+
+
+# Variables
+
+
+def load_local(vm: Machine, frame: Frame, index: int) -> None:
+    value = frame.locals[index]
+    if value is MISSING:
+        raise exceptions.unbound(frame.code, index)
+    frame.stack.append(value)
+
+
+def store_local(vm: Machine, frame: Frame, index: int) -> None:
+    frame.locals[index] = frame.stack.pop()
+
+
+def delete_local(vm: Machine, frame: Frame, index: int) -> None:
+    if frame.locals[index] is MISSING:
+        raise exceptions.unbound(frame.code, index)
+    frame.locals[index] = MISSING
+
+
+def make_cell(vm: Machine, frame: Frame, index: int) -> None:
+    value = frame.locals[index]
+    frame.locals[index] = types.CellType() if value is MISSING else types.CellType(value)
+
+
+def load_cell(vm: Machine, frame: Frame, index: int) -> None:
+    value = attributes.read_field(vm, _CELL_CONTENTS, frame.locals[index])
+    if value is MISSING:
+        raise exceptions.unbound(frame.code, index)
+    frame.stack.append(value)
+
+
+def store_cell(vm: Machine, frame: Frame, index: int) -> None:
+    attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], frame.stack.pop())
+
+
+def delete_cell(vm: Machine, frame: Frame, index: int) -> None:
+    if attributes.read_field(vm, _CELL_CONTENTS, frame.locals[index]) is MISSING:
+        raise exceptions.unbound(frame.code, index)
+    attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], MISSING)
+
+
+def load_global(vm: Machine, frame: Frame, arg: tuple[str, bool]) -> None:
+    name, is_called = arg
+    value = vm.ledger.item(frame.globals, name)
+    if value is MISSING:
+        value = vm.ledger.item(frame.builtins, name)
+        if value is MISSING:
+            raise exceptions.undefined(name)
+    frame.stack += (NULL, value) if is_called else (value,)
+
+
+def store_global(vm: Machine, frame: Frame, name: str) -> None:
+    vm.ledger.store(frame.globals, name, dict.__setitem__, frame.globals, name, frame.stack.pop())
+
+
+def delete_global(vm: Machine, frame: Frame, name: str) -> None:
+    if vm.ledger.item(frame.globals, name) is MISSING:
+        raise exceptions.undefined(name)
+    vm.ledger.remove(frame.globals, name, dict.__delitem__, frame.globals, name)
+
+
+# Attributes and items
+
+
+def load_attribute(vm: Machine, frame: Frame, name: str) -> None:
+    frame.stack.append(attributes.get(vm, frame.stack.pop(), name))
+
+
+def load_method(vm: Machine, frame: Frame, name: str) -> None:
+    frame.stack += (NULL, attributes.get(vm, frame.stack.pop(), name, for_call=True))
+
+
+def store_attribute(vm: Machine, frame: Frame, name: str) -> None:
+    value, owner = frame.pop_many(2)
+    attributes.assign(vm, owner, name, value)
+
+
+def delete_attribute(vm: Machine, frame: Frame, name: str) -> None:
+    attributes.assign(vm, frame.stack.pop(), name, MISSING)
+
+
+def load_item(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(operators.get_item(vm, *frame.pop_many(2)))
+
+
+def store_item(vm: Machine, frame: Frame, _: int) -> None:
+    value, owner, key = frame.pop_many(3)
+    operators.set_item(vm, owner, key, value)
+
+
+def delete_item(vm: Machine, frame: Frame, _: int) -> None:
+    operators.delete_item(vm, *frame.pop_many(2))
+
+
+# Operators
+
+
+def unary(vm: Machine, frame: Frame, operator: operators.Unary) -> None:
+    frame.stack.append(operators.unary(vm, operator, frame.stack.pop()))
+
+
+def binary(vm: Machine, frame: Frame, operator: operators.Binary) -> None:
+    frame.stack.append(operators.binary(vm, operator, *frame.pop_many(2)))
+
+
+def compare(vm: Machine, frame: Frame, operator: operators.Binary) -> None:
+    frame.stack.append(operators.compare(vm, operator, *frame.pop_many(2)))
+
+
+def negate_truth(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(not operators.truth(vm, frame.stack.pop()))
+
+
+def test_identity(vm: Machine, frame: Frame, is_inverted: int) -> None:
+    frame.stack.append(operators.identical(vm, *frame.pop_many(2)) != is_inverted)
+
+
+def test_membership(vm: Machine, frame: Frame, is_inverted: int) -> None:
+    value, container = frame.pop_many(2)
+    frame.stack.append(iteration.contains(vm, container, value) != is_inverted)
+
+
+# Displays and comprehensions
+
+
+def build_tuple(vm: Machine, frame: Frame, count: int) -> None:
+    frame.stack.append(tuple(frame.pop_many(count)))
+
+
+def build_list(vm: Machine, frame: Frame, count: int) -> None:
+    frame.stack.append(frame.pop_many(count))
+
+
+def build_set(vm: Machine, frame: Frame, count: int) -> None:
+    frame.stack.append(vm.call(set, frame.pop_many(count)))
+
+
+def build_dict(vm: Machine, frame: Frame, count: int) -> None:
+    flat = frame.pop_many(2 * count)
+    keys = [as_key(vm, key) for key in flat[::2]]
+    frame.stack.append(vm.native(dict, (zip(keys, flat[1::2], strict=True),)) if count else {})
+
+
+def build_dict_from_keys(vm: Machine, frame: Frame, count: int) -> None:
+    keys = frame.stack.pop()
+    frame.stack.append(dict(zip(keys, frame.pop_many(count), strict=True)))
+
+
+def build_slice(vm: Machine, frame: Frame, count: int) -> None:
+    frame.stack.append(slice(*frame.pop_many(count)))
+
+
+def build_string(vm: Machine, frame: Frame, count: int) -> None:
+    frame.stack.append("".join(frame.pop_many(count)))
+
+
+def format_value(vm: Machine, frame: Frame, flags: int) -> None:
+    specification = frame.stack.pop() if flags & 4 else ""
+    value = frame.stack.pop()
+    if conversion := (None, str, repr, ascii)[flags & 3]:
+        value = vm.call(conversion, value)
+    frame.stack.append(vm.call(format, value, specification))
+
+
+def append_to_list(vm: Machine, frame: Frame, depth: int) -> None:
+    value = frame.stack.pop()
+    frame.stack[-depth].append(value)
+
+
+def extend_list(vm: Machine, frame: Frame, depth: int) -> None:
+    values = iteration.starred(vm, frame.stack.pop())
+    frame.stack[-depth].extend(values)
+
+
+def list_to_tuple(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(tuple(frame.stack.pop()))
+
+
+def add_to_set(vm: Machine, frame: Frame, depth: int) -> None:
+    value = frame.stack.pop()
+    vm.call(set.add, frame.stack[-depth], value)
+
+
+def update_set(vm: Machine, frame: Frame, depth: int) -> None:
+    values = frame.stack.pop()
+    vm.call(set.update, frame.stack[-depth], values)
+
+
+def add_to_dict(vm: Machine, frame: Frame, depth: int) -> None:
+    key, value = frame.pop_many(2)
+    operators.set_item(vm, frame.stack[-depth], key, value)
+
+
+def update_dict(vm: Machine, frame: Frame, depth: int) -> None:
+    mapping = frame.stack.pop()
+    pairs = iteration.mapping_items(vm, mapping)
+    if pairs is None:
+        raise TypeError(f"'{type(mapping).__name__}' object is not a mapping")
+    for key, value in pairs:
+        operators.set_item(vm, frame.stack[-depth], key, value)
+
+
+def merge_keywords(vm: Machine, frame: Frame, depth: int) -> None:
+    mapping = frame.stack.pop()
+    keywords, callee = frame.stack[-depth], frame.stack[-depth - 2]
+    pairs = iteration.mapping_items(vm, mapping)
+    if pairs is None:
+        complaint = f"argument after ** must be a mapping, not {type(mapping).__name__}"
+        raise exceptions.bad_call(callee, complaint)
+    for key, value in pairs:
+        if key in keywords:
+            raise exceptions.bad_call(callee, f"got multiple values for keyword argument '{key}'")
+        keywords[key] = value
+
+
+def unpack(vm: Machine, frame: Frame, counts: tuple[int, int | None]) -> None:
+    frame.stack += reversed(iteration.unpack(vm, frame.stack.pop(), *counts))
+
+
+# Jumps and loops
+
+
+def jump(vm: Machine, frame: Frame, target: int) -> None:
+    vm.count_step()
+    frame.next = target
+
+
+def jump_if_true(vm: Machine, frame: Frame, target: int) -> None:
+    if operators.truth(vm, frame.stack.pop()):
+        jump(vm, frame, target)
+
+
+def jump_if_false(vm: Machine, frame: Frame, target: int) -> None:
+    if not operators.truth(vm, frame.stack.pop()):
+        jump(vm, frame, target)
+
+
+def jump_if_none(vm: Machine, frame: Frame, target: int) -> None:
+    if frame.stack.pop() is None:
+        jump(vm, frame, target)
+
+
+def jump_if_not_none(vm: Machine, frame: Frame, target: int) -> None:
+    if frame.stack.pop() is not None:
+        jump(vm, frame, target)
+
+
+def jump_if_true_or_pop(vm: Machine, frame: Frame, target: int) -> None:
+    if operators.truth(vm, frame.stack[-1]):
+        frame.next = target
+    else:
+        frame.stack.pop()
+
+
+def jump_if_false_or_pop(vm: Machine, frame: Frame, target: int) -> None:
+    if operators.truth(vm, frame.stack[-1]):
+        frame.stack.pop()
+    else:
+        frame.next = target
+
+
+def get_iterator(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(iteration.iterator(vm, frame.stack.pop()))
+
+
+def next_or_jump(vm: Machine, frame: Frame, target: int) -> None:
+    value = iteration.advance(vm, frame.stack[-1])
+    if value is MISSING:
+        frame.stack.pop()
+        frame.next = target
+    else:
+        frame.stack.append(value)
+
+
+# Calls
+
+
+def name_keywords(vm: Machine, frame: Frame, names: tuple[str, ...]) -> None:
+    frame.keywords = names
+
+
+def call(vm: Machine, frame: Frame, count: int) -> Frame | None:
+    names, frame.keywords = frame.keywords, ()
+    kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True)) if names else {}
+    callee, *args = frame.pop_many(count - len(names) + 2)
+    if callee is NULL:
+        callee = args.pop(0)
+    return _deliver(frame, vm.dispatch(callee, tuple(args), kwargs))
+
+
+def call_unpacked(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
+    kwargs = frame.stack.pop() if has_keywords else {}
+    _, callee, args = frame.pop_many(3)
+    return _deliver(frame, vm.dispatch(callee, iteration.starred(vm, args, callee), kwargs))
+
+
+def _deliver(frame: Frame, outcome: Any) -> Frame | None:
+    if type(outcome) is Frame:
+        return outcome
+    frame.stack.append(outcome)
+    return None
+
+
+def make_function(vm: Machine, frame: Frame, flags: int) -> None:
+    code = frame.stack.pop()
+    closure, annotations, keyword_defaults, defaults = (
+        frame.stack.pop() if flags & bit else None for bit in (8, 4, 2, 1)
+    )
+    function = types.FunctionType(code, frame.globals, None, defaults, closure)
+    function.__kwdefaults__ = keyword_defaults
+    if annotations:
+        function.__annotations__ = dict(zip(annotations[::2], annotations[1::2], strict=True))
+    frame.stack.append(function)
+
+
+def return_value(vm: Machine, frame: Frame, _: int) -> Pause:
+    return Pause.RETURN
+
+
+def yield_value(vm: Machine, frame: Frame, _: int) -> Pause:
+    return Pause.YIELD
+
+
+def yield_from(vm: Machine, frame: Frame, target: int) -> Pause:
+    frame.stack.pop()  # the None that starts the delegate
+    frame.stack.append((iteration.native_iterator(vm, frame.stack.pop()), target))
+    return Pause.YIELD_FROM
+
+
+def load_class_builder(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(builtins.__build_class__)
+
+
+def import_module(vm: Machine, frame: Frame, name: str) -> None:
+    level, names = frame.pop_many(2)
+    frame.stack.append(imports.load(vm, __import__, name, frame.globals, None, names, level))
+
+
+def import_name(vm: Machine, frame: Frame, name: str) -> None:
+    frame.stack.append(imports.member(vm, frame.stack[-1], name))
+
+
+# Exceptions and context managers
+
+
+def raise_exception(vm: Machine, frame: Frame, count: int) -> None:
+    exceptions.raise_statement(vm, *frame.pop_many(count))
+
+
+def reraise(vm: Machine, frame: Frame, _: int) -> None:
+    exceptions.propagate(frame.stack.pop())
+
+
+def enter_handler(vm: Machine, frame: Frame, _: int) -> None:
+    error = frame.stack.pop()
+    frame.stack += (exceptions.swap_handled(error), error)
+
+
+def leave_handler(vm: Machine, frame: Frame, _: int) -> None:
+    exceptions.swap_handled(frame.stack.pop())
+
+
+def match_exception(vm: Machine, frame: Frame, _: int) -> None:
+    kinds = frame.stack.pop()
+    frame.stack.append(exceptions.matches(frame.stack[-1], kinds))
+
+
+def enter_context(vm: Machine, frame: Frame, _: int) -> None:
+    manager = frame.stack.pop()
+    enter, leave = (attributes.special(vm, manager, name) for name in ("__enter__", "__exit__"))
+    if enter is MISSING or leave is MISSING:
+        raise exceptions.no_context_manager(manager, has_enter=enter is not MISSING)
+    frame.stack += (leave, vm.call(enter))
+
+
+def exit_context_with_error(vm: Machine, frame: Frame, _: int) -> None:
+    error = frame.stack[-1]
+    frame.stack.append(vm.call(frame.stack[-4], type(error), error, sys.exc_info()[2]))
+
+
+# Pattern matching
+
+
+def match_length(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(vm.call(len, frame.stack[-1]))
+
+
+def match_mapping(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(bool(type(frame.stack[-1]).__flags__ & _MAPPING_FLAG))
+
+
+def match_sequence(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(bool(type(frame.stack[-1]).__flags__ & _SEQUENCE_FLAG))
+
+
+def match_keys(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(matching.values_of_keys(vm, frame.stack[-2], frame.stack[-1]))
+
+
+def match_class(vm: Machine, frame: Frame, count: int) -> None:
+    subject, cls, names = frame.pop_many(3)
+    frame.stack.append(matching.attributes_of_instance(vm, subject, cls, count, names))

@@ -1,0 +1,93 @@
+"""The allowlist of C functions. One that has no model here or in the host is an opaque call."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes
+from firstlight.interpreter.models import (
+    callables,
+    classes,
+    containers,
+    iterators,
+    mappings,
+    scalars,
+    state,
+)
+from firstlight.interpreter.models.frames import frame_reader
+from firstlight.interpreter.rules import Model
+from firstlight.interpreter.values import is_constant
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+__all__ = ["C_CALLABLES", "OVERRIDES", "call_c", "frame_reader"]
+
+_BOUND = {types.BuiltinMethodType, types.MethodWrapperType, type(re.compile("").match)}
+_DESCRIPTORS = {types.MethodDescriptorType, types.WrapperDescriptorType}
+C_CALLABLES = {*_BOUND, *_DESCRIPTORS, types.ClassMethodDescriptorType, type}
+
+OVERRIDES = state.OVERRIDES
+_MODELS: dict[Any, Model] = {}
+for _family in (scalars, callables, classes, containers, mappings, iterators, state):
+    _MODELS |= _family.MODELS
+
+# Slots that mean the same on every C type.
+_SLOTS: dict[str, Model] = {
+    "__getattribute__": attributes.native_get,
+    "__setattr__": attributes.native_assign,
+    "__delattr__": attributes.native_assign,
+    "__next__": iterators.step,
+}
+
+
+def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if type(callee) in _BOUND and not is_constant(callee):
+        receiver = vm.ledger.field(callee, "__self__")
+        method = _unbound(callee, receiver, vm.ledger.field(callee, "__name__"))
+        if method is None:
+            return vm.opaque(callee, args, kwargs)
+        callee, args = method, (receiver, *args)
+    elif type(callee) in _BOUND and callee.__qualname__.startswith("NoneType."):
+        callee, args = getattr(types.NoneType, callee.__name__), (None, *args)
+    model = (
+        _MODELS.get(callee)
+        or vm.host.model_of(callee)
+        or frame_reader(callee)
+        or _family_model(callee)
+    )
+    return vm.opaque(callee, args, kwargs) if model is None else model(vm, callee, args, kwargs)
+
+
+def _unbound(method: Any, receiver: Any, name: str) -> Any:
+    for cls in type(receiver).__mro__:
+        descriptor = vars(cls).get(name)
+        if type(descriptor) in _DESCRIPTORS and descriptor.__get__(receiver) == method:  # type: ignore[union-attr]
+            return descriptor
+    return None
+
+
+def _family_model(callee: Any) -> Model | None:
+    kind = type(callee)
+    if kind is type:
+        return classes.construct
+    name = callee.__name__
+    if kind is types.WrapperDescriptorType:
+        owner = callee.__objclass__
+        if name in _SLOTS:
+            return _SLOTS[name]
+        if name == "__call__":
+            return _call_class if issubclass(owner, type) else None
+        if name == "__iter__" and hasattr(owner, "__next__"):
+            return iterators.itself
+    return scalars.family_model(callee) or classes.family_model(callee)
+
+
+def _call_class(vm: Machine, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not args or not issubclass(type(args[0]), type):
+        return vm.opaque(call, args, kwargs)
+    cls = args[0]
+    model = vm.host.model_of(cls) or classes.construct
+    return model(vm, cls, args[1:], kwargs)

@@ -1,0 +1,142 @@
+"""Objects written in C that call something else."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import types
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, operators
+from firstlight.interpreter.inspection import as_key, inspect
+from firstlight.interpreter.rules import (
+    Model,
+    methods,
+    rule,
+    spelled_out,
+    spelled_out_with_function,
+    unseen,
+)
+from firstlight.interpreter.values import describe
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_CACHE = type(functools.cache(id))
+# How extension modules make a method of a C function.
+_INSTANCE_METHOD = type(
+    ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
+        ("PyInstanceMethod_New", ctypes.pythonapi)
+    )(id)
+)
+
+
+def _partial_parts(vm: Machine, partial: Any) -> tuple[Any, Any, Any]:
+    function, args, keywords = (
+        attributes.read_field(vm, vars(functools.partial)[name], partial)
+        for name in ("func", "args", "keywords")
+    )
+    vm.ledger.whole(keywords)
+    return function, args, keywords
+
+
+def _call_partial(vm: Machine, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function, first, keywords = _partial_parts(vm, partial)
+    return vm.dispatch(function, (*first, *args), {**keywords, **kwargs})
+
+
+def _to_flatten(vm: Machine, function: Any) -> Any:
+    if issubclass(type(function), functools.partial):
+        _partial_parts(vm, function)
+    return function
+
+
+def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A cached function runs once for each key, so the guard is to ask the cache again."""
+    keys = (*args, *kwargs.values())
+    is_computed = any(issubclass(type(key), vm.host.computed_types) for key in keys)
+    if is_computed or not vm.ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
+        return vm.opaque(call, (cache, *args), kwargs)
+    for key in keys:
+        inspect(vm, as_key(vm, key))
+    operands = (cache, args, tuple(kwargs.items()))
+    with vm.aside(f"{describe(cache)} that caches its results"):
+        value = _ask(*operands)
+    vm.ledger.expect(value, _ask, *operands)
+    return value
+
+
+def _ask(cache: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
+    return cache(*args, **dict(keywords))
+
+
+def _arguments(vm: Machine, getter: Any) -> tuple[Any, ...]:
+    return vm.ledger.location(getter, "arguments", type(getter).__reduce__)[1]
+
+
+def _get_items(vm: Machine, getter: Any, obj: Any, /) -> Any:
+    values = tuple([operators.get_item(vm, obj, key) for key in _arguments(vm, getter)])
+    return values[0] if len(values) == 1 else values
+
+
+def _get_attributes(vm: Machine, getter: Any, obj: Any, /) -> Any:
+    get = functools.partial(attributes.get, vm)
+    values = tuple([functools.reduce(get, path.split("."), obj) for path in _arguments(vm, getter)])
+    return values[0] if len(values) == 1 else values
+
+
+def _same_method(vm: Machine, function: Any, left: Any, right: Any, /) -> Any:
+    if type(right) is type(left):
+        for name in ("__func__", "__self__"):
+            operators.identical(vm, vm.ledger.field(left, name), vm.ledger.field(right, name))
+    return vm.native(function, (left, right))
+
+
+def _bind_instance_method(vm: Machine, method: Any, obj: Any, owner: Any = None, /) -> Any:
+    function = vm.ledger.field(method, "__func__")
+    return function if obj is None else types.MethodType(function, obj)
+
+
+def _call_wrapped(vm: Machine, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return vm.dispatch(vm.ledger.field(wrapper, "__func__"), args, kwargs)
+
+
+def _call(vm: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return vm.dispatch(function, args, kwargs)
+
+
+def _new_reference(vm: Machine, function: Any, referent: Any, /) -> Any:
+    return function(referent)
+
+
+def _referent(vm: Machine, reference: Any) -> Any:
+    return as_key(vm, reference)
+
+
+_STORES = rule(unseen)
+_CALL = spelled_out(_call)
+
+MODELS: dict[Any, Model] = {
+    functools.partial: rule(_to_flatten, unseen),
+    functools.partial.__new__: rule(unseen, _to_flatten, unseen),
+    functools.partial.__call__: spelled_out(_call_partial),
+    **methods(_CACHE, "__call__", spelled_out_with_function(_call_cached)),
+    **methods(_CACHE, "__get__", _STORES),
+    operator.call: _CALL,
+    operator.itemgetter: _STORES,
+    operator.attrgetter: _STORES,
+    **methods(operator.itemgetter, "__call__", spelled_out(_get_items)),
+    **methods(operator.attrgetter, "__call__", spelled_out(_get_attributes)),
+    **methods(types.FunctionType, "__call__", _CALL),
+    **methods(types.BuiltinFunctionType, "__call__", _CALL),
+    **methods(types.BuiltinFunctionType, "__eq__ __ne__ __hash__", rule(inspect)),
+    **methods(types.MethodType, "__call__", _CALL),
+    **methods(types.MethodType, "__eq__ __ne__", spelled_out_with_function(_same_method)),
+    **methods(staticmethod, "__call__", spelled_out(_call_wrapped)),
+    **methods(_INSTANCE_METHOD, "__get__", spelled_out(_bind_instance_method)),
+    weakref.ref: spelled_out_with_function(_new_reference),  # one with a callback is opaque
+    **methods(weakref.ref, "__call__", _STORES),  # an old one was read at first sight
+    **methods(weakref.ref, "__eq__ __ne__", rule(_referent)),
+}

@@ -1,0 +1,262 @@
+"""Making instances, asking about classes, descriptors, and what every object inherits."""
+
+from __future__ import annotations
+
+import _abc  # type: ignore[import-not-found]
+import collections
+import copyreg
+import types
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter.inspection import as_key, inspect, pin_address, require_data
+from firstlight.interpreter.rules import (
+    Model,
+    methods,
+    rule,
+    spelled_out,
+    spelled_out_with_function,
+    unseen,
+)
+from firstlight.interpreter.values import MISSING, is_constant, native_base
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+_STORES = rule(unseen)
+# Their `__new__` makes an empty instance, and looks at no argument.
+_EMPTY_AT_FIRST = (object, list, dict, set, collections.deque, types.SimpleNamespace)
+_EMPTY_AT_FIRST += (property, staticmethod, classmethod)  # type: ignore[assignment]
+
+
+def construct(vm: Machine, cls: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if vm.lookup(cls, "__del__") is not MISSING:
+        vm.refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
+        return vm.native(type.__call__, (cls, *args), kwargs)
+    instance = vm.call(
+        attributes.bind(vm, vm.lookup(cls, "__new__"), MISSING, cls), cls, *args, **kwargs
+    )
+    if cls in vm.ancestry(type(instance)):
+        result = vm.call(attributes.special(vm, instance, "__init__"), *args, **kwargs)
+        if result is not None:
+            raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
+    return instance
+
+
+def family_model(callee: Any) -> Model | None:
+    owner = getattr(callee, "__objclass__", None) or callee.__self__
+    if not isinstance(owner, type):
+        return None
+    name = callee.__name__
+    if name == "__class_getitem__":
+        return rule(inspect)
+    if issubclass(owner, BaseException) and owner.__module__ == "builtins":
+        return _exception_method if name in _EXCEPTION_METHODS else None
+    if name == "__new__":
+        return _STORES if owner in _EMPTY_AT_FIRST else None
+    return None
+
+
+_EXCEPTION_METHODS = {"__new__", "__init__", "__str__", "__repr__", "with_traceback", "add_note"}
+
+
+def _exception_method(vm: Machine, method: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if args and method.__name__ != "__new__":
+        iteration.require_new(vm, args[0])
+        if method.__name__ in ("__str__", "__repr__") and isinstance(args[0], BaseException):
+            require_data(vm, args[0].args)
+    return vm.native(method, args, kwargs)
+
+
+def _type(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    return type(args[0]) if len(args) == 1 and not kwargs else vm.opaque(function, args, kwargs)
+
+
+def _check_class(vm: Machine, function: Any, value: Any, classes: Any, /) -> bool:
+    if function is isinstance and type(value) is classes:
+        return True
+    if type(classes) is types.UnionType:
+        classes = classes.__args__
+    if issubclass(type(classes), tuple):
+        return any(_check_class(vm, function, value, cls) for cls in tuple.__iter__(classes))
+    name = "__instancecheck__" if function is isinstance else "__subclasscheck__"
+    check = attributes.special(vm, classes, name)
+    if check is MISSING:
+        return vm.opaque(function, (value, classes))
+    return operators.truth(vm, vm.call(check, value))
+
+
+def _is_plain_instance(vm: Machine, cls: type, value: Any, /) -> bool:
+    if _is_plain_subclass(vm, cls, type(value)):
+        return True
+    claimed = attributes.find(vm, value, "__class__")
+    return issubclass(type(claimed), type) and _is_plain_subclass(vm, cls, claimed)
+
+
+def _is_plain_subclass(vm: Machine, cls: type, other: Any, /) -> bool:
+    if issubclass(type(other), type):
+        vm.ancestry(other)
+    return type.__subclasscheck__(cls, other)
+
+
+def _is_abstract_instance(vm: Machine, cls: type, value: Any, /) -> bool:
+    kinds = dict.fromkeys((attributes.get(vm, value, "__class__"), type(value)))
+    check = attributes.get(vm, cls, "__subclasscheck__")
+    return any(operators.truth(vm, vm.call(check, kind)) for kind in kinds)
+
+
+def _is_abstract_subclass(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:
+    """The registry and its caches are private to C, so the guard asks the same question."""
+    key = (function, cls, id(other))
+    if key not in vm.memo:
+        with vm.aside():
+            vm.memo[key] = function(cls, other)
+        vm.ledger.expect(vm.memo[key], function, cls, other)
+    return vm.memo[key]
+
+
+def _name(name: Any) -> str:
+    if not issubclass(type(name), str):
+        raise TypeError(f"attribute name must be string, not '{type(name).__name__}'")
+    return name
+
+
+def _getattr(vm: Machine, obj: Any, name: Any, default: Any = MISSING, /) -> Any:
+    if default is MISSING:
+        return attributes.get(vm, obj, _name(name))
+    value = attributes.find(vm, obj, _name(name))
+    return default if value is MISSING else value
+
+
+def _id(vm: Machine, value: Any, /) -> int:
+    vm.ledger.note_identity(value)
+    if not vm.is_hashing:
+        vm.addresses[id(value)] = value
+    return id(value)
+
+
+def _hash(vm: Machine, value: Any, /) -> int:
+    if vm.lookup(type(value), "__hash__") is None:
+        return hash(value)  # raises the true error
+    result = operators.index(vm, vm.call(attributes.special(vm, value, "__hash__")))
+    return hash(inspect(vm, result)) if result == -1 or result.bit_length() > 63 else result
+
+
+def _hash_by_address(vm: Machine, function: Any, value: Any, /) -> int:
+    if not vm.is_hashing:
+        pin_address(vm, value)
+    return function(value)
+
+
+def _hash_parts(vm: Machine, function: Any, value: Any, /) -> int:
+    parts = value if issubclass(type(value), frozenset) else tuple.__iter__(value)
+    for part in iteration.drain(vm, parts):
+        as_key(vm, part)
+        if not vm.is_hashing and not is_constant(part):
+            vm.refuse(Reason.OPAQUE_OBJECT, "a hash that may depend on an address is used")
+    return vm.native(function, (value,))
+
+
+def _not_equal(vm: Machine, left: Any, right: Any, /) -> Any:
+    result = vm.call(attributes.special(vm, left, "__eq__"), right)
+    return result if result is NotImplemented else not operators.truth(vm, result)
+
+
+def _reduce(vm: Machine, function: Any, obj: Any, protocol: Any, /) -> Any:
+    """What ``copy`` asks of a plain instance."""
+    kind = type(obj)
+    if vm.lookup(kind, "__reduce__") is not object.__reduce__:
+        return vm.call(attributes.get(vm, obj, "__reduce__"))
+    has_arguments = any(vm.lookup(kind, n) is not MISSING for n in _NEW_ARGUMENT_METHODS)
+    if has_arguments or native_base(kind) is not object or protocol not in (2, 3, 4, 5):
+        return vm.opaque(function, (obj, protocol))
+    make = vars(copyreg)["__newobj__"]
+    vm.ledger.pin(make)
+    return make, (kind,), vm.call(attributes.get(vm, obj, "__getstate__")), None, None
+
+
+_NEW_ARGUMENT_METHODS = ("__getnewargs__", "__getnewargs_ex__")
+
+
+def _state(vm: Machine, function: Any, obj: Any, /) -> Any:
+    if (
+        vm.lookup(type(obj), "__slots__") not in (MISSING, ())
+        or native_base(type(obj)) is not object
+    ):
+        return vm.opaque(function, (obj,))
+    namespace = attributes.instance_dict(vm, obj)
+    return namespace if operators.truth(vm, namespace) else None
+
+
+# Descriptors
+
+
+def _bind(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
+    return attributes.bind(vm, descriptor, MISSING if obj is None else obj, owner or type(obj))
+
+
+def _bind_class(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
+    owner = type(obj) if owner is None else owner
+    function = vm.ledger.field(descriptor, "__func__")
+    if vm.lookup(type(function), "__get__") is MISSING:
+        return types.MethodType(function, owner)
+    return attributes.bind(vm, function, owner, owner)
+
+
+def _use_property(vm: Machine, method: Any, descriptor: Any, obj: Any, *args: Any) -> Any:
+    field = {"__get__": "fget", "__set__": "fset", "__delete__": "fdel"}[method.__name__]
+    function = attributes.read_field(vm, vars(property)[field], descriptor)
+    if function is None or (obj is None and field == "fget"):
+        return method(descriptor, obj, *args)  # the property itself, or the true error
+    result = vm.call(function, obj, *(() if field == "fget" else args))
+    return result if field == "fget" else None
+
+
+_IDENTITY = spelled_out(lambda vm, a, b, /: operators.identical(vm, a, b) or NotImplemented)
+_PYTHON_FUNCTION = spelled_out(lambda vm, method, *_: vm.ledger.field(method, "__func__"))
+_BINDING_TYPES = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+
+MODELS: dict[Any, Model] = {
+    type: _type,
+    isinstance: spelled_out_with_function(_check_class),
+    issubclass: spelled_out_with_function(_check_class),
+    vars(type)["__instancecheck__"]: spelled_out(_is_plain_instance),
+    vars(type)["__subclasscheck__"]: spelled_out(_is_plain_subclass),
+    vars(type)["mro"]: spelled_out(lambda vm, cls, /: list(vm.ancestry(cls))),
+    **methods(type, "__repr__ __or__ __ror__", rule(inspect)),
+    _abc._abc_instancecheck: spelled_out(_is_abstract_instance),
+    _abc._abc_subclasscheck: spelled_out_with_function(_is_abstract_subclass),
+    callable: spelled_out(lambda vm, obj, /: vm.lookup(type(obj), "__call__") is not MISSING),
+    getattr: spelled_out(_getattr),
+    hasattr: spelled_out(lambda vm, obj, n, /: attributes.find(vm, obj, _name(n)) is not MISSING),
+    setattr: spelled_out(lambda vm, obj, n, value, /: attributes.assign(vm, obj, _name(n), value)),
+    delattr: spelled_out(lambda vm, obj, n, /: attributes.assign(vm, obj, _name(n), MISSING)),
+    id: spelled_out(_id),
+    hash: spelled_out(_hash),
+    object.__hash__: spelled_out_with_function(_hash_by_address),
+    tuple.__hash__: spelled_out_with_function(_hash_parts),
+    frozenset.__hash__: spelled_out_with_function(_hash_parts),
+    object.__eq__: _IDENTITY,
+    object.__ne__: spelled_out(_not_equal),
+    object.__reduce_ex__: spelled_out_with_function(_reduce),
+    object.__getstate__: spelled_out_with_function(_state),
+    **methods(object, "__init__ __lt__ __le__ __gt__ __ge__", _STORES),
+    **{
+        vars(kind)["__get__"]: spelled_out(_bind)
+        for kind in (*_BINDING_TYPES, *attributes.FIELD_TYPES)
+    },
+    **{
+        vars(kind)[name]: spelled_out(attributes.write_field)
+        for kind in attributes.FIELD_TYPES
+        for name in ("__set__", "__delete__")
+    },
+    **methods(types.ClassMethodDescriptorType, "__get__", _STORES),
+    **methods(staticmethod, "__get__", _PYTHON_FUNCTION),
+    **methods(classmethod, "__get__", spelled_out(_bind_class)),
+    **methods(property, "__get__ __set__ __delete__", spelled_out_with_function(_use_property)),
+    types.MethodType: _STORES,
+    types.CellType: _STORES,
+}

@@ -1,0 +1,83 @@
+"""Built-ins that read their caller's frame, which in the interpreter is not a real one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes
+from firstlight.interpreter.rules import Model
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.frame import Frame
+    from firstlight.interpreter.machine import Machine
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
+
+def frame_reader(callee: Any) -> Model | None:
+    return _READERS.get(id(callee))
+
+
+def _variable(vm: Machine, frame: Frame, index: int) -> Any:
+    source, value = frame.code.source, frame.locals[index]
+    if frame.code.names[index] not in (*source.co_cellvars, *source.co_freevars):
+        return value
+    return attributes.read_field(vm, vars(type(value))["cell_contents"], value)
+
+
+def _variables(vm: Machine, frame: Frame) -> dict[str, Any]:
+    """One dict for each frame, brought up to date at each use, as CPython 3.11 keeps it."""
+    if frame.snapshot is None:
+        frame.snapshot = {}
+    for index, name in enumerate(frame.code.names):
+        value = _variable(vm, frame, index)
+        if value is MISSING:
+            frame.snapshot.pop(name, None)
+        else:
+            frame.snapshot[name] = value
+    return frame.snapshot
+
+
+def _super(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    frame = vm.frame
+    if not args and not kwargs and frame is not None:
+        if not frame.code.source.co_argcount:
+            raise RuntimeError("super(): no arguments")
+        if "__class__" not in frame.code.source.co_freevars:
+            raise RuntimeError("super(): __class__ cell not found")
+        args = (_variable(vm, frame, frame.code.names.index("__class__")), _variable(vm, frame, 0))
+        if args[1] is MISSING:
+            raise RuntimeError("super(): arg[0] deleted")
+    return vm.native(function, args, kwargs)
+
+
+def _namespace(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if function is vars and len(args) == 1 and not kwargs:
+        namespace = attributes.find(vm, args[0], "__dict__")
+        if namespace is MISSING:
+            raise TypeError("vars() argument must have __dict__ attribute")
+        return namespace
+    if args or kwargs or vm.frame is None:
+        return vm.opaque(function, args, kwargs)
+    if function is globals:
+        return vm.frame.globals
+    variables = _variables(vm, vm.frame)
+    return sorted(variables) if function is dir else variables
+
+
+def _evaluate(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if vm.frame is not None and 1 <= len(args) <= 3:
+        source, outer, inner = (*args, None, None)[:3]
+        if outer is None:
+            inner = _variables(vm, vm.frame) if inner is None else inner
+            args = (source, vm.frame.globals, inner)
+    return vm.opaque(function, args, kwargs)
+
+
+_READERS: dict[int, Model] = {
+    id(super): _super,
+    **dict.fromkeys(map(id, (locals, globals, vars, dir)), _namespace),
+    **dict.fromkeys(map(id, (eval, exec)), _evaluate),
+}

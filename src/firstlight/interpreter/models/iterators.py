@@ -1,0 +1,142 @@
+"""Built-ins that make or consume iterators."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter.inspection import inspect
+from firstlight.interpreter.iteration import native_iterator
+from firstlight.interpreter.models.containers import sort
+from firstlight.interpreter.rules import (
+    Mode,
+    Model,
+    methods,
+    rule,
+    spelled_out,
+    spelled_out_with_function,
+    unseen,
+)
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_ADD = operators.BINARY["+"]
+
+
+def step(vm: Machine, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The model of every method that drives an iterator written in C."""
+    if args:
+        iteration.require_new(vm, args[0])
+    return method(*args, **kwargs)
+
+
+itself = rule(unseen)
+
+
+def _next(vm: Machine, source: Any, default: Any = MISSING, /) -> Any:
+    method = attributes.special(vm, source, "__next__")
+    if method is MISSING:
+        return next(source)  # raises the true error
+    if default is MISSING:
+        return vm.call(method)
+    value = iteration.advance(vm, source)
+    return default if value is MISSING else value
+
+
+def _reversed(vm: Machine, sequence: Any, /) -> Any:
+    method = attributes.special(vm, sequence, "__reversed__")
+    if method is not MISSING and method is not None:
+        return vm.call(method)
+    kind = type(sequence)
+    is_sequence = method is MISSING and vm.lookup(kind, "__getitem__") is not MISSING
+    if not is_sequence or kind in (tuple, str, bytes):
+        return reversed(sequence)
+    positions = reversed(range(operators.length(vm, sequence)))
+    return map(functools.partial(operators.get_item, vm, sequence), positions)
+
+
+def _truths(vm: Machine, function: Any, values: Any, /) -> bool:
+    return function(map(functools.partial(operators.truth, vm), native_iterator(vm, values)))
+
+
+def _sum(vm: Machine, values: Any, /, start: Any = 0) -> Any:
+    if issubclass(type(start), (str, bytes)):
+        return sum((), start)  # raises the true error
+    add = functools.partial(operators.binary, vm, _ADD)
+    return functools.reduce(add, native_iterator(vm, values), start)
+
+
+def _extreme(vm: Machine, function: Any, /, *args: Any, key: Any = None, **default: Any) -> Any:
+    if not args or not set(default) <= ({"default"} if len(args) == 1 else set()):
+        return function(*args, **default)  # raises the true error
+    beats = operators.COMPARISONS["<" if function is min else ">"]
+    best = best_rank = MISSING
+    for item in native_iterator(vm, args[0] if len(args) == 1 else args):
+        rank = item if key is None else vm.call(key, item)
+        if best is MISSING or operators.truth(vm, operators.compare(vm, beats, rank, best_rank)):
+            best, best_rank = item, rank
+    return function((), **default) if best is MISSING else best
+
+
+def _sorted(vm: Machine, values: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    return sort(vm, list(native_iterator(vm, values)), key, reverse)
+
+
+def _function(vm: Machine, function: Any) -> Any:
+    return functools.partial(vm.call, function)
+
+
+def _predicate(vm: Machine, function: Any) -> Any:
+    return lambda x: operators.truth(vm, x if function is None else vm.call(function, x))
+
+
+def _each(mode: Mode) -> Mode:
+    return lambda vm, values: map(functools.partial(mode, vm), native_iterator(vm, values))
+
+
+def _accumulate(vm: Machine, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+    add = functools.partial(operators.binary, vm, _ADD) if func is None else _function(vm, func)
+    return itertools.accumulate(native_iterator(vm, iterable), add, initial=initial)
+
+
+def _reduce(vm: Machine, function: Any, values: Any, /, *initial: Any) -> Any:
+    return functools.reduce(_function(vm, function), native_iterator(vm, values), *initial)
+
+
+_STREAMS = rule(native_iterator, strict=inspect, fillvalue=unseen)
+_STREAM_AND_DATA = rule(native_iterator, inspect, iterable=native_iterator)
+_POOL_AND_DATA = rule(iteration.drain, inspect, iterable=iteration.drain)
+_FILTERS = (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
+
+MODELS: dict[Any, Model] = {
+    iter: spelled_out(iteration.iterator),
+    next: spelled_out(_next),
+    reversed: spelled_out(_reversed),
+    any: spelled_out_with_function(_truths),
+    all: spelled_out_with_function(_truths),
+    sum: spelled_out(_sum),
+    min: spelled_out_with_function(_extreme),
+    max: spelled_out_with_function(_extreme),
+    sorted: spelled_out(_sorted),
+    functools.reduce: spelled_out(_reduce),
+    map: rule(_function, native_iterator),
+    **dict.fromkeys(_FILTERS, rule(_predicate, native_iterator)),
+    **dict.fromkeys((zip, itertools.zip_longest, itertools.chain), _STREAMS),
+    **dict.fromkeys((itertools.cycle, itertools.pairwise), _STREAMS),
+    **dict.fromkeys((enumerate, itertools.islice, itertools.tee), _STREAM_AND_DATA),
+    **dict.fromkeys((itertools.combinations, itertools.permutations), _POOL_AND_DATA),
+    itertools.combinations_with_replacement: _POOL_AND_DATA,
+    itertools.product: rule(iteration.drain, repeat=inspect),
+    itertools.chain.from_iterable: rule(_each(native_iterator)),
+    itertools.starmap: rule(_function, _each(iteration.drain)),
+    itertools.compress: rule(native_iterator, _each(operators.truth)),
+    itertools.accumulate: spelled_out(_accumulate),
+    itertools.repeat: rule(unseen, inspect, object=unseen),
+    itertools.count: rule(inspect),
+    **methods(types.GeneratorType, "send throw close", step),
+}

@@ -1,0 +1,176 @@
+"""Dicts, guarded key by key until something looks at a whole one."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter.inspection import (
+    as_key,
+    as_key_of,
+    guard_contents,
+    inspect,
+    require_data,
+)
+from firstlight.interpreter.ledger import proxied
+from firstlight.interpreter.models.containers import length
+from firstlight.interpreter.rules import (
+    Model,
+    methods,
+    rule,
+    spelled_out,
+    spelled_out_with_function,
+    unseen,
+)
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_Ordered = collections.OrderedDict
+_Default = collections.defaultdict
+
+
+def _lookup(vm: Machine, mapping: Any, key: Any) -> Any:
+    if type(key) is not str:
+        # Under the tripwire, in case finding the key takes an `__eq__` written in Python.
+        vm.native(dict.__contains__, (mapping, as_key_of(vm, mapping, key)))
+    return vm.ledger.item(mapping, key)
+
+
+def _get_item(vm: Machine, mapping: Any, key: Any, /) -> Any:
+    value = _lookup(vm, mapping, key)
+    if value is not MISSING:
+        return value
+    fallback = attributes.special(vm, mapping, "__missing__")
+    if fallback is MISSING:
+        raise KeyError(key)
+    return vm.call(fallback, key)
+
+
+def _get(vm: Machine, mapping: Any, key: Any, default: Any = None, /) -> Any:
+    value = _lookup(vm, mapping, key)
+    return default if value is MISSING else value
+
+
+def _set_item(vm: Machine, function: Any, mapping: Any, key: Any, value: Any, /) -> None:
+    if type(key) is not str:
+        vm.native(dict.__contains__, (mapping, as_key_of(vm, mapping, key)))
+    vm.ledger.store(mapping, key, function, mapping, key, value)
+
+
+def _remove(vm: Machine, function: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
+    if _lookup(vm, mapping, key) is MISSING:
+        return function(mapping, key, *default)  # the default, or the true error
+    return vm.ledger.remove(mapping, key, function, mapping, key, *default)
+
+
+def _put(vm: Machine, function: Any, mapping: Any, key: Any, value: Any) -> None:
+    """The methods of an OrderedDict go through a subclass's overrides, and a dict's do not."""
+    if function.__objclass__ is _Ordered:
+        operators.set_item(vm, mapping, key, value)
+    else:
+        _set_item(vm, dict.__setitem__, mapping, key, value)
+
+
+def _set_default(vm: Machine, function: Any, mapping: Any, key: Any, default: Any = None) -> Any:
+    if function.__objclass__ is _Ordered:
+        if iteration.contains(vm, mapping, key):
+            return operators.get_item(vm, mapping, key)
+    elif (value := _lookup(vm, mapping, key)) is not MISSING:
+        return value
+    _put(vm, function, mapping, key, default)
+    return default
+
+
+def _pairs(vm: Machine, source: Any) -> Iterator[tuple[Any, ...]]:
+    pairs = iteration.mapping_items(vm, source)
+    if pairs is not None:
+        yield from pairs
+        return
+    for index, item in enumerate(iteration.native_iterator(vm, source)):
+        element = f"dictionary update sequence element #{index}"
+        if not iteration.is_iterable(vm, item):
+            raise TypeError(f"cannot convert {element} to a sequence")
+        pair = iteration.drain(vm, item)
+        if len(pair) != 2:
+            raise ValueError(f"{element} has length {len(pair)}; 2 is required")
+        yield pair
+
+
+def _update(vm: Machine, function: Any, mapping: Any, source: Any = (), /, **named: Any) -> Any:
+    for pairs in (_pairs(vm, source), named.items()):
+        for key, value in pairs:
+            _put(vm, function, mapping, key, value)
+    return mapping if function.__name__ == "__ior__" else None
+
+
+def _initialize_default(
+    vm: Machine, mapping: Any, factory: Any = None, source: Any = (), /, **named: Any
+) -> None:
+    if factory is not None and not callable(factory):
+        raise TypeError("first argument must be callable or None")
+    attributes.write_field(vm, vars(_Default)["default_factory"], mapping, factory)
+    _update(vm, dict.update, mapping, source, **named)
+
+
+def _fill_missing(vm: Machine, mapping: Any, key: Any, /) -> Any:
+    factory = attributes.read_field(vm, vars(_Default)["default_factory"], mapping)
+    if factory is None:
+        raise KeyError(key)
+    value = vm.call(factory)
+    operators.set_item(vm, mapping, key, value)
+    return value
+
+
+def _to_copy(vm: Machine, mapping: Any) -> Any:
+    if issubclass(type(mapping), dict):
+        for key in dict.keys(guard_contents(vm, mapping)):
+            as_key(vm, key)
+    if issubclass(type(mapping), _Default):
+        attributes.read_field(vm, vars(_Default)["default_factory"], mapping)
+    return mapping
+
+
+def _hashable_items(vm: Machine, value: Any) -> tuple[Any, ...]:
+    return tuple([as_key(vm, key) for key in iteration.drain(vm, value)])
+
+
+def _forward(vm: Machine, function: Any, proxy: Any, /, *args: Any) -> Any:
+    mapping = vm.ledger.location(proxy, "mapping", proxied)
+    return vm.call(attributes.get(vm, mapping, function.__name__, for_call=True), *args)
+
+
+MODELS: dict[Any, Model] = {
+    dict.fromkeys: rule(_hashable_items, unseen),
+    _Ordered.fromkeys: rule(_hashable_items, unseen),
+    types.MappingProxyType: rule(unseen),
+    **methods(
+        types.MappingProxyType,
+        "__getitem__ __contains__ __len__ __iter__ __reversed__ __eq__ __ne__ __or__ "
+        "get keys values items copy",
+        spelled_out_with_function(_forward),
+    ),
+    **methods(_Default, "__init__", spelled_out(_initialize_default)),
+    **methods(_Default, "__missing__", spelled_out(_fill_missing)),
+}
+for _kind in (dict, _Ordered, _Default):
+    for _names, _model in (
+        ("__getitem__", spelled_out(_get_item)),
+        ("get", spelled_out(_get)),
+        ("__contains__", spelled_out(lambda vm, m, key, /: _lookup(vm, m, key) is not MISSING)),
+        ("__len__", spelled_out_with_function(length)),
+        ("__setitem__", spelled_out_with_function(_set_item)),
+        ("__delitem__ pop", spelled_out_with_function(_remove)),
+        ("setdefault", spelled_out_with_function(_set_default)),
+        ("__init__ update __ior__", spelled_out_with_function(_update)),
+        ("__iter__ __reversed__ keys values items", rule(guard_contents)),
+        ("copy __copy__ __or__ __ror__", rule(_to_copy)),
+        ("__eq__ __ne__", rule(inspect)),
+        ("__repr__", rule(require_data)),
+        ("clear popitem move_to_end", rule(guard_contents, as_key, writes=True)),
+    ):
+        MODELS = methods(_kind, _names, _model) | MODELS

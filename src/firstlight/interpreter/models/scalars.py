@@ -1,0 +1,165 @@
+"""Numbers, text and regular expressions, and the built-ins that stand for operators."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter.inspection import inspect, require_data
+from firstlight.interpreter.rules import (
+    Model,
+    methods,
+    rule,
+    spelled_out,
+    spelled_out_with_function,
+    unseen,
+)
+from firstlight.interpreter.values import IDENTITY_TYPES, MISSING, VALUE_TYPES, is_number_type
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+PURE = rule(inspect)
+_PRINTS = rule(require_data)
+_PRINTING_METHODS = {"__mod__", "__rmod__", "format", "format_map", "__format__"}
+_CONSTANTS_WITH_METHODS = (re.Pattern, types.NoneType, types.UnionType, types.GenericAlias)
+_PURE_MODULES = {"math", "cmath", "unicodedata"}
+_IMPURE_METHODS = {"tofile", "dump", "setflags", "fill", "resize"}  # of array libraries' scalars
+
+
+def family_model(callee: Any) -> Model | None:
+    """Every method of an immutable value is pure, as is every function of a few modules."""
+    owner = getattr(callee, "__objclass__", None) or callee.__self__
+    if type(owner) is types.ModuleType:
+        return PURE if owner.__name__ in _PURE_MODULES else None
+    if not isinstance(owner, type) or callee.__name__ in _IMPURE_METHODS:
+        return None
+    if owner in IDENTITY_TYPES and callee.__name__ not in ("__eq__", "__ne__", "__bool__"):
+        return PURE if owner in _CONSTANTS_WITH_METHODS else None
+    if owner in VALUE_TYPES or owner in IDENTITY_TYPES or is_number_type(owner):
+        return _PRINTS if callee.__name__ in _PRINTING_METHODS else PURE
+    return None
+
+
+def _drained_data(vm: Machine, value: Any) -> Any:
+    return inspect(vm, iteration.drain(vm, value))
+
+
+def _new_match(vm: Machine, match: Any) -> Any:
+    iteration.require_new(vm, match)
+    return match
+
+
+def _text(vm: Machine, value: Any, name: str, *args: Any) -> Any:
+    result = vm.call(attributes.special(vm, value, name), *args)
+    if not issubclass(type(result), str):
+        raise TypeError(f"{name} returned non-string (type {type(result).__name__})")
+    return result
+
+
+def _str(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) == 1 and not kwargs:
+        return _text(vm, args[0], "__str__")
+    return PURE(vm, function, args, kwargs)
+
+
+def _format(vm: Machine, value: Any, specification: Any = "", /) -> Any:
+    if not issubclass(type(specification), str):
+        return format(value, specification)  # raises the true error
+    return _text(vm, value, "__format__", specification)
+
+
+def _format_object(vm: Machine, value: Any, specification: Any, /) -> Any:
+    if specification != "":
+        return object.__format__(value, specification)  # raises the true error
+    return _text(vm, value, "__str__")
+
+
+def _number(method_name: str) -> Model:
+    def convert(vm: Machine, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) == 1 and not kwargs and type(args[0]) not in VALUE_TYPES:
+            method = attributes.special(vm, args[0], method_name)
+            if method is not MISSING:
+                result = vm.call(method)
+                if not issubclass(type(result), kind):
+                    wrong = f"non-{kind.__name__} (type {type(result).__name__})"
+                    raise TypeError(f"{method_name} returned {wrong}")
+                args = (result,)
+        return PURE(vm, kind, args, kwargs)
+
+    return convert
+
+
+def _by_method(name: str) -> Model:
+    def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args and not kwargs and type(args[0]) not in VALUE_TYPES:
+            method = attributes.special(vm, args[0], name)
+            if method is not MISSING:
+                return vm.call(method, *[arg for arg in args[1:] if arg is not None])
+        return PURE(vm, function, args, kwargs)
+
+    return call
+
+
+def _power(vm: Machine, function: Any, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return operators.binary(vm, operators.BINARY["**"], base, exp)
+    return PURE(vm, function, (base, exp, mod), {})
+
+
+def _unary(op: operators.Unary) -> Model:
+    return spelled_out(lambda vm, value, /: operators.unary(vm, op, value))
+
+
+def _binary(apply: Callable[..., Any], op: operators.Binary) -> Model:
+    return spelled_out(lambda vm, left, right, /: apply(vm, op, left, right))
+
+
+_UNARY = (operators.POSITIVE, operators.NEGATIVE, operators.INVERT, operators.ABSOLUTE)
+_BINARY = (*operators.BINARY.values(), operators.DIVMOD)
+
+MODELS: dict[Any, Model] = {
+    **{op.function: _unary(op) for op in _UNARY},
+    **{op.function: _binary(operators.binary, op) for op in _BINARY},
+    **{op.function: _binary(operators.compare, op) for op in operators.COMPARISONS.values()},
+    **dict.fromkeys((complex, bytes, range, chr, ord, bin, oct, hex, sys.intern), PURE),
+    **dict.fromkeys((math.prod, math.fsum), rule(_drained_data, inspect)),
+    **methods(
+        re.Match, "__getitem__ group groups groupdict start end span", rule(_new_match, inspect)
+    ),
+    operator.abs: _unary(operators.ABSOLUTE),
+    operator.not_: spelled_out(lambda vm, value, /: not operators.truth(vm, value)),
+    operator.truth: spelled_out(operators.truth),
+    operator.index: spelled_out(operators.index),
+    operator.is_: spelled_out(operators.identical),
+    operator.is_not: spelled_out(lambda vm, a, b, /: not operators.identical(vm, a, b)),
+    operator.getitem: spelled_out(operators.get_item),
+    operator.setitem: spelled_out(operators.set_item),
+    operator.delitem: spelled_out(operators.delete_item),
+    operator.contains: spelled_out(iteration.contains),
+    len: spelled_out(operators.length),
+    pow: spelled_out_with_function(_power),
+    round: _by_method("__round__"),
+    math.floor: _by_method("__floor__"),
+    math.ceil: _by_method("__ceil__"),
+    math.trunc: _by_method("__trunc__"),
+    bool: spelled_out(lambda vm, value=False, /: operators.truth(vm, value)),
+    int: _number("__int__"),
+    float: _number("__float__"),
+    slice: rule(unseen),
+    str: _str,
+    repr: spelled_out(lambda vm, value, /: _text(vm, value, "__repr__")),
+    ascii: _PRINTS,
+    format: spelled_out(_format),
+    str.join: rule(inspect, _drained_data),
+    bytes.join: rule(inspect, _drained_data),
+    object.__str__: spelled_out(lambda vm, value, /: _text(vm, value, "__repr__")),
+    object.__format__: spelled_out(_format_object),
+    **methods(slice, "indices __eq__ __ne__", PURE),
+}

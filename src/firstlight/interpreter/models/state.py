@@ -1,0 +1,130 @@
+"""State that CPython keeps for a thread or for the process."""
+
+from __future__ import annotations
+
+import contextvars
+import importlib
+import os
+import sys
+import threading
+import types
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import imports, standins
+from firstlight.interpreter.inspection import require_data
+from firstlight.interpreter.rules import Model, methods, spelled_out, spelled_out_with_function
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_Variable = contextvars.ContextVar
+_VALUE = "value"
+
+
+def query(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The model of a function that only reports on state which no recorded call can change."""
+    if kwargs:
+        return vm.opaque(function, args, kwargs)
+    require_data(vm, args)
+    key = (function, repr(args))
+    with vm.aside(function.__name__):
+        value = function(*args)
+    if vm.memo.get(key, MISSING) is not value:
+        vm.memo[key] = value
+        vm.ledger.expect(value, function, *args)
+    return value
+
+
+def _current(vm: Machine, variable: Any) -> Any:
+    return vm.ledger.location(variable, _VALUE, _Variable.get, MISSING)
+
+
+def _get(vm: Machine, variable: Any, default: Any = MISSING, /) -> Any:
+    for value in (_current(vm, variable), default):
+        if value is not MISSING:
+            return value
+    vm.ledger.location(variable, "default", _declared_default)
+    return variable.get()
+
+
+def _declared_default(variable: Any) -> Any:
+    try:
+        return contextvars.Context().run(variable.get)
+    except LookupError:
+        return MISSING
+
+
+def _set(vm: Machine, function: Any, variable: Any, value: Any, /) -> Any:
+    _current(vm, variable)  # the token shows it
+    is_first = vm.ledger.pending_store(variable, _VALUE) is None
+    token = vm.ledger.store(variable, _VALUE, function, variable, value)
+    vm.memo[function, id(token)] = token, is_first
+    return token
+
+
+def _reset(vm: Machine, function: Any, variable: Any, token: Any, /) -> None:
+    known = vm.memo.get((_Variable.set, id(token)))
+    write = vm.ledger.pending_store(variable, _VALUE)
+    if known is None or write is None:
+        vm.opaque(function, (variable, token))
+        return
+    function(variable, token)
+    if known[1]:
+        vm.ledger.revoke(variable, _VALUE)
+    else:
+        write.args, write.is_dropped = (variable, token.old_value), False
+
+
+def _handled_exception(vm: Machine, function: Any) -> Any:
+    if sys.exception() is vm.entry_exception:
+        vm.ledger.read(sys.exception)
+    return function()
+
+
+def _warn(
+    vm: Machine, function: Any, message: Any, category: Any = None, stacklevel: Any = 1
+) -> None:
+    """A warning that cannot raise is an effect, issued again from the same line."""
+    frame = vm.frame
+    for _ in range(stacklevel - 1):
+        frame = frame and frame.caller
+    if frame is None or type(message) is not str or vm.ledger.read(_can_warnings_raise):
+        vm.refuse(Reason.OPAQUE_CALL, "this warning cannot be issued again")
+    if frame is None:
+        function(message, category, stacklevel)
+        return
+    call: tuple[Any, ...] = (
+        standins.position(frame),
+        frame.globals,
+        function,
+        (message, category),
+        {},
+    )
+    with vm.aside("a warning"):
+        standins.call_at(*call)
+    vm.ledger.repeat(standins.call_at, *call)
+
+
+def _can_warnings_raise() -> bool:
+    return any(action == "error" for action, *_ in warnings.filters)
+
+
+def _import_module(vm: Machine, function: Any, name: Any, package: Any = None) -> Any:
+    return imports.load(vm, function, *require_data(vm, (name, package)))
+
+
+MODELS: dict[Any, Model] = {
+    **methods(_Variable, "get", spelled_out(_get)),
+    **methods(_Variable, "set", spelled_out_with_function(_set)),
+    **methods(_Variable, "reset", spelled_out_with_function(_reset)),
+    sys.exception: spelled_out_with_function(_handled_exception),
+    sys.exc_info: spelled_out_with_function(_handled_exception),
+    **dict.fromkeys((threading.get_ident, os.getpid, os.cpu_count, sys.getrecursionlimit), query),
+    warnings.warn: spelled_out_with_function(_warn),
+}
+OVERRIDES: dict[types.CodeType, Model] = {
+    importlib.import_module.__code__: spelled_out_with_function(_import_module),
+}
