@@ -1,1 +1,35 @@
-"""A drop-in compiler for PyTorch."""
+"""A drop-in compiler for PyTorch that compiles in about a second and needs no C++ compiler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import CaptureError, FallbackWarning
+
+if TYPE_CHECKING:
+    from firstlight.api import compile, disable, explain, reset, stats, wait
+
+__all__ = [
+    "CaptureError",
+    "FallbackWarning",
+    "compile",
+    "disable",
+    "explain",
+    "reset",
+    "stats",
+    "wait",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Torch is imported when the first function is asked for."""
+    if name not in __all__:
+        raise AttributeError(f"module 'firstlight' has no attribute {name!r}")
+    from firstlight import api
+
+    value = globals()[name] = getattr(api, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

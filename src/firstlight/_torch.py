@@ -6,6 +6,8 @@ everything eagerly.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -96,5 +98,120 @@ disabled_torch_dispatch = _C._disabled_torch_dispatch_impl
 
 
 def onednn_linear() -> Any:
-    """oneDNN's ``(input, weight, bias, activation, scalars, algorithm)``, in builds that have it."""
+    """oneDNN's ``(input, weight, bias, activation, scalars, algorithm)``, if it is built in."""
     return raw_callable(torch.ops.mkldnn._linear_pointwise.default)
+
+
+# The state of a thread.
+set_grad_enabled = _C._set_grad_enabled
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+dispatch_mode_count = _C._len_torch_dispatch_stack
+dispatch_mode_at = _C._get_dispatch_stack_at
+function_mode_count = _C._len_torch_function_stack
+is_torch_function_enabled = _C._is_torch_function_enabled
+are_transforms_active = _C._are_functorch_transforms_active
+is_jit_tracing = _C._is_tracing
+InferenceMode = _C._InferenceMode
+DisableSubclassFunctions = _C.DisableTorchFunctionSubclass
+torch_function_tests = (
+    _C._has_torch_function,
+    _C._has_torch_function_unary,
+    _C._has_torch_function_variadic,
+)
+unwrap_if_dead = _C._functorch.unwrap_if_dead
+log_api_usage = _C._log_api_usage_once
+parse_to = _C._nn._parse_to
+# Each pair is a flag's getter and setter. They choose among attention kernels.
+attention_flags = tuple(
+    (getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+    for name in ("flash", "math", "mem_efficient", "cudnn", "overrideable")
+)
+AttentionBackend = _C._SDPBackend
+is_onednn_enabled = _C._get_mkldnn_enabled
+matmul_precision = _C._get_fp32_precision_getter  # (backend, op)
+is_deterministic = _C._get_deterministic_algorithms
+
+
+def is_forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+# Autograd.
+FunctionBase = _C._FunctionBase
+AccumulateGrad = _C._functions.AccumulateGrad
+CopySlices = _C._functions.CopySlices
+apply_function = vars(FunctionBase)["apply"]  # (cls, *args), without the Python around it
+saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes False
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+set_versions = _C._autograd._unsafe_set_version_counter  # (tensors, versions)
+
+
+DisableDispatchModes = _C._DisableTorchDispatch
+DisableTransforms = _C._DisableFuncTorch
+# (outputs, tangents, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
+run_engine = torch.autograd.Variable._execution_engine.run_backward
+
+
+@contextlib.contextmanager
+def outside_batched_backward() -> Iterator[None]:
+    """The engine will not start under ``is_grads_batched``. Batched tensors work regardless."""
+    _C._vmapmode_increment_nesting()
+    depth = _C._vmapmode_decrement_nesting()
+    for _ in range(depth):
+        _C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            _C._vmapmode_increment_nesting()
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(_get_version, tensors))
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
+_get_version = vars(TensorBase)["_version"].__get__
+has_storage = _C._has_storage
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    return bool(hooks) or tensor.retains_grad
+
+
+def gradient_slots(node: Any) -> Any:
+    """The shape and dtype of each gradient that an autograd node takes."""
+    return node._input_metadata
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saved_field_names(node_type: type) -> list[str]:
+    """The attributes that show what a node has saved, without unpacking it."""
+    return [name for name in vars(node_type) if name.startswith("_raw_saved_")]
+
+
+def share_backward(shim: Any, function: Any) -> None:
+    """Make one autograd.Function leave the other's nodes in the graph."""
+    shim._backward_cls = function._backward_cls
+
+
+def default_setup_context() -> Any:
+    return torch.autograd.function._SingleLevelFunction.setup_context

@@ -3,32 +3,67 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
+from firstlight.capture.recording import Recording
 from firstlight.diagnostics import Phases, is_strict, log
+from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
 from firstlight.ir.printer import format_graph
 from firstlight.ir.verifier import verify
 from firstlight.passes import simplify
 from firstlight.passes.functionalize import functionalize
+from firstlight.passes.partition import BackwardGraph, partition
+from firstlight.runtime.building import Executable
 
-PASSES = (
-    functionalize,
-    simplify.unify_factories,
+SIMPLIFICATIONS = (
     simplify.fold_constants,
     simplify.merge_common_subexpressions,
     simplify.remove_dead_code,
 )
 
 
-def optimize(graph: Graph, phases: Phases) -> Graph:
-    """From a recorded graph to a simplified functional one."""
-    log("graph", functools.partial(format_graph, graph, "recorded"))
-    if is_strict():
-        verify(graph, functional=False)
-    for run in PASSES:
-        with phases.timing("passes"):
+@dataclass(frozen=True)
+class Pipeline:
+    is_native: bool
+    memory_budget: float
+
+    def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]:
+        """From a recording to functional graphs: the forward, and a backward for each segment."""
+        graph = recording.graph
+        _observe(graph, "recorded", functional=False)
+        backwards = [segment.backward for segment in recording.assembly.segments]
+        if not backwards:
+            with phases.timing("functionalize"):
+                return functionalize(graph), []
+        with phases.timing("partition"):
+            return partition(graph, backwards, recording.checkpointed, self.memory_budget)
+
+    def build(self, graph: Graph, phases: Phases) -> Executable:
+        graph = simplified(graph, phases)
+        log("graph", functools.partial(format_graph, graph))
+        if not self.is_native:
+            return Evaluator(graph)
+        with phases.timing("import LLVM"):
+            from firstlight.runtime.driver import build_program
+        return build_program(graph, phases)
+
+
+def simplified(graph: Graph, phases: Phases) -> Graph:
+    _observe(graph, "functional")
+    for run in SIMPLIFICATIONS:
+        with phases.timing("simplify"):
             graph = run(graph)
-        log("passes", functools.partial(format_graph, graph, f"after_{run.__name__}"))
-        if is_strict():
-            verify(graph, functional=True)
+        _observe(graph, f"after_{run.__name__}")
     return graph
+
+
+def optimize(recorded: Graph, phases: Phases) -> Graph:
+    """From a recorded graph with no backward to the graph that is built."""
+    return simplified(functionalize(recorded), phases)
+
+
+def _observe(graph: Graph, name: str, functional: bool = True) -> None:
+    log("passes", functools.partial(format_graph, graph, name))
+    if is_strict():
+        verify(graph, functional=functional)

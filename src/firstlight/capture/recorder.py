@@ -26,7 +26,7 @@ _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", 
 # These read or change more than their schemas say.
 _DISHONEST = {"batch_norm_update_stats", "cudnn_batch_norm", "miopen_batch_norm", "_print"}
 _DISHONEST |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
-_DISHONEST |= {"as_strided_copy", "as_strided_scatter", "_resize_output_"}
+_DISHONEST |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "from_file"}
 
 
 class ViewCall(NamedTuple):
@@ -52,14 +52,14 @@ class Recorder(_torch.TorchDispatchMode):
     def __init__(
         self, locate: Callable[[], Location], refuse: Callable[[Reason, str], None]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.is_active = True
         self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
         self.write_counts: Counter[Node] = Counter()  # by owner
         self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
         self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
-        self.used_inference_mode = False
+        self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self._locate = locate
         self._refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
@@ -79,10 +79,23 @@ class Recorder(_torch.TorchDispatchMode):
         entry = self._values.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
+    def stand_in(self, node: Node) -> torch.Tensor:
+        """A tensor that ops take for the node's value. Its memory is never touched."""
+        type, owner = node.tensor, node.owner
+        start = self._storage_offsets[owner] // type.dtype.itemsize + type.offset
+        was_active, self.is_active = self.is_active, False
+        memory = torch.empty(start + type.span, dtype=type.dtype, device=type.device)
+        tensor = memory.as_strided(type.shape, type.strides, start)
+        self.is_active = was_active
+        self._bind(tensor, node)
+        return tensor
+
     def check_contents(self, tensor: torch.Tensor) -> None:
         """Make the graph valid only for the values that the tensor holds now."""
         location = self._locate()
+        was_active, self.is_active = self.is_active, False
         values = tensor.tolist()
+        self.is_active = was_active
         contents = self.graph.add(CONTENTS, (self._argument(tensor),), type(values), location)
         self.graph.add(CHECK, (contents, values), None, location)
 
@@ -92,6 +105,8 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.is_active:
             return func(*args, **kwargs)
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
         tripwire = sys.gettrace()
         sys.settrace(None)  # it watches the user's C call, and would only slow us down
         try:
@@ -130,10 +145,9 @@ class Recorder(_torch.TorchDispatchMode):
             self._record(op, bound, node_args, returned)
         except _RefusedError as refused:
             self._refuse(refused.reason, refused.detail)
+        except Exception as error:
+            self._refuse(Reason.COMPILER_FAULT, f"recording {op} raised {error!r}")
         return returned
-
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
@@ -154,7 +168,6 @@ class Recorder(_torch.TorchDispatchMode):
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} may do more than compute tensors")
         if len(self.graph.nodes) > MAX_NODES:
             raise _RefusedError(Reason.TOO_MANY_OPS, f"the call runs over {MAX_NODES:,} ops")
-        self.used_inference_mode |= torch.is_inference_mode_enabled()
         if op.changes_layout:
             self._record_layout_change(op, bound[0], args)
             return
@@ -192,7 +205,7 @@ class Recorder(_torch.TorchDispatchMode):
         for index, view in enumerate(views):
             size = view.dtype.itemsize
             offset, misfit = divmod(
-                view.storage_offset() * size - self._storage_offsets[owner], size
+                int(view.storage_offset()) * size - self._storage_offsets[owner], size
             )
             type = TensorType.of(view, offset)
             if op.overload in _AS_STRIDED:
@@ -260,6 +273,10 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _bind(self, tensor: torch.Tensor, node: Node) -> None:
         self._values[id(tensor)] = (weakref.ref(tensor), node)
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:

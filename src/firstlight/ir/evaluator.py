@@ -72,7 +72,7 @@ def conform(node: Node, result: Any, type: Any) -> Any:
 
 
 def view(type: TensorType, base: torch.Tensor) -> torch.Tensor:
-    start = base.storage_offset() * base.dtype.itemsize
+    start = int(base.storage_offset()) * base.dtype.itemsize
     offset, misalignment = divmod(start, type.dtype.itemsize)
     if misalignment:
         raise CheckFailedError(f"an input is not aligned for a view as {type.dtype}")

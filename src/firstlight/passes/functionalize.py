@@ -6,6 +6,7 @@ from firstlight.ir.graph import Graph, Node, leaves, map_nodes
 from firstlight.ir.op import INPUT, PICK, UPDATE, VIEW, WRITE
 from firstlight.ir.types import TensorType
 from firstlight.passes.rewrite import close
+from firstlight.passes.simplify import without_template
 
 
 def functionalize(recorded: Graph) -> Graph:
@@ -31,6 +32,9 @@ class Functionalizer:
         self._fresh_results: dict[Node, list[Node]] = {}
         self._input_writes: dict[Node, list[tuple[TensorType, Node]]] = {}
 
+    def add_input(self, node: Node) -> None:
+        self._contents[node] = node
+
     def visit(self, node: Node) -> None:
         if node.op is VIEW:
             return  # a view is made where it is read, of the contents at that time
@@ -39,7 +43,8 @@ class Functionalizer:
         elif node.op is PICK and node.args[0].op.writes:
             self._contents[node] = self._fresh_results[node.args[0]][node.args[1]]
         else:
-            rewired = node.rewired({value: self.read(value) for value in node.inputs})
+            plain = without_template(node)
+            rewired = plain.rewired({value: self.read(value) for value in plain.inputs})
             self.graph.nodes.append(rewired)
             self._contents[node] = rewired
 

@@ -36,22 +36,18 @@ _INFALLIBLE = {
 }
 
 
-def unify_factories(graph: Graph) -> Graph:
-    """Write every fill as ``full`` and every ``empty`` as one op, so that neither reads a tensor."""
-
-    def replace(node: Node) -> Node:
-        type = node.type
-        if not isinstance(node.op, AtenOp) or not isinstance(type, TensorType) or node.op.writes:
-            return node
-        name, options = node.op.base_name, (type.dtype, None, type.device, None)
-        if name in _EMPTIES:
-            return Node(_EMPTY, (type.shape, type.strides, *options), type, node.location)
-        if name in _FILLS or name in _FILL_ARGUMENTS:
-            value = _FILLS[name] if name in _FILLS else node.args[_FILL_ARGUMENTS[name]]
-            return Node(_FULL, (type.shape, value, *options), type, node.location)
+def without_template(node: Node) -> Node:
+    """Write every fill as ``full`` and every ``empty`` as one op, so neither reads a tensor."""
+    type = node.type
+    if not isinstance(node.op, AtenOp) or not isinstance(type, TensorType) or node.op.writes:
         return node
-
-    return rewrite(graph, replace)
+    name, options = node.op.base_name, (type.dtype, None, type.device, None)
+    if name in _EMPTIES:
+        return Node(_EMPTY, (type.shape, type.strides, *options), type, node.location)
+    if name in _FILLS or name in _FILL_ARGUMENTS:
+        value = _FILLS[name] if name in _FILLS else node.args[_FILL_ARGUMENTS[name]]
+        return Node(_FULL, (type.shape, value, *options), type, node.location)
+    return node
 
 
 def fold_constants(graph: Graph) -> Graph:

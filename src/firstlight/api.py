@@ -1,0 +1,156 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight.diagnostics import Counters, counters, forget_warnings, warn_once
+
+if TYPE_CHECKING:
+    from firstlight.report.explanation import Explanation
+
+_BACKENDS = ("native", "aten")
+# torch.compile's other parameters, with the values that ask for nothing.
+_TORCH_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "mode": (None, "default"),
+    "options": (None, {}),
+    "disable": (False,),
+    "name": (None,),
+    "recompile_limit": (None,),
+    "isolate_recompiles": (False,),
+    "shapes_spec": (None,),
+}
+
+
+def compile(
+    target: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "native",
+    background: bool = False,
+    memory_budget: float = 1.0,
+    freeze: bool = False,
+    **torch_options: Any,
+) -> Any:
+    """Compile a function, a method or an ``nn.Module``. Also a decorator.
+
+    The result behaves as ``target`` does, but for speed and float rounding. Its first call runs for
+    real and is recorded; later calls that would do the same replay the recording on native code.
+
+    Args:
+        fullgraph: Raise ``CaptureError`` where a call would otherwise run eagerly.
+        dynamic: Accepted. Each new shape is captured anew, whatever this says.
+        backend: ``"native"`` generates kernels; ``"aten"`` replays graphs on torch's own.
+        background: Accepted. Kernels are built in the call that first needs them.
+        memory_budget: From 0 to 1, the share of the usual saved activations to keep for the
+            backward. The rest is computed again.
+        freeze: A promise that the weights stay as they are. Nothing relies on it yet.
+        **torch_options: The other parameters of ``torch.compile``.
+    """
+    options: dict[str, Any] = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend}
+    options |= {"background": background, "memory_budget": memory_budget, "freeze": freeze}
+    _validate(options, torch_options)
+    again = functools.partial(compile, **options, **torch_options)
+    if target is None:
+        return again
+    _require_callable(target)
+    if torch_options.get("disable") or not _is_available():
+        return target
+
+    from firstlight.pipeline import Pipeline
+    from firstlight.runtime import wrappers
+
+    pipeline = Pipeline(backend == "native", float(memory_budget))
+    if isinstance(target, torch.nn.Module):
+        return wrappers.compiled_module(target, pipeline, fullgraph, again)
+    return wrappers.compiled_function(target, pipeline, fullgraph)
+
+
+def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
+    for name in ("fullgraph", "dynamic", "background", "freeze"):
+        value = options[name]
+        if not isinstance(value, bool) and not (name == "dynamic" and value is None):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+    if options["backend"] not in _BACKENDS:
+        raise ValueError(f"backend must be 'native' or 'aten', not {options['backend']!r}")
+    budget = options["memory_budget"]
+    if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
+        raise TypeError(f"memory_budget must be a number, not {budget!r}")
+    if not 0 <= float(budget) <= 1:
+        raise ValueError(f"memory_budget must be between 0 and 1, not {budget!r}")
+    for name, value in torch_options.items():
+        if name not in _TORCH_OPTIONS:
+            raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
+        if name != "disable" and value not in _TORCH_OPTIONS[name]:
+            warn_once(f"torch.compile's option {name!r} has no meaning here, and is ignored")
+
+
+def _require_callable(target: Any) -> None:
+    if not callable(target):
+        raise TypeError(f"target must be callable, not {type(target).__name__}")
+
+
+def _is_available() -> bool:
+    if os.environ.get("FIRSTLIGHT_DISABLE", "0") not in ("", "0"):
+        return False
+    try:
+        from firstlight import _torch  # noqa: F401
+    except (AttributeError, ImportError) as error:
+        warn_once(f"torch {torch.__version__} is not supported ({error}); everything runs eagerly")
+        return False
+    return True
+
+
+def disable(target: Any) -> Any:
+    """Wrap a function so that it always runs eagerly, as does any compiled call that reaches it."""
+    _require_callable(target)
+    if not _is_available():
+        return target
+    from firstlight.runtime import wrappers
+
+    return wrappers.disabled_function(target)
+
+
+def explain(compiled: Any) -> Explanation:
+    """Report on the calls so far: graphs, kernels, guards, recaptures, fallbacks and times."""
+    from firstlight.report import explanation
+    from firstlight.runtime import wrappers
+
+    dispatchers = wrappers.dispatchers_of(compiled)
+    if not dispatchers:
+        kind = type(compiled).__name__
+        raise TypeError(f"explain() takes what firstlight.compile returned, not this {kind}")
+    return explanation.explain(dispatchers)
+
+
+def stats() -> Counters:
+    """A snapshot of the counts for the whole process."""
+    return dataclasses.replace(counters)
+
+
+def wait() -> None:
+    """Build now every graph that has been captured."""
+    if _is_available():
+        from firstlight.runtime import dispatch
+
+        dispatch.for_each_dispatcher(dispatch.Dispatcher.build_pending)
+
+
+def reset() -> None:
+    """Forget all that was compiled in this process, and zero the counts."""
+    if _is_available():
+        from firstlight.runtime import dispatch
+
+        dispatch.for_each_dispatcher(dispatch.Dispatcher.forget)
+    vars(counters).update(vars(Counters()))
+    forget_warnings()
+
+
+compile.__module__ = "firstlight"  # a pickle of a compiled module names only what is public

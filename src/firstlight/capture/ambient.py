@@ -1,0 +1,93 @@
+"""The state of torch, outside any tensor, that decides which ops a call runs."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from firstlight import _torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+
+class Hooks(enum.Enum):
+    """Which saved-tensor hooks are on."""
+
+    NONE = enum.auto()
+    ANY_TENSORS = enum.auto()
+    # Checkpointing runs a call twice, and needs both runs to save alike even if only one replays.
+    EAGERS_TENSORS = enum.auto()
+
+
+class Ambient(NamedTuple):
+    grad_mode: bool
+    inference_mode: bool
+    autocast: Autocast
+    default_dtype: torch.dtype
+    saved_tensor_hooks: Hooks
+    kernel_choices: tuple[Any, ...]
+    interception: str | None
+
+
+def snapshot() -> Ambient:
+    hooks = _torch.saved_tensor_hooks(False)
+    return Ambient(
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        autocast_state(),
+        torch.get_default_dtype(),
+        Hooks.NONE if hooks is None else _kind_of_hook(hooks[0]),
+        (
+            *[get() for get, _ in _torch.attention_flags],
+            _torch.is_onednn_enabled(),
+            _torch.is_deterministic(),
+            _torch.matmul_precision("mkldnn", "matmul"),
+        ),
+        interception(),
+    )
+
+
+def autocast_state() -> Autocast:
+    if not _torch.is_any_autocast_enabled():
+        return ()
+    devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
+
+
+def interception() -> str | None:
+    """Name what is watching each op, if anything is. It must see the ops that eager runs."""
+    if _torch.dispatch_mode_count() or _torch.function_mode_count():
+        return "a torch function or dispatch mode"
+    if _torch.are_transforms_active() or _torch.is_forward_ad_active():
+        return "a torch.func transform or forward-mode AD"
+    if _torch.is_jit_tracing():
+        return "torch.jit.trace"
+    return "anomaly detection" if torch.is_anomaly_enabled() else None
+
+
+def _kind_of_hook(pack: Any) -> Hooks:
+    is_checkpoint = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+    return Hooks.EAGERS_TENSORS if is_checkpoint else Hooks.ANY_TENSORS
+
+
+def difference(was: Ambient, now: Ambient) -> str:
+    changes = zip(Ambient._fields, was, now, strict=True)
+    return next(f"{name.replace('_', ' ')} is {b}, was {a}" for name, a, b in changes if a != b)
+
+
+@contextlib.contextmanager
+def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if inference_mode != torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(inference_mode))
+        stack.enter_context(torch.set_grad_enabled(grad_mode))
+        for device, _ in autocast_state():
+            stack.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype in autocast:
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield

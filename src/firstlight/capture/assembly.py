@@ -1,0 +1,279 @@
+"""Plans how a replay gets from the graph's plain outputs to the tensors that the program sees.
+
+Those need eager's aliasing, version counters and autograd history. A plan is a list of steps over
+one list of values, which starts with the old tensors.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.autograd_graph import Part, TangledGraphError, is_custom, is_root
+from firstlight.capture.backward import Backward
+from firstlight.capture.custom_functions import Signature
+from firstlight.capture.inputs import Edge, edge_of
+from firstlight.capture.recorder import ViewCall
+from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, structure
+from firstlight.ir.graph import Node
+from firstlight.ir.op import VIEW
+from firstlight.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from firstlight.capture.host import TorchHost
+
+
+class MakeView(NamedTuple):
+    target: int
+    parent: int
+    call: ViewCall
+    which: int | None  # of several results
+
+
+class MakeWrapper(NamedTuple):
+    target: int
+    wrapper: Wrapper  # its parts are positions
+
+
+class MakePlaceholder(NamedTuple):
+    """A tensor that nobody reads, for an autograd edge to hang on."""
+
+    target: int
+    type: TensorType
+
+
+class SetVersion(NamedTuple):
+    target: int
+    version: int
+
+
+class RequireGrad(NamedTuple):
+    target: int
+
+
+class AttachSegment(NamedTuple):
+    """Give the outputs a node of ours, which runs one part's backward."""
+
+    number: int  # of the part
+    backward: Backward
+    outputs: list[int]
+    inputs: list[int]  # by exit
+    watched: list[int]  # eager saved these, and fails if they change
+    dirty: list[int]
+
+
+class AttachFunction(NamedTuple):
+    target: int  # gets the context
+    signature: Signature
+    args: list[int | None]
+    outputs: list[int | None]
+    saved: list[int | None]
+
+
+@dataclass
+class Assembly:
+    old_count: int
+    size: int
+    owners: dict[Node, int] = field(default_factory=dict)  # the graph's outputs, and their places
+    copies: dict[int, int] = field(default_factory=dict)  # of old tensors, made before any write
+    steps: list[Any] = field(default_factory=list)
+    computed: list[int] = field(default_factory=list)  # what the effects take
+    packed: list[int] = field(default_factory=list)  # what eager gives to the caller's hook
+
+    @property
+    def segments(self) -> list[AttachSegment]:
+        return [step for step in self.steps if type(step) is AttachSegment]
+
+
+def with_bases(tensors: list[torch.Tensor], is_old: Any) -> list[torch.Tensor]:
+    """Whoever sees a view sees its base too. Bases come first."""
+    plain = [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES]
+    bases = [base for base in map(_torch.base_of, plain) if base is not None and not is_old(base)]
+    return list({id(tensor): tensor for tensor in (*bases, *tensors)}.values())
+
+
+class Planner:
+    def __init__(self, host: TorchHost, visible: list[torch.Tensor]) -> None:
+        self.assembly = Assembly(len(host.olds), len(host.olds))
+        self._host = host
+        self._recorder = host.recorder
+        self._visible = visible
+        olds = list(host.olds.values())
+        self._by_identity = {id(old.tensor): i for i, old in enumerate(olds)}
+        self._by_node = {old.node: i for i, old in enumerate(olds) if old.node is not None}
+        self._by_edge = {old.edge: i for i, old in enumerate(olds) if old.edge is not None}
+        self._shown = {edge_of(tensor): tensor for tensor in visible}
+        self._unattached = {
+            self._recorder.value_of(tensor)
+            for tensor in visible
+            if tensor.grad_fn is not None and is_root(tensor)
+        }
+        self._viewed_in_place: dict[Node, bool] = {}
+        self._sharers: dict[Node, list[torch.Tensor]] = {}  # by owner, those with a version counter
+        for tensor in (*[old.tensor for old in olds], *visible):
+            if id(tensor) in host.olds or is_root(tensor):
+                for node in filter(None, host.nodes_of(tensor)):
+                    self._sharers.setdefault(node.owner, []).append(tensor)
+        for position, old in enumerate(olds):
+            if old.tensor.requires_grad and not old.requires_grad and old.tensor.is_leaf:
+                self.assembly.steps.append(RequireGrad(position))
+
+    def copy_before_writes(self, tensor: torch.Tensor) -> None:
+        position = self._by_identity[id(tensor)]
+        copy = self.assembly.copies[position] = self._new()
+        old = self._host.olds[id(tensor)]
+        if old.edge is not None and old.has_new_history:
+            self._by_edge[old.edge] = copy
+
+    def position(self, value: Any) -> int:
+        """Where a visible tensor or a context is, planning how to make it if need be."""
+        if id(value) not in self._by_identity:
+            self._by_identity[id(value)] = self._make(value)
+        return self._by_identity[id(value)]
+
+    def _make(self, tensor: torch.Tensor) -> int:
+        steps, base = self.assembly.steps, _torch.base_of(tensor)
+        if type(tensor) in PLAIN_TYPES:
+            node = self._recorder.value_of(tensor)
+            if node is None:
+                raise TangledGraphError("a tensor of unknown origin outlives the call")
+            if base is not None and self._recorder.value_of(base) is not None:
+                self.position(base)
+            position = self.position_of_node(node)
+        else:
+            if base is not None and (id(base) in self._host.olds or self._is_visible(base)):
+                raise TangledGraphError("a view of a tensor subclass outlives the call")
+            position, base = self._wrap(structure(tensor, self.position)), None
+        if base is None and _torch.version_of(tensor):
+            steps.append(SetVersion(position, _torch.version_of(tensor)))
+        if tensor.requires_grad and tensor.grad_fn is None:
+            if tensor.grad is not None:
+                raise TangledGraphError("a new leaf outlives the call with its gradient")
+            if base is None or not base.requires_grad:
+                steps.append(RequireGrad(position))
+        return position
+
+    def _is_visible(self, tensor: torch.Tensor) -> bool:
+        return any(tensor is other for other in self._visible)
+
+    def _wrap(self, tree: Any) -> int:
+        if type(tree) is not Wrapper:
+            return tree
+        wrapper = tree._replace(parts=tuple([self._wrap(part) for part in tree.parts]))
+        self.assembly.steps.append(MakeWrapper(position := self._new(), wrapper))
+        return position
+
+    def position_of_node(self, node: Node) -> int:
+        chain, link = [], node
+        while link not in self._by_node and link.op is VIEW:
+            chain.append(link)
+            link = self._recorder.view_calls[link][0].args[0]
+        if link not in self._by_node:
+            self._by_node[link] = self.assembly.owners[link] = self._new()
+        for view in reversed(chain):
+            call, which = self._recorder.view_calls[view]
+            self._check_parent(call)
+            self._by_node[view] = self._new()
+            step = MakeView(self._by_node[view], self._by_node[call.args[0]], call, which)
+            self.assembly.steps.append(step)
+        return self._by_node[node]
+
+    def _check_parent(self, call: ViewCall) -> None:
+        parent, is_in_place = call.args[0], call.op.changes_layout
+        if self._viewed_in_place.get(parent, False) or (
+            is_in_place and parent in self._viewed_in_place
+        ):
+            raise TangledGraphError(
+                "a tensor and one whose layout it had before both outlive the call"
+            )
+        self._viewed_in_place[parent] = is_in_place
+        if call.grad_enabled and parent in self._unattached and call.op.base_name != "detach":
+            raise TangledGraphError("a view is used before its base gets its history")
+
+    def _new(self) -> int:
+        self.assembly.size += 1
+        return self.assembly.size - 1
+
+    # History
+
+    def attach(self, parts: list[Part], backwards: dict[Part, Backward]) -> None:
+        for number, part in reversed(list(enumerate(parts))):
+            if is_custom(part.root):
+                self._attach_function(part)
+            else:
+                self._attach_segment(number, part, backwards[part])
+
+    def _attach_segment(self, number: int, part: Part, backward: Backward) -> None:
+        inputs = [self._source(edge) for edge in part.exits]
+        edges = [(part.root, slot) for slot in part.slots]
+        outputs = [self._output(edge) for edge in edges]
+        sharers = [tensor for owner in backward.reads for tensor in self._sharers.get(owner, ())]
+        watched = {self.position(tensor): None for tensor in sharers if self._has_history(tensor)}
+        dirty = [position for position in outputs if position < len(self._host.olds)]
+        step = AttachSegment(number, backward, outputs, inputs, sorted(watched), dirty)
+        self.assembly.steps.append(step)
+
+    def _has_history(self, tensor: torch.Tensor) -> bool:
+        """False for a root that comes later, which no node before it may hold."""
+        edge = edge_of(tensor)
+        return edge is None or edge in self._by_edge
+
+    def _attach_function(self, part: Part) -> None:
+        node = part.root
+        application = self._host.autograd.functions[node]
+        saved = [tensor for tensor in application.saved if tensor is not None]
+        if list(map(_torch.version_of, saved)) != application.versions:
+            raise TangledGraphError("a tensor changes after a custom Function has saved it")
+        edges = iter(node.next_functions)
+        arguments = [next(edges) if is_tensor else (None, 0) for is_tensor in application.is_tensor]
+        args = [None if edge[0] is None else self._source(edge) for edge in arguments]
+        outputs: list[int | None] = []
+        for slot, tensor in enumerate(application.outputs):
+            if application.signature.is_differentiable[slot]:
+                outputs.append(self._output((node, slot)))
+            else:
+                outputs.append(None if tensor is None else self._placeholder(TensorType.of(tensor)))
+        kept = [None if tensor is None else self.position(tensor) for tensor in application.saved]
+        context = self._by_identity[id(node)] = self._new()
+        self.assembly.steps.append(
+            AttachFunction(context, application.signature, args, outputs, kept)
+        )
+
+    def _output(self, edge: Edge) -> int:
+        tensor = self._shown.get(edge)
+        if tensor is None or not is_root(tensor):
+            position = self._placeholder(_type_at(edge))
+        else:
+            position = self.position(tensor)
+            self._unattached.discard(self._recorder.value_of(tensor))
+        if tensor is None or is_root(tensor):
+            self._by_edge[edge] = position
+        return position
+
+    def _source(self, edge: Edge) -> int:
+        """A tensor whose gradient goes along this edge."""
+        if edge in self._by_edge:
+            return self._by_edge[edge]
+        if edge in self._shown:
+            return self.position(self._shown[edge])
+        leaf = edge[0].variable
+        if id(leaf) in self._host.olds or self._is_visible(leaf):
+            return self.position(leaf)
+        if None in self._host.nodes_of(leaf):
+            raise TangledGraphError("a gradient goes to a tensor that the call never saw")
+        position = self._by_edge[edge] = self._placeholder(_type_at(edge))
+        self.assembly.steps.append(RequireGrad(position))
+        return position
+
+    def _placeholder(self, type: TensorType) -> int:
+        blank = TensorType(type.dtype, type.shape, (0,) * len(type.shape), device=type.device)
+        self.assembly.steps.append(MakePlaceholder(position := self._new(), blank))
+        return position
+
+
+def _type_at(edge: Edge) -> TensorType:
+    slot = _torch.gradient_slots(edge[0])[edge[1]]
+    return TensorType(slot.dtype, slot.shape, device=slot.device)

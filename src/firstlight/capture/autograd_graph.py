@@ -1,0 +1,167 @@
+"""Cuts a call's real autograd graph into parts, each of which can be one node of ours.
+
+One node for a whole call would not be eager. A tensor that the program can see must get the
+gradient from its uses inside the call too, and a backward from one output must leave the others'
+saved tensors and inputs alone. So a part has a single root, and all its nodes lie behind that root.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.inputs import Edge, edge_of
+from firstlight.capture.subclasses import PLAIN_TYPES
+
+
+class TangledGraphError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Part:
+    nodes: list[Any]  # the root first, in the order in which the engine runs them
+    slots: list[int]  # the root's gradients that can arrive
+    exits: list[Edge] = field(default_factory=list)
+
+    @property
+    def root(self) -> Any:
+        return self.nodes[0]
+
+    def propagate(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Run the nodes as the engine would, but with no hook, and leaving all that they saved."""
+        if _torch.is_in_backward():
+            return _in_own_backward(lambda: self._propagate(tangents))
+        return self._propagate(tangents)
+
+    def _propagate(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        arrived = {(self.root, slot): t for slot, t in zip(self.slots, tangents, strict=True)}
+        for node in self.nodes:
+            count = len(_torch.gradient_slots(node))
+            incoming = [arrived.pop((node, slot), None) for slot in range(count)]
+            if all(tangent is None for tangent in incoming):
+                continue
+            results = node(*incoming)
+            results = results if type(results) is tuple else (results,)
+            for edge, gradient in zip(node.next_functions, results, strict=True):
+                if edge[0] is not None and gradient is not None:
+                    gradient, earlier = _fitted(gradient, edge), arrived.get(edge)
+                    arrived[edge] = gradient if earlier is None else earlier + gradient
+        return [arrived.get(edge) for edge in self.exits]
+
+
+def _in_own_backward(work: Callable[[], Any]) -> Any:
+    """Nodes skip the gradients that the running backward does not want. This one wants all."""
+    results = []
+    with _torch.DisableDispatchModes(), _torch.DisableTransforms(), torch.enable_grad():
+        start = torch.empty(0, requires_grad=True).view(0)
+        tangent = torch.empty(0)
+    start.register_hook(lambda _: results.append(work()))
+    assert start.grad_fn is not None
+    start.grad_fn.register_prehook(lambda _: (None,))
+    with _torch.outside_batched_backward():
+        _torch.run_engine((start,), (tangent,), False, torch.is_grad_enabled(), (), True, True)
+    return results.pop()
+
+
+def _fitted(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:
+    slot = _torch.gradient_slots(edge[0])[edge[1]]
+    if list(gradient.shape) != slot.shape:
+        gradient = gradient.sum_to_size(slot.shape)
+    return gradient if gradient.dtype == slot.dtype else gradient.to(slot.dtype)
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, _torch.FunctionBase)
+
+
+def is_root(tensor: torch.Tensor) -> bool:
+    """Whether a tensor with history gets it from a part, rather than by being made as a view."""
+    is_plain_view = _torch.base_of(tensor) is not None and type(tensor) in PLAIN_TYPES
+    return not is_plain_view or is_custom(tensor.grad_fn)
+
+
+def split(
+    visible: Iterable[torch.Tensor], customs: Iterable[Any], entries: Collection[Edge]
+) -> list[Part]:
+    """The parts, each before those behind it. ``entries`` lead to what is older than the call."""
+    slots: dict[Any, dict[int, None]] = defaultdict(dict, {node: {} for node in customs})
+    views: dict[Edge, Edge] = {}
+    for tensor in visible:
+        edge = edge_of(tensor)
+        if edge is not None and edge not in entries:
+            if is_root(tensor):
+                slots[edge[0]][edge[1]] = None
+            else:
+                views[edge] = edge
+    roots = set(slots)
+    for edge in views:
+        views[edge] = _viewed(edge, slots, entries)
+
+    def following(node: Any) -> Iterable[tuple[Edge, Any]]:
+        """Each edge of a node, with the node inside the call that must wait for it."""
+        for edge in node.next_functions:
+            anchor = views.get(edge, edge)
+            if anchor[0] is not None:
+                is_outside = anchor in entries or type(anchor[0]) is _torch.AccumulateGrad
+                yield edge, None if is_outside else anchor[0]
+
+    waiting: Counter[Any] = Counter()
+    edges: dict[Any, list[tuple[Edge, Any]]] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in edges:
+            edges[node] = list(following(node))
+            targets = [target for _, target in edges[node] if target is not None]
+            waiting.update(targets)
+            pending += targets
+
+    parts: list[Part] = []
+    part_of: dict[Any, Part] = {}
+    users: dict[Any, set[Part]] = defaultdict(set)
+    ready = [_by_age(node) for node in roots if not waiting[node]]
+    heapq.heapify(ready)
+    while ready:
+        node = heapq.heappop(ready)[-1]
+        part = next(iter(users[node]), None)
+        if part is None or node in roots or len(users[node]) > 1 or is_custom(part.root):
+            parts.append(part := Part([], sorted(slots[node])))
+        part.nodes.append(node)
+        part_of[node] = part
+        for edge, target in edges[node]:
+            if target is not None:
+                users[target].add(part)
+                if edge not in views:
+                    slots[target][edge[1]] = None
+                waiting[target] -= 1
+                if not waiting[target]:
+                    heapq.heappush(ready, _by_age(target))
+
+    for part in parts:
+        leaving = (
+            e for node in part.nodes for e, target in edges[node] if part_of.get(target) is not part
+        )
+        part.exits = list(dict.fromkeys(leaving))
+    return parts
+
+
+def _by_age(node: Any) -> tuple[int, int, Any]:
+    return -_torch.sequence_number(node), id(node), node
+
+
+def _viewed(edge: Edge, roots: dict[Any, dict[int, None]], entries: Collection[Edge]) -> Edge:
+    """The edge of the root, leaf or old tensor that a view was made from."""
+    while True:
+        node, slot = edge
+        if edge in entries or type(node) is _torch.AccumulateGrad or slot in roots.get(node, ()):
+            return edge
+        if node is None or is_custom(node) or len(node.next_functions) != 1:
+            raise TangledGraphError("a view's gradient passes through more than views")
+        edge = node.next_functions[0]

@@ -1,0 +1,157 @@
+"""Which of torch's functions may be recorded, and how."""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import differentiation, tensor_calls
+from firstlight.capture.tensor_calls import host_of
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import attributes, iteration
+from firstlight.interpreter.inspection import inspect, pin_address
+from firstlight.interpreter.models.state import query
+from firstlight.interpreter.rules import Model, methods, rule, unseen
+from firstlight.interpreter.values import MISSING, describe
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
+_PURE = rule(inspect)
+_OP_MODULES = {f"torch._C.{name}" for name in ("_nn", "_linalg", "_fft", "_special")}
+_QUERY = re.compile(r"_?(is|are|has|get)_\w+|_\w+_(enabled|available)|_len_torch_\w+|_check_\w+")
+# Although they dispatch, these hand out memory or take it in.
+_SHARE_MEMORY = {"numpy", "from_numpy", "frombuffer", "_make_subclass", "as_subclass"}
+_GUARDED_FIELDS = re.compile(r"shape|dtype|layout|device|ndim|nbytes|itemsize|is_(?!leaf)\w+")
+_VIEW_FIELDS = {"T", "H", "mT", "mH", "real", "imag", "data"}
+
+
+def model_of(function: Any) -> Model | None:
+    if type(function) is types.GetSetDescriptorType:
+        return _field_model(function) if function.__objclass__ is _torch.TensorBase else None
+    return _MODELS.get(function) or _family_model(function)
+
+
+def _family_model(function: Any) -> Model | None:
+    if isinstance(function, type):
+        if function is torch.Tensor or type(function) is type(torch.FloatTensor):
+            return tensor_calls.call
+        return None
+    name, module = function.__name__, getattr(function, "__module__", None) or ""
+    if getattr(function, "__objclass__", None) is _torch.TensorBase or _is_op(function, module):
+        if name in tensor_calls.METADATA:
+            return tensor_calls.read_metadata
+        return None if name in _SHARE_MEMORY else tensor_calls.call
+    if (module == "torch" or module.startswith("torch._C")) and _QUERY.fullmatch(name):
+        return query
+    return differentiation.node_method(function)
+
+
+def _is_op(function: Any, module: str) -> bool:
+    if module in _OP_MODULES:
+        return True
+    return module == "torch" and function is getattr(
+        _torch.variable_functions, function.__name__, None
+    )
+
+
+@functools.cache
+def _field_model(descriptor: Any) -> Model:
+    name = descriptor.__name__
+    if name in differentiation.FIELDS:
+        return differentiation.FIELDS[name]
+
+    def access(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        if len(args) == 1 and _GUARDED_FIELDS.fullmatch(name):
+            return descriptor.__get__(*args)
+        if len(args) == 1 and name in _VIEW_FIELDS:
+            return tensor_calls.call(vm, descriptor.__get__, args, kwargs)
+        vm.refuse(Reason.UNSUPPORTED_OP, f"the call uses Tensor.{name} in a way that no graph can")
+        if len(args) == 1:
+            return descriptor.__get__(*args)
+        return descriptor.__delete__(args[0]) if args[1] is MISSING else descriptor.__set__(*args)
+
+    return access
+
+
+def _call_operator(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """``torch.ops.namespace.name(...)``."""
+    operator, args = args[0], args[1:]
+    pin_address(vm, operator)
+    if str(operator).startswith("profiler."):
+        with vm.aside():
+            return operator(*args, **kwargs)  # a replay shows in a profile as a whole
+    return tensor_calls.call(vm, operator, args, kwargs)
+
+
+def _find_operator(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """``torch.ops`` makes its attributes on first use, and then keeps them."""
+    with vm.aside(f"looking up {describe(args[1])} in torch.ops"):
+        value = function(*args, **kwargs)
+    vm.ledger.expect(value, getattr, *args)
+    namespace = attributes.instance_dict(vm, args[0])
+    vm.ledger.amend(namespace, args[1])
+    return value
+
+
+def _through_wrapper(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    return vm.dispatch(attributes.get(vm, function, "__wrapped__"), args, kwargs)
+
+
+def _nothing(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> None:
+    pass
+
+
+def _leave_inference_mode(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    iteration.require_new(vm, args[0])
+    return host_of(vm).call(function, args, kwargs)
+
+
+# The call may read and set these freely: they are guarded on entry, and must be the same on exit.
+_AMBIENT = [
+    *(torch.is_grad_enabled, _torch.set_grad_enabled, torch.is_inference_mode_enabled),
+    *(torch.get_default_dtype, _torch.is_any_autocast_enabled, _torch.is_torch_function_enabled),
+    *(torch.is_autocast_enabled, torch.set_autocast_enabled),
+    *(torch.set_autocast_dtype, torch.set_autocast_cache_enabled, torch.clear_autocast_cache),
+    *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
+    *(function for pair in _torch.attention_flags for function in pair),
+    *(_torch.InferenceMode, _torch.DisableSubclassFunctions),
+]
+
+_MODELS: dict[Any, Model] = {
+    **dict.fromkeys(_AMBIENT, _PURE),
+    **dict.fromkeys((torch.device, torch.finfo, torch.iinfo), _PURE),
+    **dict.fromkeys((torch.promote_types, torch.can_cast), _PURE),
+    **dict.fromkeys(_torch.torch_function_tests, tensor_calls.has_torch_function),
+    **methods(_torch.DisableSubclassFunctions, "__enter__ __exit__", rule(unseen)),
+    **differentiation.MODELS,
+    torch.Size: rule(lambda vm, sizes: inspect(vm, iteration.drain(vm, sizes))),
+    torch.Tensor.storage_offset: tensor_calls.storage_offset,
+    _torch.InferenceMode.__enter__.__func__: rule(unseen),
+    _torch.InferenceMode.__exit__.__func__: _leave_inference_mode,
+    _torch.dispatch_mode_count: lambda *_: 0,  # the recorder is none of the program's business
+    _torch.unwrap_if_dead: rule(unseen),
+    _torch.log_api_usage: _nothing,
+    _torch.parse_to: tensor_calls.read_metadata,
+}
+
+# By file and name, so that nothing has to be imported.
+OVERRIDES: dict[tuple[str, str], Model] = {
+    ("_ops.py", "OpOverload.__call__"): _call_operator,
+    ("_ops.py", "OpOverloadPacket.__call__"): _call_operator,
+    ("_ops.py", "TorchBindOpOverload.__call__"): _call_operator,
+    ("_ops.py", "OpOverloadPacket.__getattr__"): _find_operator,
+    ("_ops.py", "_OpNamespace.__getattr__"): _find_operator,
+    ("_ops.py", "_Ops.__getattr__"): _find_operator,
+    # These concern Dynamo alone.
+    ("_compile.py", "_disable_dynamo.<locals>.inner"): _through_wrapper,
+    **differentiation.OVERRIDES,
+}

@@ -1,0 +1,167 @@
+"""Custom ``autograd.Function``s. The forward is recorded; the backward stays the user's node."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.tape import ALL_LIVE, Live, tensors_in
+from firstlight.capture.tensor_calls import host_of
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import attributes
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_forwards = threading.local()
+
+
+class Shim:
+    """Makes nodes of the user's Function, from a forward that the caller supplies."""
+
+    def __init__(self, function: Any) -> None:
+        namespace = {
+            "forward": staticmethod(lambda ctx, *args: _forwards.__dict__.pop("next")(ctx, *args)),
+            "setup_context": staticmethod(_torch.default_setup_context()),
+        }
+        self._class = type(function)(function.__name__, (function,), namespace)
+        _torch.share_backward(self._class, function)
+
+    def apply(self, forward: Callable[..., Any], args: Sequence[Any]) -> Any:
+        _forwards.next = forward
+        return _torch.apply_function(self._class, *args)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a node needs, besides tensors, to stand where the user's forward put one."""
+
+    shim: Shim
+    is_differentiable: tuple[bool, ...]  # by output
+    materializes_grads: bool
+
+    def attach(self, args: Sequence[Any], outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
+        """Returns the node and its outputs."""
+        nodes = []
+
+        def forward(ctx: Any, *_: Any) -> tuple[Any, ...]:
+            nodes.append(ctx)
+            ctx.save_for_backward(*saved)
+            ctx.set_materialize_grads(self.materializes_grads)
+            marked = zip(outputs, self.is_differentiable, strict=True)
+            ctx.mark_non_differentiable(*[t for t, flag in marked if t is not None and not flag])
+            return tuple(outputs)
+
+        results = self.shim.apply(forward, args)
+        return nodes.pop(), results
+
+
+@dataclass
+class Application:
+    """One recorded ``apply``."""
+
+    signature: Signature
+    is_tensor: list[bool]  # by argument
+    outputs: list[Any]  # None where it was no tensor
+    saved: list[Any]
+    versions: list[int]  # of the saved tensors
+    hooks: list[tuple[Any, Live]] = field(default_factory=list)
+
+
+def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    host, cls = host_of(vm), args[0]
+    forward, setup = (attributes.get(vm, cls, name) for name in ("forward", "setup_context"))
+    has_setup = setup is not _torch.default_setup_context()
+    if kwargs or (has_setup and len(args) - 1 < len(inspect.signature(forward).parameters)):
+        bound = _bound_arguments(vm, forward, args[1:], kwargs) if has_setup else None
+        if bound is None:
+            return vm.opaque(function, args, kwargs)
+        args = (cls, *bound)
+    runs = []
+
+    def run_forward(ctx: Any, *inputs: Any) -> Any:
+        vm.memo[apply, id(ctx)] = True
+        result = vm.call(forward, *inputs) if has_setup else vm.call(forward, ctx, *inputs)
+        if has_setup:
+            vm.call(setup, ctx, inputs, result)
+        if ctx.dirty_tensors:
+            vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} changes an argument in place")
+        runs.append((ctx, result, list(ctx.to_save or ())))
+        return result
+
+    shim = vm.memo.get((Shim, cls)) or vm.memo.setdefault((Shim, cls), Shim(cls))
+    with host.inside_torch():
+        result = shim.apply(run_forward, args[1:])
+    if vm.is_recording:
+        _note(vm, shim, args[1:], result, *runs.pop())
+    return result
+
+
+def _bound_arguments(vm: Machine, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    bound = vm.call(
+        attributes.get(vm, vm.call(inspect.signature, forward), "bind"), *args, **kwargs
+    )
+    vm.call(attributes.get(vm, bound, "apply_defaults"))
+    return None if bound.kwargs else bound.args
+
+
+def set_materialize_grads(
+    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Torch keeps this flag where it cannot be read back."""
+    function(*args, **kwargs)
+    ctx, flag = (*args, *kwargs.values())
+    vm.memo[apply, id(ctx)] = flag
+
+
+def _note(
+    vm: Machine, shim: Shim, args: Any, result: Any, ctx: Any, returned: Any, saved: list[Any]
+) -> None:
+    host = host_of(vm)
+    outputs, originals = (
+        [item if isinstance(item, torch.Tensor) else None for item in _as_tuple(value)]
+        for value in (result, returned)
+    )
+    if any(None in host.nodes_of(tensor) for tensor in tensors_in([outputs, saved])):
+        vm.refuse(Reason.AUTOGRAD, "a custom Function gives a tensor of unknown origin")
+    flags = tuple(tensor is not None and tensor.grad_fn is ctx for tensor in outputs)
+    signature = Signature(shim, flags, vm.memo[apply, id(ctx)])
+    is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
+    versions = [_torch.version_of(tensor) for tensor in tensors_in(saved)]
+    application = Application(signature, is_tensor, outputs, saved, versions)
+    live = None
+    if any(flags):
+        host.autograd.functions[ctx] = application
+        live = host.autograd.keep(ctx)
+    tensor_args = [arg if flag else None for arg, flag in zip(args, is_tensor, strict=True)]
+    again = _Again(signature, live, application.hooks)
+    host.tape.add(again, (ALL_LIVE, tensor_args, originals, saved), {}, outputs)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+@dataclass(frozen=True)
+class _Again:
+    """Puts a twin in the place of a replay's node, when the tape runs."""
+
+    signature: Signature
+    context: Live | None
+    hooks: list[tuple[Any, Live]]
+
+    def __call__(self, live: list[Any], args: Any, outputs: Any, saved: Any) -> Any:
+        twin, results = self.signature.attach(args, outputs, saved)
+        if self.context is not None:
+            original, live[self.context.number] = live[self.context.number], twin
+            if original is not None:
+                vars(twin).update(vars(original))
+                for register, hook in self.hooks:
+                    register(twin, live[hook.number])
+        return results

@@ -1,0 +1,349 @@
+"""What a call does with autograd itself: gradient flags, hooks, its own backward, checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import custom_functions, tensor_calls
+from firstlight.capture.inputs import Edge, edge_of
+from firstlight.capture.subclasses import structure
+from firstlight.capture.tape import Live, tensors_in
+from firstlight.capture.tensor_calls import host_of
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.rules import Model, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.values import MISSING
+from firstlight.ir.graph import Node
+
+if TYPE_CHECKING:
+    from firstlight.capture.host import TorchHost
+    from firstlight.interpreter.machine import Machine
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
+
+class Packed(NamedTuple):
+    """A tensor that autograd gave to a saved-tensor hook."""
+
+    value: Any  # its node, or for a wrapper subclass a tree of them
+    writes: int  # to its memory, until then
+    is_the_callers: bool  # the hook was on before the call
+
+
+@dataclass
+class AutogradNotes:
+    live: list[Any] = field(default_factory=list)  # hooks and contexts, which the tape refers to
+    hooked: list[tuple[torch.Tensor, Edge]] = field(default_factory=list)
+    functions: dict[Any, custom_functions.Application] = field(default_factory=dict)  # by node
+    packed: list[Packed] = field(default_factory=list)
+    checkpointed: set[Node] = field(default_factory=set)
+    accumulates: bool = False  # the call has run a backward that sets `.grad`
+    unpack: Callable[[int], torch.Tensor] | None = None  # answers for the hooks, in a dry run
+
+    def keep(self, value: Any) -> Live:
+        self.live.append(value)
+        return Live(len(self.live) - 1)
+
+    def forget(self) -> None:
+        for held in (self.live, self.hooked, self.functions):
+            held.clear()
+
+
+def _refuse(vm: Machine, detail: str) -> None:
+    vm.refuse(Reason.AUTOGRAD, detail)
+
+
+# Fields of a tensor
+
+
+def _set_requires_grad(vm: Machine, function: Any, tensor: Any, requires_grad: Any = True) -> Any:
+    host = host_of(vm)
+    old = host.olds.get(id(tensor))
+    if old is not None and tensor.requires_grad != requires_grad:
+        if not requires_grad:
+            _refuse(vm, "the call turns off the gradient of a tensor that is older")
+    elif old is not None and not requires_grad:
+        return function(tensor, requires_grad)
+    result = host.call(function, (tensor, requires_grad), {})
+    if vm.is_recording:
+        host.tape.add(torch.Tensor.requires_grad_, (tensor, requires_grad), {}, tensor)
+    return result
+
+
+def _requires_grad(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if len(args) == 1:
+        return descriptor.__get__(*args)
+    if args[1] is MISSING:
+        return descriptor.__delete__(args[0])
+    if host_of(vm).olds.get(id(args[0])) is not None:
+        vm.ledger.field(args[0], "is_leaf")  # only a leaf allows it
+    return _set_requires_grad(vm, descriptor.__set__, *args)
+
+
+def _history(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """``is_leaf``, ``grad_fn`` and the like. A new tensor's follow from the calls that made it."""
+    if len(args) > 1:
+        return vm.opaque(descriptor.__set__, args)
+    old = host_of(vm).olds.get(id(args[0]))
+    if old is None or old.has_new_history:
+        return descriptor.__get__(*args)
+    return vm.ledger.field(args[0], descriptor.__name__)
+
+
+def _grad(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    host, tensor = host_of(vm), args[0]
+    if len(args) == 1:
+        gradient = vm.ledger.field(tensor, "grad")
+        if gradient is not None and None in host.nodes_of(gradient):
+            _refuse(vm, "a gradient of unknown origin is read")
+        return gradient
+    gradient = None if args[1] is MISSING else args[1]
+    try:
+        return vm.ledger.store(tensor, (getattr, "grad"), _set_grad, tensor, gradient)
+    except Exception:
+        _refuse(vm, "setting a gradient fails")
+        raise
+
+
+_set_grad = vars(_torch.TensorBase)["grad"].__set__
+
+
+# Hooks
+
+
+def _note_hooked(vm: Machine, tensor: torch.Tensor) -> None:
+    host = host_of(vm)
+    edge = edge_of(tensor)
+    if id(tensor) in host.olds or edge is None:
+        _refuse(vm, "the call puts a hook on a leaf, or on a tensor that is older")
+    else:
+        host.autograd.hooked.append((tensor, edge))
+
+
+def _register_hook(vm: Machine, function: Any, self: Any, hook: Any) -> Any:
+    host = host_of(vm)
+    _note_hooked(vm, self)
+    with vm.aside("register_hook"):
+        handle = function(self, hook)
+    vm.ledger.repeat(torch.Tensor.register_hook, self, hook)
+    if vm.is_recording:
+        host.tape.add(_hook_again, (self, host.autograd.keep(hook)), {}, None)
+        vm.memo[_register_hook, id(handle)] = handle
+    return handle
+
+
+def _hook_again(tensor: torch.Tensor, hook: Any) -> None:
+    if hook is not None:  # it died with a part of the graph that nothing reaches
+        tensor.register_hook(hook)
+
+
+def _remove_hook(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if (_register_hook, id(args[0])) in vm.memo:
+        return vm.opaque(function, args, kwargs)
+    return vm.interpret(function, args, kwargs)
+
+
+def _retain_grad(vm: Machine, function: Any, tensor: Any, /) -> None:
+    _note_hooked(vm, tensor)
+    host_of(vm).call(function, (tensor,), {})
+    vm.ledger.repeat(function, tensor)
+
+
+def _hook_node(vm: Machine, function: Any, node: Any, hook: Any, /) -> Any:
+    host = host_of(vm)
+    application = host.autograd.functions.get(node)
+    if application is None:
+        return vm.opaque(function, (node, hook))
+    with vm.aside("register_hook"):
+        handle = function(node, hook)
+    vm.ledger.repeat(function, node, hook)
+    vm.memo[_register_hook, id(handle)] = handle
+    application.hooks.append((function, host.autograd.keep(hook)))
+    return handle
+
+
+def node_method(function: Any) -> Model | None:
+    """The name of a node follows from its type, which is guarded."""
+    owner = getattr(function, "__objclass__", None)
+    return (
+        rule(unseen) if function.__name__ == "name" and hasattr(owner, "next_functions") else None
+    )
+
+
+# A backward inside the call
+
+
+def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """The engine runs on this thread, so its ops are recorded like any others."""
+    host = host_of(vm)
+    outputs, _, _, _, targets = args
+    operands: list[torch.Tensor] = []
+    tensor_calls.gather(vm, args, operands)
+    accumulates = kwargs["accumulate_grad"]
+    leaves = _guard_reach(host, outputs, targets, accumulates) if vm.is_recording else []
+    before = [vm.ledger.field(leaf, "grad") for leaf in leaves] if accumulates else []
+    if not vm.is_recording:
+        return vm.native(function, args, kwargs)
+
+    with host.inside_torch():
+        result = function(*args, **kwargs)
+    if any(None in host.nodes_of(tensor) for tensor in tensors_in(result)):
+        _refuse(vm, "a backward gives a gradient of unknown origin")
+    for leaf, gradient in zip(leaves, before, strict=False):
+        if leaf.grad is not gradient:
+            _grad(vm, None, (leaf, leaf.grad), {})
+    host.autograd.accumulates |= accumulates
+    host.tape.add(function, args, kwargs, result)
+    return result
+
+
+def _guard_reach(host: TorchHost, outputs: Any, targets: Any, accumulates: bool) -> list[Any]:
+    """Make sure that a backward stays inside the call and runs no Python. Returns its leaves."""
+    vm, notes = host.vm, host.autograd
+    if not all(isinstance(tensor, torch.Tensor) for tensor in (*outputs, *targets)):
+        _refuse(vm, "a backward starts or ends at an edge")
+        return []
+    if notes.hooked or notes.packed:
+        _refuse(vm, "a backward inside the call would run hooks")
+    entries = {old.edge: old.tensor for old in host.olds.values() if old.edge is not None}
+    leaves = [tensor for tensor in outputs if tensor.grad_fn is None]
+    pending, seen = [edge_of(tensor) for tensor in outputs], set()
+    while pending:
+        edge = pending.pop()
+        if edge is None or edge[0] is None:
+            continue
+        node = edge[0]
+        if edge in entries:
+            if accumulates or len(targets) != 1 or targets[0] is not entries[edge]:
+                _refuse(vm, "a backward goes on into a graph that is older than the call")
+        elif node not in seen:
+            seen.add(node)
+            if isinstance(node, _torch.FunctionBase):
+                _refuse(vm, "a backward inside the call would run a custom Function")
+            elif type(node) is _torch.AccumulateGrad:
+                leaves.append(node.variable)
+            pending += node.next_functions
+    for tensor in (*leaves, *targets):
+        if id(tensor) in host.olds:
+            vm.ledger.field(tensor, "is_leaf")
+            if vm.ledger.read(_torch.has_hooks, tensor):
+                _refuse(vm, "a backward inside the call would run hooks")
+        elif None in host.nodes_of(tensor):
+            _refuse(vm, "a backward goes on into a graph that is older than the call")
+    return leaves
+
+
+# Saved-tensor hooks and checkpoints
+
+
+@contextlib.contextmanager
+def watching_hooks(host: TorchHost, is_the_callers: bool) -> Iterator[None]:
+    """Note what the hooks that are on get to pack, so that a dry run need not call them."""
+    hooks = _torch.saved_tensor_hooks(False)
+    if hooks is None:
+        yield
+        return
+    pack, unpack = hooks
+    host.vm.trusted.add(_pack.__code__)
+    with torch.autograd.graph.saved_tensors_hooks(
+        functools.partial(_pack, host, pack, is_the_callers),
+        functools.partial(_unpack, host.autograd, unpack),
+    ):
+        yield
+
+
+def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor) -> Any:
+    notes, recorder = host.autograd, host.recorder
+    number = len(notes.packed)
+    with host.vm.aside("a saved-tensor hook"):
+        if host.vm.is_recording:
+            nodes = host.nodes_of(tensor)
+            if None in nodes:
+                _refuse(host.vm, "a tensor of unknown origin is saved")
+            writes = sum(recorder.write_counts[node.owner] for node in nodes if node)
+            notes.packed.append(
+                Packed(structure(tensor, recorder.value_of), writes, is_the_callers)
+            )
+        return number, pack(tensor)
+
+
+def _unpack(notes: AutogradNotes, unpack: Any, packed: tuple[int, Any]) -> torch.Tensor:
+    return unpack(packed[1]) if notes.unpack is None else notes.unpack(packed[0])
+
+
+def _checkpoint(vm: Machine, checkpoint: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Torch's checkpoint runs for real, around a function that comes back to the interpreter."""
+    host = host_of(vm)
+    if (
+        not args
+        or kwargs.get("use_reentrant") is not False
+        or {"context_fn", "debug"} & set(kwargs)
+    ):
+        _refuse(vm, "a checkpoint is reentrant, or has a context of its own")
+        return vm.native(checkpoint, args, kwargs)
+    function, pending = args[0], [host]
+
+    def body(*inner_args: Any, **inner_kwargs: Any) -> Any:
+        if not pending:
+            return function(*inner_args, **inner_kwargs)  # this call's own recomputation
+        redraws = not kwargs.get("preserve_rng_state", True)
+        return _checkpointed(pending.pop(), function, inner_args, inner_kwargs, redraws)
+
+    with vm.aside():
+        return checkpoint(body, *args[1:], **kwargs)
+
+
+def _checkpointed(
+    host: TorchHost, function: Any, args: _Args, kwargs: _Kwargs, redraws: bool
+) -> Any:
+    vm, recorder = host.vm, host.recorder
+
+    def effects() -> int:
+        written = sum(recorder.write_counts[node] for node in recorder.graph.inputs)
+        return written + sum(not write.is_dropped for write in vm.ledger.writes)
+
+    first_node, before = len(recorder.graph.nodes), effects()
+    recorder.is_active = vm.is_recording
+    try:
+        with watching_hooks(host, is_the_callers=False):
+            result = vm.call(function, *args, **kwargs)
+    finally:
+        recorder.is_active = False
+    nodes = recorder.graph.nodes[first_node:]
+    if torch.is_grad_enabled():
+        if effects() != before or (redraws and any(node.op.is_random for node in nodes)):
+            _refuse(vm, "a checkpointed function has effects, which its recomputation repeats")
+        results = {node.owner for t in tensors_in(result) for node in host.nodes_of(t) if node}
+        host.autograd.checkpointed.update(node for node in nodes if node not in results)
+    return result
+
+
+FIELDS: dict[str, Model] = {
+    "requires_grad": _requires_grad,
+    "grad": _grad,
+    "_grad": _grad,
+    **dict.fromkeys(("is_leaf", "grad_fn", "output_nr", "grad_dtype"), _history),
+}
+MODELS: dict[Any, Model] = {
+    torch.Tensor.requires_grad_: spelled_out_with_function(_set_requires_grad),
+    torch.Tensor.retain_grad: spelled_out_with_function(_retain_grad),
+    _torch.FunctionBase.register_hook: spelled_out_with_function(_hook_node),
+    _torch.FunctionBase.register_prehook: spelled_out_with_function(_hook_node),
+}
+OVERRIDES: dict[tuple[str, str], Model] = {
+    ("_tensor.py", "Tensor.register_hook"): spelled_out_with_function(_register_hook),
+    ("utils/hooks.py", "RemovableHandle.remove"): _remove_hook,
+    ("autograd/graph.py", "_engine_run_backward"): _run_backward,
+    ("autograd/function.py", "Function.apply"): custom_functions.apply,
+    ("autograd/function.py", "FunctionCtx.set_materialize_grads"): (
+        custom_functions.set_materialize_grads
+    ),
+    ("utils/checkpoint.py", "checkpoint"): _checkpoint,
+}

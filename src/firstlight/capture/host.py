@@ -1,0 +1,161 @@
+"""Torch as the interpreter's host: all that one capture gathers about tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import bindings, subclasses, tensor_calls
+from firstlight.capture.differentiation import AutogradNotes
+from firstlight.capture.inputs import OldTensor, edge_of
+from firstlight.capture.recorder import Recorder, unsupported_kind
+from firstlight.capture.tape import Tape
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.ledger import Slot
+from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.rules import Model
+from firstlight.ir.graph import Node
+
+_TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
+# C calls into these to make an op's Python object, to dispatch it, and to show a warning.
+_TRUSTED_FILES = (
+    os.path.join(_TORCH_FILES, "_ops.py"),
+    os.path.join(_TORCH_FILES, "_library", "simple_registry.py"),
+    warnings.__file__,
+)
+
+
+class TorchHost:
+    computed_types: tuple[type, ...] = (torch.Tensor, _torch.FunctionBase)
+    library_files = _TORCH_FILES
+
+    def __init__(self, overrides: Mapping[types.CodeType, Model]) -> None:
+        self.vm = Machine(self)
+        self.recorder = Recorder(self.vm.location, self.vm.refuse)
+        self.tape = Tape()
+        self.olds: dict[int, OldTensor] = {}  # by id, in the order found
+        self.autograd = AutogradNotes()
+        self._overrides = overrides
+        self._is_listening = False
+        self._inference_mode = torch.is_inference_mode_enabled()
+        self._open_calls = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Send this thread's ops to the recorder."""
+        _torch.push_dispatch_mode(self.recorder)
+        self._is_listening = True
+        try:
+            yield
+        finally:
+            self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        if not self._is_listening:
+            return
+        self._is_listening = False
+        above = []  # modes that the program has entered and not left
+        while _torch.dispatch_mode_count():
+            mode = _torch.pop_dispatch_mode(None)
+            if mode is self.recorder:
+                break
+            above.append(mode)
+        for mode in reversed(above):
+            _torch.push_dispatch_mode(mode)
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.inside_torch():
+            return self.vm.native(function, args, kwargs)
+
+    @contextlib.contextmanager
+    def inside_torch(self) -> Iterator[None]:
+        self._open_calls += 1
+        try:
+            yield
+        finally:
+            self._open_calls -= 1
+            if not self.vm.is_recording:
+                self.stop()
+
+    def close(self) -> None:
+        """Let go of the program's objects. Its autograd graph may keep this host alive."""
+        self.vm.stop()
+        self.vm.forget()
+        self.tape.close()
+        self.olds.clear()
+        self.autograd.forget()
+
+    def nodes_of(self, tensor: torch.Tensor) -> list[Node | None]:
+        """The values of a tensor: several for a wrapper subclass, and None for one unknown."""
+        if type(tensor) in subclasses.PLAIN_TYPES:
+            return [self.recorder.value_of(tensor)]
+        return [self.recorder.value_of(part) for part in subclasses.plain_parts(tensor)]
+
+    # The Host protocol
+
+    def first_sight(self, value: Any, slot: Slot) -> None:
+        kind, ledger = slot.kind, self.vm.ledger
+        if not issubclass(kind, torch.Tensor):
+            return
+        with self.pause():
+            fault = _fault(value)
+            if fault is not None:
+                ledger.expect(fault, _fault, value)
+                self.vm.refuse(Reason.UNSUPPORTED_TENSOR, f"the call reaches {fault}")
+                return
+            node = self.recorder.add_input(value) if kind in subclasses.PLAIN_TYPES else None
+            self.olds[id(value)] = OldTensor(
+                value, slot, node, _torch.version_of(value), value.requires_grad, edge_of(value)
+            )
+            if node is None:
+                self.vm.lookup(kind, "__torch_dispatch__")
+                flattens = subclasses.Flattens(value)
+                ledger.expect(True, flattens, value)
+                for name in flattens.answer[0]:
+                    ledger.field(value, name)
+
+    def model_of(self, function: Any) -> Model | None:
+        return bindings.model_of(function)
+
+    def override_of(self, code: types.CodeType) -> Model | None:
+        if code.co_filename.startswith(_TORCH_FILES):
+            path = code.co_filename.removeprefix(_TORCH_FILES).replace(os.sep, "/")
+            return bindings.OVERRIDES.get((path, code.co_qualname))
+        return self._overrides.get(code)
+
+    def trusts(self, code: types.CodeType) -> bool:
+        # Only the recorder and wrapper subclasses get this far with a `__torch_dispatch__`.
+        return code.co_name == "__torch_dispatch__" or code.co_filename in _TRUSTED_FILES
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        was_active, self.recorder.is_active = self.recorder.is_active, False
+        try:
+            yield
+        finally:
+            self.recorder.is_active = was_active and self.vm.is_recording
+
+    def stop(self) -> None:
+        self.recorder.is_active = False
+        # An open op or inference mode would put the recorder back, so then it stays, idle.
+        if not self._open_calls and torch.is_inference_mode_enabled() == self._inference_mode:
+            self._stop_listening()
+
+
+def _fault(tensor: torch.Tensor) -> str | None:
+    kind = type(tensor)
+    if kind not in subclasses.PLAIN_TYPES and not subclasses.is_wrapper_type(kind):
+        return f"a tensor of the class {kind.__name__}"
+    if _torch.is_functorch_wrapper(tensor):
+        return "a tensor that torch.func has wrapped"
+    return unsupported_kind(tensor)
+
+
+tensor_calls.register_constants()

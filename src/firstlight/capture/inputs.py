@@ -1,0 +1,99 @@
+"""The tensors that are older than a call, and the guard on them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.interpreter.ledger import Slot
+from firstlight.ir.graph import Node
+from firstlight.ir.types import TensorType
+
+Edge = tuple[Any, int]  # an autograd node, and which of its gradients is meant
+
+
+@dataclass
+class OldTensor:
+    """An old tensor as the call found it."""
+
+    tensor: torch.Tensor
+    slot: Slot
+    node: Node | None  # None for a wrapper subclass, whose parts are old tensors too
+    version: int
+    requires_grad: bool
+    edge: Edge | None  # None for a leaf
+
+    @property
+    def has_new_history(self) -> bool:
+        """Whether the call has changed it in place with gradients on."""
+        return edge_of(self.tensor) != self.edge
+
+    def as_found(self) -> torch.Tensor:
+        if self.tensor.requires_grad == self.requires_grad:
+            return self.tensor
+        twin = self.tensor.detach()
+        return torch.nn.Parameter(twin, False) if type(self.tensor) is torch.nn.Parameter else twin
+
+
+def edge_of(tensor: torch.Tensor) -> Edge | None:
+    node = tensor.grad_fn
+    return None if node is None else (node, tensor.output_nr)
+
+
+class TensorCheck:
+    """Guards type, layout, dtype, device and gradient flag, and what no one tensor shows."""
+
+    def __init__(self, olds: Sequence[OldTensor], written: set[Node], anchored: set[Node]) -> None:
+        tensors = [old.as_found() for old in olds]
+        self._layouts = _torch.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        self._offsets = [
+            (i, old.tensor.storage_offset()) for i, old in enumerate(olds) if old.node in anchored
+        ]
+        types = [old.node.tensor if old.node else None for old in olds]
+        self._has_memory = [
+            t is not None and t.numel > 0 and t.device.type != "meta" for t in types
+        ]
+        self._extents = [
+            (_extent(type), old.node in written)
+            for old, type in itertools.compress(zip(olds, types, strict=True), self._has_memory)
+        ]
+        self._is_written = any(is_written for _, is_written in self._extents)
+        self.overlaps = self._is_written and self._overlap(tensors)
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> bool:
+        if not self._layouts.check(*tensors):
+            return False
+        if self._offsets and any(tensors[i].storage_offset() != at for i, at in self._offsets):
+            return False
+        return not self._is_written or self._overlap(tensors) == self.overlaps
+
+    def failure(self, tensors: Sequence[torch.Tensor], name: Callable[[int], str]) -> str:
+        marks = [f"#{i}#" for i in range(len(tensors))]
+        verdict = self._layouts.check_verbose(*tensors, tensor_check_names=marks)
+        if not isinstance(verdict, str):
+            return "the tensors lie differently in memory"
+        return re.sub(r"#(\d+)#", lambda mark: name(int(mark[1])), verdict)
+
+    def _overlap(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether a written tensor shares memory with another."""
+        starts = map(torch.Tensor.data_ptr, itertools.compress(tensors, self._has_memory))
+        reach = written_reach = 0
+        for start, (extent, is_written) in sorted(zip(starts, self._extents, strict=True)):
+            if start < (reach if is_written else written_reach):
+                return True
+            reach = max(reach, start + extent)
+            if is_written:
+                written_reach = start + extent
+        return False
+
+
+def _extent(type: TensorType | None) -> int:
+    return 0 if type is None else type.nbytes

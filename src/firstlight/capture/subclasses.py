@@ -1,0 +1,80 @@
+"""Wrapper subclasses: tensors that hold other tensors, and say so with ``__tensor_flatten__``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from firstlight import _torch
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Wrapper(NamedTuple):
+    """The structure of a wrapper. Each part is another Wrapper, or stands for a plain tensor."""
+
+    kind: Any
+    names: list[str]
+    metadata: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    parts: tuple[Any, ...]
+
+    def wrap(self, *parts: torch.Tensor) -> torch.Tensor:
+        inner = dict(zip(self.names, parts, strict=True))
+        return self.kind.__tensor_unflatten__(inner, self.metadata, self.shape, self.strides)
+
+
+def is_wrapper_type(kind: Any) -> bool:
+    return (
+        hasattr(kind, "__tensor_flatten__")
+        and hasattr(kind, "__tensor_unflatten__")
+        and kind.__torch_function__ is _torch.disabled_torch_function
+    )
+
+
+def structure(tensor: Any, leaf: Callable[[torch.Tensor], Any]) -> Any:
+    """The tensor as a tree of Wrappers, with ``leaf`` applied to each plain tensor."""
+    if type(tensor) in PLAIN_TYPES or not is_wrapper_type(type(tensor)):
+        return leaf(tensor)
+    names, metadata = tensor.__tensor_flatten__()
+    parts = tuple([structure(getattr(tensor, name), leaf) for name in names])
+    return Wrapper(type(tensor), names, metadata, tensor.shape, tensor.stride(), parts)
+
+
+def rebuild(tree: Any, leaf: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+    if type(tree) is not Wrapper:
+        return leaf(tree)
+    return tree.wrap(*[rebuild(part, leaf) for part in tree.parts])
+
+
+def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(tree) is not Wrapper:
+        return convert(tree)
+    return tree._replace(parts=tuple([map_leaves(part, convert) for part in tree.parts]))
+
+
+def leaves_of(tree: Any) -> Iterator[Any]:
+    if type(tree) is Wrapper:
+        for part in tree.parts:
+            yield from leaves_of(part)
+    elif tree is not None:
+        yield tree
+
+
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return list(leaves_of(structure(tensor, lambda part: part)))
+
+
+class Flattens:
+    """A guard on what a wrapper says of itself."""
+
+    __name__ = "has_the_same_structure"
+
+    def __init__(self, tensor: Any) -> None:
+        self.answer = tensor.__tensor_flatten__()
+
+    def __call__(self, tensor: Any) -> bool:
+        return bool(tensor.__tensor_flatten__() == self.answer)

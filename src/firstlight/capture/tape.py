@@ -1,0 +1,100 @@
+"""The calls into torch as the program made them, above autograd.
+
+Running them again gives eager's own autograd graph. That serves the backward passes that no
+compiled graph does: those that are differentiated in turn, and those with unforeseen tangents.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from firstlight.capture import ambient
+
+
+class Ref(NamedTuple):
+    """A tensor, by number."""
+
+    number: int
+
+
+class Live(NamedTuple):
+    """A hook or an autograd context, which each replay makes anew, by number."""
+
+    number: int
+
+
+ALL_LIVE = Live(-1)  # stands for the list of them
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Ref]
+    state: tuple[bool, bool, ambient.Autocast]
+
+
+class Tape:
+    """Holds no tensor."""
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._refs: dict[int, tuple[weakref.ref[torch.Tensor], Ref]] = {}
+        self._numbers = itertools.count()
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        known = self._refs.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            known = self._refs[id(tensor)] = weakref.ref(tensor), Ref(next(self._numbers))
+        return known[1]
+
+    def add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        state = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), ambient.autocast_state()
+        args, kwargs = _mapped((args, kwargs), torch.Tensor, self.ref)
+        results = [self.ref(tensor) for tensor in tensors_in(result)]
+        self._calls.append(_Call(function, args, kwargs, results, state))
+
+    def close(self) -> None:
+        self._refs.clear()
+
+    def run(self, tensors: dict[Ref, torch.Tensor], live: list[Any]) -> None:
+        """Add to ``tensors``, which starts with the old ones, all that the calls give."""
+
+        def resolve(value: Ref | Live) -> Any:
+            if type(value) is Ref:
+                return tensors[value]
+            return live if value is ALL_LIVE else live[value.number]
+
+        for state, calls in itertools.groupby(self._calls, key=lambda call: call.state):
+            with ambient.restored(*state):
+                for call in calls:
+                    args, kwargs = _mapped((call.args, call.kwargs), (Ref, Live), resolve)
+                    results = tensors_in(call.function(*args, **kwargs))
+                    tensors.update(zip(call.results, results, strict=True))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def _mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if issubclass(kind, wanted):
+        return convert(value)
+    if issubclass(kind, (tuple, list)) and kind not in (torch.Size, Live):
+        items = [_mapped(item, wanted, convert) for item in value]
+        return tuple(items) if issubclass(kind, tuple) else items
+    if kind is dict:
+        return {key: _mapped(item, wanted, convert) for key, item in value.items()}
+    if kind is slice:
+        return slice(*_mapped((value.start, value.stop, value.step), wanted, convert))
+    return value

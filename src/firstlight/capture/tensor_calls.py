@@ -1,0 +1,155 @@
+"""Calls of torch's C functions on tensors.
+
+The recorder sees only what reaches the dispatcher. So each tensor that goes in must reach it, and
+each that comes out must have come from it; the exceptions are listed here.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.subclasses import PLAIN_TYPES, is_wrapper_type
+from firstlight.capture.tape import tensors_in
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import iteration, values
+from firstlight.interpreter.inspection import guard_contents, inspect
+from firstlight.interpreter.values import describe, is_constant
+from firstlight.ir.op import CHECK, CONSTANT, PICK, VIEW
+
+if TYPE_CHECKING:
+    from firstlight.capture.host import TorchHost
+    from firstlight.interpreter.machine import Machine
+
+# These answer from what the tensor guards cover.
+METADATA = {
+    *("size", "stride", "dim", "ndimension", "numel", "nelement", "element_size", "get_device"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg"),
+    *("is_inference", "is_same_size", "result_type", "dense_dim", "sparse_dim"),
+}
+# These may use some tensors for their shape or dtype alone.
+_TAKE_METADATA = {
+    *("to", "type", "type_as", "expand_as", "view_as", "reshape_as", "resize_as_", "__len__"),
+    *("dropout_", "feature_dropout_", "alpha_dropout_", "feature_alpha_dropout_"),
+}
+_TAKE_METADATA_OF_SELF = {"new", "new_tensor"}
+# These read the elements directly. The graph then checks them.
+_READ_ELEMENTS = {"tolist", "tensor", "as_tensor", "asarray", "new_tensor", "new", "tensor_split"}
+_MAX_CHECKED_ELEMENTS = 4096
+
+
+def register_constants() -> None:
+    values.VALUE_TYPES |= {torch.Size, torch.device, torch.finfo, torch.iinfo}
+    values.IDENTITY_TYPES |= {torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
+    values.IDENTITY_TYPES |= {torch.Generator}
+
+
+def host_of(vm: Machine) -> TorchHost:
+    return cast("TorchHost", vm.host)
+
+
+def read_metadata(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    gather(vm, (args, *kwargs.values()), [])
+    return host_of(vm).call(function, args, kwargs)
+
+
+def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    host = host_of(vm)
+    recorder = host.recorder
+    operands: list[torch.Tensor] = []
+    gather(vm, (args, *kwargs.values()), operands)
+    nodes = [host.nodes_of(tensor) for tensor in operands]  # before any change in place
+    first_node = len(recorder.graph.nodes)
+    recorder.reached.clear()
+
+    result = host.call(function, args, kwargs)
+    if not vm.is_recording:
+        return result
+    results = tensors_in(result)
+    for tensor, parts in zip(operands, nodes, strict=True):
+        if recorder.reached.isdisjoint(parts):
+            _account_for(host, function, tensor, args, results)
+    _check_result(host, function, result, results, first_node)
+    if results or len(recorder.graph.nodes) > first_node:
+        host.tape.add(function, args, kwargs, result)
+    return result
+
+
+def gather(vm: Machine, value: Any, tensors: list[torch.Tensor]) -> None:
+    """Guard the arguments of a call, and find the tensors among them."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        tensors.append(value)
+    elif issubclass(kind, (tuple, list)) and kind is not torch.Size:
+        base: Any = tuple if issubclass(kind, tuple) else list
+        for item in base.__iter__(guard_contents(vm, value)):
+            gather(vm, item, tensors)
+    elif kind is slice:
+        gather(vm, (value.start, value.stop, value.step), tensors)
+    else:
+        inspect(vm, value)
+
+
+def _account_for(
+    host: TorchHost, function: Any, tensor: torch.Tensor, args: Any, results: list[torch.Tensor]
+) -> None:
+    """Decide on a tensor that went into a call and reached no op."""
+    name = function.__name__
+    if name in _TAKE_METADATA or (name in _TAKE_METADATA_OF_SELF and tensor is args[0]):
+        return
+    changes_it = name.endswith("_") and not name.endswith("__")
+    if not changes_it and (not tensor.numel() or any(tensor is result for result in results)):
+        return  # there was nothing to do, as for `contiguous`
+    is_checkable = type(tensor) in PLAIN_TYPES and tensor.numel() <= _MAX_CHECKED_ELEMENTS
+    if name in _READ_ELEMENTS and is_checkable:
+        host.recorder.check_contents(tensor)
+    else:
+        host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} uses a tensor unseen")
+
+
+def _check_result(
+    host: TorchHost, function: Any, result: Any, tensors: list[torch.Tensor], first_node: int
+) -> None:
+    returned = set()
+    for tensor in tensors:
+        parts = host.nodes_of(tensor)
+        if None in parts or not (type(tensor) in PLAIN_TYPES or is_wrapper_type(type(tensor))):
+            detail = f"{describe(function)} makes a tensor outside the dispatcher"
+            host.vm.refuse(Reason.UNSUPPORTED_TENSOR, detail)
+        returned.update(parts)
+    if not tensors and not _is_plain(result):
+        host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} gives {describe(result)}")
+
+    # Some functions convert a tensor of lengths, and then read the copy's memory.
+    for node in host.recorder.graph.nodes[first_node:]:
+        if node.op in (VIEW, PICK, CONSTANT, CHECK) or node in returned or not node.inputs:
+            continue
+        dtype = getattr(node.type, "dtype", None)
+        if dtype in (torch.int32, torch.int64) and node not in host.recorder.reached:
+            host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} reads integers unseen")
+
+
+def _is_plain(result: Any) -> bool:
+    return all(map(_is_plain, result)) if type(result) is list else is_constant(result)
+
+
+def storage_offset(
+    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    host = host_of(vm)
+    for tensor in tensors_in(args):
+        host.recorder.offset_dependent.update(node.owner for node in host.nodes_of(tensor) if node)
+    return host.call(function, args, kwargs)
+
+
+def has_torch_function(
+    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if function is _torch.torch_function_tests[0] and len(args) == 1:
+        args = (iteration.drain(vm, args[0]),)
+    for value in args[0] if function is _torch.torch_function_tests[0] and args else args:
+        if type(value) not in PLAIN_TYPES:
+            vm.lookup(type(value), "__torch_function__")
+    return vm.native(function, args, kwargs)

@@ -1,0 +1,117 @@
+"""Chooses which forward values a backward saves, and which it computes again.
+
+Saving a value costs its bytes. Computing it again costs its work, also counted in bytes, and needs
+its operands. The cheapest choice is a minimum cut.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from firstlight.ir.graph import Node
+from firstlight.ir.op import CONSTANT, INPUT, PICK, AtenOp
+from firstlight.ir.types import TensorType
+from firstlight.ops import is_fusible, is_heavy
+from firstlight.passes.min_cut import SINK, SOURCE, Network
+
+_NEVER = 1 << 200
+_SAVED_BYTE = 1 << 24  # the cost of saving one byte; whole numbers keep the flow exact
+_FUSED_WORK = 1 / 16  # for each byte that a fused op gives
+_SWEEP_WORK = 1 / 4  # for each byte that an op reads in a pass of its own
+_PRODUCT_WORK = 1 / 64  # for each multiplication
+_CHECKPOINT_PENALTY = 1 << 20
+_BUDGET_SEARCH_STEPS = 9
+
+
+class Saver:
+    def __init__(
+        self, needed: Collection[Node], free: Collection[Node], checkpointed: Collection[Node]
+    ) -> None:
+        """All three hold owners. ``free`` values are kept whatever we choose."""
+        self._needed = needed
+        self._free = free
+        self._checkpointed = checkpointed
+
+    def choose(self, memory_budget: float) -> list[Node]:
+        saved = self._cut(self._candidates(through_heavy=False), 1.0, through_heavy=False)
+        limit = memory_budget * self._bytes(saved)
+        if memory_budget >= 1:
+            return saved
+        # Make work cheaper until the saved bytes fit.
+        candidates = self._candidates(through_heavy=True)
+        low, high = -20.0, 0.0
+        saved = self._cut(candidates, 0.0, through_heavy=True)
+        for _ in range(_BUDGET_SEARCH_STEPS if self._bytes(saved) < limit else 0):
+            middle = (low + high) / 2
+            trial = self._cut(candidates, 2**middle, through_heavy=True)
+            if self._bytes(trial) <= limit:
+                saved, low = trial, middle
+            else:
+                high = middle
+        return saved
+
+    def _bytes(self, saved: list[Node]) -> int:
+        return sum(node.tensor.nbytes for node in saved if node not in self._free)
+
+    def _candidates(self, through_heavy: bool) -> list[Node]:
+        found = dict.fromkeys(self._needed)
+        pending = list(found)
+        while pending:
+            node = pending.pop()
+            if node not in self._free and self._can_repeat(node, through_heavy):
+                for operand in node.inputs:
+                    if operand.owner not in found:
+                        found[operand.owner] = None
+                        pending.append(operand.owner)
+        return list(found)
+
+    def _can_repeat(self, node: Node, through_heavy: bool) -> bool:
+        if node.op is INPUT or node.op.is_random:
+            return False
+        if through_heavy or node in self._checkpointed or not isinstance(node.op, AtenOp):
+            return True
+        return not node.inputs or (is_fusible(node) and not is_heavy(node))
+
+    def _cut(self, candidates: list[Node], price_of_work: float, through_heavy: bool) -> list[Node]:
+        # Each value has two vertices: "it is computed in the backward" and "it is there".
+        computed = {node: 2 + 2 * i for i, node in enumerate(candidates)}
+        network = Network(2 + 2 * len(candidates))
+        for node, vertex in computed.items():
+            network.connect(vertex, vertex + 1, self._cost_of_saving(node))
+            if node in self._free or not self._can_repeat(node, through_heavy):
+                network.connect(SOURCE, vertex, _NEVER)
+                continue
+            if node not in self._checkpointed:
+                network.connect(SOURCE, vertex, int(_work(node) * price_of_work * _SAVED_BYTE))
+            for operand in node.inputs:
+                network.connect(computed[operand.owner] + 1, vertex, _NEVER)
+        for node in self._needed:
+            network.connect(computed[node] + 1, SINK, _NEVER)
+        in_backward = network.sink_side()
+        return [node for node, v in computed.items() if in_backward[v + 1] and not in_backward[v]]
+
+    def _cost_of_saving(self, node: Node) -> int:
+        if node in self._free:
+            return 0
+        if not isinstance(node.type, TensorType) or node.op is CONSTANT:
+            return _NEVER
+        penalty = _CHECKPOINT_PENALTY if node in self._checkpointed else 1
+        return max(node.type.nbytes, 1) * _SAVED_BYTE * penalty
+
+
+def _work(node: Node) -> float:
+    operands = [value.type for value in node.inputs if isinstance(value.type, TensorType)]
+    if node.op is PICK or not operands:
+        return 0
+    result = node.type[0] if isinstance(node.type, tuple) and node.type else node.type
+    largest = max(operands, key=lambda type: type.nbytes)
+    if not isinstance(result, TensorType):
+        return largest.nbytes
+    if isinstance(node.op, AtenOp) and (is_heavy(node) or not is_fusible(node)):
+        # An m by k by n product has operands and a result whose sizes multiply to (mkn) squared.
+        sizes = sorted(type.numel for type in operands)[-2:]
+        return largest.nbytes + math.sqrt(math.prod(sizes) * result.numel) * _PRODUCT_WORK
+    if isinstance(node.type, tuple) or result.numel < largest.numel:
+        return largest.nbytes * _SWEEP_WORK
+    return result.nbytes * _FUSED_WORK

@@ -1,0 +1,192 @@
+"""Replays a recording as a transaction: compute, then give tensors their history, then commit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient, shapes
+from firstlight.capture import assembly as plan
+from firstlight.capture.recording import Recording
+from firstlight.diagnostics import Phases
+from firstlight.ir.graph import Graph, leaves
+from firstlight.ir.types import CPU, TensorType
+from firstlight.runtime import building
+from firstlight.runtime.building import Compiler, Executable
+from firstlight.runtime.run import Run
+from firstlight.runtime.segments import Segment
+
+Step = Callable[[list[Any], Run | None], None]
+
+
+class Replay:
+    def __init__(
+        self, recording: Recording, state: ambient.Ambient, compiler: Compiler, phases: Phases
+    ) -> None:
+        assembly = recording.assembly
+        forward, backwards = compiler.split(recording, phases)
+        self.program: Executable = building.build(compiler, forward, phases)
+        self._state = state
+        self._effects = recording.effects
+        self._assembly = assembly
+        self._rerun = recording.rerun
+        self._version_bumps = recording.version_bumps
+        self._generators = _generators(forward)
+        self._inputs = recording.input_positions
+        private = len(forward.outputs) - len(assembly.owners)
+        self._outputs = [*assembly.owners.values(), *range(assembly.size, assembly.size + private)]
+        self._blank = [None] * (assembly.size + private - assembly.old_count)
+        self._takes_all = len(self._inputs) == assembly.old_count
+        self._modes: Callable[[], Any] | None = None
+        if state.autocast or recording.makes_inference_tensors != state.inference_mode:
+            inference = recording.makes_inference_tensors
+            self._modes = functools.partial(ambient.restored, False, inference, ())
+
+        places = [*self._inputs, *self._outputs]
+        self.segments = [
+            Segment(step, graph, [places[i] for i in graph.saved], state, compiler, phases)
+            for step, graph in zip(assembly.segments, backwards, strict=True)
+        ]
+        attachers = iter([segment.attach for segment in self.segments])
+        self._steps: list[Step] = [
+            next(attachers) if type(step) is plan.AttachSegment else _prepare(step, state)
+            for step in assembly.steps
+        ]
+
+    def compute(self, olds: Sequence[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor]]:
+        """Run the graph. If this raises, nothing has changed."""
+        values: list[Any] = [*olds, *self._blank]
+        if self._assembly.copies:
+            with torch.enable_grad():
+                for old, copy in self._assembly.copies.items():
+                    values[copy] = values[old].clone()
+        inputs = olds if self._takes_all else [olds[i] for i in self._inputs]
+        seeds = [generator.get_state() for generator in self._generators]
+        _torch.set_grad_enabled(False)
+        try:
+            if self._modes is None:
+                outputs = self.program(*inputs)
+            else:
+                with self._modes():
+                    outputs = self.program(*inputs)
+        except BaseException:
+            for generator, seed in zip(self._generators, seeds, strict=True):
+                generator.set_state(seed)
+            raise
+        finally:
+            _torch.set_grad_enabled(self._state.grad_mode)
+        for position, output in zip(self._outputs, outputs, strict=True):
+            values[position] = output
+        return values, seeds
+
+    def commit(self, found: list[Any], values: list[Any], seeds: list[torch.Tensor]) -> Any:
+        assembly = self._assembly
+        if self._version_bumps:
+            _torch.increment_version([values[i] for i in self._version_bumps])
+        run = None
+        if self._rerun is not None:
+            olds = values[: assembly.old_count]
+            for old, copy in assembly.copies.items():
+                olds[old] = values[copy]
+            draws = list(zip(self._generators, seeds, strict=True))
+            run = Run(self._rerun, olds, assembly.copies, draws)
+        if self.segments and not self._state.grad_mode:
+            with torch.enable_grad():
+                self._assemble(values, run)
+        else:
+            self._assemble(values, run)
+
+        result, live = self._effects(found, [values[i] for i in assembly.computed])
+        if run is not None and live:
+            run.live = list(map(_weakly, live))
+        if assembly.packed:
+            # Last, as a checkpoint that is recomputing stops the call from inside its hook.
+            pack, unpack = _torch.saved_tensor_hooks(False)
+            for number, position in enumerate(assembly.packed):
+                packed = pack(values[position])
+                if run is not None:
+                    run.packed[number] = functools.partial(unpack, packed)
+        return result
+
+    def _assemble(self, values: list[Any], run: Run | None) -> None:
+        for step in self._steps:
+            step(values, run)
+
+
+def _weakly(value: Any) -> Callable[[], Any]:
+    """The autograd graph holds the value. If the run did too, they would form a cycle."""
+    with contextlib.suppress(TypeError):
+        return weakref.ref(value)
+    return lambda: value
+
+
+def _generators(graph: Graph) -> list[torch.Generator]:
+    generators: dict[Any, torch.Generator] = {}
+    for node in graph.nodes:
+        if node.op.is_random:
+            types = [x.type for x in (node, *node.inputs) if isinstance(x.type, TensorType)]
+            defaults = [_default_generator(type.device) for type in types[:1]]
+            for generator in filter(None, leaves(node.args, torch.Generator) or defaults):
+                generators[generator] = generator
+    return list(generators.values())
+
+
+def _default_generator(device: torch.device) -> torch.Generator | None:
+    if device == CPU:
+        return torch.default_generator
+    known = getattr(getattr(torch, device.type, None), "default_generators", None)
+    return known[device.index or 0] if known else None
+
+
+def _prepare(step: Any, state: ambient.Ambient) -> Step:
+    target = step.target
+
+    def make_view(values: list[Any], _: Run | None) -> None:
+        call = step.call
+        if (
+            call.grad_enabled == torch.is_grad_enabled()
+            and call.inference_mode == state.inference_mode
+        ):
+            result = call.op(values[step.parent], *call.args[1:])
+        else:
+            with ambient.restored(call.grad_enabled, call.inference_mode, ()):
+                result = call.op(values[step.parent], *call.args[1:])
+        values[target] = result if step.which is None else result[step.which]
+
+    def make_wrapper(values: list[Any], _: Run | None) -> None:
+        values[target] = step.wrapper.wrap(*[values[part] for part in step.wrapper.parts])
+
+    def make_placeholder(values: list[Any], _: Run | None) -> None:
+        values[target] = shapes.empty(step.type)
+
+    def set_version(values: list[Any], _: Run | None) -> None:
+        _torch.set_versions((values[target],), (step.version,))
+
+    def require_grad(values: list[Any], _: Run | None) -> None:
+        values[target].requires_grad_()
+
+    def attach_function(values: list[Any], _: Run | None) -> None:
+        args, outputs, saved = (
+            [None if position is None else values[position] for position in positions]
+            for positions in (step.args, step.outputs, step.saved)
+        )
+        with torch.enable_grad():
+            values[target], results = step.signature.attach(args, outputs, saved)
+        for position, result in zip(step.outputs, results, strict=True):
+            if position is not None:
+                values[position] = result
+
+    return {
+        plan.MakeView: make_view,
+        plan.MakeWrapper: make_wrapper,
+        plan.MakePlaceholder: make_placeholder,
+        plan.SetVersion: set_version,
+        plan.RequireGrad: require_grad,
+        plan.AttachFunction: attach_function,
+    }[type(step)]

@@ -1,0 +1,133 @@
+"""The autograd node that stands for one part of a compiled call's backward."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient
+from firstlight.capture.assembly import AttachSegment
+from firstlight.capture.subclasses import rebuild
+from firstlight.diagnostics import CheckFailedError, Phases, counters, is_strict, warn_once
+from firstlight.ir import evaluator
+from firstlight.ir.graph import Node
+from firstlight.passes.partition import BackwardGraph
+from firstlight.runtime import building
+from firstlight.runtime.building import Compiler, Executable
+from firstlight.runtime.run import Run
+from firstlight.runtime.tangents import tangent_unpacker
+
+
+class Segment:
+    def __init__(
+        self,
+        step: AttachSegment,
+        backward: BackwardGraph,
+        saved: list[int],
+        state: ambient.Ambient,
+        compiler: Compiler,
+        phases: Phases,
+    ) -> None:
+        self.step = step
+        self.program: Executable | None = None  # built when it is first needed
+        self.saved_types = [node.tensor for node in backward.graph.inputs[: len(saved)]]
+        self._graph = backward.graph
+        self._views = [(i, type) for i, type in enumerate(backward.views) if type is not None]
+        self._is_hooked = state.saved_tensor_hooks is not ambient.Hooks.NONE
+        # Saving is what makes autograd check versions, which under hooks it does not.
+        watched = () if self._is_hooked else step.watched
+        self._kept = list(dict.fromkeys((*saved, *watched)))
+        self._saved_count = len(saved)
+        self._build = functools.partial(building.build, compiler, backward.graph, phases)
+        self._unpack = tangent_unpacker(step.backward.tangents)
+        self._is_flat = all(type(tree) is Node for tree in step.backward.gradients)
+
+    def attach(self, values: list[Any], run: Run | None) -> None:
+        step = self.step
+        inputs = [values[i] for i in (*step.inputs, *step.dirty)]
+        outputs = _torch.apply_function(Compiled, (self, values, run), *inputs)
+        for position, output in zip(step.outputs, outputs, strict=True):
+            values[position] = output
+
+    def forward(self, ctx: Any, values: list[Any]) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.to_save = tuple([values[i] for i in self._kept])
+        if self.step.dirty:
+            ctx.mark_dirty(*[values[i] for i in self.step.dirty])
+        return tuple([values[i] for i in self.step.outputs])
+
+    def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
+        recorded, run = self.step.backward, ctx.run
+        if recorded.failure is not None:
+            raise RuntimeError(recorded.failure)
+        saved = ctx.saved_tensors[: self._saved_count] if recorded.saves_tensors else ()
+        if recorded.unpacked:
+            saved += tuple([run.packed[number]() for number in recorded.unpacked])
+        if recorded.saves_tensors and not _torch.keeps_graph():
+            ctx.run = None
+            for number in recorded.unpacked:
+                del run.packed[number]
+
+        gradients = None
+        if not (torch.is_grad_enabled() or ambient.autocast_state() or ambient.interception()):
+            gradients = self._compiled_backward(saved, tangents)
+        if gradients is not None:
+            return gradients
+        if all(tangent is None for tangent in tangents):
+            return [None] * len(recorded.gradients)
+        return run.eager_backward(self.step.number, tangents)
+
+    def _compiled_backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        plain = self._unpack(*tangents)
+        if plain is None:
+            return None
+        if self._is_hooked:  # a hook may give back any layout
+            pairs = zip(self._graph.inputs, saved, strict=False)
+            saved = [evaluator.conform(node, tensor, node.type) for node, tensor in pairs]
+        program = self.program or self.build()
+        try:
+            results = list(program(*saved, *plain))
+        except CheckFailedError:
+            return None
+        counters.replays += 1
+        for i, type in self._views:
+            results[i] = _torch.reinterpret_tensor(
+                results[i], type.shape, type.strides, type.offset
+            )
+        if self._is_flat:
+            return results
+        supply = iter(results)
+        return [
+            None if tree is None else rebuild(tree, lambda _: next(supply))
+            for tree in self.step.backward.gradients
+        ]
+
+    def build(self) -> Executable:
+        program: Executable = building.exclusively(self._built)
+        self.program = program
+        return program
+
+    def _built(self) -> Executable:
+        try:
+            return self.program or self._build()
+        except Exception as error:
+            if is_strict():
+                raise
+            warn_once(f"building a backward raised {error!r}; it runs on ATen. Please report this")
+            return evaluator.Evaluator(self._graph)
+
+
+class Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Segment, list[Any], Run | None], *_: torch.Tensor) -> Any:
+        ctx.segment, values, ctx.run = call
+        return ctx.segment.forward(ctx, values)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        segment = ctx.segment
+        return None, *segment.backward(ctx, tangents), *[None] * len(segment.step.dirty)

@@ -1,0 +1,80 @@
+"""Writes the function that turns a node's tangents into the plain tensors that its graph takes.
+
+It is straight-line code that visits each wrapper once: check, coerce the metadata, unwrap, and
+coerce the layout. It gives None for a tangent that the graph was not made for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import shapes
+from firstlight.capture.recorder import unsupported_kind
+from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper
+from firstlight.ir.evaluator import copy
+from firstlight.ir.types import TensorType
+
+
+def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor] | None]:
+    scope: dict[str, Any] = {"coerce": _coerce_wrapper, "conform": _conform}
+    parameters = [f"t{i}" for i in range(len(trees))]
+    lines, plain, types = [f"def unpack({', '.join(parameters)}):"], [], []
+    pending = list(zip(parameters, trees, strict=True))[::-1]
+    while pending:
+        name, tree = pending.pop()
+        if type(tree) is not Wrapper:
+            plain.append(name)
+            types.append(tree.tensor)
+            continue
+        scope |= {f"{name}_is": tree, f"{name}_kind": tree.kind}
+        scope[f"{name}_flat"] = (tree.names, tree.metadata)
+        lines += (
+            f"if type({name}) is not {name}_kind or {name}.__tensor_flatten__() != {name}_flat:",
+            f"    if ({name} := coerce({name}, {name}_is)) is None: return None",
+        )
+        parts = [f"{name}_{i}" for i in range(len(tree.parts))]
+        lines += [f"{p} = getattr({name}, {n!r})" for p, n in zip(parts, tree.names, strict=True)]
+        pending += list(zip(parts, tree.parts, strict=True))[::-1]
+
+    examples = [shapes.empty(type) for type in types]
+    guard = _torch.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    scope |= {"fits": guard.check, "types": types}
+    listed = "".join(f"{name}, " for name in plain)
+    lines.append(f"return ({listed}) if fits({listed}) else conform(({listed}), types)")
+    exec(compile("\n    ".join(lines), "<firstlight tangents>", "exec"), scope)
+    return scope.pop("unpack")
+
+
+def _coerce_wrapper(tangent: Any, expected: Wrapper) -> Any:
+    coerce = getattr(tangent, "__coerce_same_metadata_as_tangent__", None)
+    if coerce is None:
+        return None
+    is_same_kind = type(tangent) is expected.kind
+    tangent = (
+        coerce(expected.metadata) if is_same_kind else coerce(expected.metadata, expected.kind)
+    )
+    if type(tangent) is not expected.kind:
+        return None
+    return tangent if tangent.__tensor_flatten__() == (expected.names, expected.metadata) else None
+
+
+def _conform(tensors: Sequence[Any], types: list[TensorType]) -> list[torch.Tensor] | None:
+    conformed = []
+    for tensor, expected in zip(tensors, types, strict=True):
+        if type(tensor) not in PLAIN_TYPES or not _torch.has_storage(tensor):
+            return None
+        if unsupported_kind(tensor) or _torch.is_functorch_wrapper(tensor):
+            return None
+        found = TensorType.of(tensor)
+        if (found.shape, found.dtype, found.device) != (
+            expected.shape,
+            expected.dtype,
+            expected.device,
+        ):
+            return None
+        conformed.append(tensor if found is expected else copy(expected, tensor))
+    return conformed
