@@ -14,6 +14,8 @@ from firstlight.codegen.target import torch_symbol
 # Both choices of routine run on any host.
 OURS = host_target()._replace(favours_libraries=False)
 THEIRS = host_target()._replace(favours_libraries=True)
+# LLVM splits vectors that are too long, so the blocks for AVX-512 run on any host too.
+WIDE = OURS._replace(vector_bytes=64)
 
 
 def whole_numbers(*shape, dtype=torch.float32):
@@ -61,7 +63,11 @@ def test_products_of_any_shape_and_layout(seed):
     def fn(bias, left, right):
         return left @ right, add(bias, left, right, **scales)
 
-    assert_exact(fn, [whole_numbers(*shape, dtype=dtype), left, right], rng.choice([OURS, THEIRS]))
+    assert_exact(
+        fn,
+        [whole_numbers(*shape, dtype=dtype), left, right],
+        rng.choice([OURS, OURS, THEIRS, WIDE]),
+    )
 
 
 def test_a_large_product_goes_to_blas_where_that_is_tuned():
@@ -102,7 +108,9 @@ def random_convolution(seed):
     if rng.random() < 0.4:
         size = rng.choice((1, 3))
         window, stride, padding, dilation = ([n] * rank for n in (size, 1, size // 2, 1))
-    x = whole_numbers(rng.choice((1, 3)), groups * channels, *[rng.randint(9, 20) for _ in window])
+    x = whole_numbers(
+        rng.choice((1, 3)), groups * channels, *[rng.choice((9, 11, 16, 24, 31)) for _ in window]
+    )
     weight = whole_numbers(groups * filters, channels, *window)
     convolve = functional.conv1d if rank == 1 else functional.conv2d
 
@@ -112,9 +120,9 @@ def random_convolution(seed):
     return fn, [x, weight, whole_numbers(len(weight))]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_convolutions(seed):
-    assert_exact(*random_convolution(seed))
+    assert_exact(*random_convolution(seed), OURS if seed % 5 else WIDE)
 
 
 def test_a_convolution_in_channels_last_stays_with_aten():

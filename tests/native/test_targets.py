@@ -51,17 +51,18 @@ def test_a_narrower_target_gives_the_same_results(name):
 def test_the_text_compiles_for_another_cpu(name, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    objects = []
-    build_for_host = jit.build
 
-    def build_both(routines, target, phases):
+    class CompiledError(Exception):
+        pass
+
+    def compile_only(routines, target, phases):
         module = Module(target)
         for number, routine in enumerate(routines):
             routine.write(module, f"routine{number}", routine.options)
-        objects.append(jit.compile_module(module))
-        return build_for_host(routines, HOST, phases)
+        raise CompiledError(jit.compile_module(module))
 
-    monkeypatch.setattr(jit, "build", build_both)
-    build(a_little_of_everything, *inputs(), target=FOREIGN[name])
-    (elf,) = objects
+    monkeypatch.setattr(jit, "build", compile_only)
+    with pytest.raises(CompiledError) as raised:
+        build(a_little_of_everything, *inputs(), target=FOREIGN[name])
+    (elf,) = raised.value.args
     assert int.from_bytes(elf[18:20], "little") == {"aarch64": 183, "avx512": 62}[name]

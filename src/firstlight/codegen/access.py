@@ -44,6 +44,12 @@ class Access:
             value = v.shuffle(self._type, low, high, picks)
         return v.cast(value, self._stored, self._dtype)
 
+    def load_square(self) -> list[str]:
+        """What ``load`` gives here and at the next elements, as many times as there are lanes."""
+        v = self._vectors
+        columns = [self._load(self._type, lane * self._stride) for lane in range(v.lanes)]
+        return v.transposed(self._dtype, columns)
+
     def store(self, value: str, mask: str | None = None) -> None:
         v, stride = self._vectors, self._stride
         value = v.cast(value, self._dtype, self._stored)

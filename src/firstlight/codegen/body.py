@@ -110,6 +110,10 @@ class Scope:
             else:
                 access.store(values[0], mask)
 
+    def load_square(self, number: int) -> list[str]:
+        """A load at this row and the next few, when those are neighbours in memory."""
+        return self._access(self.facts.body[number]).load_square()
+
     def _adjacent(self, stores: list[Statement], may_join: bool) -> Iterator[list[Statement]]:
         """Strided stores to neighbouring elements, in runs."""
         run: list[Statement] = []

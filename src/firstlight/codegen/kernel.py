@@ -10,17 +10,18 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from firstlight.codegen.body import Facts, Scope
-from firstlight.codegen.text import KERNEL_PARAMETERS, Module
-from firstlight.codegen.tiling import Tiling
+from firstlight.codegen.text import KERNEL_PARAMETERS, Integer, Module, Scalar
+from firstlight.codegen.tiling import Tiling, turned_loads
 from firstlight.codegen.vectors import BOOL, F32, F64, I64, Vectors
 from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS
 
 _MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept on the stack from one pass to the next
-_MAX_FLOAT32_TERMS = 64  # a lane that adds up more does so in float64
+_MAX_FLOAT32_TERMS = 32  # a lane adds up this many, and carries their sum on in float64
 _WORTH_KEEPING = {"div", "sqrt", *MATH_FUNCTIONS}
 
 
@@ -36,6 +37,14 @@ def _identity(op: str, dtype: torch.dtype) -> float:
     if dtype is BOOL:
         return op == "amin"
     return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
+
+
+class _Total(NamedTuple):
+    """What a reduction has combined so far."""
+
+    number: int
+    dtype: torch.dtype
+    name: str
 
 
 class _Writer:
@@ -66,7 +75,8 @@ class _Writer:
             elif statement.op == "store":
                 self._row_stores.append(number)
             elif statement.op != "const" and not self._is_inner(number):
-                is_invariant = self._facts.axes[number] < 1 << (kernel.parallel - 1)
+                varies_along = self._facts.axes[number].bit_length()
+                is_invariant = varies_along < kernel.parallel - bool(tiling.strip)
                 (self._outer if is_invariant else self._row).append(number)
 
     def write(self) -> None:
@@ -74,7 +84,9 @@ class _Writer:
         scope = Scope(self._facts, self._vectors, self._name)
         with self._parallel_loops(scope) as row:
             for stage in range(self._last_stage + 1):
-                row.compute([n for n in self._row if self._facts.stage[n] == stage])
+                row.compute(
+                    [n for n in self._row if self._facts.stage[n] == stage and n not in row.values]
+                )
                 if stage in self._passes:
                     self._pass(row, stage)
             row.store(self._row_stores)
@@ -86,8 +98,7 @@ class _Writer:
         return self._facts.axes[number] >> self._kernel.parallel != 0
 
     def _turns_along(self, axis: int) -> int:
-        step = self._tiling.lanes if axis == self._tiling.vector_axis else 1
-        return -(-self._kernel.extents[axis] // step)
+        return -(-self._kernel.extents[axis] // self._tiling.step_along(axis))
 
     def _entered(self, scope: Scope, axis: int, turn: str) -> Scope:
         """The scope of one turn of the loop along an axis."""
@@ -117,59 +128,117 @@ class _Writer:
         with function.loop(first_line, end_line) as lines:
             positions, rest = {}, lines.position
             for axis in range(last - 1, 0, -1):
-                positions[axis] = function.integer("urem", rest, self._kernel.extents[axis])
-                rest = function.integer("udiv", rest, self._kernel.extents[axis])
+                positions[axis] = function.integer("urem", rest, self._turns_along(axis))
+                rest = function.integer("udiv", rest, self._turns_along(axis))
             line = scope.inside({0: rest, **positions})
             line.compute(self._outer)
             done = function.integer("mul", lines.position, turns)
             begin = function.integer("sub", "%begin", function.least("%begin", done))
             end = function.least(function.integer("sub", "%end", done), turns)
             with function.loop(begin, end) as loop:
-                yield self._entered(line, last, loop.position)
+                vector = self._entered(line, last, loop.position)
+                with (
+                    self._strip(vector)
+                    if self._tiling.strip
+                    else contextlib.nullcontext(vector) as row
+                ):
+                    yield row
+
+    @contextlib.contextmanager
+    def _strip(self, scope: Scope) -> Iterator[Scope]:
+        """A loop over some neighbouring rows. Loads that run across them are turned beforehand."""
+        function, v, height = self._function, self._vectors, self._tiling.strip
+        axis = self._tiling.vector_axis - 1
+        extent = self._kernel.extents[axis] or function.early_value("load i64, ptr %args")
+        start = Integer(function, scope.positions[axis]) * height
+        top = start.at_most(Integer(function, str(extent)) - height)
+        tiles = {}
+        for number in turned_loads(self._kernel, axis, axis + 1):
+            dtype = self._kernel.body[number].dtype
+            tiles[number] = function.scratch(height * v.lanes * dtype.itemsize)
+            with function.loop(0, height // v.lanes) as squares:
+                first = squares.index * v.lanes
+                rows = scope.inside({axis: str(top + first)}).load_square(number)
+                for i, row in enumerate(rows):
+                    v.store(dtype, row, tiles[number] + (first + i) * (v.lanes * dtype.itemsize))
+        with function.loop(0, height) as loop:
+            inside = scope.inside({axis: str(top + loop.index)})
+            for number, tile in tiles.items():
+                dtype = self._kernel.body[number].dtype
+                inside.values[number] = v.load(
+                    dtype, tile + loop.index * (v.lanes * dtype.itemsize)
+                )
+            yield inside
 
     def _pass(self, row: Scope, stage: int) -> None:
         body, v = self._kernel.body, self._vectors
-        roots = self._passes[stage]
-        reductions = [number for number in roots if body[number].op != "store"]
-        dtypes = [self._accumulator(number) for number in reductions]
-        types = [v.types[dtype] for dtype in dtypes]
+        reductions = [number for number in self._passes[stage] if body[number].op != "store"]
+        is_long = self._turns > _MAX_FLOAT32_TERMS
+        widened = [is_long and body[n].op == "sum" and body[n].dtype is F32 for n in reductions]
         totals = [
-            v.constant(dtype, _identity(body[number].op, dtype))
-            for number, dtype in zip(reductions, dtypes, strict=True)
+            self._nothing(number, F64 if is_wide else body[number].dtype)
+            for number, is_wide in zip(reductions, widened, strict=True)
         ]
-        with contextlib.ExitStack() as stack:
-            scope, turn, loops = row, "0", []
-            for axis in self._inner_axes:
-                count = self._turns_along(axis)
-                carried = list(zip(types, totals, strict=True))
-                loops.append(stack.enter_context(self._function.loop(0, count, carried)))
-                totals, position = loops[-1].carried, loops[-1].position
-                scope = self._entered(scope, axis, position)
-                turn = self._function.integer(
-                    "add", self._function.integer("mul", turn, count), position
-                )
-            self._compute_for(roots, scope, turn, stage)
-            scope.store([number for number in roots if body[number].op == "store"])
-            totals = [self._accumulate(scope, *x) for x in zip(reductions, totals, strict=True)]
-            for loop in loops:
-                loop.carried = totals
-        for number, dtype, total in zip(reductions, dtypes, totals, strict=True):
+        totals = self._inner_loops(row, stage, self._inner_axes[0], "0", totals)
+        for number, dtype, total in totals:
             if self._tiling.vector_axis in self._inner_axes:
                 total = v.total(REDUCTIONS[body[number].op], dtype, total)
             row.values[number] = v.cast(total, dtype, body[number].dtype)
 
-    def _accumulator(self, number: int) -> torch.dtype:
-        statement = self._kernel.body[number]
-        is_long_sum = statement.op == "sum" and self._turns > _MAX_FLOAT32_TERMS
-        return F64 if is_long_sum and statement.dtype is F32 else statement.dtype
+    def _nothing(self, number: int, dtype: torch.dtype) -> _Total:
+        identity = _identity(self._kernel.body[number].op, dtype)
+        return _Total(number, dtype, self._vectors.constant(dtype, identity))
 
-    def _accumulate(self, scope: Scope, number: int, total: str) -> str:
-        v, statement, dtype = self._vectors, self._kernel.body[number], self._accumulator(number)
+    def _inner_loops(
+        self,
+        scope: Scope,
+        stage: int,
+        axis: int,
+        turn: str,
+        totals: list[_Total],
+        span: tuple[Scalar, Scalar] | None = None,
+    ) -> list[_Total]:
+        """The loops of a pass from ``axis`` inwards. ``span`` is a part of that axis's turns."""
+        function, body = self._function, self._kernel.body
+        if axis not in self._inner_axes:
+            roots = self._passes[stage]
+            self._compute_for(roots, scope, turn, stage)
+            scope.store([number for number in roots if body[number].op == "store"])
+            return [self._combined(total, self._term(scope, total.number)) for total in totals]
+
+        count = self._turns_along(axis)
+        inside = math.prod(map(self._turns_along, range(axis + 1, len(self._kernel.extents))))
+        is_wide = any(total.dtype is not body[total.number].dtype for total in totals)
+        # The turns of this axis that one float32 sum may take.
+        part = _MAX_FLOAT32_TERMS // inside if is_wide else 0
+        carried = [(self._vectors.types[total.dtype], total.name) for total in totals]
+        with function.loop(*span or (0, -(-count // (part or 1))), carried) as loop:
+            totals = [x._replace(name=name) for x, name in zip(totals, loop.carried, strict=True)]
+            if part:
+                first = loop.index * part
+                fresh = [self._nothing(x.number, body[x.number].dtype) for x in totals]
+                bounds = (first, (first + part).at_most(count))
+                parts = self._inner_loops(scope, stage, axis, turn, fresh, bounds)
+                totals = [self._combined(x, y.name) for x, y in zip(totals, parts, strict=True)]
+            else:
+                turn = str(Integer(function, turn) * count + loop.index)
+                scope = self._entered(scope, axis, loop.position)
+                totals = self._inner_loops(scope, stage, axis + 1, turn, totals)
+            loop.carried = [total.name for total in totals]
+        return totals
+
+    def _term(self, scope: Scope, number: int) -> str:
+        statement = self._kernel.body[number]
         term = scope.get(statement.operands[0])
         if scope.mask and self._tiling.vector_axis in self._inner_axes:
-            nothing = v.constant(statement.dtype, _identity(statement.op, statement.dtype))
-            term = v.select(statement.dtype, scope.mask, term, nothing)
-        return v.apply(REDUCTIONS[statement.op], dtype, total, v.cast(term, statement.dtype, dtype))
+            nothing = self._nothing(number, statement.dtype).name
+            return self._vectors.select(statement.dtype, scope.mask, term, nothing)
+        return term
+
+    def _combined(self, total: _Total, term: str) -> _Total:
+        v, statement = self._vectors, self._kernel.body[total.number]
+        term = v.cast(term, statement.dtype, total.dtype)
+        return total._replace(name=v.apply(REDUCTIONS[statement.op], total.dtype, total.name, term))
 
     def _needed(self, roots: list[int]) -> set[int]:
         """The inner statements that these read, up to those that an earlier pass kept."""

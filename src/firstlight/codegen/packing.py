@@ -65,12 +65,10 @@ def write_column_packing(module: Module, name: str, dtype: torch.dtype) -> None:
 
 
 class PatchArguments(NamedTuple):
-    """A convolution's geometry, in elements: each is a pair, for rows and columns.
-
-    The distance between channels comes after them.
-    """
+    """A convolution's geometry, in elements. Each is a pair, most for rows and columns."""
 
     image: Any
+    distances: Any  # between channels, and between images
     image_strides: Any
     window: Any
     stride: Any
@@ -79,49 +77,79 @@ class PatchArguments(NamedTuple):
     result: Any
 
 
-def write_patch_packing(module: Module, name: str, options: tuple[torch.dtype, bool]) -> None:
-    """For the patches of an image: a row for each channel and tap, a column for each result.
+class PatchOptions(NamedTuple):
+    """The columns of a panel come in runs of ``run``, whose elements are ``step`` apart."""
 
-    A slice of the depth holds whole channels. With ``is_run``, neighbouring results read
-    neighbouring elements, from the end of one row to the start of the next as well.
-    """
-    dtype, is_run = options
+    dtype: torch.dtype
+    run: int  # 0 where elements must be gathered
+    step: int
+
+
+def write_patch_packing(module: Module, name: str, options: PatchOptions) -> None:
+    """For the patches of images. A slice of the depth holds whole channels."""
     function, panel = _define(module, name)
-    v, size = Vectors(function, panel_columns(module.target, dtype)), dtype.itemsize
+    dtype, size = options.dtype, options.dtype.itemsize
+    v = Vectors(function, panel_columns(module.target, dtype))
     words = [function.argument(EXTRA_ARGUMENTS + i) for i in range(2 * len(PatchArguments._fields))]
     shape = PatchArguments(*zip(words[::2], words[1::2], strict=True))
-    taps = shape.window[0] * shape.window[1]
-    channel = function.argument(EXTRA_ARGUMENTS + len(words)) * size
+    taps, channel = shape.window[0] * shape.window[1], shape.distances[0] * size
     source = panel.matrix + panel.start // taps * channel
 
     def times(vector: str, factor: Integer) -> str:
         return v.apply("mul", I32, vector, v.spread(factor))
 
-    results = v.apply("add", I32, v.spread(panel.column), v.steps(1, "i32"))
-    # Vectors of integers have no division, and float64 holds these exactly.
-    wide = [v.cast(x, I32, F64) for x in (results, v.spread(shape.result[1]))]
-    down = v.cast(v.apply("div", F64, *wide), F64, I32)
-    places = (down, v.apply("sub", I32, results, times(down, shape.result[1])))
-    corners = [times(place, stride) for place, stride in zip(places, shape.stride, strict=True)]
-    in_panel = v.first_lanes(panel.columns)
+    def divided(vector: str, divisor: Integer) -> tuple[str, str]:
+        """Vectors of integers have no division, and float64 holds these exactly."""
+        wide = [v.cast(x, I32, F64) for x in (vector, v.spread(divisor))]
+        quotient = v.cast(v.apply("div", F64, *wide), F64, I32)
+        return quotient, v.apply("sub", I32, vector, times(quotient, divisor))
+
+    columns = v.apply("add", I32, v.spread(panel.column), v.steps(1, "i32"))
+    lines, across = divided(columns, shape.result[1])
+    images, down = divided(lines, shape.result[0])
+    corners = [times(down, shape.stride[0]), times(across, shape.stride[1])]
+    image_offsets, in_panel = times(images, shape.distances[1]), v.first_lanes(panel.columns)
 
     with function.loop(0, taps) as tap:
-        mask, offsets, shift = in_panel, [], panel.column
+        mask, offsets = in_panel, image_offsets
         for dim, position in enumerate((tap.index // shape.window[1], tap.index % shape.window[1])):
             moved = position * shape.dilation[dim] - shape.padding[dim]
             place = v.apply("add", I32, corners[dim], v.spread(moved))
-            inside = function.value(
-                f"icmp ult {v.types[I32]} {place}, {v.spread(shape.image[dim])}"
+            limit = v.spread(shape.image[dim])
+            mask = v.apply(
+                "and", BOOL, mask, function.value(f"icmp ult {v.types[I32]} {place}, {limit}")
             )
-            mask = v.apply("and", BOOL, mask, inside)
-            offsets.append(times(place, shape.image_strides[dim]))
-            shift += moved * shape.image_strides[dim]
-        first, offset = source + shift * size, v.apply("add", I32, *offsets)
+            offsets = v.apply("add", I32, offsets, times(place, shape.image_strides[dim]))
+        starts = range(0, v.lanes, options.run) if options.run else ()
+        runs = [_Run(v, options, start, offsets, mask) for start in starts]
         with function.loop(0, panel.depth // taps) as channels:
-            if is_run:
-                row = v.load(dtype, first + channels.index * channel, mask)
-            else:
-                row = v.gather(dtype, source + channels.index * channel, offset, mask)
-            number = channels.index * taps + tap.index
-            v.store(dtype, row, panel.target + number * (v.lanes * size))
+            image = source + channels.index * channel
+            target = panel.target + (channels.index * taps + tap.index) * (v.lanes * size)
+            for run in runs:
+                run.copy(image, target)
+            if not runs:
+                v.store(dtype, v.gather(dtype, image, offsets, mask), target)
     function.do("ret void")
+
+
+class _Run:
+    """Some neighbouring columns of a panel, which one load with a mask covers."""
+
+    def __init__(
+        self, v: Vectors, options: PatchOptions, start: int, offsets: str, mask: str
+    ) -> None:
+        function, (dtype, length, step) = v.function, options
+        first = function.value(f"extractelement {v.types[I32]} {offsets}, i64 {start}")
+        picks = [v.lanes if i % step else start + i // step for i in range(length * step)]
+        self._options, self._start = options, start
+        self._offset = (
+            Integer(function, function.value(f"sext i32 {first} to i64")) * dtype.itemsize
+        )
+        self._mask = v.shuffle(v.types[BOOL], mask, "zeroinitializer", picks)
+
+    def copy(self, image: Integer, target: Integer) -> None:
+        dtype, length, step = self._options
+        wide, narrow = Vectors(image.function, length * step), Vectors(image.function, length)
+        loaded = wide.load(dtype, image + self._offset, self._mask)
+        picked = wide.shuffle(wide.types[dtype], loaded, "poison", range(0, wide.lanes, step))
+        narrow.store(dtype, picked, target + self._start * dtype.itemsize)

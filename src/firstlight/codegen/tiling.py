@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
+
 from firstlight.codegen.target import Target
-from firstlight.ir.loops import REDUCTIONS, Affine, Kernel, Statement, weight
+from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS, Affine, Kernel, Statement, weight
 
 # In simple instructions: the least work that repays waking a thread.
 _WORK_FOR_A_THREAD = 16_000
@@ -18,6 +20,10 @@ _MEMORY_ACCESS = 3
 _COMBINING_LANES = 12
 # Short bodies take several registers at a time, so that a reduction is not one long chain.
 _UNROLLING = ((4, 32), (2, 96))
+# So do bodies with a few long functions, whose chains then overlap.
+_INTERLEAVED_MATH = range(20, 96)
+_STRIP_ROWS = 16  # a cache line of float32
+_MAX_TURNED_LOADS = 4
 
 
 class Tiling(NamedTuple):
@@ -30,6 +36,12 @@ class Tiling(NamedTuple):
     vector_axis: int
     lanes: int
     is_ragged: bool  # whether the last vector overlaps the one before
+    strip: int  # if not 0, an item takes this many rows of the axis before the vector axis
+
+    def step_along(self, axis: int) -> int:
+        if axis == self.vector_axis:
+            return self.lanes
+        return self.strip if self.strip and axis == self.vector_axis - 1 else 1
 
 
 class Tiled(NamedTuple):
@@ -45,25 +57,58 @@ def tile(kernel: Kernel, target: Target) -> Tiled:
     costs = [_cost(kernel, axis, target, arithmetic) for axis in axes]
     axis = min(reversed(axes), key=costs.__getitem__)
     extent = kernel.extents[axis]
-    lanes = _fitting_lanes(extent, target.lanes)
-    if kernel.parallel < len(axes):
-        for factor, most in _UNROLLING:
-            longer = lanes * factor
-            if arithmetic <= most and (extent % longer == 0 or extent >= 4 * longer):
-                lanes = longer
-                break
-
-    is_parallel = axis < kernel.parallel
-    vector_axis = kernel.parallel - 1 if is_parallel else axes[-1]
+    vector_axis = kernel.parallel - 1 if axis < kernel.parallel else axes[-1]
     kernel = _moved(kernel, axis, vector_axis)
-    items = math.prod(kernel.extents[: kernel.parallel])
-    if is_parallel:
-        items = items // extent * -(-extent // lanes)
-    work = costs[axis] * math.prod(kernel.extents)
-    grain = math.ceil(_WORK_FOR_A_THREAD * items / work)
+
+    lanes, strip = _fitting_lanes(extent, min(target.lanes, 8)), 0
+    across = _strip_axis(kernel) if lanes > 2 else None
+    if across is None:
+        lanes = _lanes(kernel, extent, target, arithmetic)
+    else:
+        kernel, strip = _moved(kernel, across, vector_axis - 1), _STRIP_ROWS
+
     general = kernel._replace(extents=(0, *kernel.extents[1:]))
     is_ragged = extent % lanes != 0 or (vector_axis == 0 and not kernel.in_place)
-    return Tiled(Tiling(general, vector_axis, lanes, is_ragged), kernel.extents[0], items, grain)
+    tiling = Tiling(general, vector_axis, lanes, is_ragged, strip)
+    items = math.prod(-(-kernel.extents[a] // tiling.step_along(a)) for a in range(kernel.parallel))
+    work = costs[axis] * math.prod(kernel.extents)
+    return Tiled(tiling, kernel.extents[0], items, math.ceil(_WORK_FOR_A_THREAD * items / work))
+
+
+def _lanes(kernel: Kernel, extent: int, target: Target, arithmetic: int) -> int:
+    widest = min(max(statement.dtype.itemsize for statement in kernel.body), 4)
+    lanes = _fitting_lanes(extent, target.vector_bytes // widest)
+    if kernel.parallel < len(kernel.extents):
+        factors = [factor for factor, most in _UNROLLING if arithmetic <= most]
+    else:
+        has_math = any(statement.op in MATH_FUNCTIONS for statement in kernel.body)
+        factors = [2] * (has_math and arithmetic in _INTERLEAVED_MATH)
+    for longer in (lanes * factor for factor in factors if widest == 4):
+        if extent % longer == 0 or extent >= 4 * longer:
+            return longer
+    return lanes
+
+
+def turned_loads(kernel: Kernel, across: int, along: int) -> list[int]:
+    """The loads whose elements are far apart along one axis, and neighbours across another."""
+    return [
+        number
+        for number, (op, dtype, operands, at, *_) in enumerate(kernel.body)
+        if op == "load" and at and not operands and dtype is not torch.bool
+        if at.strides[across] == 1 and at.strides[along] > 2
+    ]
+
+
+def _strip_axis(kernel: Kernel) -> int | None:
+    """An axis across which loads can be read in squares and turned, rather than gathered."""
+    last = len(kernel.extents) - 1
+    if kernel.parallel <= last or kernel.in_place:
+        return None  # the last strip overlaps the one before
+    for axis in range(last):
+        loads = turned_loads(kernel, axis, last) if kernel.extents[axis] >= _STRIP_ROWS else []
+        if 0 < len(loads) <= _MAX_TURNED_LOADS:
+            return axis
+    return None
 
 
 def _fitting_lanes(extent: int, most: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from firstlight.ir.loops import COMPARISONS, weight
+from firstlight.ir.loops import COMPARISONS, REDUCTIONS, weight
 from firstlight.ir.types import Shape, TensorType, contiguous_strides
 
 Number: TypeAlias = bool | int | float
@@ -337,11 +337,15 @@ def _strides_for(window: Window, shape: Shape) -> Shape | None:
     return tuple(reversed(strides))
 
 
+def permuted(value: Value, order: Sequence[int]) -> Value:
+    source, (shape, strides, offset) = memory_of(value)
+    shape, strides = (tuple(items[dim] for dim in order) for items in (shape, strides))
+    return read(source, value.dtype, Window(shape, strides, offset))
+
+
 def transposed(value: Value) -> Value:
     """With the last two dimensions swapped."""
-    source, (shape, strides, offset) = memory_of(value)
-    shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (shape, strides))
-    return read(source, value.dtype, Window(shape, strides, offset))
+    return permuted(value, (*range(value.rank - 2), -1, -2))
 
 
 def split(value: Value, dim: int, outer: int) -> Value:
@@ -359,7 +363,10 @@ def narrowed(value: Value, dim: int, start: int, length: int) -> Value:
 # A long reduction to few results is done in two stages, so that threads can share the first.
 _LONG_REDUCTION = 1 << 16
 _FEW_RESULTS = 8
-_MAX_PARTS = 64
+_PARTS = 32
+# So is one down the columns of a large matrix, which is then read a band of rows at a time.
+_LARGE_MATRIX = 1 << 19
+_BAND_ROWS = 16
 
 
 def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
@@ -368,15 +375,39 @@ def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
     if not dims:
         return value
     whole = _reduction(op, value, dims)
-    if whole.numel >= _FEW_RESULTS or value.numel < _LONG_REDUCTION * whole.numel:
+    first, length = dims[0], value.shape[dims[0]]
+    if whole.numel < _FEW_RESULTS and value.numel >= _LONG_REDUCTION * whole.numel:
+        parts = min(_PARTS, length)
+    elif value.numel >= _LARGE_MATRIX and _runs_down_columns(value, dims):
+        parts = length // _BAND_ROWS
+    else:
+        parts = 1
+    if parts < 2:
         return whole
-    first = dims[0]
-    parts = max(n for n in range(1, _MAX_PARTS + 1) if value.shape[first] % n == 0)
-    if parts == 1:
-        return whole
-    value = split(value, first, parts)
-    partial = _reduction(op, value, [dim + 1 for dim in dims if value.shape[dim + 1] > 1])
-    return reshaped(_reduction(op, partial, [first]), whole.shape)
+    even = length // parts * parts
+    bands = split(narrowed(value, first, 0, even), first, parts)
+    inside = [dim + 1 for dim in dims if bands.shape[dim + 1] > 1]
+    partial = bands
+    if inside:
+        partial = _reduction(op, bands, inside)
+        # The results of one band lie together.
+        others = contiguous_strides(replaced(partial.shape, first))
+        partial.strides = (*others[:first], whole.numel, *others[first:])
+    result = reshaped(_reduction(op, partial, [first]), whole.shape)
+    if even == length:
+        return result
+    return apply(
+        REDUCTIONS[op], result, reduce(op, narrowed(value, first, even, length - even), dims)
+    )
+
+
+def _runs_down_columns(value: Value, dims: Sequence[int]) -> bool:
+    """Whether one dimension is reduced, and the largest operand has it far apart in memory."""
+    while value.strides is None and value.operands:
+        value = max(value.operands, key=lambda operand: operand.numel)
+    if value.strides is None or len(dims) > 1 or dims[0] >= value.rank:
+        return False
+    return value.strides[dims[0]] >= _BAND_ROWS**2
 
 
 def _reduction(op: str, value: Value, dims: Sequence[int]) -> Value:
@@ -411,8 +442,9 @@ class Patches(NamedTuple):
 class Product(NamedTuple):
     """``addend + left @ right``, over up to three batch dimensions, which broadcast.
 
-    With ``patches``, the last three dimensions of ``right`` are an image. They stand for a matrix
-    with a row for each channel and tap, and a column for each place of the window.
+    With ``patches``, the last four dimensions of ``right`` are channels, images, height and width.
+    They stand for a matrix with a row for each channel and tap, and a column for each image and
+    place of the window.
     """
 
     left: Value
@@ -430,8 +462,8 @@ def matmul(
     strides: Shape | None = None,
 ) -> Value:
     """A product of float32 or float64 matrices, in a new buffer whose rows are runs of memory."""
-    columns = right.shape[-1] if patches is None else math.prod(patches.result)
-    batch = right.shape[: -2 if patches is None else -3]
+    columns = right.shape[-1] if patches is None else right.shape[-3] * math.prod(patches.result)
+    batch = right.shape[: -2 if patches is None else -4]
     batch = tuple(map(max, batch, _padded(left.shape[:-2], len(batch))))
     type = TensorType(left.dtype, (*batch, left.shape[-2], columns), strides)
     buffer = Buffer(type, contents=Product(left, right, addend, patches))

@@ -8,7 +8,6 @@ from firstlight.ir.expressions import (
     HALF_TYPES,
     Value,
     apply,
-    matmul,
     memory_of,
     reduce,
     reshaped,
@@ -18,6 +17,7 @@ from firstlight.ir.expressions import (
 )
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.layout import above_diagonal
+from firstlight.ops.products import multiplied
 from firstlight.ops.table import lowers
 
 _MAX_SCORES = 1 << 22  # with more, ATen's blocked kernel moves less memory
@@ -36,7 +36,7 @@ def _grouped(x: Value, key: Value) -> Value:
 
 
 def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: float) -> Value:
-    scores = matmul(_grouped(query, key), transposed(_grouped(key, key))) * scale
+    scores = multiplied(_grouped(query, key), transposed(_grouped(key, key))) * scale
     if is_causal:
         scores = where(above_diagonal(scores.shape) > 0, -math.inf, scores)
     if mask is None:
@@ -57,7 +57,7 @@ def _mixed(weights: Value, x: Value, key: Value, like: Value | None = None) -> V
     x = _grouped(x, key)
     shape = (*weights.shape[:-1], x.shape[-1])
     strides = memory_of(like)[1].strides if like is not None else (0, 0, 1)
-    return matmul(weights, x, strides=_by_position(shape) if strides[2] > strides[1] else None)
+    return multiplied(weights, x, strides=_by_position(shape) if strides[2] > strides[1] else None)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu", is_heavy=True)
@@ -106,7 +106,7 @@ def attention_backward(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = _scores(query, key, is_causal, attn_mask, scale)
     weights = apply("exp", scores - reshaped(log_total, (*scores.shape[:_KEYS], 1)))
-    weight_grad = matmul(_grouped(grad, key), transposed(_grouped(value, key)))
+    weight_grad = multiplied(_grouped(grad, key), transposed(_grouped(value, key)))
     score_grad = weights * (weight_grad - reduce("sum", weights * weight_grad, [_KEYS])) * scale
     query_grad = _mixed(score_grad, key, key)
     key_grad = reduce("sum", _mixed(transposed(score_grad), query, key), [2])

@@ -15,7 +15,7 @@ from firstlight.ir.expressions import (
     read,
     where,
 )
-from firstlight.ir.types import TensorType
+from firstlight.ir.types import Shape, TensorType, contiguous_strides
 from firstlight.ops.layout import framed
 from firstlight.ops.table import lowers
 
@@ -34,8 +34,18 @@ def padded(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) -
     shape = tuple(max(n, s + m) for n, s, m in zip(needed, starts, x.shape, strict=True))
     if shape == x.shape:
         return x
-    type = TensorType(x.dtype, shape)
+    type = TensorType(x.dtype, shape, _strides_like(memory_of(x)[1], shape))
     return assembled(type, framed(Window.of(type), x, starts, fill))
+
+
+def _strides_like(window: Window, shape: Shape) -> Shape:
+    """Dense strides for a shape, with its dimensions in the order that a window has them."""
+    if window.strides[-1] <= 1:
+        return contiguous_strides(shape)
+    strides, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (abs(window.strides[dim]), -dim)):
+        strides[dim], step = step, step * shape[dim]
+    return tuple(strides)
 
 
 @lowers("max_pool2d_with_indices")
@@ -49,10 +59,7 @@ def max_pool(
     ceil_mode: bool,
 ) -> tuple[Value, Value] | None:
     size, stride, padding, dilation = map(_pair, (size, stride or size, padding, dilation))
-    is_planar = out.strides[-1] == 1
-    if math.prod(size) > _MAX_TAPS or max(dilation) > 1 or not is_planar:
-        return None
-    if not x.dtype.is_floating_point:
+    if math.prod(size) > _MAX_TAPS or max(dilation) > 1 or not x.dtype.is_floating_point:
         return None
     down, across = x.rank - 2, x.rank - 1
     height, width = out.shape[-2:]

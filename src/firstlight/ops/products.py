@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,18 +12,22 @@ from firstlight.ir.expressions import (
     apply,
     matmul,
     memory_of,
+    narrowed,
+    permuted,
     read,
     reduce,
     reshaped,
     split,
     transposed,
 )
-from firstlight.ir.types import TensorType, contiguous_strides
+from firstlight.ir.types import Shape, TensorType, contiguous_strides
 from firstlight.ops.pooling import padded
 from firstlight.ops.table import lowers
 
 _MAX_TAPS = 128
 _MAX_DEPTHWISE_TAPS = 49
+_SMALL_IMAGE = 400
+_MAX_SURPLUS = 1.2
 _FEWEST_FILTERS = 4  # in a group; with fewer, packing the patches costs more than using them
 
 
@@ -42,20 +45,22 @@ def product_with_bias(
     left, right = left.widened(), right.widened()
     if bias is not None:
         bias = None if beta == 0 else bias.widened() if beta == 1 else bias.widened() * beta
-    if left.shape[-2] == 1 or right.shape[-1] == 1:
-        result = _vector_product(out, left, right)
-    elif alpha == 1:
-        return matmul(left, right, bias)
-    else:
-        result = matmul(left, right)
-    result = result if alpha == 1 else result * alpha
+    if alpha == 1:
+        return multiplied(left, right, bias)
+    result = multiplied(left, right) * alpha
     return result if bias is None else result + bias
 
 
-def _vector_product(out: TensorType, left: Value, right: Value) -> Value:
-    """Each element of the matrix is used once, so there is nothing for tiles to save."""
+def multiplied(
+    left: Value, right: Value, bias: Value | None = None, strides: Shape | None = None
+) -> Value:
+    """``bias + left @ right``. A matrix times a vector is a plain sum, since tiles save nothing."""
+    if left.shape[-2] > 1 and right.shape[-1] > 1:
+        return matmul(left, right, bias, strides=strides)
     terms = left * transposed(right)
-    return reshaped(reduce("sum", terms, [terms.rank - 1]), out.shape)
+    sums = reduce("sum", terms, [terms.rank - 1])
+    result = reshaped(sums, (*terms.shape[:-2], left.shape[-2], right.shape[-1]))
+    return result if bias is None else result + bias
 
 
 @lowers("convolution.default", is_heavy=True)
@@ -71,9 +76,10 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Value | None:
-    is_planar = out.strides == contiguous_strides(out.shape)
-    if is_transposed or x.rank not in (3, 4) or not is_planar or not out.dtype.is_floating_point:
+    if is_transposed or x.rank not in (3, 4) or not out.dtype.is_floating_point:
         return None
+    if out.strides != contiguous_strides(out.shape) and not _is_depthwise(x, weight, groups):
+        return None  # oneDNN has nothing to reorder where channels come last
     # A sequence is an image of one row.
     rank = x.rank - 2
     x, weight = (reshaped(v, (*v.shape[:2], *_pair(v.shape[2:], rank, 1))) for v in (x, weight))
@@ -96,18 +102,34 @@ def _pair(numbers: Sequence[int], rank: int, first: int) -> tuple[int, int]:
     return first if rank == 1 else numbers[0], numbers[-1]
 
 
+def _is_depthwise(x: Value, weight: Value, groups: int) -> bool:
+    taps = math.prod(weight.shape[2:])
+    return groups == x.shape[1] == weight.shape[0] and taps <= _MAX_DEPTHWISE_TAPS
+
+
 def convolved(x: Value, weight: Value, patches: Patches, groups: int) -> Value | None:
-    """The result in row-major order, with any shape."""
-    filters, taps = weight.shape[0] // groups, math.prod(patches.window)
-    if groups == x.shape[1] == weight.shape[0] and taps <= _MAX_DEPTHWISE_TAPS:
+    """All of them are images, channels, height and width."""
+    if _is_depthwise(x, weight, groups):
         return _depthwise(x, weight, patches)
+    filters, taps = weight.shape[0] // groups, math.prod(patches.window)
     if filters < _FEWEST_FILTERS or taps > _MAX_TAPS or x.numel >= 2**31:
         return None
+    count, (height, width) = x.shape[0], patches.result
+    # Small images share a product, so that its panels are full and the filters are read once.
+    together = count if height * width < _SMALL_IMAGE else 1
+    images = permuted(split(split(x, 1, groups), 0, count // together), (0, 2, 3, 1, 4, 5))
     rows = reshaped(weight, (groups, filters, weight.shape[1] * taps))
-    images = split(x, 1, groups)
     if taps == 1 and patches.stride == (1, 1) and patches.padding == (0, 0):
-        return matmul(rows, reshaped(images, (*images.shape[:3], math.prod(patches.result))))
-    return matmul(rows, images, patches=patches)
+        result = matmul(rows, reshaped(images, (*images.shape[:3], together * height * width)))
+    else:
+        if patches.stride == (1, 1) and width < x.shape[3] <= width * _MAX_SURPLUS:
+            # With a few results too many in each line, the patches run on from line to line.
+            patches = patches._replace(result=(height, x.shape[3]))
+        images = Value("copy", x.dtype, images.shape, (images,)) if together > 1 else images
+        result = matmul(rows, images, patches=patches)
+    result = reshaped(result, (count // together, weight.shape[0], together, *patches.result))
+    result = permuted(narrowed(result, 4, 0, width), (0, 2, 1, 3, 4))
+    return reshaped(result, (count, weight.shape[0], height, width))
 
 
 def _depthwise(x: Value, weight: Value, patches: Patches) -> Value:
@@ -115,11 +137,11 @@ def _depthwise(x: Value, weight: Value, patches: Patches) -> Value:
     reach = [(n - 1) * s + (k - 1) * d + 1 for k, s, _, d, n in zip(*patches, strict=True)]
     image, pixels = memory_of(padded(x, padding, reach, 0))
     filters, factors = memory_of(reshaped(weight, (weight.shape[0], *size)))
-    total = None
-    for row, column in itertools.product(range(size[0]), range(size[1])):
-        window = pixels.narrowed(2, row * dilation[0], height, stride[0])
-        tap = read(image, x.dtype, window.narrowed(3, column * dilation[1], width, stride[1]))
-        factor = read(filters, x.dtype, factors.narrowed(1, row, 1).narrowed(2, column, 1))
-        total = tap * factor if total is None else apply("fma", tap, factor, total)
-    assert total is not None
-    return total
+    lines: list[Value] = []  # each has a sum of its own, so that they do not wait for each other
+    for row in range(size[0]):
+        line = pixels.narrowed(2, row * dilation[0], height, stride[0])
+        for column in range(size[1]):
+            tap = read(image, x.dtype, line.narrowed(3, column * dilation[1], width, stride[1]))
+            factor = read(filters, x.dtype, factors.narrowed(1, row, 1).narrowed(2, column, 1))
+            lines.append(apply("fma", tap, factor, lines.pop()) if column else tap * factor)
+    return sum(lines[1:], lines[0])

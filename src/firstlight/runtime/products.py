@@ -27,6 +27,9 @@ _SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
 _PANEL_BYTES = 1 << 15  # the first cache
 _BLOCK_BYTES = 1 << 18  # half of the second
 _FEWEST_BLOCK_ROWS = 24
+_SHORTEST_RUN = 4
+# A product with few rows waits for memory, which serves only so many rows well at a time.
+_FEW_ROWS, _STREAMS = 12, 16
 
 
 def leaves_to_aten(node: Node, target: Target) -> bool:
@@ -60,7 +63,7 @@ def _arguments(
     left, right, addend, result = strides = [_byte_strides(matrix) for matrix in matrices]
     if step.patches is not None:
         # These only guide prefetching, which takes the image for a matrix.
-        right = [right[-3] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
+        right = [right[-4] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
     pointers = [matrix.pointer if matrix else 0 for matrix in matrices]
     distances = (*left[-2:], *right[-2:], addend[-2], result[-2])
     words = product.Arguments._make(
@@ -76,6 +79,8 @@ def _generated(step: Multiply, target: Target) -> Launch:
     width = product.panel_columns(target, dtype)
     unit = 8 if step.patches is None else math.prod(step.patches.window)
     most = max(_PANEL_BYTES // (width * dtype.itemsize * unit), 1) * unit
+    if rows <= _FEW_ROWS and step.patches is None and step.right.type.strides[-1] == 1:
+        most = _STREAMS if columns > 4 * width else most
     block_depth = _even_share(depth, -(-depth // most), unit)
 
     panels = math.prod(step.batch) * -(-columns // width)
@@ -89,7 +94,7 @@ def _generated(step: Multiply, target: Target) -> Launch:
         blocks += 1  # few panels, of which the last may be narrow, would not share out evenly
     block_rows = _even_share(rows, blocks, 2)
 
-    pack, extra = _packing(step)
+    pack, extra = _packing(step, width)
     args = [*_arguments(step, pack, block_rows, block_depth), *extra]
     items = panels * -(-rows // block_rows)
     grain = -(-_WORK_FOR_A_THREAD // (block_rows * width * depth))
@@ -100,18 +105,23 @@ def _even_share(total: int, parts: int, unit: int) -> int:
     return -(-total // (parts * unit)) * unit
 
 
-def _packing(step: Multiply) -> tuple[Routine, list[int]]:
+def _packing(step: Multiply, width: int) -> tuple[Routine, list[int]]:
     type, patches = step.right.type, step.patches
     if patches is None:
         write = packing.write_row_packing if type.strides[-1] == 1 else packing.write_column_packing
         return Routine(write, type.dtype), []
-    strides = type.strides[-2:]
-    is_run = patches.stride[1] * strides[1] == 1 and (
-        patches.result[0] == 1 or patches.stride[0] * strides[0] == patches.result[1]
-    )
-    geometry = packing.PatchArguments(type.shape[-2:], strides, *patches)
-    words = [number for pair in geometry for number in pair]
-    return Routine(packing.write_patch_packing, (type.dtype, is_run)), [*words, type.strides[-3]]
+    images, (image, row, column) = type.shape[-3], type.strides[-3:]
+    rows, columns = patches.result
+    across, down = patches.stride[1] * column, patches.stride[0] * row
+    lines_run_on = rows == 1 or down == columns * across
+    if lines_run_on and (images == 1 or image == rows * columns * across):
+        run = width
+    else:
+        run = math.gcd(rows * columns if lines_run_on else columns, width)
+    has_runs = run >= _SHORTEST_RUN and across in (1, 2)
+    options = packing.PatchOptions(type.dtype, *((run, across) if has_runs else (0, 0)))
+    geometry = packing.PatchArguments(type.shape[-2:], type.strides[-4:-2], (row, column), *patches)
+    return Routine(packing.write_patch_packing, options), [n for pair in geometry for n in pair]
 
 
 def _fortran_layout(matrix: Ref) -> tuple[int, int]:

@@ -35,7 +35,7 @@ def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
 
     def image(value: Value) -> Ref:
         buffer, window = store(value)
-        return ref(buffer, window, window.strides[-3:])
+        return ref(buffer, window, window.strides[-4:])
 
     def row_or_matrix(value: Value) -> Ref:
         value = expanded(value, (*value.shape[:-1], columns))
