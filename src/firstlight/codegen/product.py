@@ -19,8 +19,8 @@ from firstlight.codegen.vectors import ELEMENT_TYPES, Vectors
 
 TILE_ROWS = 6
 _SHORT_TILE_ROWS = 4  # for what is left of a block
-PANEL_BYTES = 1 << 15
-BLOCK_BYTES = 1 << 19
+PANEL_BYTES = 1 << 15  # the first cache
+_PACKED_STEPS = 8
 CACHE_LINE = 64
 BATCH_DIMS = 3
 
@@ -161,7 +161,9 @@ class _Loops:
         self._width = panel_columns(function.module.target, dtype)
         self._args = read_arguments(function)
         self._panel = function.scratch(PANEL_BYTES)
-        self._block = function.scratch(BLOCK_BYTES + CACHE_LINE)
+        self._is_packed = self._args.left_step > dtype.itemsize
+        room = self._tile_offset(self._args.block_rows.over(TILE_ROWS), self._args.block_depth)
+        self._block = function.scratch(function.choose(self._is_packed, room, 0))
         self._zeros = function.scratch(self._width * dtype.itemsize)
         self._parameters = function.early_value(f"alloca [{len(_Tile._fields)} x i64]")
 
@@ -198,12 +200,11 @@ class _Loops:
         addend_row = function.choose(is_first, args.addend_row, args.result_row)
         has_addend = function.choose(is_first, args.addend, 1) > 0
 
-        is_packed = args.left_step > size
+        is_packed = self._is_packed
         with function.when(is_packed):
             self._pack_left(left, rows, depth)
         next_block = left + rows * args.left_row - start * size
         next_left = function.choose(is_last, next_block, left + depth * size)
-        left = function.choose(is_packed, self._block, left)
         left_row = function.choose(is_packed, size, args.left_row)
         left_step = function.choose(is_packed, TILE_ROWS * size, size)
 
@@ -230,12 +231,12 @@ class _Loops:
             with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as tiles:
                 row = Integer(function, tiles.carried[0])
                 height = _tile_height(function, rows - row)
+                packed = self._block + self._tile_offset(tiles.index, depth)
                 terms = addend + row * addend_row + column * size
                 ahead = next_left + (row + next_rows) * args.left_row
                 self._pass(
                     rows=height,
-                    left=left
-                    + function.choose(is_packed, tiles.index * depth * left_step, row * left_row),
+                    left=function.choose(is_packed, packed, left + row * left_row),
                     addend=function.choose(has_addend, terms, self._zeros),
                     result=result + row * args.result_row + column * size,
                     next_right=next_right + tiles.index.at_most(pieces - 1) * piece,
@@ -260,20 +261,28 @@ class _Loops:
         function.do(f"call void {tile}(ptr {self._parameters})")
 
     def _pack_left(self, left: Integer, rows: Integer, depth: Integer) -> None:
-        """Give each tile's elements one run of memory."""
+        """Give each tile's elements one run of memory, reading a few runs of ours at a time."""
         function, dtype, size = self._function, self._dtype, self._dtype.itemsize
-        v = Vectors(function, 8)
-        with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as tiles:
-            row = Integer(function, tiles.carried[0])
-            height = _tile_height(function, rows - row)
-            mask, target = (
-                v.first_lanes(height),
-                self._block + tiles.index * depth * (TILE_ROWS * size),
-            )
-            with function.loop(0, depth) as steps:
-                column = v.load(dtype, left + row * size + steps.index * self._args.left_step, mask)
-                v.store(dtype, column, target + steps.index * (TILE_ROWS * size))
-            tiles.carried[0] = str(row + height)
+        v, step = Vectors(function, 8), self._args.left_step
+        with function.loop(0, depth.over(_PACKED_STEPS)) as bands:
+            first = bands.index * _PACKED_STEPS
+            with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as tiles:
+                row = Integer(function, tiles.carried[0])
+                height = _tile_height(function, rows - row)
+                mask, target = (
+                    v.first_lanes(height),
+                    self._block + self._tile_offset(tiles.index, depth),
+                )
+                with function.loop(first, (first + _PACKED_STEPS).at_most(depth)) as steps:
+                    source = left + row * size + steps.index * step
+                    function.prefetch(source + step * _PACKED_STEPS, near=False)
+                    column = v.load(dtype, source, mask)
+                    v.store(dtype, column, target + steps.index * (TILE_ROWS * size))
+                tiles.carried[0] = str(row + height)
+
+    def _tile_offset(self, number: Integer, depth: Integer) -> Integer:
+        """One step is spare, for the lanes by which a vector is longer than a tile."""
+        return number * (depth + 1) * (TILE_ROWS * self._dtype.itemsize)
 
 
 def _tile_height(function: Function, remaining: Integer) -> Integer:

@@ -151,10 +151,11 @@ class Function:
     def choose(self, condition: str, if_true: Scalar, if_false: Scalar) -> Integer:
         return Integer(self, self.value(f"select i1 {condition}, i64 {if_true}, i64 {if_false}"))
 
-    def scratch(self, size: int) -> Integer:
-        """The address of some bytes on the stack."""
-        memory = self.early_value(f"alloca [{size} x i8], align 64")
-        return Integer(self, self.early_value(f"ptrtoint ptr {memory} to i64"))
+    def scratch(self, size: Integer | int) -> Integer:
+        """The address of some bytes on the stack. A size known only at run time is for use once."""
+        define = self.early_value if isinstance(size, int) else self.value
+        memory = define(f"alloca i8, i64 {size}, align 64")
+        return Integer(self, define(f"ptrtoint ptr {memory} to i64"))
 
     def prefetch(self, address: Integer, near: bool = True) -> None:
         """Ask for a line in the first cache, or else the second. Any address will do."""
@@ -206,5 +207,7 @@ class Function:
         self.start_block(after)
 
     def __str__(self) -> str:
-        opening = f"define {self._signature} nounwind noinline {{\nentry:"
+        # A frame larger than a page is probed, so that it cannot step over the end of the stack.
+        attributes = 'nounwind noinline "probe-stack"="inline-asm"'
+        opening = f"define {self._signature} {attributes} {{\nentry:"
         return "\n".join([opening, *self._prologue, *self._lines, "}"])

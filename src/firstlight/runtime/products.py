@@ -24,8 +24,7 @@ _MAX_BLAS_INTEGER = 2**31 - 1
 _WORK_FOR_A_THREAD = 100_000
 _SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
 
-_PANEL_BYTES = 1 << 15  # the first cache
-_BLOCK_BYTES = 1 << 18  # half of the second
+_BLOCK_BYTES = 3 << 17  # most of the second cache
 _FEWEST_BLOCK_ROWS = 24
 _SHORTEST_RUN = 4
 # A product with few rows waits for memory, which serves only so many rows well at a time.
@@ -78,7 +77,7 @@ def _generated(step: Multiply, target: Target) -> Launch:
     dtype = step.result.type.dtype
     width = product.panel_columns(target, dtype)
     unit = 8 if step.patches is None else math.prod(step.patches.window)
-    most = max(_PANEL_BYTES // (width * dtype.itemsize * unit), 1) * unit
+    most = max(product.PANEL_BYTES // (width * dtype.itemsize * unit), 1) * unit
     if rows <= _FEW_ROWS and step.patches is None and step.right.type.strides[-1] == 1:
         most = _STREAMS if columns > 4 * width else most
     block_depth = _even_share(depth, -(-depth // most), unit)
