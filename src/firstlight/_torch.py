@@ -7,6 +7,7 @@ everything eagerly.
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -120,6 +121,7 @@ torch_function_tests = (
 )
 unwrap_if_dead = _C._functorch.unwrap_if_dead
 log_api_usage = _C._log_api_usage_once
+group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
 parse_to = _C._nn._parse_to
 # Each pair is a flag's getter and setter. They choose among attention kernels.
 attention_flags = tuple(
@@ -164,6 +166,12 @@ def outside_batched_backward() -> Iterator[None]:
     finally:
         for _ in range(depth):
             _C._vmapmode_increment_nesting()
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
 
 
 def is_in_backward() -> bool:
@@ -215,3 +223,29 @@ def share_backward(shim: Any, function: Any) -> None:
 
 def default_setup_context() -> Any:
     return torch.autograd.function._SingleLevelFunction.setup_context
+
+
+# torch.compile's side of things. Only `compile_backend` imports Dynamo.
+
+
+def stance() -> str:
+    """What ``torch.compiler.set_stance`` was last told."""
+    current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return "default" if current is None else current.stance
+
+
+def compile_backend(backend: Any, mode: str | None, options: Any) -> Any:
+    """A torch.compile backend, as a function of an FX graph and example inputs."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, False)
+    return torch._TorchCompileWrapper(backend, mode, options, False)
+
+
+# What torch.compiler.disable wraps a function in: the file under torch/, and the code's name.
+DISABLING_WRAPPERS = (
+    ("_dynamo/eval_frame.py", "DisableContext.__call__.<locals>._fn"),
+    (
+        "_dynamo/external_utils.py",
+        "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper",
+    ),
+)

@@ -27,7 +27,7 @@ from firstlight.diagnostics import (
 )
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS
 from firstlight.interpreter.rules import Model
-from firstlight.runtime import building
+from firstlight.runtime import building, stances
 from firstlight.runtime.building import Compiler
 from firstlight.runtime.replay import Replay
 
@@ -161,6 +161,9 @@ class Dispatcher:
         return result
 
     def _capture(self, state: ambient.Ambient, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        if not stances.may_capture(self.name, lambda: self._cause(state, target, args, kwargs)):
+            counters.eager_calls += 1
+            return target(*args, **kwargs)
         refusal = self._obstacle(state, target, args, kwargs)
         if refusal is not None:
             self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
