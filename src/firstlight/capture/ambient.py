@@ -12,7 +12,7 @@ import torch
 from firstlight import _torch
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
-Autocast = tuple[tuple[str, torch.dtype], ...]
+Autocast = tuple[tuple[str, torch.dtype, bool], ...]  # device, dtype, and whether casts are cached
 
 
 class Hooks(enum.Enum):
@@ -56,7 +56,8 @@ def autocast_state() -> Autocast:
     if not _torch.is_any_autocast_enabled():
         return ()
     devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-    return tuple([(device, torch.get_autocast_dtype(device)) for device in devices])
+    is_cached = torch.is_autocast_cache_enabled()
+    return tuple([(device, torch.get_autocast_dtype(device), is_cached) for device in devices])
 
 
 def interception() -> str | None:
@@ -86,8 +87,19 @@ def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Itera
         if inference_mode != torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(inference_mode))
         stack.enter_context(torch.set_grad_enabled(grad_mode))
-        for device, _ in autocast_state():
+        for device, _, _ in autocast_state():
             stack.enter_context(torch.autocast(device, enabled=False))
-        for device, dtype in autocast:
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        for device, dtype, is_cached in autocast:
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=is_cached))
         yield
+
+
+@contextlib.contextmanager
+def keeping_autocast_cache() -> Iterator[None]:
+    """Leaving an autocast inside this does not empty the cache of casts."""
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        if not torch.autocast_decrement_nesting():
+            torch.clear_autocast_cache()

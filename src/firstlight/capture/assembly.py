@@ -61,6 +61,7 @@ class AttachSegment(NamedTuple):
     backward: Backward
     outputs: list[int]
     inputs: list[int]  # by exit
+    shown_inputs: list[int]  # which of those the call has made and the program can see
     watched: list[int]  # eager saved these, and fails if they change
     dirty: list[int]
 
@@ -208,12 +209,12 @@ class Planner:
 
     def _attach_segment(self, number: int, part: Part, backward: Backward) -> None:
         inputs = [self._source(edge) for edge in part.exits]
-        edges = [(part.root, slot) for slot in part.slots]
-        outputs = [self._output(edge) for edge in edges]
+        outputs = [self._output(edge) for edge in part.entries]
         sharers = [tensor for owner in backward.reads for tensor in self._sharers.get(owner, ())]
         watched = {self.position(tensor): None for tensor in sharers if self._has_history(tensor)}
         dirty = [position for position in outputs if position < len(self._host.olds)]
-        step = AttachSegment(number, backward, outputs, inputs, sorted(watched), dirty)
+        shown = [i for i, edge in enumerate(part.exits) if edge in self._shown]
+        step = AttachSegment(number, backward, outputs, inputs, shown, sorted(watched), dirty)
         self.assembly.steps.append(step)
 
     def _has_history(self, tensor: torch.Tensor) -> bool:

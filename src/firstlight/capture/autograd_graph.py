@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ from firstlight import _torch
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import PLAIN_TYPES
 
+_Leading = list[tuple[Edge, Any]]  # edges, each with the node that must wait for it, or None
+
 
 class TangledGraphError(Exception):
     pass
@@ -26,8 +28,8 @@ class TangledGraphError(Exception):
 
 @dataclass(eq=False)
 class Part:
-    nodes: list[Any]  # the root first, in the order in which the engine runs them
-    slots: list[int]  # the root's gradients that can arrive
+    entries: list[Edge]  # where gradients arrive; after `split`, all at the root
+    nodes: list[Any] = field(default_factory=list)  # in the order in which the engine runs them
     exits: list[Edge] = field(default_factory=list)
 
     @property
@@ -41,18 +43,22 @@ class Part:
         return self._propagate(tangents)
 
     def _propagate(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        arrived = {(self.root, slot): t for slot, t in zip(self.slots, tangents, strict=True)}
-        for node in self.nodes:
-            count = len(_torch.gradient_slots(node))
-            incoming = [arrived.pop((node, slot), None) for slot in range(count)]
-            if all(tangent is None for tangent in incoming):
-                continue
-            results = node(*incoming)
-            results = results if type(results) is tuple else (results,)
-            for edge, gradient in zip(node.next_functions, results, strict=True):
+        arrived: dict[Edge, torch.Tensor] = {}
+        exits = set(self.exits)
+
+        def deliver(edges: Sequence[Edge], gradients: Sequence[torch.Tensor | None]) -> None:
+            for edge, gradient in zip(edges, gradients, strict=True):
                 if edge[0] is not None and gradient is not None:
                     gradient, earlier = _fitted(gradient, edge), arrived.get(edge)
                     arrived[edge] = gradient if earlier is None else earlier + gradient
+
+        deliver(self.entries, tangents)
+        for node in self.nodes:
+            edges = [(node, slot) for slot in range(len(_torch.gradient_slots(node)))]
+            incoming = [None if edge in exits else arrived.pop(edge, None) for edge in edges]
+            if any(tangent is not None for tangent in incoming):
+                results = node(*incoming)
+                deliver(node.next_functions, results if type(results) is tuple else (results,))
         return [arrived.get(edge) for edge in self.exits]
 
 
@@ -109,40 +115,24 @@ def split(
         for edge in node.next_functions:
             anchor = views.get(edge, edge)
             if anchor[0] is not None:
-                is_outside = anchor in entries or type(anchor[0]) is _torch.AccumulateGrad
+                is_outside = anchor in entries or _is_leaf(anchor[0])
                 yield edge, None if is_outside else anchor[0]
-
-    waiting: Counter[Any] = Counter()
-    edges: dict[Any, list[tuple[Edge, Any]]] = {}
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
-        if node not in edges:
-            edges[node] = list(following(node))
-            targets = [target for _, target in edges[node] if target is not None]
-            waiting.update(targets)
-            pending += targets
 
     parts: list[Part] = []
     part_of: dict[Any, Part] = {}
     users: dict[Any, set[Part]] = defaultdict(set)
-    ready = [_by_age(node) for node in roots if not waiting[node]]
-    heapq.heapify(ready)
-    while ready:
-        node = heapq.heappop(ready)[-1]
+    edges = dict(_in_order(roots, following))
+    for node, leading in edges.items():
         part = next(iter(users[node]), None)
         if part is None or node in roots or len(users[node]) > 1 or is_custom(part.root):
-            parts.append(part := Part([], sorted(slots[node])))
+            parts.append(part := Part([(node, slot) for slot in sorted(slots[node])]))
         part.nodes.append(node)
         part_of[node] = part
-        for edge, target in edges[node]:
+        for edge, target in leading:
             if target is not None:
                 users[target].add(part)
                 if edge not in views:
                     slots[target][edge[1]] = None
-                waiting[target] -= 1
-                if not waiting[target]:
-                    heapq.heappush(ready, _by_age(target))
 
     for part in parts:
         leaving = (
@@ -152,15 +142,60 @@ def split(
     return parts
 
 
+def between(entries: list[Edge], exits: list[Edge]) -> Part:
+    """All that lies between these edges, as one part."""
+    stops = set(exits)
+
+    def inside(edges: Iterable[Edge]) -> _Leading:
+        return [
+            (edge, edge[0])
+            for edge in edges
+            if edge[0] is not None and edge not in stops and not _is_leaf(edge[0])
+        ]
+
+    roots = {node for _, node in inside(entries)}
+    nodes = [node for node, _ in _in_order(roots, lambda node: inside(node.next_functions))]
+    return Part(entries, nodes, exits)
+
+
+def _in_order(
+    roots: set[Any], following: Callable[[Any], Iterable[tuple[Edge, Any]]]
+) -> Iterator[tuple[Any, _Leading]]:
+    """Each node once all before it are done, the youngest first."""
+    waiting: Counter[Any] = Counter()
+    edges: dict[Any, _Leading] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in edges:
+            edges[node] = list(following(node))
+            targets = [target for _, target in edges[node] if target is not None]
+            waiting.update(targets)
+            pending += targets
+
+    ready = sorted(_by_age(node) for node in roots if not waiting[node])
+    while ready:
+        node = heapq.heappop(ready)[-1]
+        yield node, edges[node]
+        for _, target in edges[node]:
+            waiting[target] -= 1
+            if target is not None and not waiting[target]:
+                heapq.heappush(ready, _by_age(target))
+
+
 def _by_age(node: Any) -> tuple[int, int, Any]:
     return -_torch.sequence_number(node), id(node), node
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node) is _torch.AccumulateGrad
 
 
 def _viewed(edge: Edge, roots: dict[Any, dict[int, None]], entries: Collection[Edge]) -> Edge:
     """The edge of the root, leaf or old tensor that a view was made from."""
     while True:
         node, slot = edge
-        if edge in entries or type(node) is _torch.AccumulateGrad or slot in roots.get(node, ()):
+        if edge in entries or _is_leaf(node) or slot in roots.get(node, ()):
             return edge
         if node is None or is_custom(node) or len(node.next_functions) != 1:
             raise TangledGraphError("a view's gradient passes through more than views")

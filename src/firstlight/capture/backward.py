@@ -63,7 +63,7 @@ class DryRun:
     def _record(self, part: Part) -> Backward:
         recorder = self._recorder
         with self._host.pause():
-            trees = [self._expected_at((part.root, slot)) for slot in part.slots]
+            trees = [self._expected_at(edge) for edge in part.entries]
             trees = [map_leaves(tree, self._new_input) for tree in trees]
             tangents = [rebuild(tree, lambda tensor: tensor) for tree in trees]
         backward = self._current = Backward([map_leaves(t, recorder.value_of) for t in trees])

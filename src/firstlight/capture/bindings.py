@@ -110,6 +110,11 @@ def _nothing(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> None:
     pass
 
 
+def _clear_autocast_cache(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> None:
+    function(*args, **kwargs)
+    host_of(vm).tape.add(function, (), {}, None)
+
+
 def _leave_inference_mode(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     iteration.require_new(vm, args[0])
     return host_of(vm).call(function, args, kwargs)
@@ -120,7 +125,7 @@ _AMBIENT = [
     *(torch.is_grad_enabled, _torch.set_grad_enabled, torch.is_inference_mode_enabled),
     *(torch.get_default_dtype, _torch.is_any_autocast_enabled, _torch.is_torch_function_enabled),
     *(torch.is_autocast_enabled, torch.set_autocast_enabled),
-    *(torch.set_autocast_dtype, torch.set_autocast_cache_enabled, torch.clear_autocast_cache),
+    *(torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
     *(function for pair in _torch.attention_flags for function in pair),
     *(_torch.InferenceMode, _torch.DisableSubclassFunctions),
@@ -140,6 +145,8 @@ _MODELS: dict[Any, Model] = {
     _torch.dispatch_mode_count: lambda *_: 0,  # the recorder is none of the program's business
     _torch.unwrap_if_dead: rule(unseen),
     _torch.log_api_usage: _nothing,
+    _torch.group_by_device_and_dtype: tensor_calls.read_metadata,
+    torch.clear_autocast_cache: _clear_autocast_cache,
     _torch.parse_to: tensor_calls.read_metadata,
 }
 
@@ -153,5 +160,6 @@ OVERRIDES: dict[tuple[str, str], Model] = {
     ("_ops.py", "_Ops.__getattr__"): _find_operator,
     # These concern Dynamo alone.
     ("_compile.py", "_disable_dynamo.<locals>.inner"): _through_wrapper,
+    ("fx/experimental/symbolic_shapes.py", "expect_true"): lambda vm, _, args, kwargs: args[0],
     **differentiation.OVERRIDES,
 }

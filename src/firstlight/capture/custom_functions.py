@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture.tape import ALL_LIVE, Live, tensors_in
+from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
@@ -61,6 +61,10 @@ class Signature:
         results = self.shim.apply(forward, args)
         return nodes.pop(), results
 
+    def outputs_of(self, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """For the tape, whose node gives the graph its shape but never runs."""
+        return self.attach(args, outputs, ())[1]
+
 
 @dataclass
 class Application:
@@ -71,7 +75,6 @@ class Application:
     outputs: list[Any]  # None where it was no tensor
     saved: list[Any]
     versions: list[int]  # of the saved tensors
-    hooks: list[tuple[Any, Live]] = field(default_factory=list)
 
 
 def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,33 +138,11 @@ def _note(
     is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
     versions = [_torch.version_of(tensor) for tensor in tensors_in(saved)]
     application = Application(signature, is_tensor, outputs, saved, versions)
-    live = None
     if any(flags):
         host.autograd.functions[ctx] = application
-        live = host.autograd.keep(ctx)
     tensor_args = [arg if flag else None for arg, flag in zip(args, is_tensor, strict=True)]
-    again = _Again(signature, live, application.hooks)
-    host.tape.add(again, (ALL_LIVE, tensor_args, originals, saved), {}, outputs)
+    host.tape.add(signature.outputs_of, (tensor_args, originals), {}, outputs)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-@dataclass(frozen=True)
-class _Again:
-    """Puts a twin in the place of a replay's node, when the tape runs."""
-
-    signature: Signature
-    context: Live | None
-    hooks: list[tuple[Any, Live]]
-
-    def __call__(self, live: list[Any], args: Any, outputs: Any, saved: Any) -> Any:
-        twin, results = self.signature.attach(args, outputs, saved)
-        if self.context is not None:
-            original, live[self.context.number] = live[self.context.number], twin
-            if original is not None:
-                vars(twin).update(vars(original))
-                for register, hook in self.hooks:
-                    register(twin, live[hook.number])
-        return results

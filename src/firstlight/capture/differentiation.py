@@ -14,7 +14,7 @@ from firstlight import _torch
 from firstlight.capture import custom_functions, tensor_calls
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import structure
-from firstlight.capture.tape import Live, tensors_in
+from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.rules import Model, rule, spelled_out_with_function, unseen
@@ -39,7 +39,6 @@ class Packed(NamedTuple):
 
 @dataclass
 class AutogradNotes:
-    live: list[Any] = field(default_factory=list)  # hooks and contexts, which the tape refers to
     hooked: list[tuple[torch.Tensor, Edge]] = field(default_factory=list)
     functions: dict[Any, custom_functions.Application] = field(default_factory=dict)  # by node
     packed: list[Packed] = field(default_factory=list)
@@ -47,13 +46,9 @@ class AutogradNotes:
     accumulates: bool = False  # the call has run a backward that sets `.grad`
     unpack: Callable[[int], torch.Tensor] | None = None  # answers for the hooks, in a dry run
 
-    def keep(self, value: Any) -> Live:
-        self.live.append(value)
-        return Live(len(self.live) - 1)
-
     def forget(self) -> None:
-        for held in (self.live, self.hooked, self.functions):
-            held.clear()
+        self.hooked.clear()
+        self.functions.clear()
 
 
 def _refuse(vm: Machine, detail: str) -> None:
@@ -128,20 +123,12 @@ def _note_hooked(vm: Machine, tensor: torch.Tensor) -> None:
 
 
 def _register_hook(vm: Machine, function: Any, self: Any, hook: Any) -> Any:
-    host = host_of(vm)
     _note_hooked(vm, self)
     with vm.aside("register_hook"):
         handle = function(self, hook)
     vm.ledger.repeat(torch.Tensor.register_hook, self, hook)
-    if vm.is_recording:
-        host.tape.add(_hook_again, (self, host.autograd.keep(hook)), {}, None)
-        vm.memo[_register_hook, id(handle)] = handle
+    vm.memo[_register_hook, id(handle)] = handle
     return handle
-
-
-def _hook_again(tensor: torch.Tensor, hook: Any) -> None:
-    if hook is not None:  # it died with a part of the graph that nothing reaches
-        tensor.register_hook(hook)
 
 
 def _remove_hook(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -157,15 +144,12 @@ def _retain_grad(vm: Machine, function: Any, tensor: Any, /) -> None:
 
 
 def _hook_node(vm: Machine, function: Any, node: Any, hook: Any, /) -> Any:
-    host = host_of(vm)
-    application = host.autograd.functions.get(node)
-    if application is None:
+    if node not in host_of(vm).autograd.functions:
         return vm.opaque(function, (node, hook))
     with vm.aside("register_hook"):
         handle = function(node, hook)
     vm.ledger.repeat(function, node, hook)
     vm.memo[_register_hook, id(handle)] = handle
-    application.hooks.append((function, host.autograd.keep(hook)))
     return handle
 
 
@@ -183,7 +167,7 @@ def node_method(function: Any) -> Model | None:
 def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """The engine runs on this thread, so its ops are recorded like any others."""
     host = host_of(vm)
-    outputs, _, _, _, targets = args
+    outputs, targets = args[0], args[4]
     operands: list[torch.Tensor] = []
     tensor_calls.gather(vm, args, operands)
     accumulates = kwargs["accumulate_grad"]

@@ -75,6 +75,7 @@ class Rerun:
 
     tape: Tape
     olds: list[Ref]
+    flags: list[tuple[bool, bool]]  # whether each old tensor required grad, and had history
     visible: list[Ref]
 
 
@@ -85,7 +86,7 @@ class Recording:
     graph: Graph
     input_positions: list[int]  # of the graph's inputs, among the old tensors
     assembly: Assembly
-    effects: Callable[[list[Any], Any], Any]  # gives the result, and the live hooks and contexts
+    effects: Callable[[list[Any], Any], Any]  # fills custom Functions' contexts too
     effect_count: int
     version_bumps: list[int]  # old tensors, each as often as its counter rises
     makes_inference_tensors: bool
@@ -205,7 +206,7 @@ def _record(
     vm, recorder, notes = host.vm, host.recorder, host.autograd
     kept = [application.saved for application in notes.functions.values()]
     with outcome.phases.timing("guards"):
-        returned = (outcome.result, tuple(notes.live))
+        returned = (outcome.result, *notes.functions)
         effects = Effects(vm.ledger, returned, host.computed_types, guards.position, vm.addresses)
         log("effects", lambda: effects.source)
     graph = Graph(list(recorder.graph.inputs), list(recorder.graph.nodes))
@@ -228,7 +229,10 @@ def _record(
     rerun = None
     if needs_rerun:
         refs = [host.tape.ref(old.tensor) for old in host.olds.values()]
-        rerun = Rerun(host.tape, refs, [host.tape.ref(t) for t in shown if t.grad_fn is not None])
+        flags = [(old.requires_grad, old.edge is not None) for old in host.olds.values()]
+        rerun = Rerun(
+            host.tape, refs, flags, [host.tape.ref(t) for t in shown if t.grad_fn is not None]
+        )
     bumps = []
     for old in changed:
         writes = sum(recorder.write_counts[node] for node in host.nodes_of(old.tensor) if node)

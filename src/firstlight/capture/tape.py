@@ -14,21 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight.capture import ambient
+from firstlight.capture.autograd_graph import is_custom
 
 
 class Ref(NamedTuple):
     """A tensor, by number."""
 
     number: int
-
-
-class Live(NamedTuple):
-    """A hook or an autograd context, which each replay makes anew, by number."""
-
-    number: int
-
-
-ALL_LIVE = Live(-1)  # stands for the list of them
 
 
 class _Call(NamedTuple):
@@ -62,20 +54,18 @@ class Tape:
     def close(self) -> None:
         self._refs.clear()
 
-    def run(self, tensors: dict[Ref, torch.Tensor], live: list[Any]) -> None:
-        """Add to ``tensors``, which starts with the old ones, all that the calls give."""
-
-        def resolve(value: Ref | Live) -> Any:
-            if type(value) is Ref:
-                return tensors[value]
-            return live if value is ALL_LIVE else live[value.number]
-
-        for state, calls in itertools.groupby(self._calls, key=lambda call: call.state):
-            with ambient.restored(*state):
-                for call in calls:
-                    args, kwargs = _mapped((call.args, call.kwargs), (Ref, Live), resolve)
-                    results = tensors_in(call.function(*args, **kwargs))
-                    tensors.update(zip(call.results, results, strict=True))
+    def run(self, tensors: dict[Ref, torch.Tensor]) -> list[Any]:
+        """Add to ``tensors``, which starts with the old ones. Returns the custom nodes made."""
+        customs: dict[Any, None] = {}
+        with ambient.keeping_autocast_cache():
+            for state, calls in itertools.groupby(self._calls, key=lambda call: call.state):
+                with ambient.restored(*state):
+                    for call in calls:
+                        args, kwargs = _mapped((call.args, call.kwargs), Ref, tensors.__getitem__)
+                        results = tensors_in(call.function(*args, **kwargs))
+                        tensors.update(zip(call.results, results, strict=True))
+                        customs.update({t.grad_fn: None for t in results if is_custom(t.grad_fn)})
+        return list(customs)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -90,7 +80,7 @@ def _mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
     kind = type(value)
     if issubclass(kind, wanted):
         return convert(value)
-    if issubclass(kind, (tuple, list)) and kind not in (torch.Size, Live):
+    if issubclass(kind, (tuple, list)) and kind is not torch.Size:
         items = [_mapped(item, wanted, convert) for item in value]
         return tuple(items) if issubclass(kind, tuple) else items
     if kind is dict:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from firstlight import _torch
+from firstlight.capture import ambient
 from firstlight.capture.subclasses import PLAIN_TYPES, is_wrapper_type
 from firstlight.capture.tape import tensors_in
 from firstlight.diagnostics import Reason
@@ -102,11 +103,22 @@ def _account_for(
     changes_it = name.endswith("_") and not name.endswith("__")
     if not changes_it and (not tensor.numel() or any(tensor is result for result in results)):
         return  # there was nothing to do, as for `contiguous`
+    if _has_cached_cast(host, tensor):
+        return
     is_checkable = type(tensor) in PLAIN_TYPES and tensor.numel() <= _MAX_CHECKED_ELEMENTS
     if name in _READ_ELEMENTS and is_checkable:
         host.recorder.check_contents(tensor)
     else:
         host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} uses a tensor unseen")
+
+
+def _has_cached_cast(host: TorchHost, tensor: torch.Tensor) -> bool:
+    """Whether autocast has handed the op its earlier cast of this weight."""
+    if not (ambient.autocast_state() and tensor.requires_grad):
+        return False
+    node = host.recorder.value_of(tensor)
+    casts = (x for x in host.recorder.reached if getattr(x.op, "base_name", None) == "_to_copy")
+    return any(cast.args[0] is node for cast in casts) and host.vm.ledger.field(tensor, "is_leaf")
 
 
 def _check_result(

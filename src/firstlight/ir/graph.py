@@ -57,6 +57,14 @@ class Node:
         """The node that owns this one's memory."""
         return self.args[0] if self.op is VIEW else self
 
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers, which attention does only for dropout."""
+        if not self.op.is_random:
+            return False
+        names = getattr(self.op, "parameters", ())
+        return "dropout_p" not in names or self.args[names.index("dropout_p")] != 0
+
     def rewired(self, replacements: Mapping[Node, Node]) -> Node:
         """This node with some inputs replaced; itself if none is."""
         if all(replacements.get(node, node) is node for node in self.inputs):

@@ -81,9 +81,9 @@ class Functionalizer:
         else:
             self._contents[node] = results[0]
         for target, value in zip(targets, results[len(fresh) :], strict=True):
-            self._store(target, value)
+            self.store(target, value)
 
-    def _store(self, target: Node, value: Node) -> None:
+    def store(self, target: Node, value: Node) -> None:
         owner, window = target.owner, target.tensor
         is_whole = window is owner.type or (
             window.numel == owner.tensor.numel and window.is_dense and owner.tensor.is_dense

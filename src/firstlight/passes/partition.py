@@ -15,10 +15,9 @@ from firstlight.ir.op import INPUT, VIEW, aten_op
 from firstlight.ir.types import TensorType
 from firstlight.passes.functionalize import Functionalizer
 from firstlight.passes.rewrite import close
-from firstlight.passes.saving import Saver
+from firstlight.passes.saving import Saver, choose_saved
 
 _CAST = aten_op(torch.ops.aten._to_copy.default)
-_COPY_INTO = aten_op(torch.ops.aten.copy_.default)
 
 
 @dataclass
@@ -42,8 +41,9 @@ def partition(
     to_repeat: set[Node] = set()
     for node in recorded.nodes:
         start = len(nodes)
-        for step in (node, *_through_bool(node)):
-            joint.visit(step)
+        joint.visit(node)
+        if getattr(node.op, "base_name", None) == "bernoulli_":
+            _pass_through_bool(joint, node.args[0])
         if node in checkpointed:
             to_repeat.update(nodes[start:])
     outputs = [joint.read(node) for node in recorded.outputs]
@@ -51,50 +51,50 @@ def partition(
     forward_nodes = nodes[:]
 
     visible = {node: i for i, node in enumerate((*recorded.inputs, *recorded.outputs))}
-    read_again = {x.owner for node in checkpointed for x in node.inputs if x.owner.op is INPUT}
+    # What the user can change, we may rely on only if eager does, with a version check.
+    read_by_all = {x.owner for node in checkpointed for x in node.inputs if x.owner.op is INPUT}
+    if memory_budget < 1:
+        read_by_all |= {owner for b in backwards for owner in b.reads if owner.op is INPUT}
+    bodies, savers, places = [], [], []
+    for backward in backwards:
+        owners = [owner for owner in (*backward.reads, *read_by_all) if owner in visible]
+        free = {joint.read(owner): visible[owner] for owner in owners}
+        body = _functional_backward(joint, backward)
+        made = {*body.inputs, *body.nodes}
+        operands = (*(x for node in body.nodes for x in node.inputs), *body.outputs)
+        needed = {node.owner: None for node in operands if node.owner not in made}
+        bodies.append(body)
+        savers.append(Saver(needed, free, to_repeat))
+        places.append(free)
+
     private: dict[Node, int] = {}
     graphs = []
-    for backward in backwards:
-        # What the user can change, we may rely on only if eager does, with a version check.
-        free = {}
-        for owner in (*backward.reads, *read_again):
-            if owner in visible and (contents := joint.read(owner)).op is not VIEW:
-                free[contents] = visible[owner]
-        own_inputs = [*backward.unpacked.values()]
-        own_inputs += [leaf for tangent in backward.tangents for leaf in leaves_of(tangent)]
-        body, gradients = _functional_backward(joint, backward, own_inputs)
-
-        made = {*own_inputs, *body}
-        operands = (operand for node in body for operand in node.inputs)
-        needed = {node.owner: None for node in (*operands, *gradients) if node.owner not in made}
-        saved = Saver(needed, free, to_repeat).choose(memory_budget)
-        graph, views = _extract(saved, own_inputs, body, gradients)
-        places = [
-            free[node] if node in free else private.setdefault(node, len(visible) + len(private))
-            for node in saved
-        ]
-        graphs.append(BackwardGraph(graph, places, views))
+    for body, free, saved in zip(bodies, places, choose_saved(savers, memory_budget), strict=True):
+        for node in saved:
+            if node not in free:
+                private.setdefault(node, len(visible) + len(private))
+        where = [free[node] if node in free else private[node] for node in saved]
+        graph, views = _extract(saved, body)
+        graphs.append(BackwardGraph(graph, where, views))
     return close(recorded.inputs, forward_nodes, [*outputs, *private]), graphs
 
 
-def _through_bool(node: Node) -> tuple[Node, ...]:
-    """Pass a random mask through bool, so that the cut can save it at a byte an element."""
-    if getattr(node.op, "base_name", None) != "bernoulli_":
-        return ()
-    mask = node.args[0]
-    type = mask.tensor
-    if not type.is_dense or type.dtype.itemsize == 1:
-        return ()
-    small = TensorType(torch.bool, type.shape, type.strides, device=type.device)
-    cast = Node(_CAST, tuple(_CAST.bind([mask], {"dtype": torch.bool})), small, node.location)
-    return cast, Node(_COPY_INTO, (mask, cast, False), (), node.location)
+def _pass_through_bool(joint: Functionalizer, mask: Node) -> None:
+    """So that the cut can save a random mask at a byte an element."""
+    value, type = joint.read(mask), mask.tensor
+    if type.is_dense and type.dtype.itemsize > 1:
+        for dtype in (torch.bool, type.dtype):
+            args = tuple(_CAST.bind([value], {"dtype": dtype}))
+            cast = TensorType(dtype, type.shape, type.strides, device=type.device)
+            value = joint.graph.add(_CAST, args, cast, value.location)
+        joint.store(mask, value)
 
 
-def _functional_backward(
-    joint: Functionalizer, backward: Backward, inputs: list[Node]
-) -> tuple[list[Node], list[Node]]:
-    """The live nodes of a backward, without views, and its results."""
+def _functional_backward(joint: Functionalizer, backward: Backward) -> Graph:
+    """The live nodes of a backward, without views. They still read the forward's."""
     start = len(joint.graph.nodes)
+    inputs = [*backward.unpacked.values()]
+    inputs += [leaf for tangent in backward.tangents for leaf in leaves_of(tangent)]
     for node in inputs:
         joint.add_input(node)
     for node in backward.nodes:
@@ -105,18 +105,16 @@ def _functional_backward(
         if node in live:
             live.update(operand.owner for operand in node.inputs)
             body.append(node)
-    return body[::-1], gradients
+    return Graph(inputs, body[::-1], gradients)
 
 
-def _extract(
-    saved: list[Node], own_inputs: list[Node], body: list[Node], gradients: list[Node]
-) -> tuple[Graph, list[TensorType | None]]:
+def _extract(saved: list[Node], body: Graph) -> tuple[Graph, list[TensorType | None]]:
     """Each value that is computed again comes just before its first use."""
     inputs = [Node(INPUT, (), node.type) for node in saved]
     twins: dict[Any, Node] = dict(zip(saved, inputs, strict=True))
-    twins.update((node, node) for node in own_inputs)
+    twins.update((node, node) for node in body.inputs)
     nodes = []
-    for goal in (*body, *gradients):
+    for goal in (*body.nodes, *body.outputs):
         pending = [goal]
         while pending:
             node = pending[-1]
@@ -130,10 +128,10 @@ def _extract(
 
     # A gradient that is all of a fresh tensor, transposed or reshaped, needs no copy.
     outputs, views = [], list[TensorType | None]()
-    for gradient in map(twins.__getitem__, gradients):
+    for gradient in map(twins.__getitem__, body.outputs):
         owner = gradient.owner.tensor
         is_whole = owner.numel <= gradient.tensor.span and owner.dtype == gradient.tensor.dtype
         is_viewed = gradient.op is VIEW and is_whole
         outputs.append(gradient.owner if is_viewed else gradient)
         views.append(gradient.tensor if is_viewed else None)
-    return close([*inputs, *own_inputs], nodes, outputs), views
+    return close([*inputs, *body.inputs], nodes, outputs), views

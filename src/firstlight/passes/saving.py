@@ -7,7 +7,8 @@ its operands. The cheapest choice is a minimum cut.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from firstlight.ir.graph import Node
 from firstlight.ir.op import CONSTANT, INPUT, PICK, AtenOp
@@ -24,42 +25,45 @@ _CHECKPOINT_PENALTY = 1 << 20
 _BUDGET_SEARCH_STEPS = 9
 
 
+def choose_saved(savers: Sequence[Saver], memory_budget: float) -> list[list[Node]]:
+    """For each backward, the values to save. The budget is a share of the default for them all."""
+
+    def cuts(price_of_work: float, through_heavy: bool) -> tuple[list[list[Node]], int]:
+        choices = [saver.cut(price_of_work, through_heavy) for saver in savers]
+        pairs = zip(savers, choices, strict=True)
+        costly = {node for saver, saved in pairs for node in saved if node not in saver.free}
+        return choices, sum(node.tensor.nbytes for node in costly)
+
+    best, size = cuts(1.0, through_heavy=False)
+    if memory_budget >= 1:
+        return best
+    # Make work cheaper until the saved bytes fit.
+    limit, low, high = memory_budget * size, -20.0, 0.0
+    best, size = cuts(0.0, through_heavy=True)
+    for _ in range(_BUDGET_SEARCH_STEPS if size < limit else 0):
+        middle = (low + high) / 2
+        trial, size = cuts(2**middle, through_heavy=True)
+        if size <= limit:
+            best, low = trial, middle
+        else:
+            high = middle
+    return best
+
+
+@dataclass
 class Saver:
-    def __init__(
-        self, needed: Collection[Node], free: Collection[Node], checkpointed: Collection[Node]
-    ) -> None:
-        """All three hold owners. ``free`` values are kept whatever we choose."""
-        self._needed = needed
-        self._free = free
-        self._checkpointed = checkpointed
+    """The choice for one backward. Each collection holds owners."""
 
-    def choose(self, memory_budget: float) -> list[Node]:
-        saved = self._cut(self._candidates(through_heavy=False), 1.0, through_heavy=False)
-        limit = memory_budget * self._bytes(saved)
-        if memory_budget >= 1:
-            return saved
-        # Make work cheaper until the saved bytes fit.
-        candidates = self._candidates(through_heavy=True)
-        low, high = -20.0, 0.0
-        saved = self._cut(candidates, 0.0, through_heavy=True)
-        for _ in range(_BUDGET_SEARCH_STEPS if self._bytes(saved) < limit else 0):
-            middle = (low + high) / 2
-            trial = self._cut(candidates, 2**middle, through_heavy=True)
-            if self._bytes(trial) <= limit:
-                saved, low = trial, middle
-            else:
-                high = middle
-        return saved
-
-    def _bytes(self, saved: list[Node]) -> int:
-        return sum(node.tensor.nbytes for node in saved if node not in self._free)
+    needed: Collection[Node]
+    free: Collection[Node]  # kept whatever we choose
+    checkpointed: Collection[Node]
 
     def _candidates(self, through_heavy: bool) -> list[Node]:
-        found = dict.fromkeys(self._needed)
+        found = dict.fromkeys(self.needed)
         pending = list(found)
         while pending:
             node = pending.pop()
-            if node not in self._free and self._can_repeat(node, through_heavy):
+            if node not in self.free and self._can_repeat(node, through_heavy):
                 for operand in node.inputs:
                     if operand.owner not in found:
                         found[operand.owner] = None
@@ -67,36 +71,37 @@ class Saver:
         return list(found)
 
     def _can_repeat(self, node: Node, through_heavy: bool) -> bool:
-        if node.op is INPUT or node.op.is_random:
+        if node.op is INPUT or node.draws:
             return False
-        if through_heavy or node in self._checkpointed or not isinstance(node.op, AtenOp):
+        if through_heavy or node in self.checkpointed or not isinstance(node.op, AtenOp):
             return True
         return not node.inputs or (is_fusible(node) and not is_heavy(node))
 
-    def _cut(self, candidates: list[Node], price_of_work: float, through_heavy: bool) -> list[Node]:
+    def cut(self, price_of_work: float, through_heavy: bool) -> list[Node]:
+        candidates = self._candidates(through_heavy)
         # Each value has two vertices: "it is computed in the backward" and "it is there".
         computed = {node: 2 + 2 * i for i, node in enumerate(candidates)}
         network = Network(2 + 2 * len(candidates))
         for node, vertex in computed.items():
             network.connect(vertex, vertex + 1, self._cost_of_saving(node))
-            if node in self._free or not self._can_repeat(node, through_heavy):
+            if node in self.free or not self._can_repeat(node, through_heavy):
                 network.connect(SOURCE, vertex, _NEVER)
                 continue
-            if node not in self._checkpointed:
+            if node not in self.checkpointed:
                 network.connect(SOURCE, vertex, int(_work(node) * price_of_work * _SAVED_BYTE))
             for operand in node.inputs:
                 network.connect(computed[operand.owner] + 1, vertex, _NEVER)
-        for node in self._needed:
+        for node in self.needed:
             network.connect(computed[node] + 1, SINK, _NEVER)
         in_backward = network.sink_side()
         return [node for node, v in computed.items() if in_backward[v + 1] and not in_backward[v]]
 
     def _cost_of_saving(self, node: Node) -> int:
-        if node in self._free:
+        if node in self.free:
             return 0
         if not isinstance(node.type, TensorType) or node.op is CONSTANT:
             return _NEVER
-        penalty = _CHECKPOINT_PENALTY if node in self._checkpointed else 1
+        penalty = _CHECKPOINT_PENALTY if node in self.checkpointed else 1
         return max(node.type.nbytes, 1) * _SAVED_BYTE * penalty
 
 

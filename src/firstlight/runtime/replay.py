@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,9 +100,7 @@ class Replay:
         else:
             self._assemble(values, run)
 
-        result, live = self._effects(found, [values[i] for i in assembly.computed])
-        if run is not None and live:
-            run.live = list(map(_weakly, live))
+        result = self._effects(found, [values[i] for i in assembly.computed])[0]
         if assembly.packed:
             # Last, as a checkpoint that is recomputing stops the call from inside its hook.
             pack, unpack = _torch.saved_tensor_hooks(False)
@@ -119,17 +115,10 @@ class Replay:
             step(values, run)
 
 
-def _weakly(value: Any) -> Callable[[], Any]:
-    """The autograd graph holds the value. If the run did too, they would form a cycle."""
-    with contextlib.suppress(TypeError):
-        return weakref.ref(value)
-    return lambda: value
-
-
 def _generators(graph: Graph) -> list[torch.Generator]:
     generators: dict[Any, torch.Generator] = {}
     for node in graph.nodes:
-        if node.op.is_random:
+        if node.draws:
             types = [x.type for x in (node, *node.inputs) if isinstance(x.type, TensorType)]
             defaults = [_default_generator(type.device) for type in types[:1]]
             for generator in filter(None, leaves(node.args, torch.Generator) or defaults):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -15,7 +14,7 @@ from firstlight.capture.recording import Rerun
 
 
 class Run:
-    __slots__ = ("_draws", "_olds", "_parts", "_rerun", "_written", "live", "packed", "versions")
+    __slots__ = ("_draws", "_olds", "_parts", "_rerun", "_written", "packed", "versions")
 
     def __init__(
         self,
@@ -25,7 +24,6 @@ class Run:
         draws: list[tuple[torch.Generator, torch.Tensor]],
     ) -> None:
         """``olds`` and ``draws`` are the old tensors and the generators as the call found them."""
-        self.live: Sequence[Callable[[], Any]] = ()
         self.packed: dict[int, Callable[[], torch.Tensor]] = {}
         self.versions = _torch.versions_of(olds)
         self._rerun = rerun
@@ -34,15 +32,17 @@ class Run:
         self._draws = draws
         self._parts: list[autograd_graph.Part] | None = None
 
-    def eager_backward(self, number: int, tangents: Sequence[Any]) -> list[torch.Tensor | None]:
-        """Run one part's backward on eager's own nodes."""
+    def eager_part(self, number: int, entries: int, exits: int) -> autograd_graph.Part:
+        """One part's backward as eager's own nodes, in a graph apart from the program's."""
         if self._parts is None:
-            self._parts = self._run_forward_again()
-        parts = self._parts
-        # Parts run in falling order. Once the last is done, a later backward may free their nodes.
-        if number == len(parts) - 1:
-            self._parts = None
-        return parts[number].propagate(tangents)
+            with _torch.outside_transforms(), _torch.DisableDispatchModes():
+                self._parts = self._run_forward_again()
+        for part in self._parts[number : number + 1]:
+            if (len(part.entries), len(part.exits)) == (entries, exits):
+                return part
+        raise RuntimeError(
+            "firstlight: a call's second run differs from its first. Please report it"
+        )
 
     def _run_forward_again(self) -> list[autograd_graph.Part]:
         if _torch.versions_of(self._olds) != self.versions:
@@ -51,20 +51,29 @@ class Run:
                 "backward (with create_graph=True, or an unforeseen kind of gradient) needs it"
             )
         with ambient.restored(True, False, ()):
-            olds = [t.clone() if i in self._written else t for i, t in enumerate(self._olds)]
+            olds = [self._twin(i, *flags) for i, flags in enumerate(self._rerun.flags)]
         entries = set(filter(None, map(edge_of, olds)))
         outside = {id(t) for old in olds for t in (old, _torch.base_of(old))}
         tensors = dict(zip(self._rerun.olds, olds, strict=True))
-        live = [get() for get in self.live]
 
         states = [generator.get_state() for generator, _ in self._draws]
         try:
             for generator, seed in self._draws:
                 generator.set_state(seed)
-            self._rerun.tape.run(tensors, live)
+            customs = self._rerun.tape.run(tensors)
         finally:
             for (generator, _), state in zip(self._draws, states, strict=True):
                 generator.set_state(state)
         shown = [tensors[ref] for ref in self._rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)
-        return autograd_graph.split(visible, filter(autograd_graph.is_custom, live), entries)
+        return autograd_graph.split(visible, customs, entries)
+
+    def _twin(self, position: int, requires_grad: bool, has_history: bool) -> torch.Tensor:
+        twin = self._olds[position].detach()
+        if position in self._written and not has_history:
+            twin = twin.clone()
+        if requires_grad:
+            twin.requires_grad_()
+        if not has_history:
+            return twin
+        return twin.clone() if position in self._written else twin.view_as(twin)

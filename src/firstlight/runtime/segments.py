@@ -16,7 +16,7 @@ from firstlight.diagnostics import CheckFailedError, Phases, counters, is_strict
 from firstlight.ir import evaluator
 from firstlight.ir.graph import Node
 from firstlight.passes.partition import BackwardGraph
-from firstlight.runtime import building
+from firstlight.runtime import building, higher_order
 from firstlight.runtime.building import Compiler, Executable
 from firstlight.runtime.run import Run
 from firstlight.runtime.tangents import tangent_unpacker
@@ -34,13 +34,13 @@ class Segment:
     ) -> None:
         self.step = step
         self.program: Executable | None = None  # built when it is first needed
-        self.saved_types = [node.tensor for node in backward.graph.inputs[: len(saved)]]
         self._graph = backward.graph
         self._views = [(i, type) for i, type in enumerate(backward.views) if type is not None]
         self._is_hooked = state.saved_tensor_hooks is not ambient.Hooks.NONE
         # Saving is what makes autograd check versions, which under hooks it does not.
         watched = () if self._is_hooked else step.watched
         self._kept = list(dict.fromkeys((*saved, *watched)))
+        self._fenced = step.shown_inputs if step.backward.saves_tensors else []
         self._saved_count = len(saved)
         self._build = functools.partial(building.build, compiler, backward.graph, phases)
         self._unpack = tangent_unpacker(step.backward.tangents)
@@ -49,7 +49,10 @@ class Segment:
     def attach(self, values: list[Any], run: Run | None) -> None:
         step = self.step
         inputs = [values[i] for i in (*step.inputs, *step.dirty)]
-        outputs = _torch.apply_function(Compiled, (self, values, run), *inputs)
+        sources = inputs[: len(step.inputs)] if step.backward.saves_tensors else []
+        for i in self._fenced:
+            sources[i] = higher_order.fence(sources[i])
+        outputs = _torch.apply_function(Compiled, (self, values, run, sources), *inputs)
         for position, output in zip(step.outputs, outputs, strict=True):
             values[position] = output
 
@@ -61,14 +64,15 @@ class Segment:
         return tuple([values[i] for i in self.step.outputs])
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-        recorded, run = self.step.backward, ctx.run
+        recorded, run, sources = self.step.backward, ctx.run, ctx.sources
         if recorded.failure is not None:
             raise RuntimeError(recorded.failure)
-        saved = ctx.saved_tensors[: self._saved_count] if recorded.saves_tensors else ()
+        kept = ctx.saved_tensors if recorded.saves_tensors else ()
+        saved = kept[: self._saved_count]
         if recorded.unpacked:
             saved += tuple([run.packed[number]() for number in recorded.unpacked])
         if recorded.saves_tensors and not _torch.keeps_graph():
-            ctx.run = None
+            ctx.run = ctx.sources = None
             for number in recorded.unpacked:
                 del run.packed[number]
 
@@ -79,7 +83,16 @@ class Segment:
             return gradients
         if all(tangent is None for tangent in tangents):
             return [None] * len(recorded.gradients)
-        return run.eager_backward(self.step.number, tangents)
+        part = run.eager_part(self.step.number, len(tangents), len(recorded.gradients))
+        if not torch.is_grad_enabled():
+            return part.propagate(tangents)
+        # A second gradient must reach the tensors that the program sees, and their hooks.
+        links = dict(zip(part.exits, sources, strict=False))
+        shown = dict(zip(self._kept, kept, strict=False))
+        for entry, position in zip(part.entries, self.step.outputs, strict=True):
+            if position in shown and shown[position].grad_fn is ctx:
+                links[entry] = shown[position]
+        return higher_order.propagate(part, tangents, links)
 
     def _compiled_backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
         plain = self._unpack(*tangents)
@@ -123,8 +136,8 @@ class Segment:
 
 class Compiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Segment, list[Any], Run | None], *_: torch.Tensor) -> Any:
-        ctx.segment, values, ctx.run = call
+    def forward(ctx: Any, call: tuple[Any, ...], *_: torch.Tensor) -> Any:
+        ctx.segment, values, ctx.run, ctx.sources = call
         return ctx.segment.forward(ctx, values)
 
     @staticmethod

@@ -1,0 +1,127 @@
+"""Wrapper subclasses as inputs, parameters, outputs and tangents."""
+
+from collections import Counter
+
+import torch
+from side_by_side import as_in_eager, leaf
+from torch import nn
+from torch.autograd import grad
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import firstlight
+
+flattenings = Counter()
+
+
+class Labelled(torch.Tensor):
+    def __new__(cls, inner, label):
+        return cls._make_wrapper_subclass(cls, inner.shape, inner.stride(), dtype=inner.dtype)
+
+    def __init__(self, inner, label):
+        self.inner, self.label = inner, label
+
+    def __tensor_flatten__(self):
+        flattenings[id(self)] += 1
+        return ["inner"], self.label
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, label, shape, strides):
+        return cls(parts["inner"], label)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        label = next(x.label for x in tree_leaves(args) if isinstance(x, cls))
+        result = func(*tree_map_only(cls, lambda x: x.inner, args), **kwargs or {})
+        return tree_map_only(torch.Tensor, lambda x: cls(x, label), result)
+
+
+class Coercible(Labelled):
+    def __coerce_same_metadata_as_tangent__(self, label, kind=None):
+        return Coercible(self.inner, label)
+
+
+def pair(*shape):
+    return TwoTensor(torch.randn(shape), torch.randn(shape))
+
+
+@as_in_eager
+def test_nested_wrappers(compile):
+    f = compile(lambda x: (x.sin() * x).tanh())
+
+    def step():
+        x = TwoTensor(pair(3, 4), pair(3, 4)).requires_grad_()
+        out = f(x)
+        return out, grad(out, x, TwoTensor(pair(3, 4), pair(3, 4)))
+
+    return step
+
+
+@as_in_eager
+def test_a_wrapped_parameter_and_a_plain_one(compile):
+    net = nn.Linear(4, 3)
+    net.weight = nn.Parameter(pair(3, 4))
+    f = compile(net)
+
+    def step():
+        out = f(torch.randn(2, 5, 4))
+        return out, grad(out.square().sum(), (net.weight, net.bias))
+
+    return step
+
+
+@as_in_eager
+def test_tangents_of_unforeseen_kinds(compile):
+    f = compile(lambda x: x.cos() * x)
+
+    def step():
+        wrapped, plain = Labelled(torch.randn(5), "red").requires_grad_(), leaf()
+        return (
+            grad(f(wrapped), wrapped, torch.randn(5)),
+            grad(f(wrapped), wrapped, Labelled(torch.randn(5), "blue")),
+            grad(f(plain), plain, pair(5)),
+        )
+
+    return step
+
+
+@as_in_eager
+def test_a_wrapper_changed_in_place(compile):
+    f = compile(lambda x: x.mul_(2).sum())
+
+    def step():
+        x = pair(4)
+        return f(x), x, x._version
+
+    return step
+
+
+def backward_replays(out, x, tangent):
+    before = firstlight.stats().replays
+    (gradient,) = grad(out, x, tangent)
+    assert firstlight.stats().replays == before + 1
+    return gradient
+
+
+def test_each_wrapper_of_a_tangent_is_flattened_once():
+    def nested(tensor):
+        return Labelled(Labelled(tensor, "in"), "out")
+
+    f = firstlight.compile(lambda x: x.exp(), fullgraph=True)
+    f(nested(torch.randn(2, 3)).requires_grad_())
+    values, direction = torch.randn(2, 3), torch.randn(3, 2).t()
+    x, tangent = nested(values).requires_grad_(), nested(direction)
+    out = f(x)
+    flattenings.clear()
+    gradient = backward_replays(out, x, tangent)
+    assert flattenings == {id(tangent): 1, id(tangent.inner): 1}
+    torch.testing.assert_close(gradient.inner.inner, values.exp() * direction)
+
+
+def test_a_tangent_with_other_metadata_is_coerced():
+    f = firstlight.compile(lambda x: x.exp(), fullgraph=True)
+    f(Coercible(torch.randn(3), "red").requires_grad_())
+    x = Coercible(torch.randn(3), "red").requires_grad_()
+    gradient = backward_replays(f(x), x, Coercible(torch.ones(3), "blue"))
+    assert gradient.label == "red"
+    torch.testing.assert_close(gradient.inner, x.inner.exp())
