@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import CaptureError, FallbackWarning
 
 if TYPE_CHECKING:
-    from firstlight.api import compile, disable, explain, reset, stats, wait
+    from firstlight.api import compile, disable, explain, install, reset, stats, uninstall, wait
 
 __all__ = [
     "CaptureError",
@@ -15,8 +15,10 @@ __all__ = [
     "compile",
     "disable",
     "explain",
+    "install",
     "reset",
     "stats",
+    "uninstall",
     "wait",
 ]
 

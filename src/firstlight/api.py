@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import numbers
 import os
 from typing import TYPE_CHECKING, Any
@@ -58,19 +59,36 @@ def compile(
     options |= {"background": background, "memory_budget": memory_budget, "freeze": freeze}
     _validate(options, torch_options)
     again = functools.partial(compile, **options, **torch_options)
-    if target is None:
-        return again
+    return again if target is None else _compile(target, options | torch_options, again, None)
+
+
+def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> Any:
     _require_callable(target)
-    if torch_options.get("disable") or not _is_available():
+    if options.get("disable") or not _is_available():
         return target
-
+    _import_compiler()
     from firstlight.pipeline import Pipeline
-    from firstlight.runtime import wrappers
+    from firstlight.runtime import modules, wrappers
 
-    pipeline = Pipeline(backend == "native", float(memory_budget))
+    backend = options.get("backend", "native")
+    pipeline = Pipeline(backend == "native", float(options.get("memory_budget", 1)))
+    settings = wrappers.Settings(pipeline, options["fullgraph"], route)
     if isinstance(target, torch.nn.Module):
-        return wrappers.compiled_module(target, pipeline, fullgraph, again)
-    return wrappers.compiled_function(target, pipeline, fullgraph)
+        return modules.compiled_module(target, settings, again)
+    return wrappers.compiled_function(target, settings)
+
+
+@functools.cache
+def _import_compiler() -> None:
+    # So many new objects would set off a full collection, which takes longer than the import.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        import firstlight.pipeline
+        import firstlight.runtime.modules  # noqa: F401
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
@@ -100,6 +118,8 @@ def _require_callable(target: Any) -> None:
 def _is_available() -> bool:
     if os.environ.get("FIRSTLIGHT_DISABLE", "0") not in ("", "0"):
         return False
+    if any(os.environ.get(f"{name}_DISABLE") == "1" for name in ("TORCH_COMPILE", "TORCHDYNAMO")):
+        return False
     try:
         from firstlight import _torch  # noqa: F401
     except (AttributeError, ImportError) as error:
@@ -121,9 +141,12 @@ def disable(target: Any) -> Any:
 def explain(compiled: Any) -> Explanation:
     """Report on the calls so far: graphs, kernels, guards, recaptures, fallbacks and times."""
     from firstlight.report import explanation
-    from firstlight.runtime import wrappers
 
-    dispatchers = wrappers.dispatchers_of(compiled)
+    if not _is_available():
+        return explanation.Explanation("firstlight is turned off", (), ())
+    from firstlight.runtime import modules
+
+    dispatchers = modules.dispatchers_of(compiled)
     if not dispatchers:
         kind = type(compiled).__name__
         raise TypeError(f"explain() takes what firstlight.compile returned, not this {kind}")
@@ -151,6 +174,24 @@ def reset() -> None:
         dispatch.for_each_dispatcher(dispatch.Dispatcher.forget)
     vars(counters).update(vars(Counters()))
     forget_warnings()
+
+
+def install() -> None:
+    """Route this process's calls of ``torch.compile`` and ``Module.compile`` to firstlight.
+
+    Calls on devices other than the CPU, and torch's own internal calls, still go to torch.
+    """
+    if _is_available():
+        from firstlight import dropin
+
+        dropin.install(_compile)
+
+
+def uninstall() -> None:
+    """Undo ``install``. What has been compiled stays so."""
+    from firstlight import dropin
+
+    dropin.uninstall()
 
 
 compile.__module__ = "firstlight"  # a pickle of a compiled module names only what is public

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from firstlight.diagnostics import Refusal
-from firstlight.runtime.dispatch import Dispatcher, Entry
+
+if TYPE_CHECKING:
+    from firstlight.runtime.dispatch import Dispatcher, Entry
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Explanation:
 
     def _lines(self) -> Iterator[str]:
         if not self.graphs and not self.fallbacks:
-            yield f"{self.name}: not called yet"
+            yield f"{self.name}: nothing has been captured"
             return
         counts = _count(len(self.graphs), "graph"), _count(len(self.fallbacks), "fallback")
         yield f"{self.name}: {', '.join(counts)}"

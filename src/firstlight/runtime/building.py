@@ -26,6 +26,9 @@ class Compiler(Protocol):
     @property
     def is_native(self) -> bool: ...
 
+    @property
+    def memory_budget(self) -> float: ...
+
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]: ...
 
     def build(self, graph: Graph, phases: Phases) -> Executable: ...
@@ -49,10 +52,15 @@ def exclusively(work: Callable[[], Any]) -> Any:
         return work()
 
 
-def build(compiler: Compiler, graph: Graph, phases: Phases) -> Executable:
+def other_devices(graph: Graph) -> set[str]:
+    """The kinds of device, besides the CPU, that a graph uses."""
     devices = {getattr(node.type, "device", CPU) for node in (*graph.inputs, *graph.nodes)}
-    if compiler.is_native and devices - {CPU}:
-        names = ", ".join(sorted({device.type for device in devices - {CPU}}))
+    return {device.type for device in devices - {CPU}}
+
+
+def build(compiler: Compiler, graph: Graph, phases: Phases) -> Executable:
+    if compiler.is_native and (devices := other_devices(graph)):
+        names = ", ".join(sorted(devices))
         warn_once(f"kernels are generated for the CPU only; graphs on {names} replay through ATen")
         return Evaluator(graph)
     try:

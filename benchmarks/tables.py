@@ -1,0 +1,114 @@
+"""Turns results into the tables of the docs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from workloads import WORKLOADS
+
+Results = dict[str, Any]
+
+# Beyond this, a row's speed means nothing, and the table says so.
+MAX_ERROR = 1e-4
+
+
+def write(results: Results, root: Path) -> None:
+    for page, text in (("docs/performance.md", full(results)), ("README.md", headline(results))):
+        before, _, after = re.split(
+            r"(?s)(?<=<!-- measured -->\n)(.*)(?=<!-- /measured -->)", (root / page).read_text()
+        )
+        (root / page).write_text(f"{before}{text}\n{after}")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _rows(results: Results) -> list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]]:
+    """The name, and the figures of eager, the peer and us."""
+    found = results["workloads"]
+    return [
+        (name, found[name]["eager"], found[name].get("inductor", {}), found[name]["firstlight"])
+        for name in WORKLOADS
+        if name in found
+    ]
+
+
+def _number(value: float) -> str:
+    """Three significant digits, with no exponent."""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value) or 1)))}f}"
+
+
+def _cell(figures: dict[str, Any], key: str, unit: str, scale: float = 1) -> str:
+    if figures.get(key) is not None:
+        return f"{_number(figures[key] * scale)} {unit}"
+    if key == "compile" and "timeout" in figures:
+        return f"over {figures['timeout']:.0f} s"
+    return "failed" if key == "compile" and "failed" in figures else "-"
+
+
+def _ratio(theirs: dict[str, Any], ours: dict[str, Any], key: str) -> str:
+    if not ours["error"] < MAX_ERROR or ours["unfinished"]:
+        return "invalid"
+    if ours.get(key, 0) <= 0:
+        return "-"
+    if key == "compile" and "timeout" in theirs:
+        return f"over {_number(theirs['timeout'] / ours[key])}x"
+    return f"{_number(theirs[key] / ours[key])}x" if key in theirs else "-"
+
+
+def _machine(results: Results) -> str:
+    return f"Measured on {results['date']}: {results['machine']}."
+
+
+def headline(results: Results) -> str:
+    header = ["", "torch.compile compiles in", "firstlight", "Speed: vs eager", "vs torch.compile"]
+    rows = [
+        [
+            WORKLOADS[name].__doc__,
+            *[_cell(each, "compile", "s") for each in (peer, ours)],
+            *[_ratio(other, ours, "step") for other in (eager, peer)],
+        ]
+        for name, eager, peer, ours in _rows(results)
+    ]
+    return f"{_table(header, rows)}\n\n{_machine(results)}"
+
+
+def full(results: Results) -> str:
+    compiling, running, checking = [], [], []
+    for name, eager, peer, ours in _rows(results):
+        compiling.append([f"`{name}`: {WORKLOADS[name].__doc__}"])
+        for key in ("compile", "warm"):
+            compiling[-1] += [_cell(peer, key, "s"), _cell(ours, key, "s"), _ratio(peer, ours, key)]
+        times = [_cell(each, "step", "ms", 1e3) for each in (eager, peer, ours)]
+        running.append([f"`{name}`", *times, *[_ratio(x, ours, "step") for x in (eager, peer)]])
+        errors = [f"{each['error']:.0e}" if "error" in each else "-" for each in (peer, ours)]
+        peaks = [_cell(each, "peak", "MB") for each in (eager, peer, ours)]
+        checking.append([f"`{name}`", *errors, str(ours["unfinished"]), *peaks])
+
+    both = ["torch.compile", "firstlight"]
+    sections = {
+        "Compile time": _table(
+            ["", f"Cold: {both[0]}", both[1], "ratio", f"Warm: {both[0]}", both[1], "ratio"],
+            compiling,
+        ),
+        "Time for a step": _table(["", "eager", *both, "vs eager", "vs torch.compile"], running),
+        "Error and memory": _table(
+            ["", f"Error: {both[0]}", both[1], "Unfinished", "Peak: eager", *both], checking
+        ),
+    }
+    if "scaling" in results:
+        least = next(iter(results["scaling"].values()))
+        sections["Compile time by the size of the graph"] = _table(
+            ["Ops, no two constants alike", "Cold compile time", "ratio"],
+            [
+                [f"{int(ops):,}", f"{_number(seconds)} s", f"{_number(seconds / least)}x"]
+                for ops, seconds in results["scaling"].items()
+            ],
+        )
+    return "\n\n".join([_machine(results), *[f"### {k}\n\n{v}" for k, v in sections.items()]])

@@ -1,0 +1,5 @@
+import sys
+
+from firstlight.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""Helpers for tests that use firstlight as its users do."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import torch
+
+import firstlight
+
+ROOT = Path(__file__).parent.parent
+
+
+@contextlib.contextmanager
+def counting():
+    """After the block, this has what the block added to each of `firstlight.stats()`."""
+    counts, before = types.SimpleNamespace(), vars(firstlight.stats())
+    yield counts
+    vars(counts).update({name: n - before[name] for name, n in vars(firstlight.stats()).items()})
+
+
+def assert_replays(compiled, eager, shape=(3, 4)):
+    """After one call, calls on other values run compiled and agree with eager."""
+    compiled(torch.randn(shape))
+    with counting() as counts:
+        for x in (torch.randn(shape), torch.randn(shape)):
+            torch.testing.assert_close(compiled(x), eager(x))
+    assert (counts.replays, counts.captures, counts.eager_calls) == (2, 0, 0)
+
+
+def python(*args, cwd=None, status=0, **variables):
+    """Runs a new Python, with more environment variables, and checks its exit status."""
+    command = [sys.executable, *map(str, args)]
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def write(path, source):
+    path.write_text(textwrap.dedent(source).lstrip())
+    return path
