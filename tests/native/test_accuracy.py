@@ -42,6 +42,16 @@ def test_written_out_functions_are_within_two_units_in_the_last_place(fn, reach)
     assert torch.equal(got.signbit()[finite], want.signbit()[finite])
 
 
+def test_gelu_is_as_accurate_as_eagers():
+    x = torch.cat([torch.linspace(-8, 8, 400_000), torch.tensor([-1e30, 1e30, 1e-30, -0.0])])
+    got, exact = run(functional.gelu, x), functional.gelu(x.double())
+    errors = [
+        ((y - exact) / x.abs().clamp(min=1e-38)).abs().max() for y in (got, functional.gelu(x))
+    ]
+    assert errors[0] <= 2 * errors[1]
+    assert run(functional.gelu, torch.tensor([math.nan, 1.0])).isnan().tolist() == [True, False]
+
+
 HALF_PROGRAMS = {
     "a chain": lambda x, y: (x * y + x) / y - x,
     "numbers": lambda x, y: (x * 0.3 + 0.7) / 1.1 - y,

@@ -114,15 +114,35 @@ def random_convolution(seed):
     weight = whole_numbers(groups * filters, channels, *window)
     convolve = functional.conv1d if rank == 1 else functional.conv2d
 
-    def fn(x, weight, bias):
-        return convolve(x, weight, bias, stride, padding, dilation, groups).relu()
+    def fn(*tensors):
+        with torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x in tensors]
+            result = convolve(*leaves, stride, padding, dilation, groups).relu()
+            return result.detach(), *torch.autograd.grad(
+                result, leaves, result.detach().clamp(max=2)
+            )
 
     return fn, [x, weight, whole_numbers(len(weight))]
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_convolutions(seed):
+def test_convolutions_and_their_gradients(seed):
     assert_exact(*random_convolution(seed), OURS if seed % 5 else WIDE)
+
+
+def test_a_large_batch_gives_its_weight_gradient_in_parts():
+    def fn(grad, x, weight):
+        return torch.nn.grad.conv2d_weight(x, weight.shape, grad, padding=1)
+
+    tensors = [whole_numbers(*shape) for shape in ((6, 8, 64, 64), (6, 12, 64, 64), (8, 12, 3, 3))]
+    assert assert_exact(fn, tensors).source.count("product") == 3
+
+
+def test_a_transposed_convolution():
+    def fn(x, weight, bias):
+        return functional.conv_transpose2d(x, weight, bias, 2, 1, 1, groups=2)
+
+    assert_exact(fn, [whole_numbers(2, 6, 7, 9), whole_numbers(6, 5, 3, 4), whole_numbers(10)])
 
 
 def test_a_convolution_in_channels_last_stays_with_aten():

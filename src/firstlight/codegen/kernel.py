@@ -18,11 +18,11 @@ from firstlight.codegen.body import Facts, Scope
 from firstlight.codegen.text import KERNEL_PARAMETERS, Integer, Module, Scalar
 from firstlight.codegen.tiling import Tiling, turned_loads
 from firstlight.codegen.vectors import BOOL, F32, F64, I64, Vectors
-from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS
+from firstlight.ir.loops import REDUCTIONS, weight
 
 _MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept on the stack from one pass to the next
 _MAX_FLOAT32_TERMS = 32  # a lane adds up this many, and carries their sum on in float64
-_WORTH_KEEPING = {"div", "sqrt", *MATH_FUNCTIONS}
+_WORTH_KEEPING = 6  # in simple instructions
 
 
 def write_kernel(module: Module, name: str, tiling: Tiling) -> None:
@@ -263,11 +263,11 @@ class _Writer:
         scope.compute(computed)
 
         later = self._needed([n for s, others in self._passes.items() if s > stage for n in others])
-        costly: set[int] = set()
+        costs: dict[int, int] = {}
         for number in computed:
-            if body[number].op in _WORTH_KEEPING or not costly.isdisjoint(body[number].operands):
-                costly.add(number)
-        for number in sorted(costly & later):
+            cost = weight(body[number].op) + sum(costs.get(x, 0) for x in body[number].operands)
+            costs[number] = min(cost, _WORTH_KEEPING)
+        for number in sorted(n for n in later if costs.get(n) == _WORTH_KEEPING):
             readers = self._facts.readers[number]
             size = self._turns * self._tiling.lanes * body[number].dtype.itemsize
             is_frontier = any(r not in needed and r not in roots for r in readers)

@@ -1,6 +1,6 @@
 """Transcendental functions.
 
-The three that models spend their time in are written out for float32. The others call SLEEF where
+The few that models spend their time in are written out for float32. The others call SLEEF where
 torch exports it, and otherwise the C library, a lane at a time.
 """
 
@@ -29,6 +29,14 @@ _LOG2_ERFC = (
     -2.66841674, -3.80722141, -1.2164017, -0.059698768, 0.0139460126, -0.00237668445,
     0.000195465444,
 )  # fmt: skip
+# log2 of the normal distribution's tail beyond x, for 0 <= x <= 5.6
+_LOG2_TAIL = (
+    -0.999999929, -1.15110878, -0.459175719, -0.0526052655, 0.00723621333, -0.000279752739,
+    -0.000123163341, 2.53841151e-05, -1.61179782e-06,
+)  # fmt: skip
+_TAIL_VANISHES = 5.6
+# 2^f for |f| <= 1/2
+_EXP2 = (1.0, 0.693147203, 0.240226479, 0.0555033246, 0.00961843735, 0.0013398879, 0.000153533746)
 
 # Adding this rounds a float32 to a whole number, which is then in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -126,7 +134,25 @@ def _erf(v: Vectors, x: str) -> str:
     return v.apply("copysign", F32, result, x)
 
 
-_WRITTEN_OUT: dict[str, Callable[[Vectors, str], str]] = {"exp": _exp, "tanh": _tanh, "erf": _erf}
+def _ndtr(v: Vectors, x: str) -> str:
+    """As close as ``(1 + erf(x / sqrt(2))) / 2`` comes in float32, in half the instructions."""
+    size = v.apply("abs", F32, x)
+    log2 = _polynomial(v, size, _LOG2_TAIL)
+    shifted = v.apply("add", F32, log2, _ROUNDER)
+    fraction = v.apply("sub", F32, log2, v.apply("sub", F32, shifted, _ROUNDER))
+    mantissa = v.convert("bitcast", _polynomial(v, fraction, _EXP2), F32, I32)
+    exponent = v.apply("shl", I32, v.convert("bitcast", shifted, F32, I32), 23)
+    tail = v.convert("bitcast", v.apply("add", I32, mantissa, exponent), I32, F32)
+    tail = v.select(F32, v.apply("lt", F32, size, _TAIL_VANISHES), tail, v.constant(F32, 0.0))
+    return v.select(F32, v.apply("lt", F32, x, 0.0), tail, v.apply("sub", F32, 1.0, tail))
+
+
+_WRITTEN_OUT: dict[str, Callable[[Vectors, str], str]] = {
+    "erf": _erf,
+    "exp": _exp,
+    "ndtr": _ndtr,
+    "tanh": _tanh,
+}
 
 # The end of SLEEF's name for its most accurate version, where that is not "u10".
 _SLEEF_ACCURACY = {"erfc": "u15", "hypot": "u05"}

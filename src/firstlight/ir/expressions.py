@@ -264,6 +264,11 @@ def expanded(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else Value("copy", value.dtype, shape, (value,))
 
 
+def copied(value: Value) -> Value:
+    """The same elements, with a layout of their own."""
+    return Value("copy", value.dtype, value.shape, (value,))
+
+
 def checked(value: Value, failure: Value) -> Value:
     """``value``, in a run that stops if any element of ``failure`` is true."""
     return Value("checked", value.dtype, value.shape, (value,), failure)
@@ -301,7 +306,7 @@ def memory_of(value: Value) -> tuple[Value | Buffer, Window]:
         assert value.source is not None
         return value.source, Window(value.shape, value.layout(), value.offset)
     if value.op in ("view", "index", "const"):
-        value = Value("copy", value.dtype, value.shape, (value,))
+        value = copied(value)
     return value, Window(value.shape, value.layout())
 
 
@@ -314,7 +319,7 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
     strides = _strides_for(window, shape)
     if strides is not None:
         return read(source, value.dtype, Window(shape, strides, window.offset))
-    dense, _ = memory_of(Value("copy", value.dtype, value.shape, (value,)))
+    dense, _ = memory_of(copied(value))
     return read(dense, value.dtype, Window(shape, contiguous_strides(shape)))
 
 

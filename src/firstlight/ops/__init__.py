@@ -4,6 +4,7 @@ from firstlight.ops import (  # noqa: F401  (importing a family enters it in the
     activations,
     arithmetic,
     attention,
+    convolutions,
     factories,
     indexing,
     layout,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from firstlight.ir.expressions import Number, Value, apply, where
 from firstlight.ir.types import TensorType
 from firstlight.ops.arithmetic import clamp
@@ -101,14 +103,16 @@ def _gelu_tanh(x: Value) -> Value:
     return apply("tanh", _GELU_SCALE * (x + _GELU_CUBIC * (x * x * x)))
 
 
-def _gelu_erf(x: Value) -> Value:
-    return apply("erf", x * math.sqrt(0.5))
+def _normal_cdf(x: Value) -> Value:
+    if x.dtype is torch.float32:
+        return apply("ndtr", x)
+    return 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
 @lowers("gelu")
 def gelu(out: TensorType, x: Value, approximate: str) -> Value:
     x = x.widened()
-    return x * 0.5 * (1 + (_gelu_tanh(x) if approximate == "tanh" else _gelu_erf(x)))
+    return x * 0.5 * (1 + _gelu_tanh(x)) if approximate == "tanh" else x * _normal_cdf(x)
 
 
 @lowers("gelu_backward")
@@ -119,7 +123,7 @@ def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> V
         slope = (1 - gate * gate) * (_GELU_SCALE * (1 + 3 * _GELU_CUBIC * (x * x)))
         return grad * (0.5 * (1 + gate) + 0.5 * x * slope)
     density = apply("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return grad * (0.5 * (1 + _gelu_erf(x)) + x * density)
+    return grad * (_normal_cdf(x) + x * density)
 
 
 @lowers("sigmoid_backward")

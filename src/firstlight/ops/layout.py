@@ -46,7 +46,7 @@ def framed(whole: Window, x: Value, starts: Sequence[int], fill: Number) -> Asse
             if first < end:
                 pieces.append((whole.narrowed(dim, first, end - first), constant(fill, x.dtype)))
         whole = whole.narrowed(dim, start, length)
-    return Assembly([*pieces, (whole, x)])
+    return Assembly([(window, part) for window, part in (*pieces, (whole, x)) if all(window.shape)])
 
 
 @lowers("constant_pad_nd")

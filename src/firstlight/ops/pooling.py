@@ -1,4 +1,4 @@
-"""Pooling over images."""
+"""Windows that slide over the last two dimensions: pooling, and its opposite, upsampling."""
 
 from __future__ import annotations
 
@@ -7,35 +7,59 @@ import math
 from collections.abc import Sequence
 
 from firstlight.ir.expressions import (
+    Assembly,
+    Patches,
     Value,
     Window,
     assembled,
     memory_of,
+    narrowed,
     positions,
     read,
+    reshaped,
+    split,
     where,
 )
 from firstlight.ir.types import Shape, TensorType, contiguous_strides
 from firstlight.ops.layout import framed
+from firstlight.ops.reductions import average
 from firstlight.ops.table import lowers
 
 _MAX_TAPS = 25
 
 
-def _pair(numbers: Sequence[int]) -> tuple[int, int]:
-    return numbers[0], numbers[-1]
+def windows(x: Value, patches: Patches, fill: float) -> Value:
+    """With two dimensions for the taps, then two for the places, instead of height and width."""
+    reach = [(n - 1) * s + (k - 1) * d + 1 for k, s, _, d, n in zip(*patches, strict=True)]
+    source, (shape, strides, offset) = memory_of(_padded(x, patches.padding, reach, fill))
+    steps = [
+        a * b for a, b in zip(strides[-2:] * 2, patches.dilation + patches.stride, strict=True)
+    ]
+    shape = (*shape[:-2], *patches.window, *patches.result)
+    return read(source, x.dtype, Window(shape, (*strides[:-2], *steps), offset))
 
 
-def padded(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) -> Value:
+def taps_of(x: Value, patches: Patches, fill: float) -> list[list[Value]]:
+    """For each row and column of the window, the element there at every place."""
+    source, whole = memory_of(windows(x, patches, fill))
+    dim, (rows, columns) = x.rank - 2, map(range, patches.window)
+    lines = [whole.selected(dim, row) for row in rows]
+    return [[read(source, x.dtype, line.selected(dim, at)) for at in columns] for line in lines]
+
+
+def _padded(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) -> Value:
     """``x`` moved by ``before`` along its last dimensions, which grow to at least ``sizes``."""
     leading = x.rank - len(before)
     starts = (*[0] * leading, *before)
     needed = (*x.shape[:leading], *sizes)
     shape = tuple(max(n, s + m) for n, s, m in zip(needed, starts, x.shape, strict=True))
+    for dim, start in enumerate(starts):
+        if start < 0:
+            x = narrowed(x, dim, -start, max(x.shape[dim] + start, 0))
     if shape == x.shape:
         return x
     type = TensorType(x.dtype, shape, _strides_like(memory_of(x)[1], shape))
-    return assembled(type, framed(Window.of(type), x, starts, fill))
+    return assembled(type, framed(Window.of(type), x, [max(start, 0) for start in starts], fill))
 
 
 def _strides_like(window: Window, shape: Shape) -> Shape:
@@ -48,6 +72,12 @@ def _strides_like(window: Window, shape: Shape) -> Shape:
     return tuple(strides)
 
 
+def _pooling(out: TensorType, *options: Sequence[int]) -> Patches | None:
+    patches = Patches(*[(numbers[0], numbers[-1]) for numbers in (*options, out.shape[-2:])])
+    is_plain = out.dtype.is_floating_point and patches.dilation == (1, 1)
+    return patches if is_plain and math.prod(patches.window) <= _MAX_TAPS else None
+
+
 @lowers("max_pool2d_with_indices")
 def max_pool(
     out: TensorType,
@@ -58,25 +88,65 @@ def max_pool(
     dilation: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Value, Value] | None:
-    size, stride, padding, dilation = map(_pair, (size, stride or size, padding, dilation))
-    if math.prod(size) > _MAX_TAPS or max(dilation) > 1 or not x.dtype.is_floating_point:
+    patches = _pooling(out, size, stride or size, padding, dilation)
+    if patches is None:
         return None
-    down, across = x.rank - 2, x.rank - 1
-    height, width = out.shape[-2:]
-    reach = [(n - 1) * s + k for n, s, k in zip((height, width), stride, size, strict=True)]
-    source, window = memory_of(padded(x, padding, reach, -math.inf))
-    top = positions(out.shape, down) * stride[0] - padding[0]
-    left = positions(out.shape, across) * stride[1] - padding[1]
+    taps = taps_of(x, patches, -math.inf)
+    top, left = (
+        positions(out.shape, x.rank - 2 + dim) * patches.stride[dim] - patches.padding[dim]
+        for dim in range(2)
+    )
     # Where nothing is above -inf, eager names the first element that is not padding.
+    best, corner = taps[0][0].widened(), top * x.shape[-1] + left
     place = where(top < 0, 0, top) * x.shape[-1] + where(left < 0, 0, left)
-    best = None
-    for row, column in itertools.product(range(size[0]), range(size[1])):
-        taps = window.narrowed(down, row, height, stride[0])
-        tap = read(source, x.dtype, taps.narrowed(across, column, width, stride[1])).widened()
-        if best is not None:
-            wins = (tap > best) | tap.is_nan()
-            place = where(wins, (top + row) * x.shape[-1] + (left + column), place)
-            tap = where(wins, tap, best)
-        best = tap
-    assert best is not None
+    for row, column in list(itertools.product(*map(range, patches.window)))[1:]:
+        tap = taps[row][column].widened()
+        wins = (tap > best) | tap.is_nan()
+        best, place = (
+            where(wins, tap, best),
+            where(wins, corner + (row * x.shape[-1] + column), place),
+        )
     return best, place
+
+
+@lowers("avg_pool2d")
+def average_pool(
+    out: TensorType,
+    x: Value,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Value | None:
+    patches = _pooling(out, size, stride or size, padding, [1])
+    if patches is None or ceil_mode or (any(padding) and not counts_padding):
+        return None
+    first, *others = [tap.widened() for line in taps_of(x, patches, 0) for tap in line]
+    return sum(others, first) / (divisor or math.prod(patches.window))
+
+
+@lowers("_adaptive_avg_pool2d")
+def adaptive_average_pool(out: TensorType, x: Value, size: Sequence[int]) -> Value | None:
+    if x.shape[-2] % size[0] or x.shape[-1] % size[1]:
+        return None
+    cells = split(split(x, x.rank - 1, size[1]), x.rank - 2, size[0]).widened()
+    return reshaped(average(cells, [x.rank - 1, x.rank + 1]), out.shape)
+
+
+@lowers("upsample_nearest2d.default")
+def upsample(
+    out: TensorType, x: Value, size: Sequence[int], *scales: float | None
+) -> Assembly | None:
+    whole, (source, window) = Window.of(out), memory_of(x)
+    factors = [size[dim] // x.shape[2 + dim] for dim in range(2)]
+    if tuple(size) != (factors[0] * x.shape[2], factors[1] * x.shape[3]) or max(factors) > 4:
+        return None
+    if any(scale not in (None, factor) for scale, factor in zip(scales, factors, strict=True)):
+        return None
+    rows = whole.split(2, x.shape[2])
+    repeated = read(source, x.dtype, window.split(2, x.shape[2]))
+    return Assembly(
+        [(rows.narrowed(4, at, x.shape[3], factors[1]), repeated) for at in range(factors[1])]
+    )

@@ -14,7 +14,6 @@ from firstlight.codegen.jit import Routine
 from firstlight.codegen.target import Target, torch_symbol
 from firstlight.ir.expressions import HALF_TYPES
 from firstlight.ir.graph import Node
-from firstlight.ops import result_types
 from firstlight.schedule.steps import Launch, Multiply, Ref
 
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
@@ -33,7 +32,7 @@ _FEW_ROWS, _STREAMS = 12, 16
 
 def leaves_to_aten(node: Node, target: Target) -> bool:
     """Whether ATen is quicker at an op that we would make of products."""
-    if result_types(node)[0].dtype in HALF_TYPES:
+    if node.inputs[0].tensor.dtype in HALF_TYPES:
         return target.multiplies_halves
     if node.op.name.startswith("aten.convolution"):
         return target.favours_libraries

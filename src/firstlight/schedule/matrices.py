@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from firstlight.ir.expressions import Buffer, Product, Value, Window, expanded, memory_of
+from firstlight.ir.expressions import Buffer, Product, Value, Window, copied, expanded, memory_of
 from firstlight.ir.types import Shape, TensorType
 from firstlight.schedule.steps import Multiply, Ref
 
@@ -29,7 +29,7 @@ def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
 
     def matrix(value: Value) -> Ref:
         if _matrix_strides(memory_of(value)[1]) is None:
-            value = _dense(value)
+            value = copied(value)
         buffer, window = store(value)
         return ref(buffer, window, _matrix_strides(window) or ())
 
@@ -40,22 +40,20 @@ def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
     def row_or_matrix(value: Value) -> Ref:
         value = expanded(value, (*value.shape[:-1], columns))
         if columns > 1 and memory_of(value)[1].strides[-1] != 1:
-            value = _dense(value)
+            value = copied(value)
         buffer, window = store(value)
         has_rows = value.shape[-2:] == (rows, columns)
         return ref(buffer, window, (window.strides[-2] if has_rows else 0, 1))
 
+    # The addend may be an earlier product, which should not wait for this one's operands.
+    terms = row_or_matrix(addend) if addend else None
     return Multiply(
         matrix(left),
         image(right) if patches else matrix(right),
-        row_or_matrix(addend) if addend else None,
+        terms,
         ref(result, Window.of(result.type), (result.type.strides[-2], 1)),
         patches,
     )
-
-
-def _dense(value: Value) -> Value:
-    return Value("copy", value.dtype, value.shape, (value,))
 
 
 def _matrix_strides(window: Window) -> Shape | None:
