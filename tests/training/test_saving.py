@@ -6,12 +6,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from side_by_side import as_in_eager, compare, leaf, training_step
+from side_by_side import as_in_eager, compare, failure_of, leaf, training_step
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import firstlight
+from firstlight.capture.forgetting import Forgetter
 
 
 def transformer(layers=4):
@@ -122,3 +123,56 @@ def test_nothing_outlives_its_graph(runs_backward):
     finally:
         gc.enable()
     assert firstlight.explain(f).graphs[0].replays == 2
+
+
+def test_a_budget_holds_on_the_first_call():
+    model, x = transformer(), torch.randn(2, 16, 32)
+    compiled = firstlight.compile(model, fullgraph=True, memory_budget=0.3)
+    assert saved_bytes(compiled, model, x) == saved_bytes(compiled, model, x)
+
+
+def test_the_first_call_on_a_budget_keeps_no_activation_meanwhile():
+    storages = []
+
+    def deep(x):
+        for _ in range(20):
+            x = x.exp().cos()
+        return x
+
+    alive = []
+    original = Forgetter.pack
+
+    def watching_pack(self, tensor):
+        storages.append(weakref.ref(tensor.untyped_storage()))
+        alive.append(len({storage() for storage in storages} - {None}))
+        return original(self, tensor)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Forgetter, "pack", watching_pack)
+        firstlight.compile(deep, fullgraph=True, memory_budget=0.5)(leaf())
+    assert len(alive) == 40
+    assert max(alive) <= 3
+
+
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+@pytest.mark.parametrize("obstacle", ["effect", "opaque call", "transform", "changed tensor"])
+def test_a_first_call_on_a_budget_that_cannot_be_undone(obstacle):
+    def setup(compile):
+        net, log = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Tanh()), []
+
+        def model(x):
+            y = net(x)
+            if obstacle == "effect":
+                log.append(y.detach())
+            elif obstacle == "opaque call":
+                print(end="")
+            elif obstacle == "transform":
+                y = y + torch.func.grad(torch.sum)(x.detach())
+            else:
+                y.add_(1)
+            return net(y)
+
+        step = training_step(compile(model), net, 6, 4)
+        return lambda: (failure_of(step), log)
+
+    compare(setup, replays=obstacle == "effect", memory_budget=0.5)

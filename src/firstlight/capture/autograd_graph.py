@@ -65,7 +65,7 @@ class Part:
 def _in_own_backward(work: Callable[[], Any]) -> Any:
     """Nodes skip the gradients that the running backward does not want. This one wants all."""
     results = []
-    with _torch.DisableDispatchModes(), _torch.DisableTransforms(), torch.enable_grad():
+    with _torch.outside_dispatch_modes(), _torch.DisableTransforms(), torch.enable_grad():
         start = torch.empty(0, requires_grad=True).view(0)
         tangent = torch.empty(0)
     start.register_hook(lambda _: results.append(work()))

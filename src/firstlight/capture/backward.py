@@ -110,7 +110,7 @@ class DryRun:
     def _unpack(self, number: int) -> torch.Tensor:
         """A stand-in for what a saved-tensor hook would give."""
         recorder, packed = self._recorder, self._host.autograd.packed[number]
-        if sum(recorder.write_counts[n.owner] for n in leaves_of(packed.value)) != packed.writes:
+        if sum(recorder.change_counts[n.owner] for n in leaves_of(packed.value)) != packed.writes:
             raise TangledGraphError("a tensor changes after a saved-tensor hook has packed it")
         with self._host.pause():
             if not self._mirrors_eager:

@@ -228,19 +228,28 @@ def _guard_reach(host: TorchHost, outputs: Any, targets: Any, accumulates: bool)
 
 
 @contextlib.contextmanager
-def watching_hooks(host: TorchHost, is_the_callers: bool) -> Iterator[None]:
+def watching_hooks(host: TorchHost, is_the_callers: bool, hooks: Any = None) -> Iterator[None]:
     """Note what the hooks that are on get to pack, so that a dry run need not call them."""
-    hooks = _torch.saved_tensor_hooks(False)
+    hooks = hooks or _torch.saved_tensor_hooks(False)
     if hooks is None:
         yield
         return
-    pack, unpack = hooks
+    pack = functools.partial(_pack, host, hooks[0], is_the_callers)
+    watch = torch.autograd.graph.saved_tensors_hooks(
+        pack, functools.partial(_unpack, host.autograd, hooks[1])
+    )
+
+    def leave() -> None:
+        if (_torch.saved_tensor_hooks(False) or (None,))[0] is pack:
+            watch.__exit__()
+
     host.vm.trusted.add(_pack.__code__)
-    with torch.autograd.graph.saved_tensors_hooks(
-        functools.partial(_pack, host, pack, is_the_callers),
-        functools.partial(_unpack, host.autograd, unpack),
-    ):
+    host.on_stop.append(leave)  # some of torch refuses to run under any hooks
+    watch.__enter__()
+    try:
         yield
+    finally:
+        leave()
 
 
 def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor) -> Any:
@@ -251,7 +260,7 @@ def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor
             nodes = host.nodes_of(tensor)
             if None in nodes:
                 _refuse(host.vm, "a tensor of unknown origin is saved")
-            writes = sum(recorder.write_counts[node.owner] for node in nodes if node)
+            writes = sum(recorder.change_counts[node.owner] for node in nodes if node)
             notes.packed.append(
                 Packed(structure(tensor, recorder.value_of), writes, is_the_callers)
             )

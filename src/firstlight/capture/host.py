@@ -6,7 +6,7 @@ import contextlib
 import os
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class TorchHost:
         self.tape = Tape()
         self.olds: dict[int, OldTensor] = {}  # by id, in the order found
         self.autograd = AutogradNotes()
+        self.on_stop: list[Callable[[], None]] = []
+        self.forward_length: int | None = None  # in nodes, once a dry backward has added more
         self._overrides = overrides
         self._is_listening = False
         self._inference_mode = torch.is_inference_mode_enabled()
@@ -144,6 +146,8 @@ class TorchHost:
 
     def stop(self) -> None:
         self.recorder.is_active = False
+        while self.on_stop:
+            self.on_stop.pop()()
         # An open op or inference mode would put the recorder back, so then it stays, idle.
         if not self._open_calls and torch.is_inference_mode_enabled() == self._inference_mode:
             self._stop_listening()

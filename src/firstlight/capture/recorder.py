@@ -21,6 +21,8 @@ from firstlight.ir.types import TensorType
 MAX_NODES = 500_000
 
 _aten = torch.ops.aten
+LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
+_BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
 # These read or change more than their schemas say.
@@ -57,9 +59,11 @@ class Recorder(_torch.TorchDispatchMode):
         self.is_active = True
         self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
         self.write_counts: Counter[Node] = Counter()  # by owner
+        self.change_counts: Counter[Node] = Counter()  # the writes that autograd knows of
         self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
         self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
+        self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self._locate = locate
         self._refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
@@ -135,6 +139,8 @@ class Recorder(_torch.TorchDispatchMode):
             self._refuse(refused.reason, refused.detail)
             return func(*args, **kwargs)
 
+        if self.before_op is not None:
+            self.before_op(op, node_args)
         try:
             returned = self.run(func, args, kwargs)
         except Exception as error:
@@ -174,7 +180,7 @@ class Recorder(_torch.TorchDispatchMode):
 
         results = fresh_results(op, returned)
         tensors = leaves(results, torch.Tensor)
-        for tensor in tensors:
+        for tensor in tensors if op.overload is not LAZY_ZEROS else ():
             if (fault := unsupported_kind(tensor)) is not None:
                 raise _RefusedError(Reason.UNSUPPORTED_TENSOR, f"{op} gives {fault}")
         operands = leaves(bound, torch.Tensor)
@@ -252,6 +258,7 @@ class Recorder(_torch.TorchDispatchMode):
             if owner.may_overlap or target.tensor.may_overlap or target.tensor.dtype != owner.dtype:
                 raise _RefusedError(Reason.ALIASED_WRITE, f"{op} writes to overlapping elements")
             self.write_counts[target.owner] += 1
+            self.change_counts[target.owner] += op.overload is not _BATCH_NORM_TWIN
         if len(targets) > 1:
             uses = Counter(node.owner for node in leaves(updated, Node))
             if any(uses[target.owner] > 1 for target in targets):
@@ -311,5 +318,5 @@ def _expansion(func: Any) -> Callable[..., Any] | None:
 def _with_declared_writes(op: AtenOp, bound: list[Any]) -> AtenOp:
     """In training, native_batch_norm updates its statistics, and only its twin says so."""
     if op.overload is _aten.native_batch_norm.default and bound[5] and bound[3] is not None:
-        return aten_op(_aten._native_batch_norm_legit.default)
+        return aten_op(_BATCH_NORM_TWIN)
     return op

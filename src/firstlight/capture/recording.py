@@ -17,6 +17,7 @@ from firstlight.capture.assembly import Assembly, Planner, with_bases
 from firstlight.capture.autograd_graph import TangledGraphError
 from firstlight.capture.backward import DryRun
 from firstlight.capture.differentiation import watching_hooks
+from firstlight.capture.forgetting import Forgetter
 from firstlight.capture.host import TorchHost
 from firstlight.capture.inputs import TensorCheck, edge_of
 from firstlight.capture.shapes import DataNeededError
@@ -103,6 +104,7 @@ class Capture:
     conditions: Conditions | None = None
     recording: Recording | None = None
     refusal: Refusal | None = None
+    is_undone: bool = False  # the call has left no trace, and is still to be made
     fault: Exception | None = None  # of our own
     phases: Phases = field(default_factory=Phases)
 
@@ -113,10 +115,14 @@ def capture(
     kwargs: dict[str, Any],
     overrides: Mapping[types.CodeType, Model],
     origin: Location,
+    spares_memory: bool = False,
 ) -> Capture:
     """``origin`` is blamed for what no one line has caused."""
     outcome, host, state = Capture(), TorchHost(overrides), ambient.snapshot()
     vm = host.vm
+    can_forget = state.grad_mode and state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS
+    forgetter = Forgetter(host) if spares_memory and can_forget else None
+    hooks = forgetter and (forgetter.pack, forgetter.unpack)
     torch.clear_autocast_cache()  # a cast from it would have no origin
     with collector_off(), contextlib.closing(host):
         with outcome.phases.timing("capture"), host.listening():
@@ -124,7 +130,7 @@ def capture(
             roots = {vm.ledger.add_root(value): name for name, value in names.items()}
             vm.ledger.whole(kwargs)
             try:
-                with watching_hooks(host, is_the_callers=True):
+                with watching_hooks(host, is_the_callers=True, hooks=hooks):
                     outcome.result = vm.call(target, *args, **kwargs)
             except BaseException as error:
                 outcome.error = error
@@ -136,11 +142,21 @@ def capture(
             outcome.fault = error
             vm.refuse(Reason.COMPILER_FAULT, f"capture raised {error!r}")
         outcome.refusal = vm.refusal
+        if forgetter is not None and vm.is_recording and _can_undo(host, outcome):
+            forgetter.undo()
+            outcome.result, outcome.is_undone = None, True
     if outcome.refusal is not None:
         outcome.recording = None
         if outcome.refusal.location == UNKNOWN_LOCATION:
             outcome.refusal = Refusal(outcome.refusal.reason, outcome.refusal.detail, origin)
     return outcome
+
+
+def _can_undo(host: TorchHost, outcome: Capture) -> bool:
+    if outcome.recording is None or outcome.recording.effect_count or not host.autograd.packed:
+        return False
+    olds = host.olds.values()
+    return not any(old.has_new_history or old.as_found() is not old.tensor for old in olds)
 
 
 @contextlib.contextmanager
@@ -210,6 +226,7 @@ def _record(
         effects = Effects(vm.ledger, returned, host.computed_types, guards.position, vm.addresses)
         log("effects", lambda: effects.source)
     graph = Graph(list(recorder.graph.inputs), list(recorder.graph.nodes))
+    host.forward_length, recorder.before_op = len(graph.nodes), None
     changed = [
         old for old in host.olds.values() if not written.isdisjoint(host.nodes_of(old.tensor))
     ]

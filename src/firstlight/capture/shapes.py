@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
+from firstlight.capture.recorder import LAZY_ZEROS, unsupported_kind
 from firstlight.ir.graph import leaves
 from firstlight.ir.op import aten_op
 from firstlight.ir.types import CPU, TensorType
@@ -60,7 +61,7 @@ class DryRunner:
 
     def _learn(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = _mapped((args, kwargs), torch.Tensor, self._with_values)
-        return _mapped(func(*args, **kwargs), torch.Tensor, TensorType.of)
+        return _mapped(func(*args, **kwargs), torch.Tensor, _plain_type)
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """Zeros are valid indices, and never slow."""
@@ -69,6 +70,12 @@ class DryRunner:
         type = TensorType.of(tensor)
         memory = torch.zeros(type.span, dtype=type.dtype, device=type.device)
         return memory.as_strided(type.shape, type.strides)
+
+
+def _plain_type(tensor: torch.Tensor) -> TensorType:
+    if (fault := unsupported_kind(tensor)) is not None:
+        raise DataNeededError(f"making {fault}")
+    return TensorType.of(tensor)
 
 
 def _signature(arg: Any) -> Any:
@@ -97,7 +104,7 @@ def _strategy(func: Any) -> Callable[..., Any] | None:
         return _RULES[func]
     if op.is_random or not op.tags.isdisjoint(_DATA_TAGS):
         return _needs_data
-    if op.changes_layout or func.is_view or func is _aten._unsafe_view.default:
+    if op.changes_layout or func.is_view or func in (_aten._unsafe_view.default, LAZY_ZEROS):
         return _for_real
     return _in_place if op.writes else None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def evaluate(node: Node, args: Sequence[Any]) -> Any:
         return _PRIMITIVES[op](node.type, *args)
     args = list(args)
     for position in op.writes:
-        args[position] = _private(args[position])
+        args[position] = private_copy(args[position])
     results = fresh_results(op, op(*args))
     results += leaves([args[position] for position in op.writes], torch.Tensor)
     types = node.type if isinstance(node.type, tuple) else (node.type,)
@@ -90,10 +91,33 @@ def copy(type: TensorType, value: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _private(argument: Any) -> Any:
+def private_copy(argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return tuple(map(_private, argument))
+        return tuple(map(private_copy, argument))
     return None if argument is None else copy(TensorType.of(argument), argument)
+
+
+def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
+    """What a random op draws from."""
+    given = leaves(args, torch.Generator)
+    devices = leaves(args, torch.device) or [x.tensor.device for x in leaves(args, Node)[:1]]
+    if given or not devices or devices[0].type == "cpu":
+        return given or [torch.default_generator]
+    defaults = getattr(getattr(torch, devices[0].type, None), "default_generators", None)
+    return [defaults[devices[0].index or 0]] if defaults else []
+
+
+@contextlib.contextmanager
+def drawing_again(seeds: Collection[tuple[torch.Generator, torch.Tensor]]) -> Iterator[None]:
+    """Set generators to earlier states for a while."""
+    states = [(generator, generator.get_state()) for generator, _ in seeds]
+    try:
+        for generator, seed in seeds:
+            generator.set_state(seed)
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def _update(

@@ -22,6 +22,7 @@ _aten = torch.ops.aten
 _FULL = aten_op(_aten.full.default)
 _EMPTY = aten_op(_aten.empty_strided.default)
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FILLS["_efficientzerotensor"] = 0
 _FILL_ARGUMENTS = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0}
 _EMPTIES = {"empty", "empty_like", "new_empty", "new_empty_strided", "empty_permuted"}
 

@@ -171,7 +171,8 @@ class Dispatcher:
 
         cause = self._cause(state, target, args, kwargs)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
-        outcome = capture(target, args, kwargs, OVERRIDES, self.origin)
+        spares_memory = self.compiler.memory_budget < 1
+        outcome = capture(target, args, kwargs, OVERRIDES, self.origin, spares_memory)
         if outcome.recording is None:
             counters.eager_calls += 1
         else:
@@ -191,6 +192,9 @@ class Dispatcher:
                 self._report_fault(outcome.refusal, outcome.fault)
             elif self.fullgraph:
                 raise CaptureError(outcome.refusal)
+        if outcome.is_undone:
+            counters.calls -= 1
+            return self.call(target, args, kwargs)
         return outcome.result
 
     def _obstacle(self, state: ambient.Ambient, *roots: Any) -> Refusal | None:

@@ -13,8 +13,8 @@ from firstlight.capture import ambient, shapes
 from firstlight.capture import assembly as plan
 from firstlight.capture.recording import Recording
 from firstlight.diagnostics import Phases
-from firstlight.ir.graph import Graph, leaves
-from firstlight.ir.types import CPU, TensorType
+from firstlight.ir.evaluator import generators_of
+from firstlight.ir.graph import Graph
 from firstlight.runtime import building
 from firstlight.runtime.building import Compiler, Executable
 from firstlight.runtime.run import Run
@@ -116,21 +116,8 @@ class Replay:
 
 
 def _generators(graph: Graph) -> list[torch.Generator]:
-    generators: dict[Any, torch.Generator] = {}
-    for node in graph.nodes:
-        if node.draws:
-            types = [x.type for x in (node, *node.inputs) if isinstance(x.type, TensorType)]
-            defaults = [_default_generator(type.device) for type in types[:1]]
-            for generator in filter(None, leaves(node.args, torch.Generator) or defaults):
-                generators[generator] = generator
-    return list(generators.values())
-
-
-def _default_generator(device: torch.device) -> torch.Generator | None:
-    if device == CPU:
-        return torch.default_generator
-    known = getattr(getattr(torch, device.type, None), "default_generators", None)
-    return known[device.index or 0] if known else None
+    drawing = [node for node in graph.nodes if node.draws]
+    return list({generator: None for node in drawing for generator in generators_of(node.args)})
 
 
 def _prepare(step: Any, state: ambient.Ambient) -> Step:

@@ -11,6 +11,7 @@ from firstlight.capture import ambient, autograd_graph
 from firstlight.capture.assembly import with_bases
 from firstlight.capture.inputs import edge_of
 from firstlight.capture.recording import Rerun
+from firstlight.ir.evaluator import drawing_again
 
 
 class Run:
@@ -35,7 +36,7 @@ class Run:
     def eager_part(self, number: int, entries: int, exits: int) -> autograd_graph.Part:
         """One part's backward as eager's own nodes, in a graph apart from the program's."""
         if self._parts is None:
-            with _torch.outside_transforms(), _torch.DisableDispatchModes():
+            with _torch.outside_transforms(), _torch.outside_dispatch_modes():
                 self._parts = self._run_forward_again()
         for part in self._parts[number : number + 1]:
             if (len(part.entries), len(part.exits)) == (entries, exits):
@@ -56,14 +57,8 @@ class Run:
         outside = {id(t) for old in olds for t in (old, _torch.base_of(old))}
         tensors = dict(zip(self._rerun.olds, olds, strict=True))
 
-        states = [generator.get_state() for generator, _ in self._draws]
-        try:
-            for generator, seed in self._draws:
-                generator.set_state(seed)
+        with drawing_again(self._draws):
             customs = self._rerun.tape.run(tensors)
-        finally:
-            for (generator, _), state in zip(self._draws, states, strict=True):
-                generator.set_state(state)
         shown = [tensors[ref] for ref in self._rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)
         return autograd_graph.split(visible, customs, entries)
