@@ -112,6 +112,7 @@ function_mode_count = _C._len_torch_function_stack
 is_torch_function_enabled = _C._is_torch_function_enabled
 are_transforms_active = _C._are_functorch_transforms_active
 is_jit_tracing = _C._is_tracing
+is_profiling = _C._autograd._profiler_enabled
 InferenceMode = _C._InferenceMode
 DisableSubclassFunctions = _C.DisableTorchFunctionSubclass
 torch_function_tests = (

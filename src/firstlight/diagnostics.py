@@ -6,6 +6,7 @@ import contextlib
 import enum
 import os
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -99,16 +100,38 @@ class Counters:
 counters = Counters()
 
 
+class Span(NamedTuple):
+    """One stretch of a phase, on the clock of ``time.perf_counter``."""
+
+    name: str
+    start: float
+    end: float
+    own: float  # the seconds outside the spans that it holds
+    thread: int
+
+
 class Phases(dict[str, float]):
-    """Seconds spent in each phase of one compile."""
+    """Seconds spent in each phase of one compile. Phases may nest, and no second counts twice."""
+
+    seconds_in_all = 0.0  # of every compile in this process
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []  # in the order of their ends
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
+        earlier, start = len(self.spans), time.perf_counter()
         try:
             yield
         finally:
-            self[name] = self.get(name, 0.0) + time.perf_counter() - start
+            end, thread = time.perf_counter(), threading.get_ident()
+            own = end - start - sum(s.own for s in self.spans[earlier:] if s.thread == thread)
+            self.spans.append(Span(name, start, end, own, thread))
+            self[name] = self.get(name, 0.0) + own
+            Phases.seconds_in_all += own
+
+
+startup = Phases()  # what the process does once, for all its compiles
 
 
 def is_strict() -> bool:
@@ -116,10 +139,14 @@ def is_strict() -> bool:
     return os.environ.get("_FIRSTLIGHT_STRICT") == "1"
 
 
+def is_logged(topic: str) -> bool:
+    topics = os.environ.get("FIRSTLIGHT_LOG", "").split(",")
+    return topic in topics or "all" in topics
+
+
 def log(topic: str, text: Callable[[], str]) -> None:
     """Print ``text()`` if FIRSTLIGHT_LOG names the topic."""
-    topics = os.environ.get("FIRSTLIGHT_LOG", "").split(",")
-    if topic in topics or "all" in topics:
+    if is_logged(topic):
         print(f"[firstlight {topic}] {text()}", file=sys.stderr)
 
 

@@ -124,7 +124,7 @@ def capture(
     forgetter = Forgetter(host) if spares_memory and can_forget else None
     hooks = forgetter and (forgetter.pack, forgetter.unpack)
     torch.clear_autocast_cache()  # a cast from it would have no origin
-    with collector_off(), contextlib.closing(host):
+    with outcome.phases.timing("record"), collector_off(), contextlib.closing(host):
         with outcome.phases.timing("capture"), host.listening():
             names = {"self": target, "args": args, "kwargs": kwargs}
             roots = {vm.ledger.add_root(value): name for name, value in names.items()}

@@ -13,10 +13,19 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from firstlight.codegen import cache
 from firstlight.codegen.launcher import write_launcher
 from firstlight.codegen.target import Target
 from firstlight.codegen.text import Module
-from firstlight.diagnostics import UNKNOWN_LOCATION, Phases, Reason, UnsupportedError, counters, log
+from firstlight.diagnostics import (
+    UNKNOWN_LOCATION,
+    Phases,
+    Reason,
+    UnsupportedError,
+    counters,
+    is_logged,
+    log,
+)
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -83,21 +92,14 @@ def host_target() -> Target:
     return Target(triple, cpu, features.flatten(), vector_bytes, favours_libraries)
 
 
+# The text is vectorized already: no IR pass runs, and a level above 1 is no faster.
+_MACHINE_OPTIONS = {"opt": 1, "reloc": "pic", "codemodel": "small", "jit": True}
+
+
 @functools.cache
 def _machine(target: Target) -> Any:
-    # The text is vectorized already: no IR pass runs, and a level above 1 is no faster.
-    return (
-        _llvm()
-        .Target.from_triple(target.triple)
-        .create_target_machine(
-            cpu=target.cpu,
-            features=target.features,
-            opt=1,
-            reloc="pic",
-            codemodel="small",
-            jit=True,
-        )
-    )
+    family = _llvm().Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, **_MACHINE_OPTIONS)
 
 
 @functools.cache
@@ -115,8 +117,21 @@ def compile_module(module: Module) -> bytes:
         return machine.emit_object(parsed)
 
 
-def _load(module: Module, names: Iterable[str]) -> list[Code]:
-    builder = _llvm().JITLibraryBuilder().add_object_img(compile_module(module))
+def _object_code(module: Module, kernels: int) -> bytes:
+    versions = _llvm().llvm_version_info, sys.modules["llvmlite"].__version__
+    key = cache.key_of(versions, _MACHINE_OPTIONS, module.target, module)
+    code = None if is_logged("llvm") or is_logged("asm") else cache.load(key)
+    if code is None:
+        code = compile_module(module)
+        cache.store(key, code)
+        counters.kernels_built += kernels
+    else:
+        counters.kernels_loaded += kernels
+    return code
+
+
+def _load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels))
     builder.add_current_process()
     for name, address in module.imports.items():
         builder.import_symbol(name, address)
@@ -131,20 +146,39 @@ def _load(module: Module, names: Iterable[str]) -> list[Code]:
     return [Code(library, name) for name in names]
 
 
-def build(routines: Sequence[Routine], target: Target, phases: Phases) -> list[Code]:
-    """The code for each of some distinct routines. Those that are new go into one module."""
+def prepare(
+    routines: Sequence[Routine], target: Target, phases: Phases
+) -> Callable[[], list[Code]]:
+    """Write those of some distinct routines that are new, into one module.
+
+    The result gives the code for each routine. It is LLVM's part, and any thread may call it.
+    """
     codes = [_built.get((target, routine)) for routine in routines]
     missing = {f"{routines[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
-    if missing:
-        module = Module(target)
-        with phases.timing("emit"):
-            for name, i in missing.items():
-                routines[i].write(module, name, routines[i].options)
-        with phases.timing("llvm"):
-            for i, code in zip(missing.values(), _load(module, missing), strict=True):
-                codes[i] = _built[target, routines[i]] = code
-        counters.kernels_built += len(missing)
-    return [code for code in codes if code is not None]
+    module = Module(target)
+    with phases.timing("emit"):
+        for name, i in missing.items():
+            routines[i].write(module, name, routines[i].options)
+
+    def finish() -> list[Code]:
+        if missing:
+            with _lock, phases.timing("llvm"):
+                loaded = _load(module, missing, len(missing))
+                for i, code in zip(missing.values(), loaded, strict=True):
+                    codes[i] = _built[target, routines[i]] = code
+        return [code for code in codes if code is not None]
+
+    return finish
+
+
+def start(phases: Phases) -> None:
+    """Load LLVM and the launcher. Any thread may call this."""
+    with _lock, phases.timing("start llvm"):
+        launcher()
+
+
+def has_started() -> bool:
+    return launcher.cache_info().currsize > 0
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from firstlight.ir.loops import Kernel, format_kernel
 from firstlight.runtime.driver_text import DriverWriter, RoutineNumber
 from firstlight.runtime.library import lower_call
 from firstlight.runtime.products import launch_product, leaves_to_aten
+from firstlight.runtime.stages import Stages, run_stages
 from firstlight.schedule.fuse import fuse
 from firstlight.schedule.lower import lower
 from firstlight.schedule.memory import plan_memory
@@ -33,6 +35,7 @@ class Program:
     launches: int  # of generated kernels, in one run
     library_calls: int
     arena_bytes: int
+    routines: dict[int, jit.Routine]  # by address, in the order of their numbers
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.run(*inputs)
@@ -40,9 +43,13 @@ class Program:
 
 def build_program(graph: Graph, phases: Phases, target: Target | None = None) -> Program:
     """``target`` is the host unless given; the host must be able to run it."""
-    with phases.timing("llvm"):
-        jit.launcher()
-        cpu = target or jit.host_target()
+    return run_stages(program_stages(graph, phases, target))
+
+
+def program_stages(graph: Graph, phases: Phases, target: Target | None = None) -> Stages[Program]:
+    if not jit.has_started():
+        yield functools.partial(jit.start, phases)
+    cpu = target or jit.host_target()
     with phases.timing("lower"):
         plan = lower(graph, lower_call, lambda node: leaves_to_aten(node, cpu))
     with phases.timing("fuse"):
@@ -51,7 +58,7 @@ def build_program(graph: Graph, phases: Phases, target: Target | None = None) ->
         memory = plan_memory(fused)
     with phases.timing("emit"):
         steps, routines = _choose_routines(fused, cpu)
-    codes = jit.build(routines, cpu, phases)
+    codes = yield jit.prepare(routines, cpu, phases)
     with phases.timing("driver"):
         writer = DriverWriter(plan, memory, codes)
         source = writer.write(steps)
@@ -59,7 +66,9 @@ def build_program(graph: Graph, phases: Phases, target: Target | None = None) ->
         exec(compile(source, "<firstlight driver>", "exec"), writer.namespace)
     launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
     # Taken out of its own globals, the function is in no cycle and goes with the program.
-    return Program(writer.namespace.pop("run"), source, len(codes), launches, calls, memory.size)
+    run = writer.namespace.pop("run")
+    by_address = {code.address: routine for code, routine in zip(codes, routines, strict=True)}
+    return Program(run, source, len(codes), launches, calls, memory.size, by_address)
 
 
 def _choose_routines(

@@ -1,0 +1,111 @@
+"""Object code on disk, so that a second process builds no kernel.
+
+An entry is a checksum and then the code. Whatever goes wrong with one is a miss, never an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+from firstlight.diagnostics import warn_once
+
+MAX_BYTES = 256 << 20
+# Each shard keeps to its share of the limit, so that a write need not look at all entries.
+_SHARDS = "0123456789abcdef"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    chosen = os.environ.get("FIRSTLIGHT_CACHE_DIR")
+    if not chosen:
+        import platformdirs
+
+        chosen = platformdirs.user_cache_dir("firstlight", appauthor=False)
+    return Path(chosen, "firstlight-kernels").absolute()
+
+
+def key_of(*sources: object) -> str:
+    """The name of the entry that is made from exactly these."""
+    return hashlib.sha256("\0".join(map(str, sources)).encode()).hexdigest()
+
+
+def load(key: str) -> bytes | None:
+    root = directory()
+    path = root / key[0] / key
+    try:
+        if not _is_private(root):
+            return None
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    code = entry[_CHECKSUM_BYTES:]
+    if entry[:_CHECKSUM_BYTES] != _checksum(key, code):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return code
+
+
+def store(key: str, code: bytes) -> None:
+    root = directory()
+    shard = root / key[0]
+    draft = shard / f"{key}.{os.urandom(8).hex()}"
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(root):
+            return
+        shard.mkdir(mode=0o700, exist_ok=True)
+        draft.write_bytes(_checksum(key, code) + code)
+        draft.replace(shard / key)
+        _trim(shard)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def usage() -> tuple[int, int]:
+    """How many entries there are, and their bytes."""
+    sizes = [info.st_size for name in _SHARDS for _, info in _entries(directory() / name)]
+    return len(sizes), sum(sizes)
+
+
+def clear() -> None:
+    for name in _SHARDS:
+        for path, _ in _entries(directory() / name):
+            path.unlink(missing_ok=True)
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def _is_private(root: Path) -> bool:
+    """Whoever can write here can run code in this process."""
+    if not hasattr(os, "geteuid"):
+        return True
+    info = root.stat()
+    if info.st_uid == os.geteuid() and not info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return True
+    warn_once(f"other users can write to {root}, so kernels are not cached there")
+    return False
+
+
+def _entries(shard: Path) -> list[tuple[Path, os.stat_result]]:
+    """With the drafts that a killed process has left."""
+    found = []
+    for path in shard.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # another process has removed it
+            found.append((path, path.stat()))
+    return found
+
+
+def _trim(shard: Path) -> None:
+    room = MAX_BYTES // len(_SHARDS)
+    for path, info in sorted(_entries(shard), key=lambda entry: -entry[1].st_mtime_ns):
+        room -= info.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
