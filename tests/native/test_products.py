@@ -135,7 +135,7 @@ def test_a_large_batch_gives_its_weight_gradient_in_parts():
         return torch.nn.grad.conv2d_weight(x, weight.shape, grad, padding=1)
 
     tensors = [whole_numbers(*shape) for shape in ((6, 8, 64, 64), (6, 12, 64, 64), (8, 12, 3, 3))]
-    assert assert_exact(fn, tensors).source.count("product") == 3
+    assert assert_exact(fn, tensors).arena_bytes < tensors[1].nbytes * 9 / 2
 
 
 def test_a_transposed_convolution():

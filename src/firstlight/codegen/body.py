@@ -56,7 +56,6 @@ class Scope:
     vectors: Vectors
     name: str
     slots: dict[int, int] = field(default_factory=dict)  # for the values that cross functions
-    pointers: dict[int, str] = field(default_factory=dict)
     positions: dict[int, str] = field(default_factory=dict)
     values: dict[int, str] = field(default_factory=dict)
     offsets: dict[tuple[int, ...], str] = field(default_factory=dict)
@@ -190,12 +189,7 @@ class Scope:
     def _access(self, statement: Statement, shift: str | int = 0) -> Access:
         assert statement.at is not None
         function, element = self.function, ELEMENT_TYPES[stored_type(statement.dtype)]
-        if statement.pointer not in self.pointers:
-            entry = function.early_value(
-                f"getelementptr ptr, ptr %args, i64 {statement.pointer + 1}"
-            )
-            self.pointers[statement.pointer] = function.early_value(f"load ptr, ptr {entry}")
-        address = self.pointers[statement.pointer]
+        address = function.early_argument("ptr", self.facts.tiling.numbers + statement.pointer)
         for offset in (shift, self._offset(statement), statement.at.offset):
             address = function.element(element, address, offset)
         stride = statement.at.strides[self.facts.tiling.vector_axis]
@@ -209,7 +203,10 @@ class Scope:
             for axis, stride in enumerate(strides):
                 if stride:
                     term = self.positions[axis]
-                    term = term if stride == 1 else self.function.integer("mul", term, stride)
+                    if stride != 1:
+                        is_given = axis != self.facts.tiling.vector_axis
+                        step = self.function.early_argument("i64", stride) if is_given else stride
+                        term = self.function.integer("mul", term, step)
                     total = term if total == "0" else self.function.integer("add", total, term)
             self.offsets[strides] = total
         return self.offsets[strides]

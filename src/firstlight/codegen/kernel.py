@@ -1,8 +1,8 @@
 """Writes the loops of a kernel: ``void kernel(i64 begin, i64 end, ptr args)``.
 
 It does the items from ``begin`` to ``end``, which is how torch's thread pool calls it. ``args``
-holds the first extent, then the pointers. Each statement is placed in the outermost loop that it
-can be in. Reductions take a pass over the row for each round of them.
+holds the tiling's numbers, then the pointers. Each statement is placed in the outermost loop that
+it can be in. Reductions take a pass over the row for each round of them.
 """
 
 from __future__ import annotations
@@ -37,6 +37,19 @@ def _identity(op: str, dtype: torch.dtype) -> float:
     if dtype is BOOL:
         return op == "amin"
     return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
+
+
+def _advanced(positions: list[Integer], counts: list[Integer]) -> list[str]:
+    """The positions of the next line. They carry like digits, which is quicker than dividing."""
+    function = positions[0].function
+    carry: Integer | int = 1
+    following = []
+    for position, count in zip(positions[:0:-1], counts[:0:-1], strict=True):
+        moved = position + carry
+        wraps = moved >= count
+        following.append(function.choose(wraps, 0, moved))
+        carry = function.choose(wraps, 1, 0)
+    return [str(x) for x in (positions[0] + carry, *reversed(following))]
 
 
 class _Total(NamedTuple):
@@ -97,7 +110,12 @@ class _Writer:
     def _is_inner(self, number: int) -> bool:
         return self._facts.axes[number] >> self._kernel.parallel != 0
 
+    def _extent(self, axis: int) -> Integer:
+        known = self._kernel.extents[axis]
+        return Integer(self._function, str(known or self._function.early_argument("i64", axis)))
+
     def _turns_along(self, axis: int) -> int:
+        """For an inner axis."""
         return -(-self._kernel.extents[axis] // self._tiling.step_along(axis))
 
     def _entered(self, scope: Scope, axis: int, turn: str) -> Scope:
@@ -108,7 +126,7 @@ class _Writer:
         start = function.integer("mul", turn, tiling.lanes)
         if not tiling.is_ragged:
             return scope.inside({axis: start})
-        extent = self._kernel.extents[axis] or function.early_value("load i64, ptr %args")
+        extent = self._extent(axis)
         position = function.least(start, function.integer("sub", extent, tiling.lanes))
         covered = v.splat("i64", function.integer("sub", start, position))
         narrow = [v.cast(x, I64, torch.int32) for x in (v.steps(1), covered)]
@@ -122,20 +140,22 @@ class _Writer:
             with function.loop("%begin", "%end") as loop:
                 yield self._entered(scope, 0, loop.position)
             return
-        turns = self._turns_along(last)
-        first_line = function.integer("udiv", "%begin", turns)
-        end_line = function.integer("udiv", function.integer("add", "%end", turns - 1), turns)
-        with function.loop(first_line, end_line) as lines:
-            positions, rest = {}, lines.position
-            for axis in range(last - 1, 0, -1):
-                positions[axis] = function.integer("urem", rest, self._turns_along(axis))
-                rest = function.integer("udiv", rest, self._turns_along(axis))
-            line = scope.inside({0: rest, **positions})
+        steps = [self._tiling.step_along(axis) for axis in range(last + 1)]
+        *counts, turns = (
+            self._extent(axis).over(step) if step > 1 else self._extent(axis)
+            for axis, step in enumerate(steps)
+        )
+        begin, end = Integer(function, "%begin"), Integer(function, "%end")
+        first_line = begin // turns
+        starts = [first_line]
+        for count in reversed(counts[1:]):
+            starts[:1] = starts[0] // count, starts[0] % count
+        with function.loop(first_line, end.over(turns), [("i64", str(x)) for x in starts]) as lines:
+            line = scope.inside(dict(enumerate(lines.carried)))
             line.compute(self._outer)
-            done = function.integer("mul", lines.position, turns)
-            begin = function.integer("sub", "%begin", function.least("%begin", done))
-            end = function.least(function.integer("sub", "%end", done), turns)
-            with function.loop(begin, end) as loop:
+            lines.carried = _advanced([Integer(function, x) for x in lines.carried], counts)
+            done = lines.index * turns
+            with function.loop(begin - begin.at_most(done), (end - done).at_most(turns)) as loop:
                 vector = self._entered(line, last, loop.position)
                 with (
                     self._strip(vector)
@@ -149,9 +169,9 @@ class _Writer:
         """A loop over some neighbouring rows. Loads that run across them are turned beforehand."""
         function, v, height = self._function, self._vectors, self._tiling.strip
         axis = self._tiling.vector_axis - 1
-        extent = self._kernel.extents[axis] or function.early_value("load i64, ptr %args")
-        start = Integer(function, scope.positions[axis]) * height
-        top = start.at_most(Integer(function, str(extent)) - height)
+        top = (Integer(function, scope.positions[axis]) * height).at_most(
+            self._extent(axis) - height
+        )
         tiles = {}
         for number in turned_loads(self._kernel, axis, axis + 1):
             dtype = self._kernel.body[number].dtype

@@ -92,6 +92,7 @@ class Function:
         self.module = module
         self._signature = signature
         self._prologue: list[str] = []
+        self._early_arguments: dict[int, str] = {}
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
@@ -147,6 +148,13 @@ class Function:
         """A word of ``%args``. With ``again``, LLVM may not keep it from an earlier load."""
         place = self.element("i64", "%args", index)
         return Integer(self, self.value(f"load {'volatile ' * again}i64, ptr {place}"))
+
+    def early_argument(self, type: str, index: int) -> str:
+        """A word of ``%args``, loaded once on entry."""
+        if index not in self._early_arguments:
+            place = self.early_value(f"getelementptr i64, ptr %args, i64 {index}")
+            self._early_arguments[index] = self.early_value(f"load {type}, ptr {place}")
+        return self._early_arguments[index]
 
     def choose(self, condition: str, if_true: Scalar, if_false: Scalar) -> Integer:
         return Integer(self, self.value(f"select i1 {condition}, i64 {if_true}, i64 {if_false}"))

@@ -6,7 +6,9 @@ end where the axis ends, so it overlaps the one before and nothing past a buffer
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +29,10 @@ _MAX_TURNED_LOADS = 4
 
 
 class Tiling(NamedTuple):
-    """What the code for a kernel depends on. Its first extent is 0, and given at run time.
+    """What the code for a kernel depends on, which is the same for many shapes.
+
+    The code is given some numbers at run time: the parallel extents, which are 0 here, and then
+    strides. Along any axis but the vector axis, a stride above 1 says which number it is.
 
     The vector axis is the last parallel axis, or the last axis of all.
     """
@@ -36,6 +41,7 @@ class Tiling(NamedTuple):
     vector_axis: int
     lanes: int
     is_ragged: bool  # whether the last vector overlaps the one before
+    numbers: int
     strip: int  # if not 0, an item takes this many rows of the axis before the vector axis
 
     def step_along(self, axis: int) -> int:
@@ -46,7 +52,7 @@ class Tiling(NamedTuple):
 
 class Tiled(NamedTuple):
     tiling: Tiling
-    first_extent: int
+    numbers: Sequence[int]
     items: int  # rows or vectors, which threads share out
     grain: int
 
@@ -67,12 +73,34 @@ def tile(kernel: Kernel, target: Target) -> Tiled:
     else:
         kernel, strip = _moved(kernel, across, vector_axis - 1), _STRIP_ROWS
 
-    general = kernel._replace(extents=(0, *kernel.extents[1:]))
+    general, numbers = _generalized(kernel, vector_axis)
     is_ragged = extent % lanes != 0 or (vector_axis == 0 and not kernel.in_place)
-    tiling = Tiling(general, vector_axis, lanes, is_ragged, strip)
+    tiling = Tiling(general, vector_axis, lanes, is_ragged, len(numbers), strip)
     items = math.prod(-(-kernel.extents[a] // tiling.step_along(a)) for a in range(kernel.parallel))
     work = costs[axis] * math.prod(kernel.extents)
-    return Tiled(tiling, kernel.extents[0], items, math.ceil(_WORK_FOR_A_THREAD * items / work))
+    return Tiled(tiling, numbers, items, math.ceil(_WORK_FOR_A_THREAD * items / work))
+
+
+def _generalized(kernel: Kernel, vector_axis: int) -> tuple[Kernel, list[int]]:
+    numbers = [*kernel.extents[: kernel.parallel], 0]  # the spare one keeps strides from place 1
+    places: dict[tuple[int, int], int] = {}
+
+    def place(axis: int, stride: int) -> int:
+        if axis == vector_axis or stride in (0, 1):
+            return stride
+        if (axis, stride) not in places:
+            places[axis, stride] = len(numbers)
+            numbers.append(stride)
+        return places[axis, stride]
+
+    body = [
+        s._replace(at=Affine(s.at.offset, tuple(itertools.starmap(place, enumerate(s.at.strides)))))
+        if s.at
+        else s
+        for s in kernel.body
+    ]
+    extents = (0,) * kernel.parallel + kernel.extents[kernel.parallel :]
+    return kernel._replace(extents=extents, body=tuple(body)), numbers
 
 
 def _lanes(kernel: Kernel, extent: int, target: Target, arithmetic: int) -> int:

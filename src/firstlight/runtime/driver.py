@@ -96,7 +96,7 @@ def _choose_routines(
                     numbered(jit.Routine(write_kernel, choice.tiling)),
                 )
             choice, number = found
-            args = [choice.first_extent, *step.args]
+            args = [*choice.numbers, *step.args]
             step = Launch(number, args, step.writes, choice.items, choice.grain)
         steps.append(step)
     log("loops", lambda: "\n".join(f"{n}:\n{format_kernel(k)}" for k, (_, n) in tiled.items()))

@@ -130,13 +130,12 @@ class Lowering:
             and (writer.op is UPDATE or sum(x.owner is operand for x in writer.inputs) == 1)
         ):
             return ref
+        if not fits_kernels(operand.type):
+            return self._evaluated(Node(COPY, (operand,), operand.tensor.at(0), writer.location))
         private = self.allocate(operand.tensor)
-        if operand.op.name == "aten.empty_strided.default":
-            return private
-        if fits_kernels(operand.type):
+        if operand.op.name != "aten.empty_strided.default":
             self._store(private.buffer, Window.of(private.type), self._values[operand])
-            return private
-        return self._evaluated(Node(COPY, (operand,), private.type, writer.location))
+        return private
 
     def emit(self, step: Step) -> None:
         self._plan.sequence.append(step)
