@@ -227,7 +227,9 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
         return value
     key = (getattr, descriptor.__name__)
     try:
-        return ledger.location(obj, key, descriptor.__get__)
+        # C code reads the fields of its own types unseen, so only Python's may vary.
+        is_variable = type(obj) is types.CellType or not is_immutable_class(descriptor.__objclass__)
+        return (ledger.variable if is_variable else ledger.location)(obj, key, descriptor.__get__)
     except (AttributeError, ValueError):
         return ledger.location(obj, key, _field_or_missing, descriptor)
     except Exception:

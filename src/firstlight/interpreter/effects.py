@@ -75,7 +75,11 @@ class Effects:
         slot = self._ledger.slot_of(value)
         if slot is not None:
             return f"old[{self._position(slot)}]"
-        if is_constant(value):
+        numbers = self._ledger.numbers
+        if id(value) in numbers.varying:
+            self.computed.append(value)
+            return f"new[{len(self.computed) - 1}]"
+        if is_constant(value) and not (numbers.varying and numbers.holds(value)):
             self._reject_addresses(value)
             return self._constant(value)
         if issubclass(type(value), self._computed_types):

@@ -101,6 +101,8 @@ class Guards:
     def _path(self, read: Read) -> str:
         names = [self.name(x) if type(x) is Slot else describe(x) for x in read.operands]
         function = getattr(read.function, "__name__", "call")
+        if read.function is operator.pos:  # a number that was pinned
+            return names[0]
         if function in ("getattr", "__getattribute__"):
             return f"{names[0]}.{read.operands[1]}"
         if function in ("get", "__getitem__"):

@@ -73,7 +73,9 @@ def _leaves(vm: Machine, value: Any) -> Iterator[Any]:
         value = pending.pop()
         kind = type(value)
         if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
-            if kind is int and value in vm.addresses:
+            if id(value) in vm.numbers.varying:
+                vm.numbers.pin(value)
+            elif kind is int and value in vm.addresses:
                 pin_address(vm, vm.addresses[value])
         elif id(value) in seen:
             continue
@@ -99,7 +101,7 @@ def as_key(vm: Machine, key: Any) -> Any:
     """For C code that hashes the key. Comparing it in Python is still a hidden callback."""
     kind = type(key)
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES or not vm.is_recording:
-        return key
+        return key if kind is str else vm.numbers.pin(key)
     hasher = vm.lookup(kind, "__hash__")
     if type(hasher) is types.FunctionType:
         # Following the method once guards all that it reads.

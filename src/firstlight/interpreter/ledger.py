@@ -15,7 +15,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from firstlight.interpreter.values import MISSING, is_constant, same_value
+from firstlight.interpreter.numbers import Numbers, own_copy
+from firstlight.interpreter.values import MISSING, describe, is_constant, same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 _EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
@@ -25,11 +26,13 @@ _SCALAR_BASES = (int, float, complex, str, bytes)
 class Slot:
     """An old object, known by the way to it and not by its identity."""
 
-    __slots__ = ("index", "kind")
+    __slots__ = ("index", "kind", "origin", "path")
 
     def __init__(self, index: int, kind: type) -> None:
         self.index = index
         self.kind = kind
+        self.origin: Read | None = None  # None for a root, or a pinned object
+        self.path: Hashable = None  # names the way to it alike in every capture
 
 
 class Expect(enum.Enum):
@@ -64,6 +67,7 @@ class _Contents:
     written: dict[Hashable, Write | None] = field(default_factory=dict)  # the write to amend
     original: tuple[Any, ...] | None = None  # the elements or keys before the first write
     is_whole: bool = False
+    varying: dict[Hashable, Any] = field(default_factory=dict)  # by key, what the program holds
 
 
 class Ledger:
@@ -76,6 +80,7 @@ class Ledger:
         self.reads: list[Read] = []
         self.writes: list[Write] = []
         self.is_open = True
+        self.numbers = Numbers(self)
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
         self._slot_by_id: dict[int, Slot] = {}
@@ -88,6 +93,7 @@ class Ledger:
     def close(self) -> None:
         """Stop noting: from now on every object counts as new."""
         self.is_open = False
+        self.numbers.varying.clear()
         self._slot_by_id.clear()
         self._alive.clear()
         self._contents.clear()
@@ -104,9 +110,20 @@ class Ledger:
         self._open_up(value, slot)
         return slot
 
+    def add_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Slot, Slot, tuple[Any, ...], dict[str, Any]]:
+        """Roots for a call's arguments, and the arguments as the program is to get them."""
+        slots = self._new_slot(args), self._new_slot(kwargs)
+        self.read(tuple.__len__, args)
+        args = tuple([self.variable(args, i, tuple.__getitem__, i) for i in range(len(args))])
+        self.read(tuple, kwargs)
+        return *slots, args, {name: self.item(kwargs, name) for name in kwargs}
+
     def pin(self, value: Any) -> None:
         if self.is_open and not self.is_old(value):
-            self.pinned[self._new_slot(value)] = value
+            slot = self._new_slot(value)
+            self.pinned[slot], slot.path = value, id(value)
 
     def class_dict(self, cls: type) -> dict[str, Any]:
         """The real dict behind a class's ``__dict__``."""
@@ -137,9 +154,64 @@ class Ledger:
         elif is_constant(value):
             self.reads.append(Read(function, sources, Expect.CONSTANT, value))
         else:
-            slot = self._new_slot(value)
-            self.reads.append(Read(function, sources, Expect.FIRST_SIGHT, slot))
-            self._open_up(value, slot)
+            self._open_up(value, self._found(value, function, sources))
+
+    def _found(self, value: Any, function: Callable[..., Any], sources: tuple[Any, ...]) -> Slot:
+        slot = self._new_slot(value)
+        slot.origin = Read(function, sources, Expect.FIRST_SIGHT, slot)
+        self.reads.append(slot.origin)
+        return slot
+
+    def derive(self, number: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """Give a slot to a number, which a guard computes anew."""
+        self._found(number, function, tuple(map(self._operand, operands)))
+
+    def require(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """Hold the result of a function of varying numbers to its present value."""
+        sources = tuple(map(self._operand, operands))
+        self.reads.append(Read(function, sources, Expect.CONSTANT, value))
+
+    def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
+        """Like ``location``, but a number that has changed before is given as one that varies."""
+        slot = self._slot_by_id.get(id(owner))
+        if slot is None or self.numbers.history is None:
+            return self.location(owner, key, function, *args)
+        value, contents = function(owner, *args), self._contents[slot]
+        kind = type(value)
+        is_numeric = kind is float or kind is int or (kind is tuple and _all_floats(value))
+        if is_numeric and key not in contents.written:
+            if contents.read.get(key, contents) is value:
+                return contents.varying.get(key, value)
+            path = (self._path(slot), key if type(key) in (str, int) else type(key))
+            if self.numbers.has_changed(path, value) and not contents.is_whole:
+                twin = self._vary(value, function, owner, *args)
+                if twin is not None:
+                    contents.read[key], contents.varying[key] = value, twin
+                    return twin
+        return self.location(owner, key, function, *args)
+
+    def _vary(self, value: Any, function: Callable[..., Any], *operands: Any) -> Any:
+        twin = tuple(map(own_copy, value)) if type(value) is tuple else own_copy(value)
+        if twin is not None:
+            self.derive(twin, function, *operands)
+            if type(twin) is not tuple:
+                return self.numbers.adopt(twin)
+            self.read(tuple.__len__, twin)
+            for index, part in enumerate(twin):
+                self.derive(self.numbers.adopt(part), tuple.__getitem__, twin, index)
+        return twin
+
+    def _path(self, slot: Slot) -> Hashable:
+        pending = [slot]
+        while pending:
+            last = pending[-1]
+            operands = () if last.origin is None or last.path is not None else last.origin.operands
+            unnamed = [x for x in operands if type(x) is Slot and x.path is None]
+            pending += unnamed
+            if not unnamed and pending.pop().path is None:
+                parts = [x.path if type(x) is Slot else describe(x) for x in operands]
+                last.path = hash((last.kind, *parts)) if last.origin else last.index
+        return slot.path
 
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Read the part of ``owner`` called ``key``, as ``function(owner, *args)``."""
@@ -159,7 +231,7 @@ class Ledger:
 
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
         """A dict's value for the key, or MISSING."""
-        return self.location(mapping, key, dict.get, key, MISSING)
+        return self.variable(mapping, key, dict.get, key, MISSING)
 
     def amend(self, mapping: dict[Any, Any], key: Hashable) -> None:
         """A cache has been filled aside, for good: withdraw the guard that found it empty."""
@@ -184,6 +256,7 @@ class Ledger:
             return
         contents = self._contents[slot]
         contents.is_whole = True
+        self.numbers.pin(tuple(contents.varying.values()))  # C code sees the originals
         lister = tuple if type(container) in _EXACT_CONTAINERS else elements
         original = elements(container) if contents.original is None else contents.original
         self.expect(original, lister, container)
@@ -243,7 +316,10 @@ class Ledger:
             if not is_first:
                 contents.read.pop(key, None)  # it was removed in between, so this is no restoring
         write.args = args
-        write.is_dropped = key in contents.read and same_value(contents.read[key], args[-1])
+        if key in contents.varying or self.numbers.holds(args[-1]):
+            write.is_dropped = key in contents.read and contents.varying.get(key) is args[-1]
+        else:
+            write.is_dropped = key in contents.read and same_value(contents.read[key], args[-1])
         return result
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
@@ -256,7 +332,10 @@ class Ledger:
         must_note = self.before_change(owner)
         result = function(*args)
         if must_note:
-            self._contents[self._slot_by_id[id(owner)]].written[key] = None
+            contents = self._contents[self._slot_by_id[id(owner)]]
+            if key not in contents.written:
+                self.numbers.pin(contents.varying.get(key))  # the function gives the original
+            contents.written[key] = None
             self.writes.append(Write(function, args))
         return result
 
@@ -319,6 +398,10 @@ def elements(container: Any) -> tuple[Any, ...]:
     """The elements or keys of a built-in container, whatever a subclass overrides."""
     base: Any = next(base for base in CONTAINERS if issubclass(type(container), base))
     return tuple(base.__iter__(container))
+
+
+def _all_floats(values: tuple[Any, ...]) -> bool:
+    return 0 < len(values) <= 8 and all(type(value) is float for value in values)
 
 
 def proxied(proxy: Any) -> Any:

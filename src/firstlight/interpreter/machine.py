@@ -65,6 +65,7 @@ class Machine:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.ledger = Ledger(host.first_sight, self._refuse_unguardable)
+        self.numbers = self.ledger.numbers
         self.refusal: Refusal | None = None
         self.is_recording = True
         self.frame: Frame | None = None

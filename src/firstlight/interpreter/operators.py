@@ -65,6 +65,8 @@ _SEQUENCE_METHODS = {
 
 
 def unary(vm: Machine, op: Unary, value: Any) -> Any:
+    if id(value) in vm.numbers.varying:
+        return vm.numbers.apply(op.function, value)
     method = attributes.special(vm, value, op.method) if vm.is_recording else MISSING
     return vm.native(op.function, (value,)) if method is MISSING else vm.call(method)
 
@@ -74,7 +76,7 @@ def binary(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
         return vm.native(op.function, (left, right))
     first, second = type(left), type(right)
     if first in _SCALARS and second in _SCALARS and not vm.addresses:
-        return op.function(left, right)
+        return vm.numbers.apply(op.function, left, right)
 
     attempts = [(vm.lookup(first, op.method), left, right)]
     if second is not first:
@@ -103,7 +105,7 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
         # Two ids are equal just when their objects are one, which is guarded.
         compares_ids = is_equality and left in vm.addresses and right in vm.addresses
         if compares_ids or not vm.addresses:
-            return op.function(left, right)
+            return vm.numbers.apply(op.function, left, right)
 
     attempts = [(vm.lookup(first, op.method), left, right)]
     goes_first = second is not first and first in vm.ancestry(second)
@@ -130,7 +132,7 @@ def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
 def truth(vm: Machine, value: Any) -> bool:
     kind = type(value)
     if kind in _SCALARS or kind is tuple:
-        return bool(value)
+        return vm.numbers.apply(bool, value) if id(value) in vm.numbers.varying else bool(value)
     if not vm.is_recording:
         return vm.native(bool, (value,))
     method = attributes.special(vm, value, "__bool__")
@@ -154,14 +156,14 @@ def length(vm: Machine, value: Any) -> int:
 
 def index(vm: Machine, value: Any) -> int:
     if issubclass(type(value), int):
-        return operator.index(value)
+        return operator.index(vm.numbers.pin(value))
     method = attributes.special(vm, value, "__index__")
     if method is MISSING:
         return operator.index(value)
     result = vm.call(method)
     if not issubclass(type(result), int):
         raise TypeError(f"__index__ returned non-int (type {type(result).__name__})")
-    return result
+    return vm.numbers.pin(result)
 
 
 def identical(vm: Machine, left: Any, right: Any) -> bool:
@@ -175,7 +177,7 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if not vm.is_recording:
         return vm.native(operator.getitem, (owner, key))
     if type(owner) is tuple and type(key) is int:
-        return owner[key]
+        return owner[vm.numbers.pin(key)]
     method = attributes.special(vm, owner, "__getitem__")
     if method is MISSING and issubclass(type(owner), type):
         method = attributes.find(vm, owner, "__class_getitem__")

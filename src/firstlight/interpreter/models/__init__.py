@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import types
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from firstlight.interpreter.models import (
     state,
 )
 from firstlight.interpreter.models.frames import frame_reader
+from firstlight.interpreter.numbers import NUMBER_TYPES
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.values import is_constant
 
@@ -52,6 +54,8 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
         callee, args = method, (receiver, *args)
     elif type(callee) in _BOUND and callee.__qualname__.startswith("NoneType."):
         callee, args = getattr(types.NoneType, callee.__name__), (None, *args)
+    if vm.numbers.varying and not kwargs and _is_arithmetic(vm, callee, args):
+        return vm.numbers.apply(callee, *args)
     model = (
         _MODELS.get(callee)
         or vm.host.model_of(callee)
@@ -59,6 +63,13 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
         or _family_model(callee)
     )
     return vm.opaque(callee, args, kwargs) if model is None else model(vm, callee, args, kwargs)
+
+
+def _is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
+    if not (callee in (float, int, round) or getattr(callee, "__self__", None) is math):
+        return False
+    is_plain = not vm.addresses and all(type(arg) in NUMBER_TYPES for arg in args)
+    return is_plain and callee not in (math.factorial, math.comb, math.perm)
 
 
 def _unbound(method: Any, receiver: Any, name: str) -> Any:

@@ -59,7 +59,7 @@ def _get_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> Any:
     if type(key) is int and vm.ledger.is_untouched(sequence):
         size = function.__objclass__.__len__(sequence)
         if -size <= key < size:
-            return vm.ledger.location(sequence, key, function, key)
+            return vm.ledger.variable(sequence, key, function, key)
     return function(guard_contents(vm, sequence), key)
 
 

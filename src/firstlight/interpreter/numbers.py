@@ -1,0 +1,126 @@
+"""Numbers that differ from call to call, and that a replay therefore reads or computes anew.
+
+Such a number is an ordinary int or float, known by its identity. Arithmetic on it gives another.
+Any other use *pins* it: from then on a guard or a check holds it to its present value.
+
+One that comes from old state has a slot in the ledger, and the guards do its arithmetic. One that
+comes from a tensor belongs to the host, which does its arithmetic in the graph.
+"""
+
+from __future__ import annotations
+
+import marshal
+import operator
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from firstlight.interpreter.values import same_value
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.ledger import Ledger
+
+NUMBER_TYPES = (int, float, bool)
+History = dict[Hashable, Any]  # by its path, each number that earlier captures read
+_VARIES = object()
+# A guard does these before it knows that the call would, and they can take for ever.
+_UNBOUNDED = {operator.pow, operator.ipow, operator.lshift, operator.ilshift}
+
+
+class Calculator(Protocol):
+    """The host's side."""
+
+    def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
+        """Make each replay compute a float, or check a bool. False if it cannot."""
+
+    def pin(self, number: Any) -> None: ...
+
+
+def own_copy(value: Any) -> Any:
+    """An equal number that is no other object, or None. Small ints are shared unless loaded so."""
+    if type(value) is float:
+        return value * 1.0
+    if abs(value) > 256:
+        return operator.neg(-value)
+    digits = abs(value).to_bytes(2, "little") if value else b""
+    copy = marshal.loads(
+        b"l" + ((value > 0) - (value < 0)).to_bytes(4, "little", signed=True) + digits
+    )
+    return None if copy is value + 0 else copy
+
+
+class Numbers:
+    def __init__(self, ledger: Ledger) -> None:
+        self.varying: dict[int, Any] = {}  # by id
+        self.history: History | None = None  # without one, what is read is constant
+        self.calculator: Calculator | None = None
+        self._ledger = ledger
+        self._results: dict[Hashable, Any] = {}
+
+    def has_changed(self, path: Hashable, value: Any) -> bool:
+        """Whether an earlier capture found another number, or tuple of floats, at this place."""
+        assert self.history is not None
+        earlier = self.history.setdefault(path, value)
+        if earlier is not _VARIES and same_value(earlier, value):
+            return False
+        self.history[path] = _VARIES
+        return True
+
+    def adopt(self, number: Any) -> Any:
+        self.varying[id(number)] = number
+        return number
+
+    def holds(self, value: Any) -> bool:
+        """Whether a number varies, or any part of a tuple or slice."""
+        if type(value) is slice:
+            value = (value.start, value.stop, value.step)
+        return any(map(self.holds, value)) if type(value) is tuple else id(value) in self.varying
+
+    def pin(self, value: Any) -> Any:
+        if type(value) is tuple:
+            for part in value:
+                self.pin(part)
+        elif self.varying.pop(id(value), None) is not None:
+            if self._ledger.is_old(value):
+                self._ledger.require(value, operator.pos, value)
+            elif self.calculator is not None:
+                self.calculator.pin(value)
+        return value
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Call a pure function, whose operands may vary."""
+        varying = [x for x in operands if id(x) in self.varying]
+        if not varying:
+            return function(*operands)
+        kinds = set(map(type, operands))
+        if not kinds.issubset(NUMBER_TYPES) or (function in _UNBOUNDED and float not in kinds):
+            return function(*self.pin(operands))
+        key = (
+            function,
+            *[id(x) if id(x) in self.varying else (type(x), repr(x)) for x in operands],
+        )
+        if key not in self._results:
+            try:
+                result = function(*operands)
+            except Exception:
+                self.pin(operands)
+                raise
+            # The operands are kept, so that their ids stay theirs.
+            self._results[key] = self._follow(function, operands, varying, result), operands
+        return self._results[key][0]
+
+    def _follow(self, function: Any, operands: Any, varying: list[Any], result: Any) -> Any:
+        is_test = type(result) is bool
+        copy = own_copy(result) if type(result) in (int, float) else None
+        if is_test or copy is not None:
+            followed = result if is_test else copy
+            if all(map(self._ledger.is_old, varying)):
+                (self._ledger.require if is_test else self._ledger.derive)(
+                    followed, function, *operands
+                )
+                return result if is_test else self.adopt(copy)
+            if self.calculator is not None and self.calculator.compute(
+                function, operands, followed
+            ):
+                return result if is_test else self.adopt(copy)
+        self.pin(operands)
+        return result
