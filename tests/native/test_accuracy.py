@@ -7,6 +7,8 @@ import torch
 from native.agreement import build
 from torch.nn import functional
 
+aten = torch.ops.aten
+
 SPECIAL = [
     0.0,
     -0.0,
@@ -58,6 +60,7 @@ HALF_PROGRAMS = {
     "alpha": lambda x, y: torch.add(x, y, alpha=0.5),
     "powers": lambda x, y: x**2 + y**3,
     "there and back": lambda x, y: (x.float() * 1.001).to(x.dtype).float() + y,
+    "gradients": lambda x, y: aten.sigmoid_backward(x, y) + aten.mse_loss_backward(x, x, y, 1),
     "comparisons": lambda x, y: torch.where(x > 0.1, x.clamp(max=0.3), y),
 }
 

@@ -47,8 +47,7 @@ def assert_exact(fn, tensors, target=OURS):
     return program
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_products_of_any_shape_and_layout(seed):
+def random_product(seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float32, torch.float32, torch.float64])
     sizes = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 25, 49, 64, 131, 300, 530)
@@ -63,11 +62,12 @@ def test_products_of_any_shape_and_layout(seed):
     def fn(bias, left, right):
         return left @ right, add(bias, left, right, **scales)
 
-    assert_exact(
-        fn,
-        [whole_numbers(*shape, dtype=dtype), left, right],
-        rng.choice([OURS, OURS, THEIRS, WIDE]),
-    )
+    return fn, [whole_numbers(*shape, dtype=dtype), left, right]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_products_of_any_shape_and_layout(seed):
+    assert_exact(*random_product(seed), (OURS, OURS, THEIRS, WIDE)[seed % 4])
 
 
 def test_a_large_product_goes_to_blas_where_that_is_tuned():

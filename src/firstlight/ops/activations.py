@@ -129,7 +129,9 @@ def gelu_backward(out: TensorType, grad: Value, x: Value, approximate: str) -> V
 @lowers("sigmoid_backward")
 def sigmoid_backward(out: TensorType, grad: Value, result: Value) -> Value:
     grad, result = promoted(grad, result)
-    return grad * (1 - result) * result
+    # Eager rounds each step in float16, and only the last in bfloat16.
+    dtype = out.dtype if out.dtype is torch.float16 else grad.dtype
+    return rounded(grad * rounded(1 - result, dtype), dtype) * result
 
 
 @lowers("tanh_backward")

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from firstlight.ir.expressions import Value, constant, positions, reduce, reshaped, where
+from firstlight.ir.expressions import (
+    HALF_TYPES,
+    Value,
+    constant,
+    positions,
+    reduce,
+    reshaped,
+    where,
+)
 from firstlight.ir.types import TensorType
 from firstlight.ops.indexing import in_range, take_along
 from firstlight.ops.promotion import promoted, rounded
@@ -33,7 +41,7 @@ def mse_loss_backward(
 ) -> Value:
     slope = 2 / x.numel if reduction == _MEAN else 2
     grad, x, target = promoted(grad, x, target)
-    return (x - target) * slope * grad
+    return rounded(rounded(x - target, out.dtype) * rounded(slope, out.dtype), out.dtype) * grad
 
 
 def _classes(target: Value, count: int, ignored: int) -> tuple[Value, Value]:
@@ -51,8 +59,8 @@ def _class_weights(weight: Value, classes: Value) -> Value:
 def nll_loss(
     out: TensorType, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> tuple[Value, Value] | None:
-    if x.rank != 2:
-        return None
+    if x.rank != 2 or x.dtype in HALF_TYPES:
+        return None  # eager rounds each partial sum of those
     classes, counts = _classes(target, x.shape[1], ignored)
     losses = -take_along(x, 1, classes, classes.shape).widened()
     weights = counts.to(losses.dtype)

@@ -178,7 +178,10 @@ def safe_softmax(out: TensorType, x: Value, dim: int, dtype: object) -> Value:
 def log_softmax(out: TensorType, x: Value, dim: int, widens: bool) -> Value:
     dims = _chosen(x, dim)
     centred = _centred(x.widened(), dims)
-    return centred - apply("log", reduce("sum", apply("exp", centred), dims))
+    total = reduce("sum", apply("exp", centred), dims)
+    # Along the last dimension, eager keeps the sum and its logarithm in the tensor's own type.
+    dtype = out.dtype if dims == [x.rank - 1] else total.dtype
+    return centred - rounded(apply("log", rounded(total, dtype)), dtype)
 
 
 @lowers("_softmax_backward_data")
