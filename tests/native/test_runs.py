@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from native.agreement import assert_runs_alike, build
+from native.test_products import OURS
 from torch.nn import functional
 
 from firstlight.codegen import jit
@@ -112,6 +113,26 @@ def test_threads_share_a_program():
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda x: program(x, w)[0], inputs))
     assert all(map(torch.equal, alone, together))
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_results_do_not_depend_on_the_number_of_threads(threads):
+    def fn(x, w, ids):
+        for _ in range(20):
+            x = (x @ w).softmax(-1)[ids] - x.mean(0)
+        return x
+
+    tensors = torch.randn(300, 96), torch.randn(96, 96), torch.randperm(300)
+    _, program = build(fn, *tensors, target=OURS)
+    (want,) = program(*tensors)
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert all(torch.equal(program(*tensors)[0], want) for _ in range(5))
+        with pytest.raises(CheckFailedError):
+            program(*tensors[:2], tensors[2] + 1)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def test_a_program_may_be_entered_again_during_a_run():

@@ -1,59 +1,159 @@
-"""The launcher, which every program shares.
+"""The launcher: ``i64 launch(ptr table, ptr bases)`` runs steps without returning to Python.
 
-``i64 launch(ptr table, ptr bases)`` runs a list of steps without returning to Python. The table is
-64-bit words: the number of steps, the most arguments of any, and then for each step
+The table is 64-bit words: the number of steps, the most threads that any can use, and then for
+each step
 
-    function, items, grain, count, and count pairs of (base, offset)
+    function, items, threads, count, and count pairs of (base, offset)
 
 Each argument is ``bases[base] + offset``. A step with no function is a check of the byte that its
 argument points to. The result is 0, or one more than the number of the check that failed.
+
+torch's threads are woken once for the whole table. Each step is cut into a share for each thread,
+and a thread that has done its own takes any that nobody has begun. So a step never waits for a
+thread that the system is not running, unless that thread is in the middle of a share.
 """
 
 from __future__ import annotations
 
+import os
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from firstlight.codegen.target import torch_symbol
-from firstlight.codegen.text import Module
+from firstlight.codegen.text import KERNEL_PARAMETERS, Function, Integer, Module
+
+# The words that the threads of one run share. Those that change have a cache line each.
+_TABLE, _BASES, _THREADS, _FAILED = range(4)
+_LINE = 8
+_SHARES_DONE = _LINE
+_LAST_CLAIMS = 2 * _LINE  # for each share, how many steps have had it taken
+
+# A waiting thread looks for shares to take after this many turns, and later makes way for others.
+_TURNS_BEFORE_TAKING = 64
+_TURNS_BEFORE_YIELDING = 2048
+
+
+class Entry(NamedTuple):
+    function: int
+    items: int
+    threads: int
+    arguments: Sequence[int]  # a base and an offset for each
+
+
+def table_of(entries: Sequence[Entry]) -> bytes:
+    words = array("q", (len(entries), max(entry.threads for entry in entries)))
+    for function, items, threads, arguments in entries:
+        words.extend((function, items, threads, len(arguments) // 2, *arguments))
+    return words.tobytes()
 
 
 def write_launcher(module: Module, name: str) -> None:
+    _write_share(
+        module.define("share", "ptr %args, i64 %step, i64 %number, i64 %share, i64 %shares")
+    )
+    _write_worker(module.define("worker", KERNEL_PARAMETERS))
     function = module.define(name, "ptr %table, ptr %bases", "i64")
     pool = {name: torch_symbol(name) for name in ("torch_parallel_for", "torch_get_num_threads")}
     found = {name: address for name, address in pool.items() if address}
-    has_pool = found == pool
-    function.module.imports.update(found)
-    steps = function.word("i64", "%table", 0)
-    args = function.value(f"alloca i64, i64 {function.word('i64', '%table', 1)}")
-    if has_pool:
+    module.imports.update(found)
+    threads = Integer(function, "1")
+    if found == pool:
         # The first call on a thread also gives that thread torch's setting.
-        function.call("torch_get_num_threads", "i32", ("ptr", args))
+        setting = function.early_value("alloca i32")
+        function.call("torch_get_num_threads", "i32", ("ptr", setting))
+        count = function.value(f"zext i32 {function.value(f'load i32, ptr {setting}')} to i64")
+        threads = Integer(function, function.least(count, function.word("i64", "%table", 1)))
 
-    with function.loop(0, steps, [("ptr", function.element("i64", "%table", 2))]) as loop:
-        step = loop.carried[0]
-        code = function.word("ptr", step, 0)
-        items, grain, count = (function.word("i64", step, field) for field in (1, 2, 3))
-        with function.loop(0, count, [("ptr", function.element("i64", step, 4))]) as arguments:
-            pair = arguments.carried[0]
-            base = function.word("i64", "%bases", function.word("i64", pair, 0))
-            value = function.integer("add", base, function.word("i64", pair, 1))
-            function.do(
-                f"store i64 {value}, ptr {function.element('i64', args, arguments.position)}"
-            )
-            arguments.carried[0] = function.element("i64", pair, 2)
-        loop.carried = arguments.carried
+    state = function.scratch((threads * _LINE + _LAST_CLAIMS) * 8).pointer
+    words = {_TABLE: "ptr %table", _BASES: "ptr %bases", _THREADS: f"i64 {threads}"}
+    for index, word in {**words, _FAILED: "i64 0"}.items():
+        function.do(f"store {word}, ptr {function.element('i64', state, index)}")
+    with function.loop(1, threads + _LAST_CLAIMS // _LINE) as lines:
+        function.do(f"store i64 0, ptr {function.element('i64', state, lines.index * _LINE)}")
+    with function.when(threads <= 1):
+        function.call("worker", "void", ("i64", "0"), ("i64", "1"), ("ptr", state))
+    if found == pool:
+        with function.when(threads > 1):
+            bounds = [("i64", "0"), ("i64", str(threads)), ("i64", "1")]
+            function.call("torch_parallel_for", "i32", *bounds, ("ptr", "@worker"), ("ptr", state))
+    function.do(f"ret i64 {function.word('i64', state, _FAILED)}")
 
-        is_check = function.value(f"icmp eq ptr {code}, null")
-        with function.when(is_check):
-            flag = function.value(f"load i8, ptr {function.word('ptr', args, 0)}")
-            with function.when(function.value(f"icmp ne i8 {flag}, 0"), leaves=True):
-                function.do(f"ret i64 {function.integer('add', loop.position, 1)}")
-        with function.when(function.value(f"xor i1 {is_check}, true")):
-            is_small = function.integer("icmp sle", items, grain) if has_pool else "true"
-            with function.when(is_small):
-                function.do(f"call void {code}(i64 0, i64 {items}, ptr {args})")
-            if has_pool:
-                with function.when(function.value(f"xor i1 {is_small}, true")):
-                    bounds = [("i64", "0"), ("i64", items), ("i64", grain)]
-                    function.call(
-                        "torch_parallel_for", "i32", *bounds, ("ptr", code), ("ptr", args)
-                    )
-    function.do("ret i64 0")
+
+def _field(function: Function, address: Integer, index: int) -> Integer:
+    return Integer(function, function.word("i64", address.pointer, index))
+
+
+def _shared(function: Function, index: int) -> Integer:
+    place = function.element("i64", "%args", index)
+    return Integer(function, function.value(f"load atomic i64, ptr {place} acquire, align 8"))
+
+
+def _write_worker(function: Function) -> None:
+    """What each thread does. Its number is ``%begin``, and ``%args`` is the shared state."""
+    table, threads = function.argument(_TABLE), function.argument(_THREADS)
+    first = [("i64", str(table + 2 * 8)), ("i64", "0")]
+    with function.loop(0, _field(function, table, 0), first) as steps:
+        step, done_before = (Integer(function, name) for name in steps.carried)
+        shares = _field(function, step, 2).at_most(threads)
+        done_after = done_before + shares
+
+        def take(share: str) -> None:
+            numbers = [("i64", str(x)) for x in (step, steps.index, share, shares)]
+            function.call("share", "void", ("ptr", "%args"), *numbers)
+
+        with function.when(shares > Integer(function, "%begin")):
+            take("%begin")
+        with function.until(lambda: _shared(function, _SHARES_DONE) >= done_after) as turn:
+            is_time = function.integer("icmp eq", turn, _TURNS_BEFORE_TAKING)
+            with function.when(is_time), function.loop(0, shares) as others:
+                take(others.position)
+            _pause(function, turn)
+        with function.when(_shared(function, _FAILED) > 0, leaves=True):
+            function.do("ret void")
+        steps.carried = [str(step + (_field(function, step, 3) * 2 + 4) * 8), str(done_after)]
+    function.do("ret void")
+
+
+def _pause(function: Function, turn: Integer) -> None:
+    if function.module.target.triple.startswith("x86_64"):
+        function.call("llvm.x86.sse2.pause", "void")
+    if os.name == "posix":
+        with function.when(turn > _TURNS_BEFORE_YIELDING):
+            function.call("sched_yield", "i32")
+
+
+def _write_share(function: Function) -> None:
+    """Do one share of a step, unless another thread has taken it."""
+    step, number, share, shares = (
+        Integer(function, f"%{name}") for name in ("step", "number", "share", "shares")
+    )
+    claim = function.element("i64", "%args", share * _LINE + _LAST_CLAIMS)
+    # Looking first leaves the cache line with its owner.
+    for look in (
+        f"load atomic i64, ptr {claim} monotonic, align 8",
+        f"atomicrmw max ptr {claim}, i64 {number + 1} monotonic",
+    ):
+        with function.when(Integer(function, function.value(look)) > number, leaves=True):
+            function.do("ret void")
+
+    code, items, count = (_field(function, step, index) for index in (0, 1, 3))
+    bases, arguments = function.argument(_BASES), function.scratch(count * 8).pointer
+    with function.loop(0, count) as loop:
+        pair = step + loop.index * 16
+        value = _field(function, bases + _field(function, pair, 4) * 8, 0) + _field(
+            function, pair, 5
+        )
+        function.do(f"store i64 {value}, ptr {function.element('i64', arguments, loop.index)}")
+    with function.when(code > 0):
+        bounds = [("i64", items * end // shares) for end in (share, share + 1)]
+        function.call_address(code, *bounds, ("ptr", arguments))
+    with function.when(code <= 0):
+        flag = function.value(f"load i8, ptr {function.word('ptr', arguments, 0)}")
+        with function.when(function.value(f"icmp ne i8 {flag}, 0")):
+            failed = function.element("i64", "%args", _FAILED)
+            function.do(f"store atomic i64 {number + 1}, ptr {failed} release, align 8")
+    function.value(
+        f"atomicrmw add ptr {function.element('i64', '%args', _SHARES_DONE)}, i64 1 release"
+    )
+    function.do("ret void")

@@ -214,6 +214,21 @@ class Function:
         self.do(f"br i1 {self.integer('icmp slt', following, end)}, label %{head}, label %{after}")
         self.start_block(after)
 
+    @contextlib.contextmanager
+    def until(self, condition: Callable[[], str]) -> Iterator[Integer]:
+        """A loop that may not run at all. It gives the number of the turn."""
+        before, head, body, after = self._block, self.fresh(), self.fresh(), self.fresh()
+        self.do(f"br label %{head}")
+        self.start_block(head)
+        place, turn = len(self._lines), Integer(self, f"%{self.fresh()}")
+        self._lines.append("")
+        self.do(f"br i1 {condition()}, label %{after}, label %{body}")
+        self.start_block(body)
+        yield turn
+        self._lines[place] = f"  {turn} = phi i64 [0, %{before}], [{turn + 1}, %{self._block}]"
+        self.do(f"br label %{head}")
+        self.start_block(after)
+
     def __str__(self) -> str:
         # A frame larger than a page is probed, so that it cannot step over the end of the stack.
         attributes = 'nounwind noinline "probe-stack"="inline-asm"'

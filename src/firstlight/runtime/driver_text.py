@@ -9,21 +9,21 @@ from __future__ import annotations
 import itertools
 import struct
 import weakref
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from firstlight import _torch
 from firstlight.codegen import jit
+from firstlight.codegen.launcher import Entry, table_of
 from firstlight.diagnostics import CheckFailedError, Location
 from firstlight.ir.evaluator import conform, view
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.types import TensorType
 from firstlight.runtime.arena import Arena, shared_pool
 from firstlight.schedule.memory import MemoryPlan
-from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Variable
+from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Step, Variable
 
 # The launcher's bases start with these two, and go on with the addresses of tensors.
 _NO_BASE, _ARENA_BASE = 0, 1
@@ -59,6 +59,17 @@ def _fail(locations: dict[int, Location], number: int) -> NoReturn:
     raise CheckFailedError(f"{locations[number]}: an index is out of range, or a divisor is 0")
 
 
+def _batches(steps: Sequence[Call | Launch | Require]) -> Iterator[list[Any]]:
+    """Native steps go together, but for those that need torch's threads to be free."""
+
+    def stands_alone(step: Step) -> bool:
+        return isinstance(step, Call) or (isinstance(step, Launch) and step.has_own_threads)
+
+    for is_alone, run in itertools.groupby(steps, stands_alone):
+        alike = list(run)
+        yield from [[step] for step in alike] if is_alone else [alike]
+
+
 class DriverWriter:
     def __init__(self, plan: Plan, memory: MemoryPlan, codes: Sequence[jit.Code]) -> None:
         self._codes = codes
@@ -85,12 +96,10 @@ class DriverWriter:
         self._names.update({buffer: f"in{i}" for i, buffer in enumerate(plan.inputs)})
         self._names.update({b: self._global("constant", x) for b, x in plan.constants.items()})
         done = 0
-        for is_call, run in itertools.groupby(steps, lambda step: isinstance(step, Call)):
-            alike: list[Any] = list(run)
-            for batch in [[step] for step in alike] if is_call else [alike]:
-                touched = self._call(batch[0]) if is_call else self._launch(batch)
-                done += len(batch)
-                self._release(touched, done)
+        for batch in _batches(steps):
+            touched = self._call(batch[0]) if isinstance(batch[0], Call) else self._launch(batch)
+            done += len(batch)
+            self._release(touched, done)
         outputs = [self._output(ref) for ref in plan.outputs]
         self._lines.append(f"return [{', '.join(outputs)}]")
         parameters = ", ".join(self._names[buffer] for buffer in plan.inputs)
@@ -149,25 +158,26 @@ class DriverWriter:
             for step in steps
         ]
         bases: dict[Buffer, int] = {}
-        table = [len(steps), max(len(launch.args) for launch in launches)]
+        entries = []
         for launch in launches:
-            address = self._codes[launch.code.number].address if launch.code else 0
-            table += (address, launch.items, launch.grain, len(launch.args))
+            words: list[int] = []
             for arg in launch.args:
                 if type(arg) is int:
-                    table += (_NO_BASE, arg)
+                    words += (_NO_BASE, arg)
                 elif type(arg) is RoutineNumber:
-                    table += (_NO_BASE, self._codes[arg.number].address)
+                    words += (_NO_BASE, self._codes[arg.number].address)
                 elif arg.buffer in self._memory.offsets:
-                    table += (_ARENA_BASE, self._memory.offsets[arg.buffer] + arg.offset)
+                    words += (_ARENA_BASE, self._memory.offsets[arg.buffer] + arg.offset)
                 else:
-                    table += (bases.setdefault(arg.buffer, len(bases) + 2), arg.offset)
+                    words += (bases.setdefault(arg.buffer, len(bases) + 2), arg.offset)
+            address = self._codes[launch.code.number].address if launch.code else 0
+            entries.append(Entry(address, launch.items, -(-launch.items // launch.grain), words))
         pack = f"pack{len(bases) + 2}"
         self.namespace.setdefault(pack, struct.Struct(f"{len(bases) + 2}Q").pack)
 
         addresses = ["0", "arena.address" if self._memory.size else "0"]
         addresses += [f"{self._tensor(buffer)}.data_ptr()" for buffer in bases]
-        table_name = self._global("table", array("q", table).tobytes())
+        table_name = self._global("table", table_of(entries))
         call = f"launch({table_name}, {pack}({', '.join(addresses)}))"
         names = [str(launch.code or "check") for launch in launches]
         comment = "  # " + ", ".join(

@@ -156,10 +156,12 @@ def _blas(step: Multiply) -> Launch | None:
         c[1],
     ]
     items = math.prod(step.batch)
-    # With fewer products than threads, BLAS shares out each one itself.
     grain = -(-_WORK_FOR_A_THREAD // math.prod(step.sizes))
-    grain = grain if items >= torch.get_num_threads() else items
-    args = [*_arguments(step, routine), *extra]
-    return Launch(
-        Routine(write_blas_bridge, step.result.type.dtype), args, step.writes, items, grain
+    launch = Launch(
+        Routine(write_blas_bridge, step.result.type.dtype), [], step.writes, items, grain
     )
+    launch.args = [*_arguments(step, routine), *extra]
+    if items < torch.get_num_threads() and math.prod(step.sizes) > _WORK_FOR_A_THREAD:
+        # With fewer products than threads, BLAS shares out each one itself.
+        launch.grain, launch.has_own_threads = items, True
+    return launch

@@ -79,6 +79,7 @@ class Launch:
     writes: Sequence[Buffer] = ()
     items: int = 1
     grain: int = 1  # the fewest items that are worth a thread
+    has_own_threads: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:
