@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions. Each imports what it needs, torch included, when it is called."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import functools
 import gc
 import numbers
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from firstlight.diagnostics import Counters, counters, forget_warnings, warn_once
+from firstlight.diagnostics import Counters, counters, forget_warnings, startup, warn_once
 
 if TYPE_CHECKING:
     from firstlight.report.explanation import Explanation
 
-_BACKENDS = ("native", "aten")
+_OWN_BACKENDS = ("native", "firstlight", "aten")
 # torch.compile's other parameters, with the values that ask for nothing.
 _TORCH_OPTIONS: dict[str, tuple[Any, ...]] = {
     "mode": (None, "default"),
@@ -34,7 +33,7 @@ def compile(
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    backend: str = "native",
+    backend: str | Callable[..., Any] = "native",
     background: bool = False,
     memory_budget: float = 1.0,
     freeze: bool = False,
@@ -47,9 +46,11 @@ def compile(
 
     Args:
         fullgraph: Raise ``CaptureError`` where a call would otherwise run eagerly.
-        dynamic: Accepted. Each new shape is captured anew, whatever this says.
-        backend: ``"native"`` generates kernels; ``"aten"`` replays graphs on torch's own.
-        background: Accepted. Kernels are built in the call that first needs them.
+        dynamic: Unless False, a Python number that changes is read anew on each call. Each new
+            shape is captured anew, whatever this says.
+        backend: ``"native"`` generates kernels; ``"aten"`` replays graphs on torch's own. Any
+            backend of ``torch.compile``, by name or as a callable, gets the graphs as FX.
+        background: Run LLVM on another thread. Until it is done, calls replay on ATen.
         memory_budget: From 0 to 1, the share of the usual saved activations to keep for the
             backward. The rest is computed again.
         freeze: A promise that the weights stay as they are. Nothing relies on it yet.
@@ -67,15 +68,33 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
     if options.get("disable") or not _is_available():
         return target
     _import_compiler()
+    import torch
+
     from firstlight.pipeline import Pipeline
     from firstlight.runtime import modules, wrappers
 
-    backend = options.get("backend", "native")
-    pipeline = Pipeline(backend == "native", float(options.get("memory_budget", 1)))
+    budget = float(options.get("memory_budget", 1))
+    is_dynamic = options.get("dynamic") is not False
+    pipeline = Pipeline(_backend(options), budget, options.get("background", False), is_dynamic)
     settings = wrappers.Settings(pipeline, options["fullgraph"], route)
     if isinstance(target, torch.nn.Module):
         return modules.compiled_module(target, settings, again)
     return wrappers.compiled_function(target, settings)
+
+
+def _backend(options: dict[str, Any]) -> Any:
+    import torch
+
+    from firstlight import _torch
+
+    backend = options.get("backend", "native")
+    if backend in _OWN_BACKENDS:
+        return "aten" if backend == "aten" else "native"
+    if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise ValueError(
+            f"backend must be 'native', 'aten' or a torch.compile backend, not {backend!r}"
+        )
+    return _torch.compile_backend(backend, options.get("mode"), options.get("options"))
 
 
 @functools.cache
@@ -84,8 +103,9 @@ def _import_compiler() -> None:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        import firstlight.pipeline
-        import firstlight.runtime.modules  # noqa: F401
+        with startup.timing("import"):
+            import firstlight.pipeline
+            import firstlight.runtime.modules  # noqa: F401
     finally:
         if was_collecting:
             gc.enable()
@@ -96,8 +116,9 @@ def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
         value = options[name]
         if not isinstance(value, bool) and not (name == "dynamic" and value is None):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    if options["backend"] not in _BACKENDS:
-        raise ValueError(f"backend must be 'native' or 'aten', not {options['backend']!r}")
+    backend = options["backend"]
+    if not isinstance(backend, str) and not callable(backend):
+        raise TypeError(f"backend must be a name or a callable, not {backend!r}")
     budget = options["memory_budget"]
     if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
         raise TypeError(f"memory_budget must be a number, not {budget!r}")
@@ -106,7 +127,10 @@ def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
     for name, value in torch_options.items():
         if name not in _TORCH_OPTIONS:
             raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
-        if name != "disable" and value not in _TORCH_OPTIONS[name]:
+        is_used = name == "disable" or (
+            name in ("mode", "options") and backend not in _OWN_BACKENDS
+        )
+        if not is_used and value not in _TORCH_OPTIONS[name]:
             warn_once(f"torch.compile's option {name!r} has no meaning here, and is ignored")
 
 
@@ -120,6 +144,8 @@ def _is_available() -> bool:
         return False
     if any(os.environ.get(f"{name}_DISABLE") == "1" for name in ("TORCH_COMPILE", "TORCHDYNAMO")):
         return False
+    import torch
+
     try:
         from firstlight import _torch  # noqa: F401
     except (AttributeError, ImportError) as error:
@@ -159,11 +185,12 @@ def stats() -> Counters:
 
 
 def wait() -> None:
-    """Build now every graph that has been captured."""
+    """Build every graph that has been captured, and return when all builds are done."""
     if _is_available():
-        from firstlight.runtime import dispatch
+        from firstlight.runtime import building, dispatch
 
         dispatch.for_each_dispatcher(dispatch.Dispatcher.build_pending)
+        building.finish_background_builds()
 
 
 def reset() -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from firstlight.capture.recording import Recording
-from firstlight.diagnostics import Phases, is_strict, log
+from firstlight.diagnostics import Phases, is_strict, log, warn_once
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
 from firstlight.ir.printer import format_graph
@@ -14,7 +15,8 @@ from firstlight.ir.verifier import verify
 from firstlight.passes import simplify
 from firstlight.passes.functionalize import functionalize
 from firstlight.passes.partition import BackwardGraph, partition
-from firstlight.runtime.building import Executable
+from firstlight.runtime.building import Executable, other_devices
+from firstlight.runtime.stages import Stages
 
 SIMPLIFICATIONS = (
     simplify.fold_constants,
@@ -25,8 +27,10 @@ SIMPLIFICATIONS = (
 
 @dataclass(frozen=True)
 class Pipeline:
-    is_native: bool
+    backend: Any  # "native", "aten", or a function from an FX graph and inputs to a callable
     memory_budget: float
+    background: bool
+    lets_numbers_vary: bool = True
 
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]:
         """From a recording to functional graphs: the forward, and a backward for each segment."""
@@ -39,14 +43,24 @@ class Pipeline:
         with phases.timing("partition"):
             return partition(graph, backwards, recording.checkpointed, self.memory_budget)
 
-    def build(self, graph: Graph, phases: Phases) -> Executable:
+    def simplify(self, graph: Graph, phases: Phases) -> Graph:
         graph = simplified(graph, phases)
         log("graph", functools.partial(format_graph, graph))
-        if not self.is_native:
+        return graph
+
+    def build(self, graph: Graph, phases: Phases) -> Stages[Executable]:
+        if callable(self.backend):
+            from firstlight.runtime.foreign import ForeignProgram
+
+            return ForeignProgram(graph, self.backend, phases)
+        if self.backend == "aten":
             return Evaluator(graph)
-        with phases.timing("import LLVM"):
-            from firstlight.runtime.driver import build_program
-        return build_program(graph, phases)
+        if devices := ", ".join(sorted(other_devices(graph))):
+            warn_once(f"kernels are generated for the CPU only; graphs on {devices} replay on ATen")
+            return Evaluator(graph)
+        with phases.timing("import"):
+            from firstlight.runtime.driver import program_stages
+        return (yield from program_stages(graph, phases))
 
 
 def simplified(graph: Graph, phases: Phases) -> Graph:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.capture.recording import Recording, collector_off
-from firstlight.diagnostics import Phases, Reason, UnsupportedError, warn_once
+from firstlight.diagnostics import Phases, Reason, UnsupportedError, is_strict, warn_once
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
 from firstlight.ir.types import CPU
 from firstlight.passes.partition import BackwardGraph
+from firstlight.runtime import stepping
+from firstlight.runtime.stages import BackgroundJob, Stages, run_stages
 
 Executable = Callable[..., Sequence[torch.Tensor]]
 
@@ -24,14 +30,19 @@ class Compiler(Protocol):
     """The passes, which stand above the runtime."""
 
     @property
-    def is_native(self) -> bool: ...
+    def background(self) -> bool: ...
 
     @property
     def memory_budget(self) -> float: ...
 
+    @property
+    def lets_numbers_vary(self) -> bool: ...
+
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]: ...
 
-    def build(self, graph: Graph, phases: Phases) -> Executable: ...
+    def simplify(self, graph: Graph, phases: Phases) -> Graph: ...
+
+    def build(self, graph: Graph, phases: Phases) -> Stages[Executable]: ...
 
 
 _lock = threading.RLock()
@@ -58,15 +69,84 @@ def other_devices(graph: Graph) -> set[str]:
     return {device.type for device in devices - {CPU}}
 
 
-def build(compiler: Compiler, graph: Graph, phases: Phases) -> Executable:
-    if compiler.is_native and (devices := other_devices(graph)):
-        names = ", ".join(sorted(devices))
-        warn_once(f"kernels are generated for the CPU only; graphs on {names} replay through ATen")
-        return Evaluator(graph)
+class Built:
+    """A graph and what runs it. While LLVM is at work in the background, that is ATen."""
+
+    def __init__(self, graph: Graph, stages: Stages[Executable], phases: Phases) -> None:
+        self.graph = graph
+        self.kernel_seconds: dict[str, float] = {}  # only a profile measures these
+        self._stages, self._phases = stages, phases
+        self._job: BackgroundJob | None = None
+
+    @functools.cached_property
+    def program(self) -> Executable:
+        return Evaluator(self.graph)
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        job = self._job
+        if job is not None and job.is_done():
+            exclusively(lambda: self._resume(job))
+        if watcher is not None:
+            return watcher(self, inputs)
+        if _torch.is_profiling():
+            return stepping.run(self.program, inputs, stepping.profiler_range)
+        return self.program(*inputs)
+
+    def finish(self) -> None:
+        while (job := self._job) is not None:
+            job.wait()
+            exclusively(functools.partial(self._resume, job))
+
+    def advance(self, result: Any = None) -> None:
+        """Run the passes as far as the next job for LLVM, and start that on a thread."""
+        try:
+            self._job = BackgroundJob(self._stages.send(result))
+            _unfinished.add(self)
+        except StopIteration as end:
+            self.program = end.value
+
+    def _resume(self, job: BackgroundJob) -> None:
+        if job is not self._job:  # another thread has done this
+            return
+        self._job = None
+        try:
+            with self._phases.timing("build"), _staying_on_aten():
+                self.advance(job.result())
+        except Exception as error:
+            if is_strict():
+                raise
+            warn_once(f"a build raised {error!r}; the graph replays through ATen. Please report it")
+
+
+# Where set, it runs every graph in that graph's place.
+watcher: Callable[[Built, Sequence[torch.Tensor]], Sequence[torch.Tensor]] | None = None
+_unfinished: weakref.WeakSet[Built] = weakref.WeakSet()
+
+
+def build(compiler: Compiler, graph: Graph, phases: Phases) -> Built:
+    with phases.timing("build"):
+        graph = compiler.simplify(graph, phases)
+        stages = compiler.build(graph, phases)
+        built = Built(graph, stages, phases)
+        with _staying_on_aten():
+            if compiler.background:
+                built.advance()
+            else:
+                built.program = run_stages(stages)
+    return built
+
+
+def finish_background_builds() -> None:
+    for built in list(_unfinished):
+        built.finish()
+        _unfinished.discard(built)
+
+
+@contextlib.contextmanager
+def _staying_on_aten() -> Iterator[None]:
     try:
-        return compiler.build(graph, phases)
+        yield
     except UnsupportedError as error:
         if error.refusal.reason is not Reason.PLATFORM:
             raise
         warn_once(f"{error}; graphs replay through ATen")
-        return Evaluator(graph)

@@ -1,0 +1,78 @@
+"""Runs a native program a kernel at a time, so that each can be timed or named to a profiler."""
+
+from __future__ import annotations
+
+import struct
+import types
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from firstlight.codegen.jit import Routine
+
+_MAX_NAMED_OPS = 5
+_DATA_MOVES = frozenset({"load", "store", "const", "index"})
+
+
+def kernel_names(program: Any) -> dict[int, str]:
+    """By address. The numbers are those in the logs. A program that is not native has none."""
+    routines = getattr(program, "routines", {}).items()
+    return {
+        address: f"{routine.kind}{number}{_summary(routine)}"
+        for number, (address, routine) in enumerate(routines)
+    }
+
+
+def loop_nest(routine: Routine) -> Any:
+    """The Kernel that a routine is made from, if any."""
+    return getattr(routine.options, "kernel", None)
+
+
+def _summary(routine: Routine) -> str:
+    kernel = loop_nest(routine)
+    if kernel is None:
+        return ""
+    ops = list(dict.fromkeys(s.op for s in kernel.body if s.op not in _DATA_MOVES)) or ["copy"]
+    return f"[{','.join(ops[:_MAX_NAMED_OPS])}{',...' if len(ops) > _MAX_NAMED_OPS else ''}]"
+
+
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    return torch.profiler.record_function(f"firstlight::{name}")
+
+
+def run(
+    program: Any,
+    inputs: Sequence[torch.Tensor],
+    around: Callable[[str], AbstractContextManager[Any]],
+) -> Sequence[torch.Tensor]:
+    """Call the program, with each of its kernels inside ``around(name)``."""
+    names = kernel_names(program)
+    if not names:
+        return program(*inputs)
+    namespace = program.run.__globals__
+    launch_all = namespace["launch"]
+
+    def launch(table: bytes, bases: bytes) -> int:
+        for number, (address, step) in enumerate(_steps(table), 1):
+            if address:
+                with around(names[address]):
+                    launch_all(step, bases)
+            elif launch_all(step, bases):
+                return number
+        return 0
+
+    return types.FunctionType(program.run.__code__, namespace | {"launch": launch})(*inputs)
+
+
+def _steps(table: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each step of a launcher's table: its function, and a table of that step alone."""
+    words, position = array("q", table), 2
+    header = struct.pack("2q", 1, words[1])
+    for _ in range(words[0]):
+        end = position + 4 + 2 * words[position + 3]
+        yield words[position], header + words[position:end].tobytes()
+        position = end
