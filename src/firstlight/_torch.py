@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
@@ -123,6 +123,7 @@ torch_function_tests = (
 unwrap_if_dead = _C._functorch.unwrap_if_dead
 log_api_usage = _C._log_api_usage_once
 group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
+current_accelerator = _C._accelerator_getAccelerator
 parse_to = _C._nn._parse_to
 # Each pair is a flag's getter and setter. They choose among attention kernels.
 attention_flags = tuple(
@@ -149,7 +150,7 @@ keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 set_versions = _C._autograd._unsafe_set_version_counter  # (tensors, versions)
 
 
-DisableDispatchModes = _C._DisableTorchDispatch
+outside_dispatch_modes = _disable_current_modes
 DisableTransforms = _C._DisableFuncTorch
 # (outputs, tangents, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
 run_engine = torch.autograd.Variable._execution_engine.run_backward

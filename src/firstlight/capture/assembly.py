@@ -45,6 +45,11 @@ class MakePlaceholder(NamedTuple):
     type: TensorType
 
 
+class ReadNumber(NamedTuple):
+    target: int
+    source: int
+
+
 class SetVersion(NamedTuple):
     target: int
     version: int
@@ -82,6 +87,7 @@ class Assembly:
     copies: dict[int, int] = field(default_factory=dict)  # of old tensors, made before any write
     steps: list[Any] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)  # what the effects take
+    numbers: int | None = None  # the input that holds the old numbers which vary
     packed: list[int] = field(default_factory=list)  # what eager gives to the caller's hook
 
     @property
@@ -118,6 +124,8 @@ class Planner:
             if id(tensor) in host.olds or is_root(tensor):
                 for node in filter(None, host.nodes_of(tensor)):
                     self._sharers.setdefault(node.owner, []).append(tensor)
+        if host.scalars.olds:
+            self.assembly.numbers = self._new()
         for position, old in enumerate(olds):
             if old.tensor.requires_grad and not old.requires_grad and old.tensor.is_leaf:
                 self.assembly.steps.append(RequireGrad(position))
@@ -132,8 +140,14 @@ class Planner:
     def position(self, value: Any) -> int:
         """Where a visible tensor or a context is, planning how to make it if need be."""
         if id(value) not in self._by_identity:
-            self._by_identity[id(value)] = self._make(value)
+            is_number = type(value) is float
+            self._by_identity[id(value)] = (self._read if is_number else self._make)(value)
         return self._by_identity[id(value)]
+
+    def _read(self, number: Any) -> int:
+        source = self.position_of_node(self._host.scalars.node_of(number))
+        self.assembly.steps.append(ReadNumber(position := self._new(), source))
+        return position
 
     def _make(self, tensor: torch.Tensor) -> int:
         steps, base = self.assembly.steps, _torch.base_of(tensor)

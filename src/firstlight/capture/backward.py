@@ -14,6 +14,7 @@ from firstlight.capture import ambient, shapes
 from firstlight.capture.autograd_graph import Part, TangledGraphError, is_custom
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import leaves_of, map_leaves, rebuild, structure
+from firstlight.diagnostics import Reason
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType
@@ -53,12 +54,13 @@ class DryRun:
 
     def record(self, parts: list[Part]) -> dict[Part, Backward]:
         recorder, notes = self._recorder, self._host.autograd
-        run, recorder.run, notes.unpack = recorder.run, self._runner, self._unpack
+        usual = recorder.run, recorder.refuse
+        recorder.run, recorder.refuse, notes.unpack = self._runner, _give_up, self._unpack
         try:
             with ambient.restored(False, False, ()):
                 return {part: self._record(part) for part in parts if not is_custom(part.root)}
         finally:
-            recorder.run, notes.unpack = run, None
+            (recorder.run, recorder.refuse), notes.unpack = usual, None
 
     def _record(self, part: Part) -> Backward:
         recorder = self._recorder
@@ -119,6 +121,11 @@ class DryRun:
                 tensor = self._new_input(packed.value.tensor.at(0))
                 self._current.unpacked[number] = self._known(tensor)
             return self._runner.adopt(recorder.stand_in(self._current.unpacked[number]))
+
+
+def _give_up(reason: Reason, detail: str) -> None:
+    """Going on would run real ops on memory that holds nothing."""
+    raise TangledGraphError(f"in the backward, {detail}")
 
 
 def _dense(tensor: torch.Tensor) -> TensorType:

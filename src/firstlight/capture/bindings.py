@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import differentiation, tensor_calls
+from firstlight.capture import differentiation, scalar_calls, tensor_calls
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, iteration
@@ -49,7 +49,7 @@ def _family_model(function: Any) -> Model | None:
     if getattr(function, "__objclass__", None) is _torch.TensorBase or _is_op(function, module):
         if name in tensor_calls.METADATA:
             return tensor_calls.read_metadata
-        return None if name in _SHARE_MEMORY else tensor_calls.call
+        return None if name in _SHARE_MEMORY else scalar_calls.call
     if (module == "torch" or module.startswith("torch._C")) and _QUERY.fullmatch(name):
         return query
     return differentiation.node_method(function)
@@ -139,6 +139,9 @@ _MODELS: dict[Any, Model] = {
     **methods(_torch.DisableSubclassFunctions, "__enter__ __exit__", rule(unseen)),
     **differentiation.MODELS,
     torch.Size: rule(lambda vm, sizes: inspect(vm, iteration.drain(vm, sizes))),
+    torch.Tensor.item: scalar_calls.read_number,
+    torch.Tensor.__float__: scalar_calls.read_number,
+    _torch.current_accelerator: query,
     torch.Tensor.storage_offset: tensor_calls.storage_offset,
     _torch.InferenceMode.__enter__.__func__: rule(unseen),
     _torch.InferenceMode.__exit__.__func__: _leave_inference_mode,

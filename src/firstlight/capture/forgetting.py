@@ -104,6 +104,7 @@ class Forgetter:
     def _run_again(self) -> dict[Node, Any]:
         host = self._host
         values: dict[Node, Any] = self._olds() | self._originals
+        values[host.scalars.input] = torch.tensor(host.scalars.olds, dtype=torch.float64)
         for node in host.recorder.graph.nodes[: host.forward_length]:
             args = map_nodes(node.args, values.__getitem__)
             if node.op is CONSTANT:

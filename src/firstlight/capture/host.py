@@ -16,8 +16,10 @@ from firstlight.capture import bindings, subclasses, tensor_calls
 from firstlight.capture.differentiation import AutogradNotes
 from firstlight.capture.inputs import OldTensor, edge_of
 from firstlight.capture.recorder import Recorder, unsupported_kind
+from firstlight.capture.scalars import Scalars
 from firstlight.capture.tape import Tape
-from firstlight.diagnostics import Reason
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
+from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.ledger import Slot
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.rules import Model
@@ -38,16 +40,20 @@ class TorchHost:
 
     def __init__(self, overrides: Mapping[types.CodeType, Model]) -> None:
         self.vm = Machine(self)
-        self.recorder = Recorder(self.vm.location, self.vm.refuse)
+        self.recorder = Recorder(self.location, self.vm.refuse)
         self.tape = Tape()
         self.olds: dict[int, OldTensor] = {}  # by id, in the order found
         self.autograd = AutogradNotes()
+        self.scalars = self.vm.numbers.calculator = Scalars(self)
+        self.on_old_tensor: Callable[[], None] | None = None
         self.on_stop: list[Callable[[], None]] = []
         self.forward_length: int | None = None  # in nodes, once a dry backward has added more
         self._overrides = overrides
         self._is_listening = False
         self._inference_mode = torch.is_inference_mode_enabled()
         self._open_calls = 0
+        self._library_frame: Frame | None = None
+        self._location = UNKNOWN_LOCATION
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -73,8 +79,11 @@ class TorchHost:
             _torch.push_dispatch_mode(mode)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.inside_torch():
+        self._open_calls += 1  # as `inside_torch`, which would cost more than many an op
+        try:
             return self.vm.native(function, args, kwargs)
+        finally:
+            self._leave_torch()
 
     @contextlib.contextmanager
     def inside_torch(self) -> Iterator[None]:
@@ -82,9 +91,21 @@ class TorchHost:
         try:
             yield
         finally:
-            self._open_calls -= 1
-            if not self.vm.is_recording:
-                self.stop()
+            self._leave_torch()
+
+    def _leave_torch(self) -> None:
+        self._open_calls -= 1
+        if not self.vm.is_recording:
+            self.stop()
+
+    def location(self) -> Location:
+        """The user's line stays the same for as long as one frame of a library runs."""
+        frame = self.vm.frame
+        if frame is None or frame is not self._library_frame:
+            self._location = self.vm.location()
+            is_library = frame and frame.code.source.co_filename != self._location.file
+            self._library_frame = frame if is_library else None
+        return self._location
 
     def close(self) -> None:
         """Let go of the program's objects. Its autograd graph may keep this host alive."""
@@ -92,6 +113,7 @@ class TorchHost:
         self.vm.forget()
         self.tape.close()
         self.olds.clear()
+        self._library_frame = None
         self.autograd.forget()
 
     def nodes_of(self, tensor: torch.Tensor) -> list[Node | None]:
@@ -106,6 +128,8 @@ class TorchHost:
         kind, ledger = slot.kind, self.vm.ledger
         if not issubclass(kind, torch.Tensor):
             return
+        if self.on_old_tensor is not None:
+            self.on_old_tensor()
         with self.pause():
             fault = _fault(value)
             if fault is not None:
@@ -149,7 +173,8 @@ class TorchHost:
         while self.on_stop:
             self.on_stop.pop()()
         # An open op or inference mode would put the recorder back, so then it stays, idle.
-        if not self._open_calls and torch.is_inference_mode_enabled() == self._inference_mode:
+        is_in_torch = self._open_calls or self.recorder.open_ops
+        if not is_in_torch and torch.is_inference_mode_enabled() == self._inference_mode:
             self._stop_listening()
 
 

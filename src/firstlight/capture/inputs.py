@@ -66,6 +66,7 @@ class TensorCheck:
             for old, type in itertools.compress(zip(olds, types, strict=True), self._has_memory)
         ]
         self._is_written = any(is_written for _, is_written in self._extents)
+        self._last: tuple[list[int], bool] = [], False  # parameters stay where they are
         self.overlaps = self._is_written and self._overlap(tensors)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -84,7 +85,13 @@ class TensorCheck:
 
     def _overlap(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a written tensor shares memory with another."""
-        starts = map(torch.Tensor.data_ptr, itertools.compress(tensors, self._has_memory))
+        starts = list(map(torch.Tensor.data_ptr, itertools.compress(tensors, self._has_memory)))
+        last = self._last
+        if starts != last[0]:
+            last = self._last = starts, self._overlap_at(starts)
+        return last[1]
+
+    def _overlap_at(self, starts: list[int]) -> bool:
         reach = written_reach = 0
         for start, (extent, is_written) in sorted(zip(starts, self._extents, strict=True)):
             if start < (reach if is_written else written_reach):

@@ -57,6 +57,7 @@ class Recorder(_torch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.is_active = True
+        self.open_ops = 0
         self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
         self.write_counts: Counter[Node] = Counter()  # by owner
         self.change_counts: Counter[Node] = Counter()  # the writes that autograd knows of
@@ -65,7 +66,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self._locate = locate
-        self._refuse = refuse
+        self.refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
         self._storage_offsets: dict[Node, int] = {}  # by owner, in bytes
 
@@ -94,6 +95,15 @@ class Recorder(_torch.TorchDispatchMode):
         self._bind(tensor, node)
         return tensor
 
+    def scalar_for(self, node: Node, number: float) -> torch.Tensor:
+        """A tensor that holds the number, and that ops take for the node's value."""
+        was_active, self.is_active = self.is_active, False
+        tensor = _torch.empty_strided_cpu((), (), node.tensor.dtype)
+        tensor.copy_(torch.scalar_tensor(number, dtype=torch.float64))
+        self.is_active = was_active
+        self._bind_owner(tensor, node)
+        return tensor
+
     def check_contents(self, tensor: torch.Tensor) -> None:
         """Make the graph valid only for the values that the tensor holds now."""
         location = self._locate()
@@ -109,23 +119,21 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.is_active:
             return func(*args, **kwargs)
-        if any(kind is not torch.Tensor for kind in types):
+        if types and any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
         tripwire = sys.gettrace()
         sys.settrace(None)  # it watches the user's C call, and would only slow us down
+        self.open_ops += 1
         try:
             return self._dispatch(func, args, kwargs)
         finally:
+            self.open_ops -= 1
             sys.settrace(tripwire)
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         expand = _expansion(func)
         if expand is not None:
-            _torch.push_dispatch_mode(self)
-            try:
-                return expand(func, args, kwargs)
-            finally:
-                _torch.pop_dispatch_mode(None)
+            return self._expand(expand, func, args, kwargs)
 
         op = aten_op(func)
         bound = op.bind(args, kwargs)
@@ -136,7 +144,7 @@ class Recorder(_torch.TorchDispatchMode):
             op = _with_declared_writes(op, bound)
             node_args = tuple([self._argument(arg) for arg in bound])
         except _RefusedError as refused:
-            self._refuse(refused.reason, refused.detail)
+            self.refuse(refused.reason, refused.detail)
             return func(*args, **kwargs)
 
         if self.before_op is not None:
@@ -145,15 +153,28 @@ class Recorder(_torch.TorchDispatchMode):
             returned = self.run(func, args, kwargs)
         except Exception as error:
             # If the program catches this, its path depends on a failure that no graph holds.
-            self._refuse(Reason.UNSUPPORTED_OP, f"{op} raised {type(error).__name__}")
+            self.refuse(Reason.UNSUPPORTED_OP, f"{op} raised {type(error).__name__}")
             raise
         try:
             self._record(op, bound, node_args, returned)
         except _RefusedError as refused:
-            self._refuse(refused.reason, refused.detail)
+            self.refuse(refused.reason, refused.detail)
         except Exception as error:
-            self._refuse(Reason.COMPILER_FAULT, f"recording {op} raised {error!r}")
+            self.refuse(Reason.COMPILER_FAULT, f"recording {op} raised {error!r}")
         return returned
+
+    def _expand(self, expand: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        _torch.push_dispatch_mode(self)
+        try:
+            result = expand(func, args, kwargs)
+        finally:
+            _torch.pop_dispatch_mode(None)
+        # In eager the inner ops raise the version counters. Under a mode nothing does.
+        op = aten_op(func)
+        if op.writes and self.open_ops == 1:
+            bound = op.bind(args, kwargs)
+            _torch.increment_version(leaves([bound[i] for i in op.writes], torch.Tensor))
+        return result
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
@@ -178,6 +199,9 @@ class Recorder(_torch.TorchDispatchMode):
             self._record_layout_change(op, bound[0], args)
             return
 
+        if op.writes and not any(op.fresh_results):
+            self.graph.add(op, self._note_writes(op, bound, args), (), self._locate())
+            return
         results = fresh_results(op, returned)
         tensors = leaves(results, torch.Tensor)
         for tensor in tensors if op.overload is not LAZY_ZEROS else ():
@@ -235,9 +259,9 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _resized(self, op: AtenOp, tensor: torch.Tensor, target: Node) -> Node:
         """The value of a tensor that ``op`` may have resized, as ``out=`` does to an empty one."""
-        type = TensorType.of(tensor, target.tensor.offset)
-        if type is target.type:
+        if tensor.shape == target.tensor.shape and tensor.stride() == target.tensor.strides:
             return target
+        type = TensorType.of(tensor, target.tensor.offset)
         if target.op in (INPUT, VIEW) or target.tensor.numel:
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} resizes a tensor in place")
         if torch.Tag.dynamic_output_shape in op.tags:

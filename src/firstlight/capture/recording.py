@@ -34,8 +34,11 @@ from firstlight.diagnostics import (
 from firstlight.interpreter.effects import Effects, NotRebuildableError
 from firstlight.interpreter.guards import Guards
 from firstlight.interpreter.ledger import Slot
+from firstlight.interpreter.numbers import History
 from firstlight.interpreter.rules import Model
 from firstlight.ir.graph import Graph, Node
+
+_MANY_STATES = 32
 
 
 @dataclass
@@ -77,6 +80,7 @@ class Rerun:
     tape: Tape
     olds: list[Ref]
     flags: list[tuple[bool, bool]]  # whether each old tensor required grad, and had history
+    numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
     visible: list[Ref]
 
 
@@ -86,6 +90,7 @@ class Recording:
 
     graph: Graph
     input_positions: list[int]  # of the graph's inputs, among the old tensors
+    number_positions: list[int]  # of the old numbers in its last input, among what guards find
     assembly: Assembly
     effects: Callable[[list[Any], Any], Any]  # fills custom Functions' contexts too
     effect_count: int
@@ -104,6 +109,7 @@ class Capture:
     conditions: Conditions | None = None
     recording: Recording | None = None
     refusal: Refusal | None = None
+    was_set_up: bool = False  # the recording was dropped, as no later call would fit it
     is_undone: bool = False  # the call has left no trace, and is still to be made
     fault: Exception | None = None  # of our own
     phases: Phases = field(default_factory=Phases)
@@ -116,19 +122,23 @@ def capture(
     overrides: Mapping[types.CodeType, Model],
     origin: Location,
     spares_memory: bool = False,
+    history: History | None = None,
+    skips_set_up: bool = False,
 ) -> Capture:
     """``origin`` is blamed for what no one line has caused."""
     outcome, host, state = Capture(), TorchHost(overrides), ambient.snapshot()
     vm = host.vm
+    vm.numbers.history = history
+    host.on_old_tensor = _SetUpWatch(host) if skips_set_up else None
     can_forget = state.grad_mode and state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS
     forgetter = Forgetter(host) if spares_memory and can_forget else None
     hooks = forgetter and (forgetter.pack, forgetter.unpack)
     torch.clear_autocast_cache()  # a cast from it would have no origin
     with outcome.phases.timing("record"), collector_off(), contextlib.closing(host):
         with outcome.phases.timing("capture"), host.listening():
-            names = {"self": target, "args": args, "kwargs": kwargs}
-            roots = {vm.ledger.add_root(value): name for name, value in names.items()}
-            vm.ledger.whole(kwargs)
+            roots = {vm.ledger.add_root(target): "self"}
+            *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs)
+            roots.update(zip(slots, ("args", "kwargs"), strict=True))
             try:
                 with watching_hooks(host, is_the_callers=True, hooks=hooks):
                     outcome.result = vm.call(target, *args, **kwargs)
@@ -136,6 +146,9 @@ def capture(
                 outcome.error = error
                 return outcome
             vm.finish()
+        if not vm.is_recording and vm.refusal is None:
+            outcome.was_set_up = True
+            return outcome
         try:
             _conclude(outcome, host, state, roots)
         except Exception as error:
@@ -150,6 +163,24 @@ def capture(
         if outcome.refusal.location == UNKNOWN_LOCATION:
             outcome.refusal = Refusal(outcome.refusal.reason, outcome.refusal.detail, origin)
     return outcome
+
+
+class _SetUpWatch:
+    """Stops the recording of a call that makes state for many tensors, as a first step does."""
+
+    def __init__(self, host: TorchHost) -> None:
+        self._host = host
+        self._writes_seen = self._states_made = 0
+
+    def __call__(self) -> None:
+        vm = self._host.vm
+        for write in vm.ledger.writes[self._writes_seen :]:
+            self._writes_seen += 1
+            if len(write.args) == 3 and isinstance(write.args[0], dict):
+                is_state = type(write.args[2]) is dict and not vm.ledger.is_old(write.args[2])
+                self._states_made += is_state and id(write.args[1]) in self._host.olds
+        if self._states_made >= _MANY_STATES and vm.is_recording:
+            vm.stop()
 
 
 def _can_undo(host: TorchHost, outcome: Capture) -> bool:
@@ -225,7 +256,7 @@ def _record(
         returned = (outcome.result, *notes.functions)
         effects = Effects(vm.ledger, returned, host.computed_types, guards.position, vm.addresses)
         log("effects", lambda: effects.source)
-    graph = Graph(list(recorder.graph.inputs), list(recorder.graph.nodes))
+    graph = Graph([*recorder.graph.inputs, *host.scalars.close_input()], list(recorder.graph.nodes))
     host.forward_length, recorder.before_op = len(graph.nodes), None
     changed = [
         old for old in host.olds.values() if not written.isdisjoint(host.nodes_of(old.tensor))
@@ -241,15 +272,20 @@ def _record(
         needs_rerun = _plan_history(host, planner, visible, changed, state)
     assembly = planner.assembly
     assembly.computed = [planner.position(value) for value in effects.computed]
-    graph.outputs = list(assembly.owners)
 
     rerun = None
     if needs_rerun:
         refs = [host.tape.ref(old.tensor) for old in host.olds.values()]
         flags = [(old.requires_grad, old.edge is not None) for old in host.olds.values()]
+        numbers = {ref: planner.position_of_node(n) for ref, n in host.scalars.stand_ins.items()}
         rerun = Rerun(
-            host.tape, refs, flags, [host.tape.ref(t) for t in shown if t.grad_fn is not None]
+            host.tape,
+            refs,
+            flags,
+            numbers,
+            [host.tape.ref(t) for t in shown if t.grad_fn is not None],
         )
+    graph.outputs = list(assembly.owners)
     bumps = []
     for old in changed:
         writes = sum(recorder.write_counts[node] for node in host.nodes_of(old.tensor) if node)
@@ -259,6 +295,7 @@ def _record(
     return Recording(
         graph,
         [i for i, old in enumerate(host.olds.values()) if old.node is not None],
+        [guards.position(slot) for slot in host.scalars.slots],
         assembly,
         effects.build(),
         effects.write_count,

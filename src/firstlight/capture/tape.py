@@ -47,7 +47,8 @@ class Tape:
 
     def add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         state = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), ambient.autocast_state()
-        args, kwargs = _mapped((args, kwargs), torch.Tensor, self.ref)
+        args = _mapped(args, torch.Tensor, self.ref)
+        kwargs = kwargs and _mapped(kwargs, torch.Tensor, self.ref)
         results = [self.ref(tensor) for tensor in tensors_in(result)]
         self._calls.append(_Call(function, args, kwargs, results, state))
 
@@ -76,12 +77,15 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return []
 
 
+_ATOMS = {int, float, bool, str, type(None)}
+
+
 def _mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
     kind = type(value)
     if issubclass(kind, wanted):
         return convert(value)
     if issubclass(kind, (tuple, list)) and kind is not torch.Size:
-        items = [_mapped(item, wanted, convert) for item in value]
+        items = [x if type(x) in _ATOMS else _mapped(x, wanted, convert) for x in value]
         return tuple(items) if issubclass(kind, tuple) else items
     if kind is dict:
         return {key: _mapped(item, wanted, convert) for key, item in value.items()}

@@ -60,7 +60,7 @@ def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     host = host_of(vm)
     recorder = host.recorder
     operands: list[torch.Tensor] = []
-    gather(vm, (args, *kwargs.values()), operands)
+    gather(vm, (*args, *kwargs.values()), operands)
     nodes = [host.nodes_of(tensor) for tensor in operands]  # before any change in place
     first_node = len(recorder.graph.nodes)
     recorder.reached.clear()
@@ -83,6 +83,12 @@ def gather(vm: Machine, value: Any, tensors: list[torch.Tensor]) -> None:
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         tensors.append(value)
+    elif kind is tuple:
+        for item in value:
+            if type(item) in PLAIN_TYPES:
+                tensors.append(item)
+            elif item is not None:
+                gather(vm, item, tensors)
     elif issubclass(kind, (tuple, list)) and kind is not torch.Size:
         base: Any = tuple if issubclass(kind, tuple) else list
         for item in base.__iter__(guard_contents(vm, value)):

@@ -54,7 +54,7 @@ class Numbers:
         self.history: History | None = None  # without one, what is read is constant
         self.calculator: Calculator | None = None
         self._ledger = ledger
-        self._results: dict[Hashable, Any] = {}
+        self._results: dict[Any, Any] = {}
 
     def has_changed(self, path: Hashable, value: Any) -> bool:
         """Whether an earlier capture found another number, or tuple of floats, at this place."""

@@ -121,6 +121,9 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
 
 def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
     for method, receiver, other in attempts:
+        # A number declines whatever its value, so asking need not pin it.
+        if id(receiver) in vm.numbers.varying and issubclass(type(other), vm.host.computed_types):
+            continue
         if method is not MISSING:
             bound = attributes.bind(vm, method, receiver, type(receiver), for_call=True)
             result = vm.call(bound, other)

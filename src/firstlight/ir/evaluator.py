@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,19 @@ import torch
 from firstlight.diagnostics import CheckFailedError
 from firstlight.interpreter.values import same_value
 from firstlight.ir.graph import Graph, Node, leaves, map_nodes
-from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, COPY, PICK, UPDATE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.op import (
+    CHECK,
+    CONSTANT,
+    CONTENTS,
+    COPY,
+    PICK,
+    REQUIRE,
+    UPDATE,
+    VIEW,
+    WRITE,
+    AtenOp,
+    Op,
+)
 from firstlight.ir.types import TensorType
 
 
@@ -133,6 +146,13 @@ def _check(_: None, value: Any, expected: Any) -> None:
         raise CheckFailedError(f"a value read from a tensor is {value!r:.40}, not {expected!r:.40}")
 
 
+def _require(_: None, tensors: Sequence[torch.Tensor], expected: Sequence[bool | None]) -> None:
+    for tensor, truth in zip(tensors, expected, strict=True):
+        value = tensor.item()
+        if not (math.isfinite(value) if truth is None else value is truth):
+            raise CheckFailedError("a number that comes from a tensor leads another way")
+
+
 def _write(_: None, target: torch.Tensor, value: torch.Tensor) -> None:
     # `.data` has a version counter of its own.
     target.data.copy_(value)
@@ -146,5 +166,6 @@ _PRIMITIVES: dict[Op, Callable[..., Any]] = {
     UPDATE: _update,
     CONTENTS: lambda _, tensor: tensor.tolist(),
     CHECK: _check,
+    REQUIRE: _require,
     WRITE: _write,
 }

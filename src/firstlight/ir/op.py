@@ -131,6 +131,12 @@ CONTENTS = Op("contents")
 CHECK = Op("check")
 """``check(value, expected)``: stop the run unless a Python value is the one that was recorded."""
 
+REQUIRE = Op("require")
+"""``require(tensors, expected)``: stop the run unless the one element of each is as expected.
+
+That is a bool, or None for any finite number.
+"""
+
 WRITE = Op("write")
 """``write(target, value)``: store into an input, or into a view of one.
 

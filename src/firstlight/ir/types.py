@@ -22,7 +22,10 @@ class TensorType:
     0 for all but views.
     """
 
-    __slots__ = ("__weakref__", "device", "dtype", "numel", "offset", "shape", "strides")
+    __slots__ = (
+        *("__weakref__", "device", "dtype", "may_overlap"),
+        *("numel", "offset", "shape", "span", "strides"),
+    )
     _interned: ClassVar[weakref.WeakValueDictionary[Any, TensorType]] = (
         weakref.WeakValueDictionary()
     )
@@ -33,6 +36,8 @@ class TensorType:
     offset: Size
     device: torch.device
     numel: Size
+    span: Size  # the elements from the first to the last, gaps included
+    may_overlap: bool  # False if no two elements can share an address
 
     def __new__(
         cls,
@@ -50,6 +55,9 @@ class TensorType:
             self = object.__new__(cls)
             self.dtype, self.shape, self.strides, self.offset, self.device = key
             self.numel = math.prod(shape)
+            steps = sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+            self.span = 1 + steps if self.numel else 0
+            self.may_overlap = self.numel > 0 and _may_overlap(shape, strides)
             self = cls._interned.setdefault(key, self)
         return self
 
@@ -64,26 +72,8 @@ class TensorType:
         return TensorType(self.dtype, self.shape, self.strides, offset, self.device)
 
     @property
-    def span(self) -> Size:
-        """The elements from the first to the last, gaps included."""
-        if not self.numel:
-            return 0
-        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
-
-    @property
     def nbytes(self) -> Size:
         return self.span * self.dtype.itemsize
-
-    @property
-    def may_overlap(self) -> bool:
-        """False if no two elements can share an address."""
-        reach = 0
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1:
-                if stride <= reach:
-                    return self.numel > 0
-                reach += (size - 1) * stride
-        return False
 
     @property
     def is_dense(self) -> bool:
@@ -106,6 +96,16 @@ class TensorType:
 
 # A tuple is the type of an op with several results; a Python class, of a run-time scalar or list.
 ValueType: TypeAlias = "TensorType | tuple[TensorType | type | None, ...] | type | None"
+
+
+def _may_overlap(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1:
+            if stride <= reach:
+                return True
+            reach += (size - 1) * stride
+    return False
 
 
 def contiguous_strides(shape: Shape) -> Shape:

@@ -10,7 +10,7 @@ import torch
 from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.evaluator import evaluate
 from firstlight.ir.graph import Graph, Node, map_nodes
-from firstlight.ir.op import CHECK, CONSTANT, VIEW, WRITE, AtenOp, aten_op
+from firstlight.ir.op import CHECK, CONSTANT, REQUIRE, VIEW, WRITE, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
 from firstlight.passes.rewrite import rewrite
 
@@ -71,7 +71,7 @@ def fold_constants(graph: Graph) -> Graph:
             value = evaluate(node, map_nodes(node.args, known.__getitem__))
         except CheckFailedError:
             return node  # it read uninitialized memory, and will decide for itself on each run
-        if node.op is CHECK:
+        if node.op is CHECK or node.op is REQUIRE:
             return None
         if isinstance(node.type, TensorType) and node.op not in (CONSTANT, VIEW, _FULL, _EMPTY):
             node = Node(CONSTANT, (value,), node.type, node.location)
@@ -87,17 +87,17 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     def replace(node: Node) -> Node:
         if node.op.is_random or node.op is WRITE:
             return node
-        return first_seen.setdefault((node.op, node.type, _key(node.args)), node)
+        return first_seen.setdefault((node.op, node.type, argument_key(node.args)), node)
 
     return rewrite(graph, replace)
 
 
-def _key(arg: Any) -> Any:
+def argument_key(arg: Any) -> Any:
     kind = type(arg)
     if kind is Node or kind is int:
         return arg
     if kind is tuple or kind is list:
-        return tuple([_key(item) for item in arg])
+        return tuple([argument_key(item) for item in arg])
     if kind is float or kind is bool or kind is complex:
         return kind, repr(arg)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
     return (kind, id(arg)) if isinstance(arg, torch.Tensor) else arg
@@ -117,7 +117,7 @@ def has_effect(node: Node) -> bool:
     """Whether the node matters even if nothing reads it: it writes, draws, or can fail on data."""
     op = node.op
     if not isinstance(op, AtenOp):
-        return op is CHECK or op is WRITE
+        return op in (CHECK, REQUIRE, WRITE)
     if op.base_name.removesuffix("_") in _INTEGER_DIVISIONS:
         return not isinstance(node.type, TensorType) or not node.type.dtype.is_floating_point
     return not _is_infallible(op)

@@ -26,6 +26,7 @@ from firstlight.diagnostics import (
     log,
 )
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS
+from firstlight.interpreter.numbers import History
 from firstlight.interpreter.rules import Model
 from firstlight.runtime import building, stances
 from firstlight.runtime.building import Compiler
@@ -64,6 +65,8 @@ class Dispatcher:
     entries: list[Entry] = field(default_factory=list)  # in the order of capture
     standing_refusals: dict[Refusal, int] = field(default_factory=dict)  # of no entry, with counts
     _to_try: tuple[Entry, ...] = ()  # those that replay first, the latest used at the front
+    _history: History = field(default_factory=dict)
+    _has_set_up: bool = False
     _has_warned: bool = False
 
     def __post_init__(self) -> None:
@@ -84,7 +87,7 @@ class Dispatcher:
                 entry.calls += 1
                 return self._run_eagerly(entry.refusal, target, args, kwargs)
             try:
-                values, seeds = replay.compute(match[1])
+                values, seeds = replay.compute(*match)
             except CheckFailedError:
                 self._note_failed_check(entry)
                 continue
@@ -102,7 +105,7 @@ class Dispatcher:
 
     def forget(self) -> None:
         self.entries, self.standing_refusals, self._to_try = [], {}, ()
-        self._has_warned = False
+        self._history, self._has_set_up, self._has_warned = {}, False, False
 
     def build_pending(self) -> None:
         for entry in self._to_try:
@@ -171,9 +174,12 @@ class Dispatcher:
 
         cause = self._cause(state, target, args, kwargs)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
+        history = self._history if self.compiler.lets_numbers_vary else None
         spares_memory = self.compiler.memory_budget < 1
-        outcome = capture(target, args, kwargs, OVERRIDES, self.origin, spares_memory)
-        if outcome.recording is None:
+        options = spares_memory, history, not self._has_set_up
+        outcome = capture(target, args, kwargs, OVERRIDES, self.origin, *options)
+        self._has_set_up |= outcome.was_set_up
+        if outcome.recording is None and not outcome.was_set_up:
             counters.eager_calls += 1
         else:
             counters.captures += 1

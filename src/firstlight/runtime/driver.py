@@ -22,7 +22,9 @@ from firstlight.runtime.stages import Stages, run_stages
 from firstlight.schedule.fuse import fuse
 from firstlight.schedule.lower import lower
 from firstlight.schedule.memory import plan_memory
+from firstlight.schedule.reroll import reroll
 from firstlight.schedule.steps import Call, Launch, Multiply, Require, Step
+from firstlight.schedule.templates import Template
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ def program_stages(graph: Graph, phases: Phases, target: Target | None = None) -
     if not jit.has_started():
         yield functools.partial(jit.start, phases)
     cpu = target or jit.host_target()
+    with phases.timing("re-roll"):
+        graph = reroll(graph, _template)
     with phases.timing("lower"):
         plan = lower(graph, lower_call, lambda node: leaves_to_aten(node, cpu))
     with phases.timing("fuse"):
@@ -69,6 +73,11 @@ def program_stages(graph: Graph, phases: Phases, target: Target | None = None) -
     run = writer.namespace.pop("run")
     by_address = {code.address: routine for code, routine in zip(codes, routines, strict=True)}
     return Program(run, source, len(codes), launches, calls, memory.size, by_address)
+
+
+def _template(graph: Graph) -> Template | None:
+    plan = lower(graph, lower_call, lambda _: True)
+    return Template.of(plan, fuse(plan))
 
 
 def _choose_routines(

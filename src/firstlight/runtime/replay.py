@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from firstlight import _torch
 from firstlight.capture import ambient, shapes
 from firstlight.capture import assembly as plan
 from firstlight.capture.recording import Recording
-from firstlight.diagnostics import Phases
+from firstlight.diagnostics import CheckFailedError, Phases
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
 from firstlight.runtime import building
@@ -36,11 +37,14 @@ class Replay:
         self._rerun = recording.rerun
         self._version_bumps = recording.version_bumps
         self._generators = _generators(forward)
+        self._numbers = recording.number_positions
         self._inputs = recording.input_positions
+        if assembly.numbers is not None:
+            self._inputs = [*self._inputs, assembly.numbers]
         private = len(forward.outputs) - len(assembly.owners)
         self._outputs = [*assembly.owners.values(), *range(assembly.size, assembly.size + private)]
         self._blank = [None] * (assembly.size + private - assembly.old_count)
-        self._takes_all = len(self._inputs) == assembly.old_count
+        self._takes_all = len(recording.input_positions) == assembly.old_count
         self._modes: Callable[[], Any] | None = None
         if state.autocast or recording.makes_inference_tensors != state.inference_mode:
             inference = recording.makes_inference_tensors
@@ -57,14 +61,19 @@ class Replay:
             for step in assembly.steps
         ]
 
-    def compute(self, olds: Sequence[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor]]:
+    def compute(
+        self, found: list[Any], olds: Sequence[torch.Tensor]
+    ) -> tuple[list[Any], list[torch.Tensor]]:
         """Run the graph. If this raises, nothing has changed."""
         values: list[Any] = [*olds, *self._blank]
         if self._assembly.copies:
             with torch.enable_grad():
                 for old, copy in self._assembly.copies.items():
                     values[copy] = values[old].clone()
-        inputs = olds if self._takes_all else [olds[i] for i in self._inputs]
+        if self._assembly.numbers is not None:
+            values[self._assembly.numbers] = _number_tensor([found[i] for i in self._numbers])
+            olds = (*olds, values[self._assembly.numbers])
+        inputs = olds if self._takes_all else [values[i] for i in self._inputs]
         seeds = [generator.get_state() for generator in self._generators]
         _torch.set_grad_enabled(False)
         try:
@@ -93,7 +102,8 @@ class Replay:
             for old, copy in assembly.copies.items():
                 olds[old] = values[copy]
             draws = list(zip(self._generators, seeds, strict=True))
-            run = Run(self._rerun, olds, assembly.copies, draws)
+            numbers = {ref: values[i] for ref, i in self._rerun.numbers.items()}
+            run = Run(self._rerun, olds, numbers, assembly.copies, draws)
         if self.segments and not self._state.grad_mode:
             with torch.enable_grad():
                 self._assemble(values, run)
@@ -113,6 +123,13 @@ class Replay:
     def _assemble(self, values: list[Any], run: Run | None) -> None:
         for step in self._steps:
             step(values, run)
+
+
+def _number_tensor(numbers: list[Any]) -> torch.Tensor:
+    try:
+        return torch.frombuffer(array.array("d", numbers), dtype=torch.float64)
+    except OverflowError as error:
+        raise CheckFailedError("an integer is too large for a float") from error
 
 
 def _generators(graph: Graph) -> list[torch.Generator]:
@@ -141,6 +158,9 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
     def make_placeholder(values: list[Any], _: Run | None) -> None:
         values[target] = shapes.empty(step.type)
 
+    def read_number(values: list[Any], _: Run | None) -> None:
+        values[target] = values[step.source].item()
+
     def set_version(values: list[Any], _: Run | None) -> None:
         _torch.set_versions((values[target],), (step.version,))
 
@@ -162,6 +182,7 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
         plan.MakeView: make_view,
         plan.MakeWrapper: make_wrapper,
         plan.MakePlaceholder: make_placeholder,
+        plan.ReadNumber: read_number,
         plan.SetVersion: set_version,
         plan.RequireGrad: require_grad,
         plan.AttachFunction: attach_function,

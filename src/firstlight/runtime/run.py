@@ -11,16 +11,27 @@ from firstlight.capture import ambient, autograd_graph
 from firstlight.capture.assembly import with_bases
 from firstlight.capture.inputs import edge_of
 from firstlight.capture.recording import Rerun
+from firstlight.capture.tape import Ref
 from firstlight.ir.evaluator import drawing_again
 
 
 class Run:
-    __slots__ = ("_draws", "_olds", "_parts", "_rerun", "_written", "packed", "versions")
+    __slots__ = (
+        "_draws",
+        "_numbers",
+        "_olds",
+        "_parts",
+        "_rerun",
+        "_written",
+        "packed",
+        "versions",
+    )
 
     def __init__(
         self,
         rerun: Rerun,
         olds: list[torch.Tensor],
+        numbers: dict[Ref, torch.Tensor],
         written: Collection[int],
         draws: list[tuple[torch.Generator, torch.Tensor]],
     ) -> None:
@@ -29,6 +40,7 @@ class Run:
         self.versions = _torch.versions_of(olds)
         self._rerun = rerun
         self._olds = olds
+        self._numbers = numbers
         self._written = written
         self._draws = draws
         self._parts: list[autograd_graph.Part] | None = None
@@ -55,7 +67,7 @@ class Run:
             olds = [self._twin(i, *flags) for i, flags in enumerate(self._rerun.flags)]
         entries = set(filter(None, map(edge_of, olds)))
         outside = {id(t) for old in olds for t in (old, _torch.base_of(old))}
-        tensors = dict(zip(self._rerun.olds, olds, strict=True))
+        tensors = dict(zip(self._rerun.olds, olds, strict=True)) | self._numbers
 
         with drawing_again(self._draws):
             customs = self._rerun.tape.run(tensors)

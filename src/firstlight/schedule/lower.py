@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -22,11 +25,12 @@ from firstlight.ir.expressions import (
     reduce,
 )
 from firstlight.ir.graph import Graph, Node, map_nodes
-from firstlight.ir.op import CONSTANT, COPY, PICK, UPDATE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import TensorType
 from firstlight.ops import fits_kernels, is_heavy, lower_op, result_types
 from firstlight.schedule.matrices import multiplication
 from firstlight.schedule.steps import Call, Plan, Ref, Require, Step, Store, Variable
+from firstlight.schedule.templates import APPLY
 
 # What a node stands for: a lazy tensor, a tensor in memory, or a Python value.
 Lowered: TypeAlias = Value | Ref | Variable | None
@@ -71,6 +75,7 @@ class Lowering:
         self._last_reader.update(dict.fromkeys(graph.outputs))
         self._primitives: dict[Op, Callable[[Node], Lowered]] = {
             COPY: self._copy,
+            REQUIRE: self._require,
             UPDATE: self._update,
             WRITE: self._write,
         }
@@ -171,6 +176,8 @@ class Lowering:
         results: Sequence[Lowered]
         if op is PICK:
             results = [self._results[node.args[0]][node.args[1]]]
+        elif op is APPLY:
+            results = node.args[0].emit(self, node)
         elif op is VIEW:
             results = [self._view(node)]
         elif op is CONSTANT:
@@ -310,6 +317,11 @@ class Lowering:
         ref = self.writable(base, node)
         self._store(ref.buffer, Window.of(window), self._values[value])
         return ref
+
+    def _require(self, node: Node) -> None:
+        pairs = zip(map(self.value, node.args[0]), node.args[1], strict=True)
+        tests = [abs(x) < math.inf if truth is None else x.equals(truth) for x, truth in pairs]
+        self._require_none(self._place(~functools.reduce(operator.and_, tests)))
 
     def _write(self, node: Node) -> None:
         target, value = node.args

@@ -66,6 +66,8 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def _is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
+    if callee is min or callee is max:
+        return len(args) == 2 and type(args[0]) is type(args[1]) is float
     if not (callee in (float, int, round) or getattr(callee, "__self__", None) is math):
         return False
     is_plain = not vm.addresses and all(type(arg) in NUMBER_TYPES for arg in args)

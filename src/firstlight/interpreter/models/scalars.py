@@ -90,6 +90,8 @@ def _number(method_name: str) -> Model:
                 if not issubclass(type(result), kind):
                     wrong = f"non-{kind.__name__} (type {type(result).__name__})"
                     raise TypeError(f"{method_name} returned {wrong}")
+                if type(result) is kind:
+                    return result
                 args = (result,)
         return PURE(vm, kind, args, kwargs)
 

@@ -1,0 +1,175 @@
+"""Passes a varying number to torch as a tensor, where that means the same, or else pins it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient, tensor_calls
+from firstlight.capture.subclasses import PLAIN_TYPES
+from firstlight.capture.tensor_calls import host_of
+from firstlight.interpreter.inspection import guard_contents
+from firstlight.interpreter.numbers import own_copy
+from firstlight.ir.types import CPU
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+_Tensor = torch.Tensor
+
+# These use a number at the precision of their arithmetic, which for half types is float32.
+_SCALINGS = {"mul", "div", "truediv", "true_divide"}
+# These round it to the tensor's type, and take a tensor wherever they take a number.
+_OTHERS = {"add", "sub", "rsub", "lt", "le", "gt", "ge", "eq", "ne", "lerp", "fill", "masked_fill"}
+_OTHERS |= {"clamp_min", "clamp_max"}
+_SCALED_OPERANDS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1}
+
+
+def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """The model of every torch function on tensors."""
+    varying = vm.numbers.varying
+    if varying:
+        name = getattr(function, "__name__", "")
+        if name.startswith("_foreach_") and (tensors := _loop_over(vm, args, kwargs)):
+            return _one_by_one(vm, name.removeprefix("_foreach_"), tensors, args, kwargs)
+        if any(id(value) in varying for value in (*args, *kwargs.values())):
+            substitute = _substitute(vm, function, args, kwargs)
+            if substitute is not None:
+                return substitute()
+    return tensor_calls.call(vm, function, args, kwargs)
+
+
+def _substitute(
+    vm: Machine, function: Any, args: _Args, kwargs: _Kwargs
+) -> Callable[[], Any] | None:
+    scalars, varying = host_of(vm).scalars, vm.numbers.varying
+    name = function.__name__.removeprefix("__i").removeprefix("__r").strip("_")
+    values = (*args, *kwargs.values())
+    numbers = [value for value in values if id(value) in varying]
+    if not all(map(scalars.can_hold, numbers)) or ambient.autocast_state():
+        return None
+    if name in _FACTORIES:
+        return _filled(vm, function, args, kwargs, numbers)
+
+    operands = [x for x in values if isinstance(x, _Tensor) and x.dtype is not torch.bool]
+    if not operands or operands[0] is not args[0] or "out" in kwargs:
+        return None
+    dtype = args[0].dtype
+    if not dtype.is_floating_point or not all(_is_like(x, dtype) for x in operands):
+        return None
+    is_half = dtype.itemsize < 4
+
+    factor = kwargs.get(_SCALED_OPERANDS.get(name, ""))
+    if id(factor) in varying:
+        is_plain = len(kwargs) == 1 and len(operands) == len(args)
+        return (lambda: _scaled(vm, function, name, args, factor)) if is_plain else None
+    if name in _SCALINGS and is_half and args[0].dim():
+        dtype = torch.float32
+    elif name not in _SCALINGS | _OTHERS or (is_half and name in ("lerp", *_SCALINGS)):
+        return None
+
+    def convert(value: Any) -> Any:
+        return scalars.tensor_for(value, dtype) if id(value) in varying else value
+
+    converted = {key: convert(value) for key, value in kwargs.items()}
+    return lambda: tensor_calls.call(vm, function, tuple(map(convert, args)), converted)
+
+
+def _is_like(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.dtype is dtype and tensor.device == CPU
+
+
+def _scaled(vm: Machine, function: Any, name: str, args: _Args, factor: Any) -> Any:
+    """``alpha`` and ``value`` scale the second operand."""
+
+    def run(method: Any, *operands: Any, **options: Any) -> Any:
+        return tensor_calls.call(vm, method, operands, options)
+
+    first, second, *rest = args
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    is_in_place = function.__name__.endswith("_")
+    scale = host_of(vm).scalars.tensor_for(factor, dtype)
+    if first.dtype is not dtype:
+        second = run(_Tensor.to, second, dtype)
+    if rest:
+        result = run(function, first, run(_Tensor.mul, second, scale), *rest)
+    else:
+        method = _Tensor.addcmul_ if is_in_place else _Tensor.addcmul
+        result = run(method, first, second, scale, value=-1 if name == "sub" else 1)
+    return result if result.dtype is first.dtype else run(_Tensor.to, result, first.dtype)
+
+
+def _filled(
+    vm: Machine, function: Any, args: _Args, kwargs: _Kwargs, numbers: list[Any]
+) -> Callable[[], Any] | None:
+    position, number = _FACTORIES[function.__name__], numbers[0]
+    is_plain = len(numbers) == 1 and type(number) is float and not kwargs.get("requires_grad")
+    if not is_plain or len(args) <= position or args[position] is not number:
+        return None
+
+    def make() -> Any:
+        stale = (*args[:position], own_copy(number), *args[position + 1 :])
+        tensor = tensor_calls.call(vm, function, stale, kwargs)
+        if not (tensor.dtype.is_floating_point and _is_like(tensor, tensor.dtype)):
+            vm.numbers.pin(number)
+        elif vm.is_recording:
+            fill = host_of(vm).scalars.tensor_for(number, tensor.dtype)
+            tensor_calls.call(vm, _Tensor.fill_, (tensor, fill), {})
+            if not tensor.is_inference():
+                _torch.set_versions((tensor,), (0,))
+        return tensor
+
+    return make
+
+
+def _loop_over(vm: Machine, args: _Args, kwargs: _Kwargs) -> Any:
+    """The first list of a ``_foreach_`` call that has a varying number, and that we can unroll."""
+    values = [guard_contents(vm, value) for value in (*args, *kwargs.values())]
+    lists = [value for value in values if type(value) in (list, tuple)]
+    if not lists or lists[0] is not args[0] or len(set(map(len, lists))) > 1:
+        return None
+    items = (*values, *(item for items in lists for item in items))
+    has_tensor_of_numbers = any(isinstance(value, _Tensor) and value.dim() for value in values)
+    varies = any(id(item) in vm.numbers.varying for item in items)
+    return args[0] if varies and not has_tensor_of_numbers else None
+
+
+def _one_by_one(vm: Machine, name: str, tensors: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    method = getattr(_torch.TensorBase, name, None)
+    keyword = _SCALED_OPERANDS.get(name.rstrip("_"))
+    if method is None or not (keyword or name.rstrip("_") in _SCALINGS | _OTHERS):
+        return tensor_calls.call(vm, getattr(torch, f"_foreach_{name}"), args, kwargs)
+    if keyword == "value" and len(args) == 4:
+        kwargs, args = {keyword: args[-1]}, args[:-1]
+
+    def pick(value: Any, index: int) -> Any:
+        return value[index] if type(value) in (list, tuple) else value
+
+    results = [
+        call(
+            vm,
+            method,
+            tuple([pick(x, i) for x in args]),
+            {k: pick(x, i) for k, x in kwargs.items()},
+        )
+        for i in range(len(tensors))
+    ]
+    return tensors if name.endswith("_") else tuple(results)
+
+
+def read_number(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """``item`` and ``float``. A float that comes from a tensor varies."""
+    host, tensor = host_of(vm), args[0] if len(args) == 1 and not kwargs else None
+    node = host.recorder.value_of(tensor) if isinstance(tensor, _Tensor) else None
+    type = node and node.tensor
+    if node is None or not (type and type.dtype.is_floating_point and type.device == CPU):
+        return tensor_calls.call(vm, function, args, kwargs)
+    with host.pause():
+        value = function(tensor)  # raises for any size but one
+    return host.scalars.read(node, own_copy(value))

@@ -1,0 +1,153 @@
+"""Python numbers that vary, as values in the graph.
+
+Each is a float64 tensor with no dimensions, so that their arithmetic is lowered and fused like any
+other. Those that come from old state are the elements of one more input.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight.capture.tape import Ref
+from firstlight.interpreter.ledger import Slot
+from firstlight.ir.graph import Node
+from firstlight.ir.op import CHECK, CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
+from firstlight.ir.types import CPU, TensorType
+
+if TYPE_CHECKING:
+    from firstlight.capture.host import TorchHost
+
+_aten = torch.ops.aten
+_NUMBER = TensorType(torch.float64, ())
+_TRUTH = TensorType(torch.bool, ())
+_EXACT_INTEGERS = range(-(2**53), 2**53)
+
+_TOTAL: dict[Any, str] = {
+    **dict.fromkeys((operator.add, operator.iadd), "add.Tensor"),
+    **dict.fromkeys((operator.sub, operator.isub), "sub.Tensor"),
+    **dict.fromkeys((operator.mul, operator.imul), "mul.Tensor"),
+    **dict.fromkeys((abs, math.fabs), "abs.default"),
+    **dict.fromkeys((float, operator.pos), "clone.default"),
+    operator.neg: "neg.default",
+    math.tanh: "tanh.default",
+}
+# Where Python raises, or turns to complex numbers, these give no finite result.
+_PARTIAL = {
+    **dict.fromkeys((operator.truediv, operator.itruediv), "div.Tensor"),
+    **dict.fromkeys((operator.pow, operator.ipow, math.pow), "pow.Tensor_Tensor"),
+    **{getattr(math, name): f"{name}.default" for name in ("sqrt", "exp", "log", "sin", "cos")},
+}
+_TESTS = {
+    **{getattr(operator, name): f"{name}.Tensor" for name in ("lt", "le", "eq", "ne", "gt", "ge")},
+    math.isnan: "isnan.default",
+    math.isinf: "isinf.default",
+}
+_OPS: dict[Any, AtenOp] = {}
+
+
+def _op(name: str) -> AtenOp:
+    if name not in _OPS:
+        _OPS[name] = aten_op(operator.attrgetter(name)(_aten))
+    return _OPS[name]
+
+
+class Scalars:
+    def __init__(self, host: TorchHost) -> None:
+        self.input = Node(INPUT, (), _NUMBER)  # its length is known when the call ends
+        self.olds: list[Any] = []  # its elements
+        self.slots: list[Slot] = []
+        self.stand_ins: dict[Ref, Node] = {}  # the tensors that calls on the tape got for numbers
+        self._host = host
+        self._nodes: dict[Any, tuple[Node, Any]] = {}  # by id, or for a constant by its digits
+        self._tensors: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def close_input(self) -> list[Node]:
+        self.input.type = TensorType(torch.float64, (len(self.olds),))
+        return [self.input] if self.olds else []
+
+    def can_hold(self, number: Any) -> bool:
+        return type(number) is float or number in _EXACT_INTEGERS
+
+    def node_of(self, number: Any) -> Node:
+        is_varying = id(number) in self._host.vm.numbers.varying
+        key = id(number) if is_varying else float(number).hex()
+        if key not in self._nodes:
+            if is_varying:
+                slot = self._host.vm.ledger.slot_of(number)
+                assert slot is not None
+                node = self._add(VIEW, (self.input,), _NUMBER.at(len(self.olds)))
+                self.olds.append(number)
+                self.slots.append(slot)
+            else:
+                options = (torch.float64, None, CPU, None)
+                node = self._add(_op("full.default"), ((), float(number), *options), _NUMBER)
+            self._nodes[key] = node, number
+        return self._nodes[key][0]
+
+    def read(self, source: Node, value: float) -> float:
+        """Follow the float that the program takes from a tensor with one element."""
+        type = source.tensor
+        if type.shape:
+            source = self._add(VIEW, (source.owner,), TensorType(type.dtype, (), (), type.offset))
+        self._nodes[id(value)] = self._cast(source, torch.float64), value
+        return self._host.vm.numbers.adopt(value)
+
+    def tensor_for(self, number: Any, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor to pass to torch in the number's place. Nothing may change it."""
+        tensor = self._tensors.get((id(number), dtype))
+        if tensor is None:
+            host, node = self._host, self._cast(self.node_of(number), dtype)
+            tensor = self._tensors[id(number), dtype] = host.recorder.scalar_for(node, number)
+            self.stand_ins[host.tape.ref(tensor)] = node
+        return tensor
+
+    # The Calculator protocol
+
+    def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
+        if not all(map(self.can_hold, operands)):
+            return False
+        if function is bool:
+            function, operands = operator.ne, (*operands, 0.0)
+        if function is math.isfinite and result:
+            self._add(REQUIRE, ((self.node_of(operands[0]),), (None,)), None)
+            return True
+        if function is min or function is max:
+            first, second = map(self.node_of, operands)
+            test = self._add(
+                _op("lt.Tensor" if function is min else "gt.Tensor"), (second, first), _TRUTH
+            )
+            self._nodes[id(result)] = (
+                self._add(_op("where.self"), (test, second, first), _NUMBER),
+                result,
+            )
+            return True
+        name = _TOTAL.get(function) or _PARTIAL.get(function) or _TESTS.get(function)
+        if name is None or (function in _PARTIAL and not math.isfinite(result)):
+            return False
+        op = _op(name)
+        if function is math.log and len(operands) > 1:
+            return False
+        args = tuple(op.bind([self.node_of(operand) for operand in operands], {}))
+        node = self._add(op, args, _TRUTH if function in _TESTS else _NUMBER)
+        if function in _TESTS:
+            self._add(REQUIRE, ((node,), (result,)), None)
+            return True
+        if function in _PARTIAL:
+            self._add(REQUIRE, ((node,), (None,)), None)
+        self._nodes[id(result)] = node, result
+        return True
+
+    def pin(self, number: Any) -> None:
+        contents = self._add(CONTENTS, (self._nodes[id(number)][0],), float)
+        self._add(CHECK, (contents, number), None)
+
+    def _cast(self, node: Node, dtype: torch.dtype) -> Node:
+        op = _op("_to_copy.default")
+        return self._add(op, tuple(op.bind([node], {"dtype": dtype})), TensorType(dtype, ()))
+
+    def _add(self, op: Any, args: tuple[Any, ...], type: Any) -> Node:
+        return self._host.recorder.graph.add(op, args, type, self._host.location())

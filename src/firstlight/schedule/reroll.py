@@ -1,0 +1,202 @@
+"""Finds the equal chains of elementwise ops that a loop over tensors leaves at the end of a graph.
+
+Each kind of chain is lowered and fused once, for any length. Every chain of the kind then costs a
+few rows in the launcher's table. It is found by structure, so a hand-written loop gets what an
+optimizer does.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from firstlight.ir.graph import Graph, Node, map_nodes
+from firstlight.ir.op import INPUT, PICK, REQUIRE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.types import TensorType
+from firstlight.ops import fits_kernels, is_fusible
+from firstlight.passes.simplify import argument_key, remove_dead_code
+from firstlight.schedule.templates import APPLY, LENGTH, Template
+
+_MIN_CHAINS = 4  # of one kind
+_MAX_READERS = 12  # a value with more is shared by the chains, and belongs to none
+_COPIES = {"_to_copy", "clone", "copy", "fill", "zero", "full"}
+
+
+@dataclass(eq=False)
+class _Chain:
+    nodes: list[Node] = field(default_factory=list)
+    operands: list[Node] = field(default_factory=list)
+    outputs: list[Node] = field(default_factory=list)
+    length: int = 1
+
+
+def reroll(graph: Graph, make_template: Callable[[Graph], Template | None]) -> Graph:
+    outputs = set(graph.outputs)
+    kinds: dict[Any, list[_Chain]] = defaultdict(list)
+    for chain in _chains(graph):
+        if (key := _structure(chain, outputs)) is not None:
+            kinds[key].append(chain)
+
+    rolled: set[Node] = set()
+    checks: list[Node] = []
+    work: list[Node] = []
+    replacements: dict[Node, Node] = {}
+    for chains in kinds.values():
+        if len(chains) < _MIN_CHAINS:
+            continue
+        checking, working = map(make_template, _bodies(chains[0]))
+        if checking is None or working is None or working.can_fail:
+            continue
+        for chain in chains:
+            rolled.update(chain.nodes)
+            location, operands = chain.nodes[-1].location, tuple(chain.operands)
+            if checking.steps:
+                checks.append(Node(APPLY, (checking, chain.length, operands), (), location))
+            types = tuple([node.type for node in chain.outputs])
+            work.append(Node(APPLY, (working, chain.length, operands), types, location))  # type: ignore[arg-type]
+            picks = [Node(PICK, (work[-1], i), type, location) for i, type in enumerate(types)]
+            replacements.update(zip(chain.outputs, picks, strict=True))
+            work += picks
+    if not rolled:
+        return graph
+    # All checks come before any write, and the chains read their operands before others write.
+    rest = [node for node in graph.nodes if node not in rolled]
+    writes = [node for node in rest if node.op is WRITE]
+    nodes = [*(node for node in rest if node.op is not WRITE), *checks, *work, *writes]
+    return Graph(graph.inputs, nodes, [replacements.get(node, node) for node in graph.outputs])
+
+
+def _is_literal(node: Node) -> bool:
+    return not node.inputs and _name(node.op) == "full" and node.tensor.numel == 1
+
+
+def _name(op: Op) -> str:
+    return op.base_name.removesuffix("_") if isinstance(op, AtenOp) else ""
+
+
+@functools.cache
+def _is_elementwise(op: Op) -> bool:
+    return isinstance(op, AtenOp) and (torch.Tag.pointwise in op.tags or _name(op) in _COPIES)
+
+
+def _chains(graph: Graph) -> list[_Chain]:
+    """The connected sets of nodes that only each other read."""
+    readers: Counter[Node] = Counter()
+    viewed = set()
+    for node in graph.nodes:
+        readers.update(node.inputs)
+        if node.op is VIEW:
+            viewed.add(node.args[0])
+
+    leader: dict[Node, Node] = {}
+
+    def find(node: Node) -> Node:
+        while leader[node] is not node:
+            leader[node] = node = leader[leader[node]]
+        return node
+
+    needed_elsewhere: set[Node] = set()
+    members = []
+    for node in reversed(graph.nodes):
+        if node.op is WRITE:
+            target = node.args[0]
+            belongs = (
+                target.op is INPUT and target not in viewed and readers[target] <= _MAX_READERS
+            )
+            if belongs:
+                leader[target] = target  # its readers must be in the chain that writes it
+        elif node in needed_elsewhere or readers[node] > _MAX_READERS or _is_literal(node):
+            belongs = False
+        else:
+            belongs = node.op is REQUIRE or (_is_elementwise(node.op) and is_fusible(node))
+        if belongs:
+            members.append(node)
+            leader[node] = node
+        else:
+            needed_elsewhere.update(node.inputs)
+
+    for node in members:
+        for operand in node.inputs:
+            if operand in leader:
+                leader[find(operand)] = find(node)
+    chains: dict[Node, _Chain] = defaultdict(_Chain)
+    for node in reversed(members):
+        chains[find(node)].nodes.append(node)
+    return list(chains.values())
+
+
+def _structure(chain: _Chain, outputs: set[Node]) -> Any:
+    """What equal chains share whatever their length, or None if this one is not flat."""
+    numbers: dict[Node, Any] = {}
+    layouts = set()
+
+    def type_key(type: Any) -> Any:
+        if type is None:
+            return None
+        if type.numel == 1:
+            return type.dtype, bool(type.shape)
+        layouts.add(type.at(0) if type.dtype is torch.float32 else _as_float32(type))
+        return type.dtype
+
+    key: list[Any] = []
+    for node in chain.nodes:
+        for operand in node.inputs:
+            if operand in numbers:
+                continue
+            if not fits_kernels(operand.type):
+                return None
+            numbers[operand] = f"%{len(numbers)}"
+            if _is_literal(operand):
+                key.append((type_key(operand.type), argument_key(operand.args[1])))
+            else:
+                chain.operands.append(operand)
+                key.append(type_key(operand.type))
+        numbers[node] = f"%{len(numbers)}"
+        args = node.args[1:2] if _name(node.op) == "full" else node.args
+        shown = argument_key(map_nodes(args, numbers.__getitem__))
+        key.append((node.op, type_key(node.type), node in outputs, shown))
+        if node in outputs:
+            chain.outputs.append(node)
+
+    if len(layouts) > 1 or not all(layout.is_dense for layout in layouts):
+        return None
+    chain.length = layouts.pop().numel if layouts else 1
+    # Cutting a chain off from the kernel that makes its operand costs a trip through memory.
+    is_update = any(node.op is WRITE for node in chain.nodes)
+    is_apart = all(x.owner.op is INPUT or x.tensor.numel == 1 for x in chain.operands)
+    return tuple(key) if is_update or is_apart else None
+
+
+def _as_float32(type: TensorType) -> TensorType:
+    return TensorType(torch.float32, type.shape, type.strides)
+
+
+def _bodies(chain: _Chain) -> tuple[Graph, Graph]:
+    """The chain over flat tensors: its checks alone, and all but its checks."""
+
+    def flat(type: Any) -> Any:
+        if type is None:
+            return None
+        return TensorType(type.dtype, (LENGTH,) if type.numel > 1 else (1,) * bool(type.shape))
+
+    inputs = [Node(INPUT, (), flat(operand.type)) for operand in chain.operands]
+    twins = dict(zip(chain.operands, inputs, strict=True))
+    nodes = []
+    for node in chain.nodes:
+        for member in (*(x for x in node.inputs if x not in twins), node):
+            type, args = flat(member.type), map_nodes(member.args, twins.__getitem__)
+            if _name(member.op) == "full":
+                args = (type.shape, *args[1:])
+            twins[member] = Node(member.op, args, type, member.location)
+            nodes.append(twins[member])
+    work = [node for node in nodes if node.op is not REQUIRE]
+    checks = Graph(inputs, [node for node in work if node.op is not WRITE])
+    if required := [node for node in nodes if node.op is REQUIRE]:
+        together = tuple(sum((node.args[i] for node in required), ()) for i in (0, 1))
+        checks.add(REQUIRE, together, None, required[0].location)
+    return remove_dead_code(checks), Graph(inputs, work, [twins[x] for x in chain.outputs])
