@@ -61,7 +61,7 @@ def test_the_text_compiles_for_another_cpu(name, monkeypatch):
             routine.write(module, f"routine{number}", routine.options)
         raise CompiledError(jit.compile_module(module))
 
-    monkeypatch.setattr(jit, "build", compile_only)
+    monkeypatch.setattr(jit, "prepare", compile_only)
     with pytest.raises(CompiledError) as raised:
         build(a_little_of_everything, *inputs(), target=FOREIGN[name])
     (elf,) = raised.value.args

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firstlight.codegen.product import EXTRA_ARGUMENTS, panel_columns, read_arguments
+from firstlight.codegen.product import EXTRA_ARGUMENTS, read_arguments
 from firstlight.codegen.text import Function, Integer, Module
+from firstlight.codegen.tiles import panel_columns
 from firstlight.codegen.vectors import BOOL, F64, I32, Vectors
 
 
@@ -108,48 +109,59 @@ def write_patch_packing(module: Module, name: str, options: PatchOptions) -> Non
     lines, across = divided(columns, shape.result[1])
     images, down = divided(lines, shape.result[0])
     corners = [times(down, shape.stride[0]), times(across, shape.stride[1])]
-    image_offsets, in_panel = times(images, shape.distances[1]), v.first_lanes(panel.columns)
+    offsets = times(images, shape.distances[1])
+    for corner, stride in zip(corners, shape.image_strides, strict=True):
+        offsets = v.apply("add", I32, offsets, times(corner, stride))
+    starts = range(0, v.lanes, options.run) if options.run else ()
+    runs = [_Run(v, options, start, offsets) for start in starts]
+    in_panel, channels = v.first_lanes(panel.columns), panel.depth // taps
 
-    with function.loop(0, taps) as tap:
-        mask, offsets = in_panel, image_offsets
-        for dim, position in enumerate((tap.index // shape.window[1], tap.index % shape.window[1])):
-            moved = position * shape.dilation[dim] - shape.padding[dim]
-            place = v.apply("add", I32, corners[dim], v.spread(moved))
-            limit = v.spread(shape.image[dim])
-            mask = v.apply(
-                "and", BOOL, mask, function.value(f"icmp ult {v.types[I32]} {place}, {limit}")
+    def moved(dim: int, tap: Integer, origin: Integer, mask: str) -> tuple[Integer, str]:
+        """To a tap along one dimension: the address, and the lanes that are still in the image."""
+        shift = tap * shape.dilation[dim] - shape.padding[dim]
+        place, limit = (
+            v.apply("add", I32, corners[dim], v.spread(shift)),
+            v.spread(shape.image[dim]),
+        )
+        is_inside = function.value(f"icmp ult {v.types[I32]} {place}, {limit}")
+        return origin + shift * shape.image_strides[dim] * size, v.apply(
+            "and", BOOL, mask, is_inside
+        )
+
+    with function.loop(0, shape.window[0]) as rows:
+        line = moved(0, rows.index, source, in_panel)
+        with function.loop(0, shape.window[1]) as places:
+            origin, mask = moved(1, places.index, *line)
+            masks, tap = (
+                [run.mask(mask) for run in runs],
+                rows.index * shape.window[1] + places.index,
             )
-            offsets = v.apply("add", I32, offsets, times(place, shape.image_strides[dim]))
-        starts = range(0, v.lanes, options.run) if options.run else ()
-        runs = [_Run(v, options, start, offsets, mask) for start in starts]
-        with function.loop(0, panel.depth // taps) as channels:
-            image = source + channels.index * channel
-            target = panel.target + (channels.index * taps + tap.index) * (v.lanes * size)
-            for run in runs:
-                run.copy(image, target)
-            if not runs:
-                v.store(dtype, v.gather(dtype, image, offsets, mask), target)
+            with function.loop(0, channels) as loop:
+                image = origin + loop.index * channel
+                target = panel.target + (loop.index * taps + tap) * (v.lanes * size)
+                for run, run_mask in zip(runs, masks, strict=True):
+                    run.copy(image, target, run_mask)
+                if not runs:
+                    v.store(dtype, v.gather(dtype, image, offsets, mask), target)
     function.do("ret void")
 
 
 class _Run:
     """Some neighbouring columns of a panel, which one load with a mask covers."""
 
-    def __init__(
-        self, v: Vectors, options: PatchOptions, start: int, offsets: str, mask: str
-    ) -> None:
-        function, (dtype, length, step) = v.function, options
-        first = function.value(f"extractelement {v.types[I32]} {offsets}, i64 {start}")
-        picks = [v.lanes if i % step else start + i // step for i in range(length * step)]
-        self._options, self._start = options, start
-        self._offset = (
-            Integer(function, function.value(f"sext i32 {first} to i64")) * dtype.itemsize
-        )
-        self._mask = v.shuffle(v.types[BOOL], mask, "zeroinitializer", picks)
+    def __init__(self, v: Vectors, options: PatchOptions, start: int, offsets: str) -> None:
+        first = v.function.value(f"extractelement {v.types[I32]} {offsets}, i64 {start}")
+        self._vectors, self._options, self._start = v, options, start
+        self._offset = Integer(v.function, v.function.value(f"sext i32 {first} to i64"))
 
-    def copy(self, image: Integer, target: Integer) -> None:
+    def mask(self, of_panel: str) -> str:
+        v, (_, length, step) = self._vectors, self._options
+        picks = [v.lanes if i % step else self._start + i // step for i in range(length * step)]
+        return v.shuffle(v.types[BOOL], of_panel, "zeroinitializer", picks)
+
+    def copy(self, image: Integer, target: Integer, mask: str) -> None:
         dtype, length, step = self._options
         wide, narrow = Vectors(image.function, length * step), Vectors(image.function, length)
-        loaded = wide.load(dtype, image + self._offset, self._mask)
+        loaded = wide.load(dtype, image + self._offset * dtype.itemsize, mask)
         picked = wide.shuffle(wide.types[dtype], loaded, "poison", range(0, wide.lanes, step))
         narrow.store(dtype, picked, target + self._start * dtype.itemsize)

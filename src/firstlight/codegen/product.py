@@ -8,21 +8,33 @@ unless its rows run across memory. Nothing packed outlives the call.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from firstlight.codegen.target import Target
 from firstlight.codegen.text import KERNEL_PARAMETERS, Function, Integer, Module
-from firstlight.codegen.vectors import ELEMENT_TYPES, Vectors
+from firstlight.codegen.tiles import (
+    CACHE_LINE,
+    SHORT_TILE_ROWS,
+    TILE_ROWS,
+    Tile,
+    panel_columns,
+    panel_lines,
+    prefetched_rows,
+)
+from firstlight.codegen.vectors import Vectors
 
-TILE_ROWS = 6
-_SHORT_TILE_ROWS = 4  # for what is left of a block
-PANEL_BYTES = 1 << 15  # the first cache
-_PACKED_STEPS = 8
-CACHE_LINE = 64
 BATCH_DIMS = 3
+_PACKED_STEPS = 8
+_MANY_PANELS = 16  # with more, waiting for the left operand once costs less than prefetching it
+
+
+def panel_bytes(target: Target) -> int:
+    """The first cache, unless panels are so wide that the sums would be stored too often."""
+    return max(1 << 15, 256 * panel_lines(target) * CACHE_LINE)
 
 
 class Arguments(NamedTuple):
@@ -45,9 +57,15 @@ class Arguments(NamedTuple):
     right_column: Any
     addend_row: Any
     result_row: Any
-    block_rows: Any
-    block_depth: Any
     routine: Any  # packs a panel, or is BLAS
+    block_rows: Any = 0
+    block_depth: Any = 0
+    tall_tile: Any = 0
+    short_tile: Any = 0
+    last_tall_tile: Any = 0  # for the last panel
+    last_short_tile: Any = 0
+    thin_columns: Any = 0  # the last few, if they would fill little of a vector
+    thin_tile: Any = 0
 
 
 _BATCH_EXTENTS = len(Arguments._fields)
@@ -72,100 +90,37 @@ def batch_matrices(function: Function, args: Arguments, number: Integer) -> list
     return addresses
 
 
-def panel_columns(target: Target, dtype: torch.dtype) -> int:
-    """Six rows of these take three quarters of the registers."""
-    return target.registers // 8 * target.vector_bytes // dtype.itemsize
-
-
-class _Tile(NamedTuple):
-    """The parameters of a tile function, which are too many for registers and lie in memory."""
-
-    rows: Any
-    columns: Any
-    depth: Any
-    left: Any
-    left_row: Any
-    left_step: Any
-    panel: Any
-    addend: Any
-    addend_row: Any
-    result: Any
-    result_row: Any
-    # Memory to prefetch, a line of each for every line's worth of depth.
-    next_right: Any
-    next_right_step: Any
-    next_left: Any
-
-
 def write_product(module: Module, name: str, dtype: torch.dtype) -> None:
-    width = panel_columns(module.target, dtype)
-    tiles = []
-    for lanes in (width, width // 2):
-        for rows in (TILE_ROWS, _SHORT_TILE_ROWS):
-            tiles.append(f"{name}.{rows}x{lanes}")
-            _write_tile(module.define(tiles[-1], "ptr %args"), dtype, rows, lanes, width)
-    _Loops(module.define(name, KERNEL_PARAMETERS), dtype, tiles).write()
+    _Loops(module.define(name, KERNEL_PARAMETERS), dtype).write()
 
 
-def _write_tile(function: Function, dtype: torch.dtype, rows: int, lanes: int, width: int) -> None:
-    """``result = addend + left @ panel``. Rows past the last repeat it, and store the same."""
-    v, size = Vectors(function, lanes), dtype.itemsize
-    type, element = v.types[dtype], ELEMENT_TYPES[dtype]
-    tile = _Tile(*[function.argument(i) for i in range(len(_Tile._fields))])
-    numbers = [(tile.rows - 1).at_most(row) if row else 0 for row in range(rows)]
-    lefts = [(tile.left + tile.left_row * number).pointer for number in numbers]
-    for number in numbers:
-        function.prefetch(tile.result + tile.result_row * number)
+class _Slice(NamedTuple):
+    """One block of rows times one slice of the depth."""
 
-    line = CACHE_LINE // size
-    zeros = [(type, "zeroinitializer")] * rows
-    with function.loop(0, tile.depth.over(line), zeros) as lines:
-        function.prefetch(tile.next_right + tile.next_right_step * lines.index, near=False)
-        for row in range(2):
-            ahead = tile.next_left + tile.left_row * row + lines.index * CACHE_LINE
-            function.prefetch(ahead, near=False)
-        first = lines.index * line
-        end = (first + line).at_most(tile.depth)
-        with function.loop(first, end, [(type, x) for x in lines.carried]) as steps:
-            across = v.load(dtype, tile.panel + steps.index * (width * size))
-            along = steps.index * tile.left_step
-            for row, left in enumerate(lefts):
-                factor = function.value(
-                    f"load {element}, ptr {function.element('i8', left, along)}"
-                )
-                factors = v.splat(element, factor)
-                steps.carried[row] = v.apply("fma", dtype, factors, across, steps.carried[row])
-        lines.carried = steps.carried
-
-    # The tile's last parameters are read again, so that they take no registers in the loop.
-    tile = _Tile(*[function.argument(i, again=True) for i in range(len(_Tile._fields))])
-    numbers = [(tile.rows - 1).at_most(row) if row else 0 for row in range(rows)]
-
-    def finish(mask: str | None) -> None:
-        addends = [v.load(dtype, tile.addend + tile.addend_row * n, mask) for n in numbers]
-        sums = [v.apply("add", dtype, *pair) for pair in zip(lines.carried, addends, strict=True)]
-        for number, total in zip(numbers, sums, strict=True):
-            v.store(dtype, total, tile.result + tile.result_row * number, mask)
-        function.do("ret void")
-
-    with function.when(tile.columns >= lanes, leaves=True):
-        finish(None)
-    finish(v.first_lanes(tile.columns))
+    rows: Integer
+    start: Integer
+    depth: Integer
+    left: Integer
+    right: Integer
+    addend: Integer  # 0 for none
+    addend_row: Integer
+    result: Integer
 
 
 class _Loops:
-    def __init__(self, function: Function, dtype: torch.dtype, tiles: Sequence[str]) -> None:
+    def __init__(self, function: Function, dtype: torch.dtype) -> None:
         self._function = function
         self._dtype = dtype
-        self._tiles = tiles
-        self._width = panel_columns(function.module.target, dtype)
+        self._target = target = function.module.target
+        self._width = panel_columns(target, dtype)
         self._args = read_arguments(function)
-        self._panel = function.scratch(PANEL_BYTES)
+        self._panel = function.scratch(panel_bytes(target))
+        self._thin_panel = function.scratch(panel_bytes(target) // 2)
         self._is_packed = self._args.left_step > dtype.itemsize
         room = self._tile_offset(self._args.block_rows.over(TILE_ROWS), self._args.block_depth)
         self._block = function.scratch(function.choose(self._is_packed, room, 0))
         self._zeros = function.scratch(self._width * dtype.itemsize)
-        self._parameters = function.early_value(f"alloca [{len(_Tile._fields)} x i64]")
+        self._parameters = function.early_value(f"alloca [{len(Tile._fields)} x i64]")
 
     def write(self) -> None:
         function, args = self._function, self._args
@@ -178,87 +133,126 @@ class _Loops:
             span = (begin - begin.at_most(done), (end - done).at_most(panels))
             first_row = lines.index % blocks * args.block_rows
             with function.loop(0, args.depth.over(args.block_depth)) as slices:
-                self._slice(matrices, first_row, slices.index * args.block_depth, span)
+                self._panels(self._slice(matrices, first_row, slices.index), *span)
         function.do("ret void")
 
-    def _slice(
-        self,
-        matrices: list[Integer],
-        first_row: Integer,
-        start: Integer,
-        span: tuple[Integer, Integer],
-    ) -> None:
-        """One block of rows times one slice of the depth, for the panels in ``span``."""
-        function, args, size = self._function, self._args, self._dtype.itemsize
+    def _slice(self, matrices: list[Integer], first_row: Integer, number: Integer) -> _Slice:
+        args, choose = self._args, self._function.choose
         left, right, addend, result = matrices
-        rows = (args.rows - first_row).at_most(args.block_rows)
-        depth = (args.depth - start).at_most(args.block_depth)
-        left = left + first_row * args.left_row + start * args.left_step
+        start, is_first = number * args.block_depth, number <= 0
         result += first_row * args.result_row
-        is_first, is_last = start <= 0, start + depth >= args.depth
-        addend = function.choose(is_first, addend + first_row * args.addend_row, result)
-        addend_row = function.choose(is_first, args.addend_row, args.result_row)
-        has_addend = function.choose(is_first, args.addend, 1) > 0
+        addend = choose(args.addend > 0, addend + first_row * args.addend_row, 0)
+        return _Slice(
+            rows=(args.rows - first_row).at_most(args.block_rows),
+            start=start,
+            depth=(args.depth - start).at_most(args.block_depth),
+            left=left + first_row * args.left_row + start * args.left_step,
+            right=right,
+            addend=choose(is_first, addend, result),
+            addend_row=choose(is_first, args.addend_row, args.result_row),
+            result=result,
+        )
 
-        is_packed = self._is_packed
+    def _panels(self, part: _Slice, begin: Integer, end: Integer) -> None:
+        function, args, size = self._function, self._args, self._dtype.itemsize
+        choose, is_packed, line = function.choose, self._is_packed, CACHE_LINE // size
         with function.when(is_packed):
-            self._pack_left(left, rows, depth)
-        next_block = left + rows * args.left_row - start * size
-        next_left = function.choose(is_last, next_block, left + depth * size)
-        left_row = function.choose(is_packed, size, args.left_row)
-        left_step = function.choose(is_packed, TILE_ROWS * size, size)
-
-        # Each tile prefetches a piece of the next panel: a column, or some rows.
+            self._pack_left(part.left, part.rows, part.depth)
+        # Each tile prefetches a piece of the next panel, which is some columns or some rows.
         is_turned = args.right_column > size
-        step = function.choose(is_turned, CACHE_LINE, args.right_step)
-        piece = function.choose(is_turned, args.right_column, step * depth.over(CACHE_LINE // size))
-        pieces = function.choose(is_turned, self._width, CACHE_LINE // size)
-        self._pass(depth=depth, left_row=left_row, left_step=left_step, panel=self._panel)
-        self._pass(addend_row=addend_row, result_row=args.result_row, next_right_step=step)
+        step = choose(is_turned, CACHE_LINE, args.right_step)
+        some_columns = args.right_column * panel_lines(self._target)
+        piece = choose(is_turned, some_columns, step * part.depth.over(line))
+        # On the first few panels it also prefetches some of its rows of the next slice.
+        is_last = part.start + part.depth >= args.depth
+        next_block = part.rows * args.left_row - part.start * size
+        next_left = part.left + choose(is_last, next_block, part.depth * size)
+        self._pass(
+            depth=part.depth,
+            left_row=choose(is_packed, size, args.left_row),
+            left_step=choose(is_packed, TILE_ROWS * size, size),
+            addend_row=part.addend_row,
+            result_row=args.result_row,
+            next_right_step=step,
+            next_right_spread=choose(is_turned, args.right_column, CACHE_LINE),
+        )
 
-        with function.loop(*span) as panels:
+        with function.loop(begin, end) as panels:
             column = panels.index * self._width
             columns = (args.columns - column).at_most(self._width)
-            operands = [right, start, depth, column, columns, self._panel]
+            operands = [part.right, part.start, part.depth, column, columns, self._panel]
             function.call_address(args.routine, ("ptr", "%args"), *[("i64", x) for x in operands])
-            wraps = panels.index + 1 >= span[1]
-            next_column = function.choose(wraps, span[0], panels.index + 1) * self._width
-            next_start = function.choose(wraps, start + depth, start)
-            next_right = right + next_column * args.right_column + next_start * args.right_step
-            # The next rows of the left operand are prefetched two by each tile of the first panels.
-            next_rows = ((panels.index - span[0]) * 2).at_most(TILE_ROWS - 2)
-            self._pass(columns=columns)
-            with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as tiles:
-                row = Integer(function, tiles.carried[0])
-                height = _tile_height(function, rows - row)
-                packed = self._block + self._tile_offset(tiles.index, depth)
-                terms = addend + row * addend_row + column * size
-                ahead = next_left + (row + next_rows) * args.left_row
+            wraps = panels.index + 1 >= end
+            next_column = choose(wraps, begin, panels.index + 1) * self._width
+            next_start = choose(wraps, part.start + part.depth, part.start)
+            next_right = part.right + next_column * args.right_column + next_start * args.right_step
+            each = prefetched_rows(self._target)
+            next_row = ((panels.index - begin) * each).at_most(TILE_ROWS - each)
+
+            is_edge = column + self._width >= args.columns
+            thin = choose(is_edge, args.thin_columns, 0)
+            wide = columns - thin
+            tall = choose(is_edge, args.last_tall_tile, args.tall_tile)
+            short = choose(is_edge, args.last_short_tile, args.short_tile)
+            with function.when(thin > 0):
+                self._turn_columns(wide, thin, part.depth)
+            with self._tiles(part.rows) as (number, row, height):
+                packed = self._block + self._tile_offset(number, part.depth)
+                ahead = next_left + (row + next_row) * args.left_row
                 self._pass(
                     rows=height,
-                    left=function.choose(is_packed, packed, left + row * left_row),
-                    addend=function.choose(has_addend, terms, self._zeros),
-                    result=result + row * args.result_row + column * size,
-                    next_right=next_right + tiles.index.at_most(pieces - 1) * piece,
-                    next_left=function.choose(args.columns > 16 * self._width, self._panel, ahead),
+                    left=choose(is_packed, packed, part.left + row * args.left_row),
+                    next_right=next_right + number.at_most(line - 1) * piece,
+                    next_left=choose(args.columns > _MANY_PANELS * self._width, self._panel, ahead),
                 )
-                self._call_tile(height, columns)
-                tiles.carried[0] = str(row + height)
+                tile = choose(height > SHORT_TILE_ROWS, tall, short)
+                self._call(tile, part, row, column, wide, self._panel)
+                self._call(args.thin_tile, part, row, column + wide, thin, self._thin_panel)
+
+    @contextlib.contextmanager
+    def _tiles(self, rows: Integer) -> Iterator[tuple[Integer, Integer, Integer]]:
+        """A loop that gives the number, first row and height of each tile."""
+        function = self._function
+        with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as loop:
+            row = Integer(function, loop.carried[0])
+            # Seven or eight rows are two short tiles, which waste less than a tall and a short one.
+            is_two = (rows - row - (TILE_ROWS + 1)).is_below(2 * SHORT_TILE_ROWS - TILE_ROWS)
+            height = function.choose(is_two, SHORT_TILE_ROWS, (rows - row).at_most(TILE_ROWS))
+            yield loop.index, row, height
+            loop.carried[0] = str(row + height)
+
+    def _call(
+        self,
+        tile: Integer,
+        part: _Slice,
+        row: Integer,
+        column: Integer,
+        columns: Integer,
+        panel: Integer,
+    ) -> None:
+        function, offset = self._function, column * self._dtype.itemsize
+        with function.when(columns > 0):
+            addend = part.addend + row * part.addend_row + offset
+            self._pass(
+                columns=columns,
+                panel=panel,
+                addend=function.choose(part.addend > 0, addend, self._zeros),
+                result=part.result + row * self._args.result_row + offset,
+            )
+            function.call_address(tile, ("ptr", self._parameters))
 
     def _pass(self, **parameters: Integer) -> None:
         for name, value in parameters.items():
-            place = self._function.element("i64", self._parameters, _Tile._fields.index(name))
+            place = self._function.element("i64", self._parameters, Tile._fields.index(name))
             self._function.do(f"store i64 {value}, ptr {place}")
 
-    def _call_tile(self, rows: Integer, columns: Integer) -> None:
-        function = self._function
-        is_tall, is_wide = rows > _SHORT_TILE_ROWS, columns > self._width // 2
-        wide, narrow = (
-            function.value(f"select i1 {is_tall}, ptr @{tall}, ptr @{short}")
-            for tall, short in (self._tiles[:2], self._tiles[2:])
-        )
-        tile = function.value(f"select i1 {is_wide}, ptr {wide}, ptr {narrow}")
-        function.do(f"call void {tile}(ptr {self._parameters})")
+    def _turn_columns(self, first: Integer, count: Integer, depth: Integer) -> None:
+        function, dtype, size = self._function, self._dtype, self._dtype.itemsize
+        one = Vectors(function, 1)
+        with function.loop(0, count) as columns, function.loop(0, depth) as steps:
+            source = self._panel + (steps.index * self._width + first + columns.index) * size
+            target = self._thin_panel + (columns.index * depth + steps.index) * size
+            one.store(dtype, one.load(dtype, source), target)
 
     def _pack_left(self, left: Integer, rows: Integer, depth: Integer) -> None:
         """Give each tile's elements one run of memory, reading a few runs of ours at a time."""
@@ -266,26 +260,14 @@ class _Loops:
         v, step = Vectors(function, 8), self._args.left_step
         with function.loop(0, depth.over(_PACKED_STEPS)) as bands:
             first = bands.index * _PACKED_STEPS
-            with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as tiles:
-                row = Integer(function, tiles.carried[0])
-                height = _tile_height(function, rows - row)
-                mask, target = (
-                    v.first_lanes(height),
-                    self._block + self._tile_offset(tiles.index, depth),
-                )
+            with self._tiles(rows) as (number, row, height):
+                mask, target = v.first_lanes(height), self._block + self._tile_offset(number, depth)
                 with function.loop(first, (first + _PACKED_STEPS).at_most(depth)) as steps:
                     source = left + row * size + steps.index * step
                     function.prefetch(source + step * _PACKED_STEPS, near=False)
                     column = v.load(dtype, source, mask)
                     v.store(dtype, column, target + steps.index * (TILE_ROWS * size))
-                tiles.carried[0] = str(row + height)
 
     def _tile_offset(self, number: Integer, depth: Integer) -> Integer:
         """One step is spare, for the lanes by which a vector is longer than a tile."""
         return number * (depth + 1) * (TILE_ROWS * self._dtype.itemsize)
-
-
-def _tile_height(function: Function, remaining: Integer) -> Integer:
-    """Seven or eight rows are two short tiles, which waste less than a tall one and a short one."""
-    is_two_short = (remaining - (TILE_ROWS + 1)).is_below(2 * _SHORT_TILE_ROWS - TILE_ROWS)
-    return function.choose(is_two_short, _SHORT_TILE_ROWS, remaining.at_most(TILE_ROWS))

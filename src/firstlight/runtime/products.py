@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from firstlight.codegen import packing, product
+from firstlight.codegen import packing, product, tiles
 from firstlight.codegen.blas import write_blas_bridge
 from firstlight.codegen.jit import Routine
 from firstlight.codegen.target import Target, torch_symbol
@@ -26,6 +26,7 @@ _SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
 _BLOCK_BYTES = 3 << 17  # most of the second cache
 _FEWEST_BLOCK_ROWS = 24
 _SHORTEST_RUN = 4
+_DEEP = 8  # in vectors: the depth from which sums across the lanes pay
 # A product with few rows waits for memory, which serves only so many rows well at a time.
 _FEW_ROWS, _STREAMS = 12, 16
 
@@ -54,9 +55,7 @@ def _byte_strides(matrix: Ref | None) -> list[int]:
     return [stride * matrix.type.dtype.itemsize for stride in matrix.type.strides]
 
 
-def _arguments(
-    step: Multiply, routine: Any, block_rows: int = 0, block_depth: int = 0
-) -> list[Any]:
+def _arguments(step: Multiply, routine: Any, **tiling: Any) -> list[Any]:
     matrices = (step.left, step.right, step.addend, step.result)
     left, right, addend, result = strides = [_byte_strides(matrix) for matrix in matrices]
     if step.patches is not None:
@@ -64,9 +63,8 @@ def _arguments(
         right = [right[-4] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
     pointers = [matrix.pointer if matrix else 0 for matrix in matrices]
     distances = (*left[-2:], *right[-2:], addend[-2], result[-2])
-    words = product.Arguments._make(
-        (*step.sizes, *pointers, *distances, block_rows, block_depth, routine)
-    )
+    given: list[Any] = [*step.sizes, *pointers, *distances, routine]
+    words = product.Arguments(*given, **tiling)
     batch_strides = [stride for each in strides for stride in each[: product.BATCH_DIMS]]
     return [*words, *step.batch[1:], *batch_strides]
 
@@ -74,9 +72,9 @@ def _arguments(
 def _generated(step: Multiply, target: Target) -> Launch:
     rows, columns, depth = step.sizes
     dtype = step.result.type.dtype
-    width = product.panel_columns(target, dtype)
+    width = tiles.panel_columns(target, dtype)
     unit = 8 if step.patches is None else math.prod(step.patches.window)
-    most = max(product.PANEL_BYTES // (width * dtype.itemsize * unit), 1) * unit
+    most = max(product.panel_bytes(target) // (width * dtype.itemsize * unit), 1) * unit
     if rows <= _FEW_ROWS and step.patches is None and step.right.type.strides[-1] == 1:
         most = _STREAMS if columns > 4 * width else most
     block_depth = _even_share(depth, -(-depth // most), unit)
@@ -93,10 +91,27 @@ def _generated(step: Multiply, target: Target) -> Launch:
     block_rows = _even_share(rows, blocks, 2)
 
     pack, extra = _packing(step, width)
-    args = [*_arguments(step, pack, block_rows, block_depth), *extra]
+    sizes = {"block_rows": block_rows, "block_depth": block_depth}
+    args = [*_arguments(step, pack, **sizes, **_tiles(step, target)), *extra]
     items = panels * -(-rows // block_rows)
     grain = -(-_WORK_FOR_A_THREAD // (block_rows * width * depth))
     return Launch(Routine(product.write_product, dtype), args, step.writes, items, grain)
+
+
+def _tiles(step: Multiply, target: Target) -> dict[str, Any]:
+    """The tile functions that a product needs, under their names among its arguments."""
+    dtype, (_, columns, depth) = step.result.type.dtype, step.sizes
+    lanes, width = target.vector_bytes // dtype.itemsize, tiles.panel_columns(target, dtype)
+    chosen: dict[str, Any] = {}
+    last, thin = (columns - 1) % width + 1, columns % lanes
+    if 0 < thin <= lanes // 2 and depth >= _DEEP * lanes and step.left.type.strides[-1] == 1:
+        chosen.update(thin_columns=thin, thin_tile=Routine(tiles.write_thin_tile, dtype))
+        last -= thin
+    for prefix, filled in (("", width if columns > width else 0), ("last_", last)):
+        for name, rows in (("tall", tiles.TILE_ROWS), ("short", tiles.SHORT_TILE_ROWS)):
+            shape = tiles.TileShape(dtype, rows, -(-filled // lanes))
+            chosen[f"{prefix}{name}_tile"] = Routine(tiles.write_tile, shape) if filled else 0
+    return chosen
 
 
 def _even_share(total: int, parts: int, unit: int) -> int:
