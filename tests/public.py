@@ -46,3 +46,7 @@ def python(*args, cwd=None, status=0, **variables):
 def write(path, source):
     path.write_text(textwrap.dedent(source).lstrip())
     return path
+
+
+def firstlight_command(*args, **options):
+    return python("-m", "firstlight", *args, **options)

@@ -66,7 +66,8 @@ def _is_pure(node: Node) -> bool:
         return op in (COPY, UPDATE)
     returns = _torch.schema_of(op.overload).returns
     has_one_level = len(returns) == 1 or len(returns) == len(types) > 1
-    is_plain = not (op.writes or node.draws or op.tags & _UNTRACEABLE)
+    is_in_place = op.writes == (0,) and op.fresh_results == (False,)
+    is_plain = (is_in_place or not op.writes) and not (node.draws or op.tags & _UNTRACEABLE)
     return is_plain and has_one_level and any(types) and "storage_offset" not in op.parameters
 
 
@@ -141,6 +142,8 @@ class _FxWriter:
     def _translate(self, node: Node, args: Sequence[Any]) -> fx.Node:
         op = node.op
         if isinstance(op, AtenOp):
+            if op.writes:
+                args = [self._call(aten.clone.default, args[0]), *args[1:]]
             positional, keywords = op.unbind([list(x) if type(x) is tuple else x for x in args])
             result = self._call(op.overload, *positional, **keywords)
             is_list = _torch.schema_of(op.overload).returns[0].type.kind() == "ListType"

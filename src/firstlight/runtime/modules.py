@@ -58,7 +58,7 @@ def dispatchers_of(compiled: Any) -> list[Dispatcher]:
 
 
 def _state(module: Any) -> _State:
-    return object.__getattribute__(module, _STATE)
+    return getattr(module, _STATE)
 
 
 class _Forward:

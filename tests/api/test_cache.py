@@ -1,0 +1,148 @@
+"""The disk cache saves building, and whatever happens to it, results stay right."""
+
+import concurrent.futures
+import errno
+import gc
+import json
+import os
+import pathlib
+
+import pytest
+from public import assert_replays, counting, python, write
+
+import firstlight
+from firstlight.cli.main import main
+from firstlight.codegen import cache, jit
+
+PROGRAM = """
+    import json, torch, firstlight
+    torch.set_num_threads(1)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
+    compiled = firstlight.compile(layer, fullgraph=True)
+    for _ in range(3):
+        x = torch.randn(5, 2, 16, requires_grad=True)
+        ours, eager = [torch.autograd.grad(f(x).sin().sum(), x)[0] for f in (compiled, layer)]
+        assert torch.allclose(ours, eager, atol=1e-5)
+    print(json.dumps(vars(firstlight.stats())))
+"""
+
+
+def fn(x):
+    return (x * 0.4375).erf()
+
+
+def built_and_loaded():
+    """Compiles `fn` as if for the first time in this process."""
+    firstlight.reset()
+    gc.collect()
+    with counting() as counts:
+        assert_replays(firstlight.compile(fn, fullgraph=True), fn)
+    return counts.kernels_built, counts.kernels_loaded
+
+
+def files():
+    return [path for path in cache.directory().rglob("*") if path.is_file()]
+
+
+def test_processes_share_it_at_once_and_a_later_one_builds_nothing(tmp_path):
+    program = write(tmp_path / "program.py", PROGRAM)
+
+    def run(seed):
+        return json.loads(python(program, PYTHONHASHSEED=seed).stdout)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        first = list(pool.map(run, range(8)))
+    later = run(8)
+    assert any(stats["kernels_built"] for stats in first)
+    assert later["kernels_built"] == 0 and later["kernels_loaded"] > 0
+    assert {stats["replays"] for stats in (*first, later)} == {later["replays"]} != {0}
+    assert not [path for path in files() if path.suffix], "a draft was left"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:],
+        lambda data: data + b"\0",
+    ],
+    ids=["empty", "truncated", "one bit", "longer"],
+)
+def test_a_damaged_entry_is_rebuilt(damage):
+    assert (built_and_loaded(), built_and_loaded()) == ((1, 0), (0, 1))
+    for path in files():
+        path.write_bytes(damage(path.read_bytes()))
+    assert (built_and_loaded(), built_and_loaded()) == ((1, 0), (0, 1))
+
+
+def test_an_entry_under_another_name_is_not_loaded():
+    keys = cache.key_of("one"), cache.key_of("other")
+    for key in keys:
+        cache.store(key, key.encode())
+    one, other = (cache.directory() / key[0] / key for key in keys)
+    other.write_bytes(one.read_bytes())
+    assert [cache.load(key) for key in keys] == [keys[0].encode(), None]
+
+
+def test_code_for_another_cpu_or_llvm_is_not_loaded(monkeypatch):
+    assert built_and_loaded() == (1, 0)
+    host = jit.host_target()
+    monkeypatch.setattr(jit, "host_target", lambda: host._replace(cpu="generic"))
+    assert built_and_loaded() == (1, 0)
+    monkeypatch.setattr("llvmlite.binding.llvm_version_info", (1, 0, 0))
+    assert (built_and_loaded(), built_and_loaded()) == ((1, 0), (0, 1))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_disk_that_refuses_writes_costs_only_the_rebuild(monkeypatch, code):
+    def write_half(path, data):
+        with path.open("wb") as file:
+            file.write(data[: len(data) // 2])
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pathlib.Path, "write_bytes", write_half)
+    assert (built_and_loaded(), built_and_loaded(), files()) == ((1, 0), (1, 0), [])
+
+
+def test_a_file_in_the_place_of_the_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("FIRSTLIGHT_CACHE_DIR", str(write(tmp_path / "file", "mine")))
+    assert built_and_loaded() == (1, 0)
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_it_is_private_and_not_trusted_once_others_can_write_to_it():
+    built_and_loaded()
+    assert cache.directory().stat().st_mode & 0o777 == 0o700
+    cache.directory().chmod(0o777)
+    with pytest.warns(firstlight.FallbackWarning, match="other users can write"):
+        assert built_and_loaded() == (1, 0)
+
+
+def test_it_is_bounded_and_keeps_what_was_used_last(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 16 * 3500)
+    keys = [f"a{number}" for number in range(4)]
+    for age, key in enumerate(keys[:3]):
+        cache.store(key, bytes(1000))
+        os.utime(cache.directory() / "a" / key, (age, age))
+    cache.load(keys[0])
+    cache.store(keys[3], bytes(1000))
+    assert [cache.load(key) is not None for key in keys] == [True, False, True, True]
+
+
+def test_info_and_clear(capsys):
+    assert main(["cache", "info"]) == main(["cache", "clear"]) == 0
+    assert capsys.readouterr().out.count(" 0 entries") == 2
+    cache.store("a1", bytes(1 << 20))
+    neighbour = write(cache.directory().parent / "notes.txt", "not ours")
+    main(["cache", "info"])
+    assert f"{cache.directory()}: 1 entry, 1.00 MiB" in capsys.readouterr().out
+    main(["cache", "clear"])
+    assert files() == [] and neighbour.exists()
+
+
+def test_a_log_of_the_assembly_does_not_depend_on_it(monkeypatch, capsys):
+    built_and_loaded()
+    monkeypatch.setenv("FIRSTLIGHT_LOG", "asm")
+    built_and_loaded()
+    assert "kernel0:" in capsys.readouterr().err

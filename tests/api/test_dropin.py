@@ -1,0 +1,206 @@
+"""`install()`, and what `torch.compiler` asks of any compiler."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from public import assert_replays, counting
+from torch import nn
+
+import firstlight
+
+
+def wave(x):
+    return x.sin() * 2
+
+
+@pytest.fixture
+def installed():
+    firstlight.install()
+    yield
+    firstlight.uninstall()
+
+
+@pytest.fixture
+def sent_to_torch(monkeypatch):
+    """Installs over a stand-in for torch.compile, and lists the requests that reach it."""
+    requests = []
+
+    def torchs(model=None, *, backend=None, mode=None):
+        requests.append({"backend": backend, "mode": mode})
+        return model
+
+    monkeypatch.setattr(torch, "compile", torchs)
+    firstlight.install()
+    yield requests
+    firstlight.uninstall()
+
+
+def test_uninstall_puts_back_what_was_there():
+    original = torch.compile
+    firstlight.install()
+    firstlight.install()
+    kept, compiled = torch.compile, torch.compile(wave)
+    firstlight.uninstall()
+    firstlight.uninstall()
+    assert kept is not original and torch.compile is original
+    assert_replays(compiled, wave)
+    with counting() as counts:
+        kept(wave, backend="eager")(torch.ones(2))
+    assert counts.calls == 0
+
+
+def test_install_does_nothing_when_firstlight_is_turned_off(monkeypatch):
+    monkeypatch.setenv("FIRSTLIGHT_DISABLE", "1")
+    original = torch.compile
+    firstlight.install()
+    assert torch.compile is original
+
+
+@pytest.mark.filterwarnings("error::firstlight.FallbackWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"backend": "inductor", "mode": "max-autotune", "fullgraph": True, "dynamic": True},
+        {"options": {"trace.enabled": True}, "name": "x", "disable": False, "shapes_spec": None},
+        {"recompile_limit": 4, "isolate_recompiles": True, "backend": None, "fullgraph": None},
+    ],
+)
+def test_every_argument_is_accepted_and_gives_native_code(installed, options):
+    for compiled in (torch.compile(wave, **options), torch.compile(**options)(wave)):
+        assert_replays(compiled, wave)
+        assert firstlight.explain(compiled).graphs[0].kernels == 1
+
+
+def test_the_other_ways_to_ask(installed):
+    module = nn.Linear(4, 2)
+    assert_replays(torch.compiler.compile(wave), wave)
+    assert_replays(torch.compile(model=module), module)
+    assert torch.compile(module)._orig_mod is module
+    assert torch.compile(wave, disable=True) is wave
+    module.compile()
+    assert_replays(module, module.forward)
+    assert repr(firstlight.explain(module)).startswith("Linear: 1 graph")
+    with pytest.raises(TypeError, match="fulgraph"):
+        torch.compile(wave, fulgraph=True)
+
+
+def test_a_pickle_names_only_torch_and_a_copy_stays_ours(installed):
+    compiled = torch.compile(nn.Linear(4, 2), fullgraph=True)
+    data = pickle.dumps(compiled)
+    assert b"firstlight" not in data
+    assert_replays(pickle.loads(data), compiled._orig_mod)
+    assert_replays(copy.deepcopy(compiled), compiled._orig_mod)
+
+
+def test_a_backend_that_the_script_chose_gets_the_graphs(installed):
+    modes = []
+
+    def backend(graph, inputs, mode):
+        modes.append(mode)
+        return graph
+
+    assert_replays(torch.compile(wave, backend=backend, mode="mine"), wave)
+    assert modes == ["mine"]
+
+
+def test_torchs_own_calls_go_to_torch(installed):
+    with counting() as counts:
+        result = torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.zeros(2),))
+    assert result.tolist() == [0, 0] and counts.calls == 0
+
+
+ELSEWHERE = torch.ones(3, device="meta")
+
+
+@pytest.mark.parametrize(
+    ("target", "args"),
+    [
+        (wave, [ELSEWHERE]),
+        (lambda batch: wave(batch["x"]), [{"x": ELSEWHERE}]),
+        (nn.Embedding(2, 2, device="meta"), [torch.tensor(1)]),
+        (lambda: wave(ELSEWHERE), []),
+    ],
+    ids=["argument", "batch", "weights", "closure"],
+)
+def test_calls_on_another_device_go_to_torch(sent_to_torch, target, args):
+    compiled = torch.compile(target, mode="reduce-overhead")
+    compiled(*args)
+    with counting() as counts:
+        assert compiled(*args).is_meta
+    assert counts.calls == 0 and sent_to_torch == [{"backend": None, "mode": "reduce-overhead"}]
+
+
+def test_a_model_that_moves_to_another_device_goes_to_torch_then(sent_to_torch):
+    compiled = torch.compile(wave)
+    assert_replays(compiled, wave)
+    assert not sent_to_torch
+    compiled(ELSEWHERE)
+    assert len(sent_to_torch) == 1
+
+
+@pytest.mark.parametrize("recursive", [True, False])
+def test_torch_compiler_disable(recursive):
+    disabled = torch.compiler.disable(wave, recursive=recursive)
+    compiled, x = firstlight.compile(lambda x: disabled(x) + 1), torch.randn(3)
+    with pytest.warns(firstlight.FallbackWarning, match="wave is disabled"), counting() as counts:
+        assert all(torch.equal(compiled(x), wave(x) + 1) for _ in range(3))
+    assert counts.replays == 0
+
+
+def test_the_stance_force_eager():
+    compiled, x = firstlight.compile(wave), torch.randn(3, 4)
+    assert_replays(compiled, wave)
+    with torch.compiler.set_stance("force_eager"), counting() as counts:
+        assert torch.equal(compiled(x), wave(x))
+    assert counts.replays == 0
+    assert_replays(compiled, wave)
+
+
+def test_the_stance_fail_on_recompile():
+    compiled = firstlight.compile(wave)
+    compiled(torch.randn(3, 4))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_replays(compiled, wave)
+        with pytest.raises(RuntimeError, match=r"fail_on_recompile.*args\[0\]"):
+            compiled(torch.randn(5))
+    assert_replays(compiled, wave, (5,))
+
+
+def test_the_stance_eager_on_recompile():
+    compiled, x = firstlight.compile(wave), torch.randn(5)
+    compiled(torch.randn(3, 4))
+    with torch.compiler.set_stance("eager_on_recompile"):
+        assert_replays(compiled, wave)
+        with counting() as counts:
+            assert torch.equal(compiled(x), wave(x))
+    assert (counts.captures, counts.eager_calls) == (0, 1)
+
+
+def test_the_other_annotations_do_no_harm(installed):
+    allowed = torch.compiler.allow_in_graph(lambda x: x.cos())
+    constant = torch.compiler.assume_constant_result(lambda: 3)
+
+    def annotated(x):
+        torch._dynamo.graph_break()
+        return allowed(x) * constant() + torch.compiler.is_compiling()
+
+    compiled = torch.compile(annotated, fullgraph=True)
+
+    def step(x):
+        torch.compiler.cudagraph_mark_step_begin()
+        torch._dynamo.mark_dynamic(x, 0)
+        return compiled(x)
+
+    assert_replays(step, lambda x: x.cos() * 3)
+
+
+def test_dynamo_traces_the_original_of_what_we_compiled():
+    linear = nn.Linear(4, 4)
+    module, function, x = firstlight.compile(linear), firstlight.compile(wave), torch.randn(4)
+    outer = torch.compile(lambda x: function(module(x)), backend="eager", fullgraph=True)
+    with counting() as counts:
+        assert torch.equal(outer(x), wave(linear(x)))
+    assert counts.calls == 0
