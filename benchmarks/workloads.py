@@ -113,6 +113,29 @@ def gpt2_training() -> Program:
     )
 
 
+def llama_training() -> Program:
+    """Llama of 12 layers, width 256, 4x128 tokens, forward and backward"""
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 4096}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=12, use_cache=False)
+    return _training(
+        transformers.LlamaForCausalLM(config),
+        lambda: torch.randint(config.vocab_size, (4, 128)),
+        lambda f, tokens: f(input_ids=tokens, labels=tokens).loss,
+    )
+
+
+def adam() -> Program:
+    """A step of Adam over 400 small parameters"""
+    parameters = [nn.Parameter(torch.randn(10, 10)[0 if i % 2 else ...]) for i in range(400)]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = torch.optim.Adam(parameters)
+    return Program(lambda: optimizer.step(), tuple, lambda f, _: f() or parameters)
+
+
 def distinct_ops(count: int) -> Program:
     """A chain of ops in which no two constants are alike, so that no work can be shared."""
     draw = random.Random(0).uniform
@@ -128,5 +151,15 @@ def distinct_ops(count: int) -> Program:
 
 WORKLOADS = {
     build.__name__: build
-    for build in (small_products, diamonds, harmonics, bert, resnet, mlp_training, gpt2_training)
+    for build in (
+        small_products,
+        diamonds,
+        harmonics,
+        bert,
+        resnet,
+        mlp_training,
+        gpt2_training,
+        llama_training,
+        adam,
+    )
 }

@@ -143,3 +143,14 @@ def test_a_layout_is_learnt_once_for_each_signature():
     assert len(calls) == 3
     assert [t.dtype for t in results] == [torch.int64, torch.float32, torch.bool] * 2
     assert all(t.stride() == (1, 2) for t in results)
+
+
+def test_a_module_made_inside_once_dynamo_watches_them_all():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    layers = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU())
+
+    def setup(compile):
+        f = compile(lambda x: layers[:1](x))
+        return lambda: f(torch.randn(3))
+
+    compare(setup)

@@ -163,6 +163,7 @@ OVERRIDES: dict[tuple[str, str], Model] = {
     ("_ops.py", "_Ops.__getattr__"): _find_operator,
     # These concern Dynamo alone.
     ("_compile.py", "_disable_dynamo.<locals>.inner"): _through_wrapper,
+    ("_dynamo/mutation_guard.py", "GenerationTracker.tag"): _nothing,
     ("fx/experimental/symbolic_shapes.py", "expect_true"): lambda vm, _, args, kwargs: args[0],
     **differentiation.OVERRIDES,
 }
