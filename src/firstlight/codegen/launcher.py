@@ -48,6 +48,15 @@ def table_of(entries: Sequence[Entry]) -> bytes:
     return words.tobytes()
 
 
+def entries_of(table: bytes) -> list[Entry]:
+    words, start, entries = array("q", table), 2, []
+    for _ in range(words[0]):
+        function, items, threads, count = words[start : start + 4]
+        start += 4 + 2 * count
+        entries.append(Entry(function, items, threads, words[start - 2 * count : start]))
+    return entries
+
+
 def write_launcher(module: Module, name: str) -> None:
     _write_share(
         module.define("share", "ptr %args, i64 %step, i64 %number, i64 %share, i64 %shares")

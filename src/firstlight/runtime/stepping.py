@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import struct
 import types
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -53,26 +51,19 @@ def run(
     names = kernel_names(program)
     if not names:
         return program(*inputs)
+    from firstlight.codegen.launcher import entries_of, table_of
+
     namespace = program.run.__globals__
     launch_all = namespace["launch"]
 
     def launch(table: bytes, bases: bytes) -> int:
-        for number, (address, step) in enumerate(_steps(table), 1):
-            if address:
-                with around(names[address]):
+        for number, entry in enumerate(entries_of(table), 1):
+            step = table_of([entry])
+            if entry.function:
+                with around(names[entry.function]):
                     launch_all(step, bases)
             elif launch_all(step, bases):
                 return number
         return 0
 
     return types.FunctionType(program.run.__code__, namespace | {"launch": launch})(*inputs)
-
-
-def _steps(table: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each step of a launcher's table: its function, and a table of that step alone."""
-    words, position = array("q", table), 2
-    header = struct.pack("2q", 1, words[1])
-    for _ in range(words[0]):
-        end = position + 4 + 2 * words[position + 3]
-        yield words[position], header + words[position:end].tobytes()
-        position = end
