@@ -46,6 +46,20 @@ def training(compile):
     return step
 
 
+def optimizer(compile):
+    parameters = [torch.randn(size, requires_grad=True) for size in (3, 4, 5)]
+    adam = torch.optim.Adam(parameters)
+    compiled = compile(lambda: adam.step())
+
+    def step():
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        compiled()
+        return parameters
+
+    return step
+
+
 def with_other_layouts(graph, inputs):
     """A backend may lay out its values as it likes. This one reverses their strides."""
 
@@ -62,10 +76,12 @@ def with_other_layouts(graph, inputs):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", with_other_layouts])
-@pytest.mark.parametrize("setup", [views_and_writes, random_and_data_dependent, training])
+@pytest.mark.parametrize(
+    "setup", [views_and_writes, random_and_data_dependent, training, optimizer]
+)
 def test_our_graphs_run_on_another_backend(setup, backend):
     with counting() as counts:
-        compare(setup, backend=backend)
+        compare(setup, calls=5, backend=backend)
     assert counts.kernels_built == counts.kernels_loaded == 0
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from firstlight.runtime.building import Built
     from firstlight.runtime.dispatch import Dispatcher
 
-_OUTSIDE_KERNELS = "(ATen calls and the driver)"
+_OUTSIDE_KERNELS = "(ATen calls, the driver and the timing)"
 
 
 def run(script: Script, folder: Path) -> int:
