@@ -42,7 +42,8 @@ def test_samples_agree_with_eager(dtypes, with_gradients, fewest):
             supported = info.supported_backward_dtypes if with_gradients else info.supported_dtypes
             if info.name.startswith(ELSEWHERE) or dtype not in supported("cpu"):
                 continue
-            samples = list(info.sample_inputs("cpu", dtype, requires_grad=with_gradients))
+            # `sample_inputs` would inspect the whole stack for each sample.
+            samples = list(info.sample_inputs_func(info, "cpu", dtype, with_gradients))
             for sample in rng.sample(samples, min(SAMPLES, len(samples))):
                 try:
                     compared += check_sample(info, sample, with_gradients)

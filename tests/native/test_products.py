@@ -12,10 +12,11 @@ from firstlight.codegen.jit import host_target
 from firstlight.codegen.target import torch_symbol
 
 # Both choices of routine run on any host.
-OURS = host_target()._replace(favours_libraries=False)
-THEIRS = host_target()._replace(favours_libraries=True)
+OURS = host_target()._replace(favours_blas=False)
+THEIRS = host_target()._replace(favours_blas=True)
 # LLVM splits vectors that are too long, so the blocks for AVX-512 run on any host too.
 WIDE = OURS._replace(vector_bytes=64)
+HAS_MASKS = OURS.vector_bytes >= 32
 
 
 def whole_numbers(*shape, dtype=torch.float32):
@@ -127,7 +128,9 @@ def random_convolution(seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_convolutions_and_their_gradients(seed):
-    assert_exact(*random_convolution(seed), OURS if seed % 5 else WIDE)
+    assert_exact(
+        *random_convolution(seed), (OURS, OURS, OURS, THEIRS, WIDE)[seed % 5] if HAS_MASKS else OURS
+    )
 
 
 def test_a_large_batch_gives_its_weight_gradient_in_parts():

@@ -15,12 +15,12 @@ from firstlight.codegen.text import Module
 
 HOST = jit.host_target()
 NARROWER = {
-    "avx2": Target(HOST.triple, "haswell", "", 32, favours_libraries=False),
-    "16-byte vectors": Target(HOST.triple, "ivybridge", "", 16, favours_libraries=False),
+    "avx2": Target(HOST.triple, "haswell", "", 32, favours_blas=False),
+    "16-byte vectors": Target(HOST.triple, "ivybridge", "", 16, favours_blas=False),
 }
 FOREIGN = {
-    "aarch64": Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, favours_libraries=False),
-    "avx512": Target("x86_64-unknown-linux-gnu", "znver4", "", 64, favours_libraries=False),
+    "aarch64": Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, favours_blas=False),
+    "avx512": Target("x86_64-unknown-linux-gnu", "znver4", "", 64, favours_blas=False),
 }
 
 

@@ -85,11 +85,11 @@ def host_target() -> Target:
         vector_bytes = 64
     else:
         vector_bytes = 32 if features.get("avx2") and features.get("fma") else 16
-    # MKL and oneDNN are tuned for Intel's CPUs, and our tiles only for x86 with AVX2 or more.
+    # MKL is tuned for Intel's CPUs, and our tiles only for x86 with AVX2 or more.
     cpu = llvm.get_host_cpu_name()
-    favours_libraries = not cpu.startswith("znver") or vector_bytes < 32
+    favours_blas = not cpu.startswith("znver") or vector_bytes < 32
     triple = llvm.get_process_triple()
-    return Target(triple, cpu, features.flatten(), vector_bytes, favours_libraries)
+    return Target(triple, cpu, features.flatten(), vector_bytes, favours_blas)
 
 
 # The text is vectorized already: no IR pass runs, and a level above 1 is no faster.
@@ -130,7 +130,7 @@ def _object_code(module: Module, kernels: int) -> bytes:
     return code
 
 
-def _load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
+def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
     builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels))
     builder.add_current_process()
     for name, address in module.imports.items():
@@ -163,7 +163,7 @@ def prepare(
     def finish() -> list[Code]:
         if missing:
             with _lock, phases.timing("llvm"):
-                loaded = _load(module, missing, len(missing))
+                loaded = load(module, missing, len(missing))
                 for i, code in zip(missing.values(), loaded, strict=True):
                     codes[i] = _built[target, routines[i]] = code
         return [code for code in codes if code is not None]
@@ -188,7 +188,7 @@ def launcher() -> Callable[[bytes, bytes], int]:
         raise _unusable("this is not a 64-bit little-endian machine")
     module = Module(host_target())
     write_launcher(module, "launch")
-    (code,) = _load(module, ["launch"])
+    (code,) = load(module, ["launch"])
     # A call through CFUNCTYPE releases the GIL.
     launch: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code.address)
     launch.code = code

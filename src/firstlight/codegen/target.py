@@ -15,7 +15,7 @@ class Target(NamedTuple):
     cpu: str
     features: str
     vector_bytes: int
-    favours_libraries: bool  # whether BLAS and oneDNN are likely to beat our products
+    favours_blas: bool  # whether BLAS is likely to beat our products
 
     @property
     def lanes(self) -> int:

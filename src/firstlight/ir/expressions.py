@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from firstlight.ir.loops import COMPARISONS, REDUCTIONS, weight
+from firstlight.ir.loops import COMPARISONS, weight
 from firstlight.ir.types import Shape, TensorType, contiguous_strides
 
 Number: TypeAlias = bool | int | float
@@ -310,112 +310,8 @@ def memory_of(value: Value) -> tuple[Value | Buffer, Window]:
     return value, Window(value.shape, value.layout())
 
 
-def reshaped(value: Value, shape: Sequence[int]) -> Value:
-    """The same elements, in row-major order, under another shape."""
-    shape = tuple(shape)
-    if shape == value.shape:
-        return value
-    source, window = memory_of(value)
-    strides = _strides_for(window, shape)
-    if strides is not None:
-        return read(source, value.dtype, Window(shape, strides, window.offset))
-    dense, _ = memory_of(copied(value))
-    return read(dense, value.dtype, Window(shape, contiguous_strides(shape)))
-
-
-def _strides_for(window: Window, shape: Shape) -> Shape | None:
-    """The strides that show a window's elements under another shape, if any do."""
-    runs: list[tuple[int, int]] = []  # the length and stride of each that is evenly spaced
-    for size, stride in zip(window.shape, window.strides, strict=True):
-        if runs and runs[-1][1] == size * stride:
-            size *= runs.pop()[0]
-        if size > 1:
-            runs.append((size, stride))
-    strides = []
-    for size in reversed(shape):
-        length, stride = runs.pop() if size > 1 else (1, 0)
-        if length % size:
-            return None
-        strides.append(stride)
-        if length > size:
-            runs.append((length // size, stride * size))
-    return tuple(reversed(strides))
-
-
-def permuted(value: Value, order: Sequence[int]) -> Value:
-    source, (shape, strides, offset) = memory_of(value)
-    shape, strides = (tuple(items[dim] for dim in order) for items in (shape, strides))
-    return read(source, value.dtype, Window(shape, strides, offset))
-
-
-def transposed(value: Value) -> Value:
-    """With the last two dimensions swapped."""
-    return permuted(value, (*range(value.rank - 2), -1, -2))
-
-
-def split(value: Value, dim: int, outer: int) -> Value:
-    source, window = memory_of(value)
-    return read(source, value.dtype, window.split(dim, outer))
-
-
-def narrowed(value: Value, dim: int, start: int, length: int) -> Value:
-    if length == value.shape[dim]:
-        return value
-    source, window = memory_of(value)
-    return read(source, value.dtype, window.narrowed(dim, start, length))
-
-
-# A long reduction to few results is done in two stages, so that threads can share the first.
-_LONG_REDUCTION = 1 << 16
-_FEW_RESULTS = 8
-_PARTS = 32
-# So is one down the columns of a large matrix, which is then read a band of rows at a time.
-_LARGE_MATRIX = 1 << 19
-_BAND_ROWS = 16
-
-
-def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
-    """Combine the elements along ``dims``, which stay with size 1."""
-    dims = sorted(dim for dim in dims if value.shape[dim] > 1)
-    if not dims:
-        return value
-    whole = _reduction(op, value, dims)
-    first, length = dims[0], value.shape[dims[0]]
-    if whole.numel < _FEW_RESULTS and value.numel >= _LONG_REDUCTION * whole.numel:
-        parts = min(_PARTS, length)
-    elif value.numel >= _LARGE_MATRIX and _runs_down_columns(value, dims):
-        parts = length // _BAND_ROWS
-    else:
-        parts = 1
-    if parts < 2:
-        return whole
-    even = length // parts * parts
-    bands = split(narrowed(value, first, 0, even), first, parts)
-    inside = [dim + 1 for dim in dims if bands.shape[dim + 1] > 1]
-    partial = bands
-    if inside:
-        partial = _reduction(op, bands, inside)
-        # The results of one band lie together.
-        others = contiguous_strides(replaced(partial.shape, first))
-        partial.strides = (*others[:first], whole.numel, *others[first:])
-    result = reshaped(_reduction(op, partial, [first]), whole.shape)
-    if even == length:
-        return result
-    return apply(
-        REDUCTIONS[op], result, reduce(op, narrowed(value, first, even, length - even), dims)
-    )
-
-
-def _runs_down_columns(value: Value, dims: Sequence[int]) -> bool:
-    """Whether one dimension is reduced, and the largest operand has it far apart in memory."""
-    while value.strides is None and value.operands:
-        value = max(value.operands, key=lambda operand: operand.numel)
-    if value.strides is None or len(dims) > 1 or dims[0] >= value.rank:
-        return False
-    return value.strides[dims[0]] >= _BAND_ROWS**2
-
-
-def _reduction(op: str, value: Value, dims: Sequence[int]) -> Value:
+def reduction(op: str, value: Value, dims: Sequence[int]) -> Value:
+    """In one stage. The dimensions are in order, longer than 1, and stay with size 1."""
     shape = tuple(1 if dim in dims else n for dim, n in enumerate(value.shape))
     result = Value(op, value.dtype, shape, (value,), tuple(dims))
     result.cost = _MAX_COST

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import math
 
-from firstlight.ir.expressions import (
-    HALF_TYPES,
-    Value,
-    apply,
-    memory_of,
-    reduce,
-    reshaped,
-    split,
-    transposed,
-    where,
-)
+from firstlight.ir.expressions import HALF_TYPES, Value, apply, memory_of, where
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.layout import above_diagonal
 from firstlight.ops.products import multiplied
+from firstlight.ops.shaping import reshaped, split, transposed
+from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 _MAX_SCORES = 1 << 22  # with more, ATen's blocked kernel moves less memory

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,21 +22,18 @@ from firstlight.ir.expressions import (
     copied,
     matmul,
     memory_of,
-    narrowed,
-    permuted,
     read,
-    reduce,
-    reshaped,
-    split,
-    transposed,
 )
 from firstlight.ir.types import Shape, TensorType, contiguous_strides
 from firstlight.ops.pooling import taps_of, windows
+from firstlight.ops.shaping import narrowed, permuted, reshaped, split, transposed
+from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 _MAX_TAPS = 128
 _MAX_DEPTHWISE_TAPS = 49
 _MAX_PHASES = 4
+_MAX_OFFSET = 1 << 29  # patches are addressed in 32 bits
 _FEWEST_CHANNELS = 3  # in a group; with fewer, packing the patches costs more than using them
 _SMALL_IMAGE = 400
 _MAX_SURPLUS = 1.2
@@ -105,7 +103,7 @@ def convolution_backward(
 
 
 def _is_suitable(out: TensorType, x: Value, weight: Value, groups: int) -> bool:
-    if x.rank not in (3, 4) or not out.dtype.is_floating_point or max(x.numel, out.numel) >= 2**30:
+    if x.rank not in (3, 4) or not out.dtype.is_floating_point or out.numel >= _MAX_OFFSET:
         return False
     # Where channels come last, oneDNN has nothing to reorder.
     return out.strides == contiguous_strides(out.shape) or _is_depthwise(weight, groups)
@@ -145,6 +143,9 @@ def _convolved(x: Value, weight: Value, patches: Patches, groups: int) -> Value 
         return _depthwise(x, weight, patches)
     filters, taps = weight.shape[0] // groups, math.prod(patches.window)
     if filters < _FEWEST_CHANNELS or taps > _MAX_TAPS:
+        return None
+    window = memory_of(x)[1]
+    if max(x.numel, *map(operator.mul, window.shape, window.strides)) >= _MAX_OFFSET:
         return None
     count, (height, width) = x.shape[0], patches.result
     # Small images share a product, so that its panels are full and the filters are read once.

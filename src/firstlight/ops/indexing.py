@@ -14,10 +14,10 @@ from firstlight.ir.expressions import (
     memory_of,
     read,
     replaced,
-    reshaped,
     where,
 )
 from firstlight.ir.types import Shape, TensorType
+from firstlight.ops.shaping import reshaped
 from firstlight.ops.table import lowers
 
 

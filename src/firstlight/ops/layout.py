@@ -11,13 +11,12 @@ from firstlight.ir.expressions import (
     Window,
     constant,
     memory_of,
-    narrowed,
     positions,
     read,
-    reshaped,
     where,
 )
 from firstlight.ir.types import Shape, TensorType
+from firstlight.ops.shaping import narrowed, reshaped
 from firstlight.ops.table import lowers
 
 

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from firstlight.ir.expressions import (
-    HALF_TYPES,
-    Value,
-    constant,
-    positions,
-    reduce,
-    reshaped,
-    where,
-)
+from firstlight.ir.expressions import HALF_TYPES, Value, constant, positions, where
 from firstlight.ir.types import TensorType
 from firstlight.ops.indexing import in_range, take_along
 from firstlight.ops.promotion import promoted, rounded
+from firstlight.ops.shaping import reshaped
+from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 _NONE, _MEAN = 0, 1  # ATen's codes for a reduction

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from firstlight.ir.expressions import Value, apply, reduce, reshaped, split
+from firstlight.ir.expressions import Value, apply
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.reductions import average, count_along
+from firstlight.ops.shaping import reshaped, split
+from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 Results: TypeAlias = Sequence[Value | None] | None

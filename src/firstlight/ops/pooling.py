@@ -13,16 +13,14 @@ from firstlight.ir.expressions import (
     Window,
     assembled,
     memory_of,
-    narrowed,
     positions,
     read,
-    reshaped,
-    split,
     where,
 )
 from firstlight.ir.types import Shape, TensorType, contiguous_strides
 from firstlight.ops.layout import framed
 from firstlight.ops.reductions import average
+from firstlight.ops.shaping import narrowed, reshaped, split
 from firstlight.ops.table import lowers
 
 _MAX_TAPS = 25

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from firstlight.ir.expressions import Number, Value, matmul, reduce, reshaped, transposed
+from firstlight.ir.expressions import Number, Value, matmul
 from firstlight.ir.types import Shape, TensorType
+from firstlight.ops.shaping import reshaped, transposed
+from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 

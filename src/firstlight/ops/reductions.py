@@ -8,18 +8,11 @@ from typing import TypeAlias
 
 import torch
 
-from firstlight.ir.expressions import (
-    Number,
-    Value,
-    apply,
-    constant,
-    positions,
-    reduce,
-    reshaped,
-    where,
-)
+from firstlight.ir.expressions import Number, Value, apply, constant, positions, where
 from firstlight.ir.types import TensorType
 from firstlight.ops.promotion import rounded
+from firstlight.ops.shaping import reshaped
+from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 Dims: TypeAlias = Sequence[int] | int | None

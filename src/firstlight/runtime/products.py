@@ -33,16 +33,16 @@ _FEW_ROWS, _STREAMS = 12, 16
 
 def leaves_to_aten(node: Node, target: Target) -> bool:
     """Whether ATen is quicker at an op that we would make of products."""
-    if node.inputs[0].tensor.dtype in HALF_TYPES:
-        return target.multiplies_halves
-    if node.op.name.startswith("aten.convolution"):
-        return target.favours_libraries
+    if node.inputs[0].tensor.dtype in HALF_TYPES and target.multiplies_halves:
+        return True
+    if target.favours_blas and target.vector_bytes < 32:  # packing counts on loads with a mask
+        return "convolution" in node.op.name or torch_symbol("sgemm_") is None
     return False
 
 
 def launch_product(step: Multiply, target: Target) -> Launch:
     is_small = math.prod(step.sizes) < _SMALL and target.vector_bytes >= 32
-    if target.favours_libraries and not is_small:
+    if target.favours_blas and not is_small:
         launch = _blas(step)
         if launch is not None:
             return launch
@@ -154,28 +154,13 @@ def _blas(step: Multiply) -> Launch | None:
     rows, columns, depth = step.sizes
     if max(rows, columns, depth, a[1], b[1], c[1]) > _MAX_BLAS_INTEGER:
         return None
-    one = int.from_bytes(struct.pack(code, 1.0), "little")
-    extra = [
-        a[0],
-        b[0],
-        columns,
-        rows,
-        depth,
-        one,
-        0,
-        a[1],
-        0,
-        b[1],
-        one if step.addend else 0,
-        0,
-        c[1],
-    ]
-    items = math.prod(step.batch)
-    grain = -(-_WORK_FOR_A_THREAD // math.prod(step.sizes))
-    launch = Launch(
-        Routine(write_blas_bridge, step.result.type.dtype), [], step.writes, items, grain
-    )
-    launch.args = [*_arguments(step, routine), *extra]
+    alpha = int.from_bytes(struct.pack(code, 1.0), "little")
+    beta = alpha if step.addend else 0
+    args = _arguments(step, routine)
+    args += (a[0], b[0], columns, rows, depth, alpha, 0, a[1], 0, b[1], beta, 0, c[1])
+    items, grain = math.prod(step.batch), -(-_WORK_FOR_A_THREAD // math.prod(step.sizes))
+    bridge = Routine(write_blas_bridge, step.result.type.dtype)
+    launch = Launch(bridge, args, step.writes, items, grain)
     if items < torch.get_num_threads() and math.prod(step.sizes) > _WORK_FOR_A_THREAD:
         # With fewer products than threads, BLAS shares out each one itself.
         launch.grain, launch.has_own_threads = items, True

@@ -22,12 +22,12 @@ from firstlight.ir.expressions import (
     expanded,
     memory_of,
     read,
-    reduce,
 )
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import TensorType
 from firstlight.ops import fits_kernels, is_heavy, lower_op, result_types
+from firstlight.ops.staging import reduce
 from firstlight.schedule.matrices import multiplication
 from firstlight.schedule.steps import Call, Plan, Ref, Require, Step, Store, Variable
 from firstlight.schedule.templates import APPLY
