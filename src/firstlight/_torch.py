@@ -195,6 +195,15 @@ _get_version = vars(TensorBase)["_version"].__get__
 has_storage = _C._has_storage
 
 
+def address_of(value: torch.Tensor | torch.UntypedStorage) -> int:
+    """Of the C++ object behind it."""
+    return value._cdata
+
+
+def dispatch_keys_of(tensor: torch.Tensor) -> int:
+    return _C._dispatch_keys(tensor).raw_repr()
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

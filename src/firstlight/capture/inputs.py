@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ from firstlight.ir.graph import Node
 from firstlight.ir.types import TensorType
 
 Edge = tuple[Any, int]  # an autograd node, and which of its gradients is meant
+_MANY = 256  # from here on, sorting is quicker on tensors
 
 
 @dataclass
@@ -61,20 +64,20 @@ class TensorCheck:
         self._has_memory = [
             t is not None and t.numel > 0 and t.device.type != "meta" for t in types
         ]
-        self._extents = [
-            (_extent(type), old.node in written)
-            for old, type in itertools.compress(zip(olds, types, strict=True), self._has_memory)
-        ]
-        self._is_written = any(is_written for _, is_written in self._extents)
-        self._last: tuple[list[int], bool] = [], False  # parameters stay where they are
-        self.overlaps = self._is_written and self._overlap(tensors)
+        spans = itertools.compress(zip(olds, types, strict=True), self._has_memory)
+        self._extents = [(_extent(type), old.node in written) for old, type in spans]
+        self.watches_memory = any(is_written for _, is_written in self._extents)
+        self.overlaps = self.watches_memory and self._overlap(tensors)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> bool:
         if not self._layouts.check(*tensors):
             return False
         if self._offsets and any(tensors[i].storage_offset() != at for i, at in self._offsets):
             return False
-        return not self._is_written or self._overlap(tensors) == self.overlaps
+        return not self.watches_memory or self.memory_fits(tensors)
+
+    def memory_fits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return self._overlap(tensors) == self.overlaps
 
     def failure(self, tensors: Sequence[torch.Tensor], name: Callable[[int], str]) -> str:
         marks = [f"#{i}#" for i in range(len(tensors))]
@@ -86,12 +89,8 @@ class TensorCheck:
     def _overlap(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a written tensor shares memory with another."""
         starts = list(map(torch.Tensor.data_ptr, itertools.compress(tensors, self._has_memory)))
-        last = self._last
-        if starts != last[0]:
-            last = self._last = starts, self._overlap_at(starts)
-        return last[1]
-
-    def _overlap_at(self, starts: list[int]) -> bool:
+        if len(starts) > _MANY:
+            return self._overlap_of_many(starts)
         reach = written_reach = 0
         for start, (extent, is_written) in sorted(zip(starts, self._extents, strict=True)):
             if start < (reach if is_written else written_reach):
@@ -100,6 +99,17 @@ class TensorCheck:
             if is_written:
                 written_reach = start + extent
         return False
+
+    def _overlap_of_many(self, addresses: list[int]) -> bool:
+        starts, order = torch.frombuffer(array.array("q", addresses), dtype=torch.int64).sort()
+        extents, is_written = self._extent_table[:, order]
+        ends = starts + extents
+        reach, written_reach = (x.cummax(0).values[:-1] for x in (ends, ends * is_written))
+        return bool((starts[1:] < torch.maximum(reach * is_written[1:], written_reach)).any())
+
+    @functools.cached_property
+    def _extent_table(self) -> torch.Tensor:
+        return torch.tensor(self._extents, dtype=torch.int64, device="cpu").t()
 
 
 def _extent(type: TensorType | None) -> int:

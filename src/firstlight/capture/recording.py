@@ -52,6 +52,7 @@ class Conditions:
 
     def __post_init__(self) -> None:
         self._pick_tensors = self.guards.picker(self.tensor_slots)
+        self.passes: Callable[[Any], bool] = self.tensor_check  # or a quicker form of it
 
     def match(self, *roots: Any) -> tuple[list[Any], Any] | None:
         """The old objects of this call, and the tensors among them. The caller checks ``state``."""
@@ -59,7 +60,7 @@ class Conditions:
         if found is None:
             return None
         tensors = self._pick_tensors(found)
-        return (found, tensors) if self.tensor_check(tensors) else None
+        return (found, tensors) if self.passes(tensors) else None
 
     def mismatch(self, state: ambient.Ambient, *roots: Any) -> str:
         if state != self.state:

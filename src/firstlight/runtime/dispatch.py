@@ -33,6 +33,7 @@ from firstlight.runtime.building import Compiler
 from firstlight.runtime.replay import Replay
 
 MAX_CAPTURES = 16
+_MANY_TENSORS = 300  # fewer do not repay building the native guard
 
 # How the interpreter calls the wrappers that the API hands out.
 OVERRIDES: dict[types.CodeType, Model] = {}
@@ -96,6 +97,8 @@ class Dispatcher:
                 break
             entry.calls += 1
             counters.replays += 1
+            if entry.calls == 1 and len(match[1]) >= _MANY_TENSORS and replay.is_native:
+                _guard_in_bulk(entry, match[1])
             if entry is not self._to_try[0]:
                 self._order(entry)
             return replay.commit(match[0], values, seeds)
@@ -229,6 +232,13 @@ class Dispatcher:
             self._has_warned = True
             message = f"firstlight: {self.name} runs eagerly. {refusal}"
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
+
+
+def _guard_in_bulk(entry: Entry, tensors: Any) -> None:
+    from firstlight.runtime.bulk_guard import in_bulk
+
+    with entry.phases.timing("guards"):
+        entry.conditions.passes = in_bulk(entry.conditions.tensor_check, tensors)
 
 
 def _is_op_error(error: Exception) -> bool:

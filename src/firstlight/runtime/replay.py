@@ -17,7 +17,7 @@ from firstlight.diagnostics import CheckFailedError, Phases
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
 from firstlight.runtime import building
-from firstlight.runtime.building import Compiler, Executable
+from firstlight.runtime.building import Compiler
 from firstlight.runtime.run import Run
 from firstlight.runtime.segments import Segment
 
@@ -30,7 +30,7 @@ class Replay:
     ) -> None:
         assembly = recording.assembly
         forward, backwards = compiler.split(recording, phases)
-        self.program: Executable = building.build(compiler, forward, phases)
+        self.program = building.build(compiler, forward, phases)
         self._state = state
         self._effects = recording.effects
         self._assembly = assembly
@@ -60,6 +60,10 @@ class Replay:
             next(attachers) if type(step) is plan.AttachSegment else _prepare(step, state)
             for step in assembly.steps
         ]
+
+    @property
+    def is_native(self) -> bool:
+        return getattr(self.program.program, "kernels", 0) > 0
 
     def compute(
         self, found: list[Any], olds: Sequence[torch.Tensor]
