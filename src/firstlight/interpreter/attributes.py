@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.faults import fail, gate, is_fault, relay
 from firstlight.interpreter.values import (
     MISSING,
     TUPLE_FIELD,
@@ -20,14 +22,17 @@ from firstlight.interpreter.values import (
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
+    from firstlight.interpreter.rules import Model
 
 FIELD_TYPES = {types.GetSetDescriptorType, types.MemberDescriptorType, TUPLE_FIELD}
 _C_METHOD_TYPES = {types.MethodDescriptorType, types.WrapperDescriptorType}
 _PLAIN_TYPES = {int, float, bool, str, tuple, types.NoneType, types.BuiltinFunctionType}
+_GENERIC_GETTER = vars(object)["__getattribute__"]
 _TYPE_OF = vars(object)["__class__"]
+_CONTEXT = vars(BaseException)["__context__"]
 _CLASS_DICT = vars(type)["__dict__"]
-# These lead out of the call: to frames, and to the exception that its caller is handling.
-_OUTWARD_FIELDS = {"tb_frame", "gi_frame", "gi_code", "gi_yieldfrom", "__context__"}
+# These lead out of the call, to frames.
+_OUTWARD_FIELDS = {"tb_frame", "gi_frame", "gi_code", "gi_yieldfrom"}
 
 _type_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
@@ -39,25 +44,40 @@ def get(vm: Machine, obj: Any, name: str, for_call: bool = False) -> Any:
     """``obj.name``. A C method that is about to be called may come as a Python bound method."""
     if not vm.is_recording:
         return vm.native(getattr, (obj, name))
+    try:
+        value = _get_or_missing(vm, obj, name, for_call)
+    except AttributeError as error:
+        if error.name is None and error.obj is None:  # from these comes "Did you mean"
+            error.name, error.obj = name, obj
+        raise
+    return fail(getattr, obj, name) if value is MISSING else value
+
+
+def find(vm: Machine, obj: Any, name: str) -> Any:
+    try:
+        return _get_or_missing(vm, obj, name, False) if vm.is_recording else get(vm, obj, name)
+    except AttributeError as error:
+        if vm.is_recording and is_fault(error):
+            raise
+        return MISSING
+
+
+def _get_or_missing(vm: Machine, obj: Any, name: str, for_call: bool) -> Any:
+    """MISSING means that the lookup has found nothing, and has called nothing."""
     getter = vm.lookup(type(obj), "__getattribute__")
     try:
-        value = _get_with(vm, getter, obj, name, for_call)
-    except AttributeError:
-        if vm.lookup(type(obj), "__getattr__") is MISSING:
+        if getter is _GENERIC_GETTER:
+            value = _of_instance(vm, obj, name, for_call)
+        else:
+            value = _get_with(vm, getter, obj, name, for_call)
+    except AttributeError as error:
+        if vm.lookup(type(obj), "__getattr__") is MISSING or is_fault(error):
             raise
         value = MISSING
     if value is not MISSING:
         return value
     fallback = special(vm, obj, "__getattr__")
-    # The lookup has been made and found nothing, so this only raises the true error.
-    return getter(obj, name) if fallback is MISSING else vm.call(fallback, name)
-
-
-def find(vm: Machine, obj: Any, name: str) -> Any:
-    try:
-        return get(vm, obj, name)
-    except AttributeError:
-        return MISSING
+    return fallback if fallback is MISSING else vm.call(fallback, name)
 
 
 def special(vm: Machine, obj: Any, name: str) -> Any:
@@ -81,14 +101,14 @@ def bind(vm: Machine, attribute: Any, obj: Any, owner: type, for_call: bool = Fa
             )
         if for_call or kind is types.FunctionType:
             return types.MethodType(attribute, obj)
-        return attribute.__get__(obj, owner)
+        return relay(attribute.__get__, obj, owner)
     if kind in _PLAIN_TYPES:
         return attribute
     if kind in FIELD_TYPES:
         if obj is MISSING:
             return attribute
         value = read_field(vm, attribute, obj)
-        return attribute.__get__(obj) if value is MISSING else value
+        return fail(attribute.__get__, obj) if value is MISSING else value
     getter = vm.lookup(kind, "__get__")
     if getter is MISSING:
         return attribute
@@ -97,10 +117,14 @@ def bind(vm: Machine, attribute: Any, obj: Any, owner: type, for_call: bool = Fa
 
 def native_get(vm: Machine, getter: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The model of every ``__getattribute__`` that is written in C."""
-    if len(args) != 2 or kwargs or type(args[1]) is not str:
+    if len(args) != 2 or kwargs or not _accepts(getter, *args):
         return vm.opaque(getter, args, kwargs)
     value = _get_with(vm, getter, args[0], args[1], for_call=False)
-    return getter(*args) if value is MISSING else value
+    return fail(getter, *args) if value is MISSING else value
+
+
+def _accepts(method: Any, obj: Any, name: Any) -> bool:
+    return issubclass(type(obj), method.__objclass__) and issubclass(type(name), str)
 
 
 def _get_with(vm: Machine, getter: Any, obj: Any, name: str, for_call: bool) -> Any:
@@ -196,6 +220,8 @@ def instance_dict(vm: Machine, obj: Any) -> Any:
         return None
     if type(vm.lookup(kind, "__dict__")) not in FIELD_TYPES:
         return vm.ledger.location(obj, _DICT_KEY, _hidden_dict, None)
+    if vm.lookup(kind, "__getattribute__") is _GENERIC_GETTER:
+        return vm.ledger.location(obj, _DICT_KEY, getattr, "__dict__")  # the faster guard
     return vm.ledger.location(obj, _DICT_KEY, object.__getattribute__, "__dict__")
 
 
@@ -212,11 +238,13 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
     ledger = vm.ledger
     if not vm.is_recording or type(descriptor) is TUPLE_FIELD:
         return _field_or_missing(obj, descriptor)
-    if (model := vm.host.model_of(descriptor)) is not None:
+    if (model := _host_model(vm, descriptor)) is not None:
         return model(vm, descriptor, (obj,), {})
     if descriptor.__name__ in _OUTWARD_FIELDS:
         vm.refuse(Reason.OPAQUE_OBJECT, f"{descriptor.__name__} leads out of the call")
-    if descriptor is _CLASS_DICT:
+    if descriptor is _CONTEXT:  # the chain may end in what the call's caller is handling
+        ledger.expect(vm.entry_exception, sys.exception)
+    if descriptor is _CLASS_DICT and issubclass(type(obj), type):
         ledger.class_dict(obj)
         return descriptor.__get__(obj)
     if not ledger.is_old(obj):
@@ -237,6 +265,12 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
         raise
 
 
+def _host_model(vm: Machine, descriptor: Any) -> Model | None:
+    is_pythons = descriptor.__objclass__ in _PLAIN_FIELD_OWNERS
+    return None if is_pythons else vm.host.model_of(descriptor)
+
+
+@gate
 def _field_or_missing(obj: Any, descriptor: Any) -> Any:
     try:
         return descriptor.__get__(obj)
@@ -262,7 +296,7 @@ def assign(vm: Machine, obj: Any, name: str, value: Any) -> None:
 def native_assign(vm: Machine, setter: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The model of every ``__setattr__`` and ``__delattr__`` that is written in C."""
     count = 3 if setter.__name__ == "__setattr__" else 2
-    if len(args) != count or kwargs or type(args[1]) is not str:
+    if len(args) != count or kwargs or not _accepts(setter, *args[:2]):
         return vm.opaque(setter, args, kwargs)
     obj, name, value = (*args, MISSING)[:3]
     owner = setter.__objclass__
@@ -279,10 +313,10 @@ def native_assign(vm: Machine, setter: Any, args: tuple[Any, ...], kwargs: dict[
             raise AttributeError("__delete__" if value is MISSING else "__set__")
         return vm.call(method, obj, *args[2:])
     if is_class and is_immutable_class(obj):
-        return setter(*args)
+        fail(setter, *args)
     namespace = vm.ledger.class_dict(obj) if is_class else instance_dict(vm, obj)
     if namespace is None or (value is MISSING and vm.ledger.item(namespace, name) is MISSING):
-        return setter(*args)  # raises the true error
+        fail(setter, *args)
     if is_class:
         vm.forget_classes()
     else:
@@ -298,13 +332,13 @@ def write_field(vm: Machine, descriptor: Any, obj: Any, value: Any = MISSING) ->
     write = kind.__delete__ if value is MISSING else kind.__set__
     args = (descriptor, obj) if value is MISSING else (descriptor, obj, value)
     if not vm.is_recording or kind is TUPLE_FIELD:
-        write(*args)
-    elif (model := vm.host.model_of(descriptor)) is not None:
+        vm.native(write, args)
+    elif (model := _host_model(vm, descriptor)) is not None:
         model(vm, descriptor, (obj, value), {})
     elif is_constant(obj) or descriptor is _TYPE_OF:
         vm.opaque(write, args)
     elif not vm.ledger.is_old(obj):
-        write(*args)
+        vm.native(write, args)
     elif kind is not types.MemberDescriptorType and type(obj) not in _PLAIN_FIELD_OWNERS:
         vm.opaque(write, args)
     elif value is not MISSING:

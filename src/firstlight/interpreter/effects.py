@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from firstlight.interpreter.ledger import Ledger, Slot, elements
-from firstlight.interpreter.values import MISSING, is_constant, native_base
+from firstlight.interpreter.values import MISSING, is_constant, native_base, slot_descriptors
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _SCALARS = (int, float, complex, str, bytes)
@@ -193,13 +193,6 @@ def _field_descriptors(kind: type) -> list[Any]:
         return [vars(kind)[name] for name in _FUNCTION_FIELDS]
     if kind is types.CellType:
         return [vars(kind)["cell_contents"]]
-    found = []
-    for cls in kind.__mro__:
-        if "__slots__" in vars(cls) or cls is collections.defaultdict:
-            members = vars(cls).values()
-            found += [
-                m
-                for m in members
-                if type(m) is types.MemberDescriptorType and m.__objclass__ is cls
-            ]
-    return found
+    if issubclass(kind, collections.defaultdict):
+        return [*slot_descriptors(kind), vars(collections.defaultdict)["default_factory"]]
+    return slot_descriptors(kind)

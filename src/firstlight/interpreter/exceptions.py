@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.faults import gate
 from firstlight.interpreter.frame import Code
 from firstlight.interpreter.values import MISSING
 
@@ -29,6 +30,7 @@ def swap_handled(error: BaseException | None) -> BaseException | None:
     return previous
 
 
+@gate
 def propagate(error: BaseException) -> NoReturn:
     """Let an exception travel on, without chaining it to the one being handled."""
     context = error.__context__
@@ -39,33 +41,49 @@ def propagate(error: BaseException) -> NoReturn:
         del error, context
 
 
-def raise_statement(vm: Machine, error: Any = MISSING, cause: Any = MISSING) -> NoReturn:
-    if error is MISSING:
-        handled = vm.call(sys.exception)
-        if handled is None:
-            raise RuntimeError("No active exception to reraise")
-        propagate(handled)
+def to_reraise(vm: Machine) -> BaseException:
+    handled = vm.call(sys.exception)
+    if handled is None:
+        raise RuntimeError("No active exception to reraise")
+    _require_new(vm, handled)
+    return handled
+
+
+@gate
+def raise_statement(vm: Machine, error: Any, cause: Any = MISSING) -> NoReturn:
+    _require_new(vm, error)
+    try:
+        if cause is MISSING:
+            raise _instantiated(vm, error)
+        raise _instantiated(vm, error) from _instantiated(vm, cause)
+    finally:
+        del error, cause  # their tracebacks hold this frame
+
+
+def _require_new(vm: Machine, error: Any) -> None:
     if vm.ledger.is_old(error):
         vm.refuse(Reason.OPAQUE_OBJECT, "raising changes an exception that is older than the call")
-    error = _instantiated(vm, error)
-    if cause is MISSING:
-        raise error
-    raise error from _instantiated(vm, cause)
 
 
 def _instantiated(vm: Machine, error: Any) -> Any:
-    return vm.call(error) if _is_exception_class(error) else error
+    if not _is_exception_class(error):
+        return error
+    instance = vm.call(error)
+    if not issubclass(type(instance), BaseException):
+        wanted = "an instance of BaseException"
+        raise TypeError(f"calling {error!r} should have returned {wanted}, not {type(instance)!r}")
+    return instance
 
 
 def _is_exception_class(value: Any) -> bool:
-    return isinstance(value, type) and BaseException in value.__mro__
+    return issubclass(type(value), type) and issubclass(value, BaseException)
 
 
-def matches(error: BaseException, kinds: Any) -> bool:
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+def matches(vm: Machine, error: BaseException, kinds: Any) -> bool:
+    kinds = kinds if issubclass(type(kinds), tuple) else (kinds,)
     if not all(map(_is_exception_class, kinds)):
         raise TypeError("catching classes that do not inherit from BaseException is not allowed")
-    return any(kind in type(error).__mro__ for kind in kinds)
+    return any(kind is ancestor for ancestor in vm.ancestry(type(error)) for kind in kinds)
 
 
 def unbound(code: Code, index: int) -> NameError:

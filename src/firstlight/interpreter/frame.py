@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,21 +35,17 @@ class Code:
     offsets: list[int]  # of each instruction, in the bytecode
     handlers: dict[int, Handler]  # by the instruction that raises
     names: tuple[str, ...]  # locals, then cells, then free variables
-
-    @functools.cached_property
-    def _lines(self) -> list[tuple[int, int, int | None]]:
-        return list(self.source.co_lines())
+    _lines: Sequence[tuple[int, int, int | None]] = ()
 
     def line(self, index: int) -> int:
+        if not self._lines:
+            self._lines = list(self.source.co_lines())
         entry = bisect.bisect(self._lines, self.offsets[index], key=operator.itemgetter(0)) - 1
         return self._lines[entry][2] or self.source.co_firstlineno
 
 
 class Frame:
-    __slots__ = (
-        *("builtins", "caller", "code", "globals", "keywords"),
-        *("locals", "next", "snapshot", "stack"),
-    )
+    __slots__ = ("at", "builtins", "caller", "code", "globals", "locals", "snapshot", "stack")
 
     def __init__(
         self, code: Code, globals: dict[str, Any], builtins: dict[str, Any], locals: list[Any]
@@ -60,20 +55,19 @@ class Frame:
         self.builtins = builtins
         self.locals = locals  # MISSING where unbound
         self.stack: list[Any] = []
-        self.next = 0  # the instruction to run next
-        self.keywords: tuple[str, ...] = ()  # the keyword names of the coming call
+        self.at = 0  # the instruction that is running, or is about to
         self.caller: Frame | None = None
         self.snapshot: dict[str, Any] | None = None  # what locals() gives
 
     @property
     def line(self) -> int:
-        return self.code.line(max(self.next - 1, 0))
+        return self.code.line(self.at)
 
     def pop_many(self, count: int) -> list[Any]:
-        stack = self.stack
-        start = len(stack) - count
-        values = stack[start:]
-        del stack[start:]
+        if not count:
+            return []
+        values = self.stack[-count:]
+        del self.stack[-count:]
         return values
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from firstlight.interpreter.ledger import Expect, Ledger, Read, Slot
 from firstlight.interpreter.values import MISSING, describe, same_value
 
 Column = Callable[[list[Any]], Sequence[Any]]
+Step = Callable[[list[Any]], bool]
 
 
 class Guards:
@@ -25,7 +27,7 @@ class Guards:
         self._pinned = ledger.pinned
         self._start = list(ledger.pinned.values())
         self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.pinned))}
-        self._steps = [self._step(reads) for reads in _in_steps(ledger.reads)]
+        self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger.reads)]
         self._distinct = ledger.distinct_slots()
         self._pick_distinct = self.picker(self._distinct) if len(self._distinct) > 1 else None
 
@@ -46,16 +48,8 @@ class Guards:
         """The old objects of this call, or None if a guard fails."""
         found = [*roots, *self._start]
         try:
-            for function, columns, expect, expected in self._steps:
-                values = list(map(function, *[column(found) for column in columns]))
-                if expect is Expect.FIRST_SIGHT:
-                    if list(map(type, values)) != expected:
-                        return None
-                    found += values
-                elif expect is Expect.ALIAS:
-                    if not all(map(operator.is_, values, expected(found))):
-                        return None
-                elif not same_value(values, expected):
+            for step in self._steps:
+                if not step(found):
                     return None
         except Exception:
             return None  # such as an index past the end of a list that has shrunk
@@ -112,36 +106,85 @@ class Guards:
             return f"{names[0]}[{names[1]}]"
         return f"{function}({', '.join(names)})"
 
-    def _step(self, reads: list[Read]) -> tuple[Callable[..., Any], list[Column], Expect, Any]:
-        first = reads[0]
-        columns = [self._column(c) for c in zip(*(read.operands for read in reads), strict=True)]
-        function = first.function
+    def _step(self, make: Callable[..., Step], reads: list[Read]) -> Step:
+        functions, operands, _, expected = zip(*reads, strict=True)
+        columns = [self._column(column) for column in zip(*operands, strict=True)]
+        function = functions[0]
         if not columns:
-            function, columns = operator.call, [self._column([first.function] * len(reads))]
-        expected: Any = [read.expected for read in reads]
-        if first.expect is Expect.ALIAS:
-            expected = self.picker(expected)
-        elif first.expect is Expect.FIRST_SIGHT:
-            for slot in expected:
-                self._positions[slot] = len(self._positions)
-            expected = [slot.kind for slot in expected]
-        return function, columns, first.expect, expected
+            function, columns = operator.call, [self._column(functions)]
+        if make is _aliases:
+            return make(function, columns, self.picker(expected))
+        if make is _finds:
+            start = len(self._positions)
+            self._positions.update(zip(expected, range(start, start + len(reads)), strict=True))
+            return make(function, columns, [slot.kind for slot in expected])
+        return make(function, columns, list(expected))
 
     def _column(self, operands: Sequence[Any]) -> Column:
         return self.picker(operands) if type(operands[0]) is Slot else lambda _: operands
 
 
-def _in_steps(reads: list[Read]) -> list[list[Read]]:
+def _in_steps(reads: list[Read]) -> list[tuple[Callable[..., Step], list[Read]]]:
     """Group like reads, each after those that find its operands."""
-    depths: dict[Slot, int] = {}
     steps: dict[Any, list[Read]] = {}
-    last = len(reads) + 1
+    first_sight, alias = Expect.FIRST_SIGHT, Expect.ALIAS
     for read in reads:
-        slots = [type(operand) is Slot for operand in read.operands]
-        if read.expect is Expect.FIRST_SIGHT:
-            known = [depths.get(x, 0) for x in read.operands if type(x) is Slot]
-            depth = depths[read.expected] = max(known, default=0) + 1
-        else:
-            depth = last  # nothing waits for these, so they share a few steps at the end
-        steps.setdefault((depth, read.function, read.expect, *slots), []).append(read)
-    return [steps[key] for key in sorted(steps, key=operator.itemgetter(0))]
+        function, operands, expect, expected = read
+        # Nothing waits for the other reads, so they share a few steps at the end.
+        depth = expected.depth if expect is first_sight else math.inf
+        make = _finds if expect is first_sight else _aliases if expect is alias else _test(read)
+        key = (depth, make, function, *[type(operand) is Slot for operand in operands])
+        steps.setdefault(key, []).append(read)
+    return [(key[1], steps[key]) for key in sorted(steps, key=operator.itemgetter(0))]
+
+
+def _test(read: Read) -> Callable[..., Step]:
+    """The cheapest way to tell that a read gives the same constant."""
+    expected, kind = read.expected, type(read.expected)
+    if expected is MISSING and read.function is dict.get:
+        return _absent if getattr(read.operands[0], "kind", None) is dict else _alike
+    if expected is False and read.function is operator.truth:
+        return _empty
+    if kind is int or kind is str or (kind is float and abs(expected) > 0):
+        return _equal
+    return _alike
+
+
+def _results(function: Any, columns: list[Column], found: list[Any]) -> Iterator[Any]:
+    return map(function, *[column(found) for column in columns])
+
+
+def _finds(function: Any, columns: list[Column], kinds: list[type]) -> Step:
+    def step(found: list[Any]) -> bool:
+        values = list(_results(function, columns, found))
+        found += values
+        return list(map(type, values)) == kinds
+
+    return step
+
+
+def _aliases(function: Any, columns: list[Column], known: Column) -> Step:
+    return lambda found: all(map(operator.is_, _results(function, columns, found), known(found)))
+
+
+def _absent(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    mappings, keys, _ = columns
+    return lambda found: not any(map(operator.contains, mappings(found), keys(found)))
+
+
+def _empty(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    return lambda found: not any(columns[0](found))
+
+
+def _equal(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    kinds = list(map(type, expected))
+
+    def step(found: list[Any]) -> bool:
+        values = list(_results(function, columns, found))
+        return list(map(type, values)) == kinds and values == expected
+
+    return step
+
+
+def _alike(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    return lambda found: same_value(list(_results(function, columns, found)), expected)

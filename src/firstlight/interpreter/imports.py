@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.values import MISSING
 
 if TYPE_CHECKING:
@@ -18,13 +19,18 @@ def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> An
     vm.ledger.pin(sys.modules)
     try:
         with vm.aside():
-            module = importer(name, *args)
+            module = relay(importer, name, *args)
     finally:
         vm.forget_classes()
         vm.ledger.item(sys.modules, name)
     # Some packages put another object in sys.modules, so its name is only a first guess.
     guess = getattr(module, "__name__", name)
-    keys = (key for key in (guess, name, *list(sys.modules)) if sys.modules.get(key) is module)
+    keys = (
+        key
+        for names in ((guess, name), sys.modules)
+        for key in list(names)
+        if sys.modules.get(key) is module
+    )
     if vm.ledger.item(sys.modules, next(keys, name)) is not module:
         vm.refuse(Reason.OPAQUE_CALL, f"importing {name} gives something outside sys.modules")
     return module

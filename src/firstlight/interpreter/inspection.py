@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.ledger import CONTAINERS, elements
 from firstlight.interpreter.values import (
     IDENTITY_TYPES,
     VALUE_TYPES,
     describe,
     is_constant,
+    is_immutable_class,
     native_base,
 )
 
@@ -63,10 +65,10 @@ def require_data(vm: Machine, value: Any) -> Any:
 
 def is_data(vm: Machine, value: Any) -> bool:
     """Whether the value is made of constants and built-in containers alone. If so it is guarded."""
-    return not vm.addresses and next(_leaves(vm, value), None) is None
+    return not vm.addresses and next(_leaves(vm, value, with_subclasses=True), None) is None
 
 
-def _leaves(vm: Machine, value: Any) -> Iterator[Any]:
+def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[Any]:
     """The parts of a value that are neither containers nor constants."""
     pending, seen = [value], set()
     while pending:
@@ -79,13 +81,15 @@ def _leaves(vm: Machine, value: Any) -> Iterator[Any]:
                 pin_address(vm, vm.addresses[value])
         elif id(value) in seen:
             continue
+        elif with_subclasses and not is_immutable_class(kind) and not is_constant(value):
+            yield value
         elif issubclass(kind, tuple):
             pending += tuple.__iter__(value)
         elif kind is slice:
             pending += (value.start, value.stop, value.step)
         elif issubclass(kind, CONTAINERS) or kind in VIEWS:
             seen.add(id(guard_contents(vm, value)))
-            pending += value if kind in VIEWS else elements(value)
+            pending += relay(tuple, value) if kind in VIEWS else elements(value)
             if issubclass(kind, dict):
                 pending += dict.values(value)
         elif not is_constant(value):

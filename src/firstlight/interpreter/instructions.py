@@ -1,25 +1,23 @@
 """The instruction set. Each takes the machine, the frame and one argument.
 
-An instruction returns None to go on, a Frame to call, or a Pause to leave its own frame.
+An instruction returns None to go on, an index to jump to, a Frame to call, or a Pause.
 """
 
 from __future__ import annotations
 
 import builtins
 import enum
-import sys
 import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes, exceptions, imports, iteration, matching, operators
 from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.inspection import as_key
 from firstlight.interpreter.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-NULL = object()  # fills the place of `self` under a callable that is no method
+NULL = object()  # fills the place of `self` beside a callable that is no method
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
 
@@ -30,6 +28,11 @@ class Pause(enum.Enum):
     RETURN = enum.auto()
     YIELD = enum.auto()
     YIELD_FROM = enum.auto()
+    RERAISE = enum.auto()  # the exception's traceback has this frame already
+
+
+class Keywords(tuple[str, ...]):
+    """On top of the stack, the names of a call's last arguments."""
 
 
 # The stack
@@ -60,6 +63,12 @@ def load_local(vm: Machine, frame: Frame, index: int) -> None:
     if value is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.stack.append(value)
+
+
+def take_local(vm: Machine, frame: Frame, index: int) -> None:
+    """Set a variable aside, bound or not, while a comprehension uses its place."""
+    frame.stack.append(frame.locals[index])
+    frame.locals[index] = MISSING
 
 
 def store_local(vm: Machine, frame: Frame, index: int) -> None:
@@ -94,7 +103,7 @@ def delete_cell(vm: Machine, frame: Frame, index: int) -> None:
     attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], MISSING)
 
 
-def load_global(vm: Machine, frame: Frame, arg: tuple[str, bool]) -> None:
+def load_global(vm: Machine, frame: Frame, arg: tuple[str, int]) -> None:
     name, is_called = arg
     value = vm.ledger.item(frame.globals, name)
     if value is MISSING:
@@ -162,6 +171,10 @@ def compare(vm: Machine, frame: Frame, operator: operators.Binary) -> None:
     frame.stack.append(operators.compare(vm, operator, *frame.pop_many(2)))
 
 
+def to_truth(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(operators.truth(vm, frame.stack.pop()))
+
+
 def negate_truth(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(not operators.truth(vm, frame.stack.pop()))
 
@@ -192,8 +205,10 @@ def build_set(vm: Machine, frame: Frame, count: int) -> None:
 
 def build_dict(vm: Machine, frame: Frame, count: int) -> None:
     flat = frame.pop_many(2 * count)
-    keys = [as_key(vm, key) for key in flat[::2]]
-    frame.stack.append(vm.native(dict, (zip(keys, flat[1::2], strict=True),)) if count else {})
+    mapping: dict[Any, Any] = {}
+    for key, value in zip(flat[::2], flat[1::2], strict=True):
+        operators.set_item(vm, mapping, key, value)
+    frame.stack.append(mapping)
 
 
 def build_dict_from_keys(vm: Machine, frame: Frame, count: int) -> None:
@@ -209,12 +224,12 @@ def build_string(vm: Machine, frame: Frame, count: int) -> None:
     frame.stack.append("".join(frame.pop_many(count)))
 
 
-def format_value(vm: Machine, frame: Frame, flags: int) -> None:
-    specification = frame.stack.pop() if flags & 4 else ""
-    value = frame.stack.pop()
-    if conversion := (None, str, repr, ascii)[flags & 3]:
-        value = vm.call(conversion, value)
-    frame.stack.append(vm.call(format, value, specification))
+def convert(vm: Machine, frame: Frame, conversion: Any) -> None:
+    frame.stack.append(vm.call(conversion, frame.stack.pop()))
+
+
+def format_value(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(vm.call(format, *frame.pop_many(2)))
 
 
 def append_to_list(vm: Machine, frame: Frame, depth: int) -> None:
@@ -257,13 +272,13 @@ def update_dict(vm: Machine, frame: Frame, depth: int) -> None:
 
 def merge_keywords(vm: Machine, frame: Frame, depth: int) -> None:
     mapping = frame.stack.pop()
-    keywords, callee = frame.stack[-depth], frame.stack[-depth - 2]
+    keywords, callee = frame.stack[-depth], _callee(*frame.stack[-depth - 3 : -depth - 1])
     pairs = iteration.mapping_items(vm, mapping)
     if pairs is None:
         complaint = f"argument after ** must be a mapping, not {type(mapping).__name__}"
         raise exceptions.bad_call(callee, complaint)
     for key, value in pairs:
-        if key in keywords:
+        if iteration.contains(vm, keywords, key):
             raise exceptions.bad_call(callee, f"got multiple values for keyword argument '{key}'")
         keywords[key] = value
 
@@ -275,78 +290,89 @@ def unpack(vm: Machine, frame: Frame, counts: tuple[int, int | None]) -> None:
 # Jumps and loops
 
 
-def jump(vm: Machine, frame: Frame, target: int) -> None:
+def jump(vm: Machine, frame: Frame, target: int) -> int:
     vm.count_step()
-    frame.next = target
+    return target
 
 
-def jump_if_true(vm: Machine, frame: Frame, target: int) -> None:
-    if operators.truth(vm, frame.stack.pop()):
-        jump(vm, frame, target)
+def jump_if_true(vm: Machine, frame: Frame, target: int) -> int | None:
+    return jump(vm, frame, target) if operators.truth(vm, frame.stack.pop()) else None
 
 
-def jump_if_false(vm: Machine, frame: Frame, target: int) -> None:
-    if not operators.truth(vm, frame.stack.pop()):
-        jump(vm, frame, target)
+def jump_if_false(vm: Machine, frame: Frame, target: int) -> int | None:
+    return None if operators.truth(vm, frame.stack.pop()) else jump(vm, frame, target)
 
 
-def jump_if_none(vm: Machine, frame: Frame, target: int) -> None:
-    if frame.stack.pop() is None:
-        jump(vm, frame, target)
+def jump_if_none(vm: Machine, frame: Frame, target: int) -> int | None:
+    return jump(vm, frame, target) if frame.stack.pop() is None else None
 
 
-def jump_if_not_none(vm: Machine, frame: Frame, target: int) -> None:
-    if frame.stack.pop() is not None:
-        jump(vm, frame, target)
+def jump_if_not_none(vm: Machine, frame: Frame, target: int) -> int | None:
+    return None if frame.stack.pop() is None else jump(vm, frame, target)
 
 
-def jump_if_true_or_pop(vm: Machine, frame: Frame, target: int) -> None:
+def jump_if_true_or_pop(vm: Machine, frame: Frame, target: int) -> int | None:
     if operators.truth(vm, frame.stack[-1]):
-        frame.next = target
-    else:
-        frame.stack.pop()
+        return target
+    frame.stack.pop()
+    return None
 
 
-def jump_if_false_or_pop(vm: Machine, frame: Frame, target: int) -> None:
-    if operators.truth(vm, frame.stack[-1]):
-        frame.stack.pop()
-    else:
-        frame.next = target
+def jump_if_false_or_pop(vm: Machine, frame: Frame, target: int) -> int | None:
+    if not operators.truth(vm, frame.stack[-1]):
+        return target
+    frame.stack.pop()
+    return None
 
 
 def get_iterator(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(iteration.iterator(vm, frame.stack.pop()))
 
 
-def next_or_jump(vm: Machine, frame: Frame, target: int) -> None:
+def next_or_jump(vm: Machine, frame: Frame, target: int) -> int | None:
     value = iteration.advance(vm, frame.stack[-1])
     if value is MISSING:
         frame.stack.pop()
-        frame.next = target
-    else:
-        frame.stack.append(value)
+        return target
+    frame.stack.append(value)
+    return None
 
 
 # Calls
 
 
-def name_keywords(vm: Machine, frame: Frame, names: tuple[str, ...]) -> None:
-    frame.keywords = names
+def name_keywords(vm: Machine, frame: Frame, _: int) -> None:
+    frame.stack.append(Keywords(frame.stack.pop()))
 
 
 def call(vm: Machine, frame: Frame, count: int) -> Frame | None:
-    names, frame.keywords = frame.keywords, ()
-    kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True)) if names else {}
-    callee, *args = frame.pop_many(count - len(names) + 2)
-    if callee is NULL:
-        callee = args.pop(0)
-    return _deliver(frame, vm.dispatch(callee, tuple(args), kwargs))
+    kwargs = {}
+    if type(frame.stack[-1]) is Keywords:
+        names = frame.stack.pop()
+        kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True))
+    args = frame.pop_many(count - len(kwargs) + 2)
+    if args[0] is NULL or args[1] is NULL:
+        return _deliver(frame, vm.dispatch(_callee(args[0], args[1]), tuple(args[2:]), kwargs))
+    return _deliver(frame, vm.dispatch(args[0], tuple(args[1:]), kwargs))
 
 
 def call_unpacked(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
     kwargs = frame.stack.pop() if has_keywords else {}
-    _, callee, args = frame.pop_many(3)
-    return _deliver(frame, vm.dispatch(callee, iteration.starred(vm, args, callee), kwargs))
+    args, callee = frame.stack.pop(), _callee(*frame.pop_many(2))
+    args = iteration.starred(vm, args, callee)
+    if not all(issubclass(type(name), str) for name in kwargs):
+        raise TypeError("keywords must be strings")
+    return _deliver(frame, vm.dispatch(callee, args, kwargs))
+
+
+def call_super(vm: Machine, frame: Frame, has_arguments: int) -> None:
+    callee, *args = frame.pop_many(3)
+    frame.stack.append(vm.call(callee, *args) if has_arguments else vm.call(callee))
+
+
+def _callee(first: Any, second: Any) -> Any:
+    """The versions disagree on which side NULL goes."""
+    return second if first is NULL else first
 
 
 def _deliver(frame: Frame, outcome: Any) -> Frame | None:
@@ -356,15 +382,21 @@ def _deliver(frame: Frame, outcome: Any) -> Frame | None:
     return None
 
 
-def make_function(vm: Machine, frame: Frame, flags: int) -> None:
+def make_function(vm: Machine, frame: Frame, _: int) -> None:
     code = frame.stack.pop()
-    closure, annotations, keyword_defaults, defaults = (
-        frame.stack.pop() if flags & bit else None for bit in (8, 4, 2, 1)
-    )
-    function = types.FunctionType(code, frame.globals, None, defaults, closure)
-    function.__kwdefaults__ = keyword_defaults
-    if annotations:
-        function.__annotations__ = dict(zip(annotations[::2], annotations[1::2], strict=True))
+    # A closure cannot be set later, so it is taken from where the next instruction will drop it.
+    closure = frame.stack[-1] if code.co_freevars else None
+    frame.stack.append(types.FunctionType(code, frame.globals, None, None, closure))
+
+
+def set_function_field(vm: Machine, frame: Frame, bit: int) -> None:
+    value, function = frame.pop_many(2)
+    if bit == 1:
+        function.__defaults__ = value
+    elif bit == 2:
+        function.__kwdefaults__ = value
+    elif bit == 4:
+        function.__annotations__ = dict(zip(value[::2], value[1::2], strict=True))
     frame.stack.append(function)
 
 
@@ -378,8 +410,13 @@ def yield_value(vm: Machine, frame: Frame, _: int) -> Pause:
 
 def yield_from(vm: Machine, frame: Frame, target: int) -> Pause:
     frame.stack.pop()  # the None that starts the delegate
-    frame.stack.append((iteration.native_iterator(vm, frame.stack.pop()), target))
+    frame.stack.append(iteration.delegate(vm, frame.stack.pop()))
     return Pause.YIELD_FROM
+
+
+def left_to_generator(vm: Machine, frame: Frame, _: int) -> None:
+    """Starts a handler whose work the real generator around the frame does."""
+    raise AssertionError("the decoder drops such handlers")
 
 
 def load_class_builder(vm: Machine, frame: Frame, _: int) -> None:
@@ -398,12 +435,15 @@ def import_name(vm: Machine, frame: Frame, name: str) -> None:
 # Exceptions and context managers
 
 
-def raise_exception(vm: Machine, frame: Frame, count: int) -> None:
-    exceptions.raise_statement(vm, *frame.pop_many(count))
+def raise_exception(vm: Machine, frame: Frame, count: int) -> Pause:
+    if count:
+        exceptions.raise_statement(vm, *frame.pop_many(count))
+    frame.stack.append(exceptions.to_reraise(vm))
+    return Pause.RERAISE
 
 
-def reraise(vm: Machine, frame: Frame, _: int) -> None:
-    exceptions.propagate(frame.stack.pop())
+def reraise(vm: Machine, frame: Frame, _: int) -> Pause:
+    return Pause.RERAISE
 
 
 def enter_handler(vm: Machine, frame: Frame, _: int) -> None:
@@ -417,20 +457,21 @@ def leave_handler(vm: Machine, frame: Frame, _: int) -> None:
 
 def match_exception(vm: Machine, frame: Frame, _: int) -> None:
     kinds = frame.stack.pop()
-    frame.stack.append(exceptions.matches(frame.stack[-1], kinds))
+    frame.stack.append(exceptions.matches(vm, frame.stack[-1], kinds))
 
 
 def enter_context(vm: Machine, frame: Frame, _: int) -> None:
     manager = frame.stack.pop()
-    enter, leave = (attributes.special(vm, manager, name) for name in ("__enter__", "__exit__"))
-    if enter is MISSING or leave is MISSING:
+    enter = attributes.special(vm, manager, "__enter__")
+    leave = MISSING if enter is MISSING else attributes.special(vm, manager, "__exit__")
+    if leave is MISSING:
         raise exceptions.no_context_manager(manager, has_enter=enter is not MISSING)
     frame.stack += (leave, vm.call(enter))
 
 
 def exit_context_with_error(vm: Machine, frame: Frame, _: int) -> None:
     error = frame.stack[-1]
-    frame.stack.append(vm.call(frame.stack[-4], type(error), error, sys.exc_info()[2]))
+    frame.stack.append(vm.call(frame.stack[-4], type(error), error, error.__traceback__))
 
 
 # Pattern matching

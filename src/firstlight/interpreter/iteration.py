@@ -6,6 +6,7 @@ only iterators that are safe. One that is old has a position that no guard can r
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import types
@@ -14,10 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, exceptions, operators
+from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.values import MISSING, describe
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
+
+# These neither fail nor call anything.
+_INERT = {type(iter(sequence)) for sequence in ((), [0], range(0))}
 
 
 def iterator(vm: Machine, value: Any) -> Any:
@@ -29,7 +34,7 @@ def iterator(vm: Machine, value: Any) -> Any:
     method = attributes.special(vm, value, "__iter__")
     if method is MISSING or method is None:
         if method is None or vm.lookup(type(value), "__getitem__") is MISSING:
-            return iter(value)  # raises the true error
+            fail(iter, value)
         return _by_index(vm, value)
     result = vm.call(method)
     if vm.lookup(type(result), "__next__") is MISSING:
@@ -46,9 +51,9 @@ def advance(vm: Machine, source: Any) -> Any:
     if not vm.is_recording:
         return vm.native(next, (source, MISSING))
     if _is_native(vm, source):
-        return next(source, MISSING)
+        return relay(next, source, MISSING)
     try:
-        return vm.call(attributes.special(vm, source, "__next__"))
+        return vm.call(next, source)
     except StopIteration:
         return MISSING
 
@@ -56,26 +61,49 @@ def advance(vm: Machine, source: Any) -> Any:
 def native_iterator(vm: Machine, value: Any) -> Iterator[Any]:
     """An iterator over the value that C code may drive."""
     source = iterator(vm, value)
-    if not vm.is_recording or _is_native(vm, source):
-        return source
-    return _interpreted(vm, source)
+    if type(source) not in _INERT:
+        return _Followed(vm, source)
+    return require_new(vm, source)
 
 
-def require_new(vm: Machine, source: Any) -> None:
+def delegate(vm: Machine, value: Any) -> Iterator[Any]:
+    """What ``yield from value`` drives."""
+    is_generator = type(value) is types.GeneratorType
+    return require_new(vm, value) if is_generator else native_iterator(vm, value)
+
+
+class _Followed:
+    """Takes each step of an iterator through the machine."""
+
+    def __init__(self, vm: Machine, source: Any) -> None:
+        self._vm, self._source = vm, source
+
+    def __iter__(self) -> _Followed:
+        return self
+
+    def __next__(self) -> Any:
+        vm, source = self._vm, self._source
+        is_native = vm.is_recording and _is_native(vm, source)
+        return relay(next, source) if is_native else vm.call(next, source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("send", "throw", "close"):  # which `yield from` passes on
+            raise AttributeError(name)
+        return functools.partial(self._vm.call, attributes.get(self._vm, self._source, name))
+
+
+def require_new(vm: Machine, source: Any) -> Any:
     if vm.ledger.is_old(source):
         vm.refuse(Reason.OPAQUE_OBJECT, f"{describe(source)} is older than the call")
+    return source
 
 
 def _is_native(vm: Machine, source: Any) -> bool:
     if type(vm.lookup(type(source), "__next__")) is not types.WrapperDescriptorType:
         return False
     require_new(vm, source)
+    vm.ledger.actions += 1
     return True
-
-
-def _interpreted(vm: Machine, source: Any) -> Iterator[Any]:
-    while (value := advance(vm, source)) is not MISSING:
-        yield value
 
 
 def _by_index(vm: Machine, sequence: Any) -> Iterator[Any]:
@@ -134,12 +162,18 @@ def mapping_items(vm: Machine, mapping: Any) -> list[tuple[Any, Any]] | None:
 def contains(vm: Machine, container: Any, value: Any) -> bool:
     if not vm.is_recording:
         return vm.native(operator.contains, (container, value))
+    if type(container) is dict and type(value) is str:
+        return vm.ledger.item(container, value) is not MISSING
     method = attributes.special(vm, container, "__contains__")
+    if method is None:
+        fail(operator.contains, container, value)
     if method is not MISSING:
         return operators.truth(vm, vm.call(method, value))
     if not is_iterable(vm, container):
-        return value in container  # raises the true error
-    return any(equal(vm, item, value) for item in native_iterator(vm, container))
+        fail(operator.contains, container, value)
+    return any(
+        map(equal, itertools.repeat(vm), native_iterator(vm, container), itertools.repeat(value))
+    )
 
 
 def equal(vm: Machine, item: Any, value: Any) -> bool:

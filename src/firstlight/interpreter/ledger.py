@@ -10,28 +10,32 @@ from __future__ import annotations
 import collections
 import enum
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.numbers import Numbers, own_copy
 from firstlight.interpreter.values import MISSING, describe, is_constant, same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
-_EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
+EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
+_MAY_VARY = {int, float, tuple}
 _SCALAR_BASES = (int, float, complex, str, bytes)
 
 
 class Slot:
     """An old object, known by the way to it and not by its identity."""
 
-    __slots__ = ("index", "kind", "origin", "path")
+    __slots__ = ("depth", "index", "kind", "origin", "path")
 
     def __init__(self, index: int, kind: type) -> None:
         self.index = index
         self.kind = kind
         self.origin: Read | None = None  # None for a root, or a pinned object
+        self.depth = 0  # how many reads lead to it
         self.path: Hashable = None  # names the way to it alike in every capture
 
 
@@ -59,15 +63,23 @@ class Write:
     is_dropped: bool = False
 
 
-@dataclass
 class _Contents:
     """What is known of one old object's contents."""
 
-    read: dict[Hashable, Any] = field(default_factory=dict)  # by key, the value on entry
-    written: dict[Hashable, Write | None] = field(default_factory=dict)  # the write to amend
-    original: tuple[Any, ...] | None = None  # the elements or keys before the first write
-    is_whole: bool = False
-    varying: dict[Hashable, Any] = field(default_factory=dict)  # by key, what the program holds
+    __slots__ = ("is_whole", "original", "read", "slot", "value", "varying", "written")
+
+    def __init__(self, value: Any, slot: Slot) -> None:
+        self.value = value  # kept alive, so that its id stays its own
+        self.slot = slot
+        self.read: dict[Hashable, Any] = {}  # by key, the value on entry
+        self.written: dict[Hashable, Write | None] = {}  # the write to amend
+        self.original: tuple[Any, ...] | None = None  # the elements or keys before the first write
+        self.is_whole = False
+        self.varying: dict[Hashable, Any] = {}  # by key, the number that the program holds
+
+
+_CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
+_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # as keys of parts
 
 
 class Ledger:
@@ -81,32 +93,40 @@ class Ledger:
         self.writes: list[Write] = []
         self.is_open = True
         self.numbers = Numbers(self)
+        self.actions = 0  # counts what was done for the program, and must not be done twice
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
-        self._slot_by_id: dict[int, Slot] = {}
-        self._alive: list[Any] = []  # so that ids stay unique
-        self._contents: dict[Slot, _Contents] = collections.defaultdict(_Contents)
+        self._olds: dict[int, _Contents] = {}  # by id
         self._compared: set[Slot] = set()
-        self._written_kinds: set[type] = set()
-        self._class_dicts: dict[type, dict[str, Any]] = {}
+        self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
+        self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
 
     def close(self) -> None:
         """Stop noting: from now on every object counts as new."""
         self.is_open = False
         self.numbers.varying.clear()
-        self._slot_by_id.clear()
-        self._alive.clear()
-        self._contents.clear()
+        self._olds.clear()
+        self._written_keys.clear()
 
     def slot_of(self, value: Any) -> Slot | None:
-        return self._slot_by_id.get(id(value))
+        contents = self._olds.get(id(value))
+        return None if contents is None else contents.slot
 
     def is_old(self, value: Any) -> bool:
-        return id(value) in self._slot_by_id
+        return id(value) in self._olds
+
+    def can_name(self, value: Any) -> bool:
+        """Whether a guard could find this value, or make its like."""
+        if type(value) is tuple:
+            return all(map(self.can_name, value))
+        if type(value) is weakref.ref and not self.is_old(value):
+            return self.can_name(value())
+        return self.is_old(value) or is_constant(value)
 
     def add_root(self, value: Any) -> Slot:
         """Give a slot to an object that each call supplies itself."""
         slot = self._new_slot(value)
+        self.read(type, value)
         self._open_up(value, slot)
         return slot
 
@@ -127,17 +147,16 @@ class Ledger:
 
     def class_dict(self, cls: type) -> dict[str, Any]:
         """The real dict behind a class's ``__dict__``."""
-        namespace = self._class_dicts.get(cls)
-        if namespace is None:
-            namespace = self._class_dicts[cls] = proxied(type.__dict__["__dict__"].__get__(cls))
-            self.pin(namespace)
-        return namespace
+        if id(cls) not in self._class_dicts:
+            self._class_dicts[id(cls)] = proxied(vars(type)["__dict__"].__get__(cls)), cls
+            self.pin(self._class_dicts[id(cls)][0])
+        return self._class_dicts[id(cls)][0]
 
     # Reads
 
     def read(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Call a function of old state, which guards will call again."""
-        value = function(*operands)
+        value = relay(function, *operands)
         self.expect(value, function, *operands)
         return value
 
@@ -145,26 +164,32 @@ class Ledger:
         """Note that on entry ``function(*operands)`` would have given ``value``."""
         if not self.is_open:
             return
-        sources = tuple([self._operand(operand) for operand in operands])
-        if not self.is_open:
-            return
-        slot = self._slot_by_id.get(id(value))
-        if slot is not None:
-            self.reads.append(Read(function, sources, Expect.ALIAS, slot))
-        elif is_constant(value):
-            self.reads.append(Read(function, sources, Expect.CONSTANT, value))
-        else:
-            self._open_up(value, self._found(value, function, sources))
+        sources = tuple(map(self._operand, operands))
+        if self.is_open:
+            self._note(value, function, sources)
 
-    def _found(self, value: Any, function: Callable[..., Any], sources: tuple[Any, ...]) -> Slot:
-        slot = self._new_slot(value)
-        slot.origin = Read(function, sources, Expect.FIRST_SIGHT, slot)
+    def _note(self, value: Any, function: Callable[..., Any], sources: tuple[Any, ...]) -> None:
+        known = self._olds.get(id(value))
+        if known is not None:
+            self.reads.append(Read(function, sources, _ALIAS, known.slot))
+        elif is_constant(value):
+            self.reads.append(Read(function, sources, _CONSTANT, value))
+        else:
+            self._open_up(value, self._find(self._new_slot(value), function, sources))
+
+    def _find(self, slot: Slot, function: Callable[..., Any], sources: tuple[Any, ...]) -> Slot:
+        """Note the read that fills a slot."""
+        for source in sources:
+            if type(source) is Slot and source.depth > slot.depth:
+                slot.depth = source.depth
+        slot.depth += 1
+        slot.origin = Read(function, sources, _FIRST_SIGHT, slot)
         self.reads.append(slot.origin)
         return slot
 
     def derive(self, number: Any, function: Callable[..., Any], *operands: Any) -> None:
         """Give a slot to a number, which a guard computes anew."""
-        self._found(number, function, tuple(map(self._operand, operands)))
+        self._find(self._new_slot(number), function, tuple(map(self._operand, operands)))
 
     def require(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
         """Hold the result of a function of varying numbers to its present value."""
@@ -173,16 +198,16 @@ class Ledger:
 
     def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Like ``location``, but a number that has changed before is given as one that varies."""
-        slot = self._slot_by_id.get(id(owner))
-        if slot is None or self.numbers.history is None:
+        contents = self._olds.get(id(owner))
+        if contents is None or self.numbers.history is None:
             return self.location(owner, key, function, *args)
-        value, contents = function(owner, *args), self._contents[slot]
+        value = relay(function, owner, *args)
         kind = type(value)
         is_numeric = kind is float or kind is int or (kind is tuple and _all_floats(value))
         if is_numeric and key not in contents.written:
             if contents.read.get(key, contents) is value:
                 return contents.varying.get(key, value)
-            path = (self._path(slot), key if type(key) in (str, int) else type(key))
+            path = (self._path(contents.slot), key if type(key) in (str, int) else type(key))
             if self.numbers.has_changed(path, value) and not contents.is_whole:
                 twin = self._vary(value, function, owner, *args)
                 if twin is not None:
@@ -215,14 +240,10 @@ class Ledger:
 
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Read the part of ``owner`` called ``key``, as ``function(owner, *args)``."""
-        value = function(owner, *args)
-        slot = self._slot_by_id.get(id(owner))
-        if slot is not None:
-            contents = self._contents[slot]
-            # Comparing, not just looking, also catches changes that were made behind our back.
-            if contents.read.get(key, contents) is not value and key not in contents.written:
-                contents.read[key] = value
-                self.expect(value, function, owner, *args)
+        value = relay(function, owner, *args)
+        contents = self._olds.get(id(owner))
+        if contents is not None and contents.read.get(key, contents) is not value:
+            self._note_part(contents, key, value, function, args)
         return value
 
     def field(self, owner: Any, name: str) -> Any:
@@ -231,33 +252,58 @@ class Ledger:
 
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
         """A dict's value for the key, or MISSING."""
-        return self.variable(mapping, key, dict.get, key, MISSING)
+        value = dict.get(mapping, key, MISSING)
+        if type(value) in _MAY_VARY:
+            return self.variable(mapping, key, dict.get, key, MISSING)
+        contents = self._olds.get(id(mapping))
+        if contents is not None and contents.read.get(key, contents) is not value:
+            self._note_part(contents, key, value, dict.get, (key, MISSING))
+        return value
+
+    def _note_part(
+        self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
+    ) -> None:
+        """A part that has changed behind our back gets a second guard, which fails."""
+        if key not in contents.written:
+            contents.read[key] = value
+            sources = (contents.slot, *map(self._operand, args))
+            if self.is_open:
+                self._note(value, function, sources)
+
+    def length(self, container: Any, function: Callable[[Any], int]) -> int:
+        if self.is_untouched(container):
+            return self.location(container, _SIZE, function)
+        self.whole(container)
+        return function(container)
+
+    def truth(self, container: Any) -> bool:
+        """Whether a container of a built-in type holds anything."""
+        if self.is_untouched(container):
+            return self.location(container, _TRUTH, operator.truth)
+        self.whole(container)
+        return bool(container)
 
     def amend(self, mapping: dict[Any, Any], key: Hashable) -> None:
         """A cache has been filled aside, for good: withdraw the guard that found it empty."""
-        slot = self.slot_of(mapping)
-        if slot is not None and self._contents[slot].read.get(key) is MISSING:
-            del self._contents[slot].read[key]
-            stale = Read(dict.get, (slot, key, MISSING), Expect.CONSTANT, MISSING)
+        contents = self._olds.get(id(mapping))
+        if contents is not None and contents.read.get(key) is MISSING:
+            del contents.read[key]
+            stale = Read(dict.get, (contents.slot, key, MISSING), _CONSTANT, MISSING)
             self.reads[:] = [r for r in self.reads if r.expected is not MISSING or r != stale]
 
     def is_untouched(self, container: Any) -> bool:
         """Whether this is an old container that is neither written nor known whole."""
-        slot = self.slot_of(container)
-        if slot is None:
-            return False
-        contents = self._contents[slot]
-        return contents.original is None and not contents.is_whole
+        contents = self._olds.get(id(container))
+        return contents is not None and contents.original is None and not contents.is_whole
 
     def whole(self, container: Any) -> None:
         """Guard all that a container holds, so that C code may look into it."""
-        slot = self._slot_by_id.get(id(container))
-        if slot is None or self._contents[slot].is_whole:
+        contents = self._olds.get(id(container))
+        if contents is None or contents.is_whole:
             return
-        contents = self._contents[slot]
         contents.is_whole = True
         self.numbers.pin(tuple(contents.varying.values()))  # C code sees the originals
-        lister = tuple if type(container) in _EXACT_CONTAINERS else elements
+        lister = tuple if type(container) in EXACT_CONTAINERS else elements
         original = elements(container) if contents.original is None else contents.original
         self.expect(original, lister, container)
         if isinstance(container, (dict, set, frozenset)):
@@ -271,43 +317,53 @@ class Ledger:
 
     def note_identity(self, value: Any) -> None:
         """The call has depended on this object being none of the others."""
-        slot = self._slot_by_id.get(id(value))
-        if slot is not None:
-            self._compared.add(slot)
+        contents = self._olds.get(id(value))
+        if contents is not None:
+            self._compared.add(contents.slot)
 
     def distinct_slots(self) -> list[Slot]:
         """The slots that must hold different objects: a write through one must reach no other."""
-        kinds = self._written_kinds
-        return [slot for slot in self.slots if slot in self._compared or slot.kind in kinds]
+        return [
+            contents.slot
+            for contents in self._olds.values()
+            if contents.slot in self._compared or self._could_see_a_write(contents)
+        ]
+
+    def _could_see_a_write(self, contents: _Contents) -> bool:
+        keys = self._written_keys.get(contents.slot.kind)
+        if keys is None:
+            return False
+        if _ANY_KEY in keys or contents.is_whole or contents.written:
+            return True
+        return any(key in keys or key is _SIZE or key is _TRUTH for key in contents.read)
 
     # Writes. Each is noted just before it is made.
 
-    def before_change(self, owner: Any) -> bool:
+    def before_change(self, owner: Any, key: Hashable = _ANY_KEY) -> bool:
         """Get ready for a change to ``owner``, and say whether it must be noted."""
-        slot = self.slot_of(owner)
-        if slot is None:
+        self.actions += 1
+        contents = self._olds.get(id(owner))
+        if contents is None:
             return False
-        self._written_kinds.add(slot.kind)
-        contents = self._contents[slot]
-        if contents.original is None and isinstance(owner, CONTAINERS):
+        self._written_keys[contents.slot.kind].add(key)
+        if contents.original is None and issubclass(type(owner), CONTAINERS):
             contents.original = elements(owner)
         return True
 
     def change(self, owner: Any, function: Callable[..., Any], *args: Any) -> None:
         """Note a change to an old container that no later write can amend."""
-        slot = self.slot_of(owner)
-        if slot is not None:
-            contents = self._contents[slot]
+        contents = self._olds.get(id(owner))
+        if contents is not None:
             contents.written = dict.fromkeys((*contents.written, *contents.read))
             self.writes.append(Write(function, args))
 
     def store(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which puts its last argument in one part of ``owner``."""
-        must_note = self.before_change(owner)
-        result = function(*args)
-        if not must_note:
+        must_note = self.before_change(owner, key)
+        result = relay(function, *args)
+        if not must_note or not self.is_open:
             return result
-        contents = self._contents[self._slot_by_id[id(owner)]]
+        contents = self._olds[id(owner)]
         is_first = key not in contents.written
         write = contents.written.get(key)
         if write is None:
@@ -315,7 +371,9 @@ class Ledger:
             self.writes.append(write)
             if not is_first:
                 contents.read.pop(key, None)  # it was removed in between, so this is no restoring
-        write.args = args
+        elif write.function is not function:
+            write.function, write.args = function, args
+        write.args = (*write.args[:-1], args[-1])  # of equal keys, a dict keeps the first
         if key in contents.varying or self.numbers.holds(args[-1]):
             write.is_dropped = key in contents.read and contents.varying.get(key) is args[-1]
         else:
@@ -329,10 +387,10 @@ class Ledger:
 
     def remove(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which removes one part of ``owner``. It has been read."""
-        must_note = self.before_change(owner)
-        result = function(*args)
-        if must_note:
-            contents = self._contents[self._slot_by_id[id(owner)]]
+        must_note = self.before_change(owner, key)
+        result = relay(function, *args)
+        if must_note and self.is_open:
+            contents = self._olds[id(owner)]
             if key not in contents.written:
                 self.numbers.pin(contents.varying.get(key))  # the function gives the original
             contents.written[key] = None
@@ -340,20 +398,20 @@ class Ledger:
         return result
 
     def pending_store(self, owner: Any, key: Hashable) -> Write | None:
-        slot = self.slot_of(owner)
-        return None if slot is None else self._contents[slot].written.get(key)
+        contents = self._olds.get(id(owner))
+        return None if contents is None else contents.written.get(key)
 
     def revoke(self, owner: Any, key: Hashable) -> None:
         """The part is as it was on entry again."""
-        slot = self.slot_of(owner)
-        write = None if slot is None else self._contents[slot].written.pop(key, None)
+        contents = self._olds.get(id(owner))
+        write = None if contents is None else contents.written.pop(key, None)
         if write is not None:
             write.is_dropped = True
 
     def _operand(self, value: Any) -> Any:
-        slot = self._slot_by_id.get(id(value))
-        if slot is not None:
-            return slot
+        contents = self._olds.get(id(value))
+        if contents is not None:
+            return contents.slot
         if is_constant(value):
             return value
         # A guard can make these itself, from parts that it has found.
@@ -364,21 +422,21 @@ class Ledger:
             make, parts = weakref.ref, (value(),)
         else:
             return self._on_unguardable(value)
-        operands = tuple([self._operand(part) for part in parts])
-        slot = Slot(len(self.slots), type(value))
-        self.slots.append(slot)
-        self.reads.append(Read(make, operands, Expect.FIRST_SIGHT, slot))
-        return slot
+        operands = tuple(map(self._operand, parts))
+        self.slots.append(Slot(len(self.slots), type(value)))
+        return self._find(self.slots[-1], make, operands)
 
     def _new_slot(self, value: Any) -> Slot:
-        slot = self._slot_by_id[id(value)] = Slot(len(self.slots), type(value))
+        slot = Slot(len(self.slots), type(value))
         self.slots.append(slot)
-        self._alive.append(value)
+        self._olds[id(value)] = _Contents(value, slot)
         return slot
 
     def _open_up(self, value: Any, slot: Slot) -> None:
         """Guard the immutable parts of an old object at once: C code reads those unseen."""
         kind = slot.kind
+        if kind in EXACT_CONTAINERS:
+            return
         if issubclass(kind, tuple):
             for index in range(self.read(tuple.__len__, value)):
                 self.read(tuple.__getitem__, value, index)
@@ -396,6 +454,8 @@ class Ledger:
 
 def elements(container: Any) -> tuple[Any, ...]:
     """The elements or keys of a built-in container, whatever a subclass overrides."""
+    if type(container) in EXACT_CONTAINERS:
+        return tuple(container)
     base: Any = next(base for base in CONTAINERS if issubclass(type(container), base))
     return tuple(base.__iter__(container))
 

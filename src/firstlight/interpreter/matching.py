@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes
@@ -27,8 +28,9 @@ def values_of_keys(vm: Machine, mapping: Any, keys: tuple[Any, ...]) -> tuple[An
 def attributes_of_instance(
     vm: Machine, subject: Any, cls: Any, count: int, keywords: tuple[str, ...]
 ) -> tuple[Any, ...] | None:
-    if not isinstance(cls, type):
-        raise TypeError("called match pattern must be a type")
+    if not issubclass(type(cls), type):
+        kind = "class" if sys.version_info >= (3, 12) else "type"
+        raise TypeError(f"called match pattern must be a {kind}")
     if not vm.call(isinstance, subject, cls):
         return None
     positional = attributes.find(vm, cls, "__match_args__") if count else ()
@@ -36,11 +38,15 @@ def attributes_of_instance(
     if positional is MISSING:
         positional = ()
     if type(positional) is not tuple:
-        raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple")
-    if count > len(positional) + len(values):
-        raise TypeError(f"{cls.__name__}() accepts fewer than {count} positional sub-patterns")
+        got = type(positional).__name__
+        raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple (got {got})")
+    if count > (allowed := len(positional) + len(values)):
+        patterns = f"{allowed} positional sub-pattern{'s' * (allowed != 1)}"
+        raise TypeError(f"{cls.__name__}() accepts {patterns} ({count} given)")
     names = (*positional[:count], *keywords)
     for index, name in enumerate(names):
+        if type(name) is not str:
+            raise TypeError(f"__match_args__ elements must be strings (got {type(name).__name__})")
         if name in names[:index]:
             raise TypeError(f"{cls.__name__}() got multiple sub-patterns for attribute {name!r}")
         values.append(attributes.find(vm, subject, name))

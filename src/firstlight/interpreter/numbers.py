@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.values import same_value
 
 if TYPE_CHECKING:
@@ -90,17 +91,17 @@ class Numbers:
         """Call a pure function, whose operands may vary."""
         varying = [x for x in operands if id(x) in self.varying]
         if not varying:
-            return function(*operands)
+            return relay(function, *operands)
         kinds = set(map(type, operands))
         if not kinds.issubset(NUMBER_TYPES) or (function in _UNBOUNDED and float not in kinds):
-            return function(*self.pin(operands))
+            return relay(function, *self.pin(operands))
         key = (
             function,
             *[id(x) if id(x) in self.varying else (type(x), repr(x)) for x in operands],
         )
         if key not in self._results:
             try:
-                result = function(*operands)
+                result = relay(function, *operands)
             except Exception:
                 self.pin(operands)
                 raise

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firstlight.interpreter import attributes
+from firstlight.interpreter.faults import fail, relay
+from firstlight.interpreter.ledger import EXACT_CONTAINERS
 from firstlight.interpreter.values import MISSING
 
 if TYPE_CHECKING:
@@ -57,11 +60,12 @@ COMPARISONS = {
 _SCALARS = {int, float, bool, str, type(None)}
 # CPython concatenates and repeats only after both operands have declined the arithmetic.
 _SEQUENCE_METHODS = {
-    id(method)
-    for kind in (list, tuple, str, bytes, collections.deque)
+    id(method): name
+    for kind in (list, tuple, str, bytes, bytearray, collections.deque)
     for name, method in vars(kind).items()
     if name in ("__add__", "__iadd__", "__mul__", "__imul__", "__rmul__")
 }
+_REPEATERS = {key for key, name in _SEQUENCE_METHODS.items() if "mul" in name}
 
 
 def unary(vm: Machine, op: Unary, value: Any) -> Any:
@@ -125,6 +129,9 @@ def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
         if id(receiver) in vm.numbers.varying and issubclass(type(other), vm.host.computed_types):
             continue
         if method is not MISSING:
+            if id(method) in _REPEATERS and vm.lookup(type(other), "__index__") is MISSING:
+                name = type(other).__name__
+                raise TypeError(f"can't multiply sequence by non-int of type '{name}'")
             bound = attributes.bind(vm, method, receiver, type(receiver), for_call=True)
             result = vm.call(bound, other)
             if result is not NotImplemented:
@@ -136,9 +143,13 @@ def truth(vm: Machine, value: Any) -> bool:
     kind = type(value)
     if kind in _SCALARS or kind is tuple:
         return vm.numbers.apply(bool, value) if id(value) in vm.numbers.varying else bool(value)
+    if kind in EXACT_CONTAINERS:
+        return vm.ledger.truth(value)
     if not vm.is_recording:
         return vm.native(bool, (value,))
     method = attributes.special(vm, value, "__bool__")
+    if method is None:
+        fail(bool, value)
     if method is MISSING:
         return vm.lookup(kind, "__len__") is MISSING or length(vm, value) > 0
     result = vm.call(method)
@@ -150,11 +161,13 @@ def truth(vm: Machine, value: Any) -> bool:
 def length(vm: Machine, value: Any) -> int:
     method = attributes.special(vm, value, "__len__")
     if method is MISSING:
-        return len(value)
+        fail(len, value)
     result = index(vm, vm.call(method))
     if result < 0:
         raise ValueError("__len__() should return >= 0")
-    return result
+    if result > sys.maxsize:
+        raise OverflowError("cannot fit 'int' into an index-sized integer")
+    return operator.index(result)
 
 
 def index(vm: Machine, value: Any) -> int:
@@ -162,7 +175,7 @@ def index(vm: Machine, value: Any) -> int:
         return operator.index(vm.numbers.pin(value))
     method = attributes.special(vm, value, "__index__")
     if method is MISSING:
-        return operator.index(value)
+        fail(operator.index, value)
     result = vm.call(method)
     if not issubclass(type(result), int):
         raise TypeError(f"__index__ returned non-int (type {type(result).__name__})")
@@ -180,15 +193,23 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if not vm.is_recording:
         return vm.native(operator.getitem, (owner, key))
     if type(owner) is tuple and type(key) is int:
-        return owner[vm.numbers.pin(key)]
+        return relay(operator.getitem, owner, vm.numbers.pin(key))
+    if type(owner) is dict and type(key) is str:
+        value = vm.ledger.item(owner, key)
+        return fail(operator.getitem, owner, key) if value is MISSING else value
     method = attributes.special(vm, owner, "__getitem__")
     if method is MISSING and issubclass(type(owner), type):
         method = attributes.find(vm, owner, "__class_getitem__")
-    return owner[key] if method is MISSING else vm.call(method, key)
+    if method is MISSING or method is None:
+        return vm.native(operator.getitem, (owner, key))  # fails, but for `type[...]`
+    return vm.call(method, key)
 
 
 def set_item(vm: Machine, owner: Any, key: Any, value: Any) -> None:
-    _call_special(vm, operator.setitem, "__setitem__", owner, key, value)
+    if type(owner) is dict and type(key) is str:
+        vm.ledger.store(owner, key, dict.__setitem__, owner, key, value)
+    else:
+        _call_special(vm, operator.setitem, "__setitem__", owner, key, value)
 
 
 def delete_item(vm: Machine, owner: Any, key: Any) -> None:

@@ -58,19 +58,22 @@ def _checked(implementation: Callable[..., Any], with_function: bool) -> Model:
         all_args = (vm, function, *args) if with_function else (vm, *args)
         if not _fits(implementation, len(all_args), tuple(kwargs)):
             return vm.opaque(function, args, kwargs)
-        if _is_method(function) and not issubclass(type(args[0]), function.__objclass__):
+        if type(function) in _METHOD_TYPES and not issubclass(type(args[0]), function.__objclass__):
             return vm.opaque(function, args, kwargs)
         return implementation(*all_args, **kwargs)
 
     return model
 
 
-def _is_method(function: Any) -> bool:
-    return type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType)
+_METHOD_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 @functools.cache
 def _fits(implementation: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    code = implementation.__code__
+    if not keywords and not code.co_kwonlyargcount:
+        is_within = count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
+        return is_within and count >= code.co_argcount - len(implementation.__defaults__ or ())
     try:
         inspect.signature(implementation).bind(*[None] * count, **dict.fromkeys(keywords))
     except TypeError:

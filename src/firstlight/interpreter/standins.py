@@ -1,18 +1,23 @@
 """Real frames that stand in for interpreted ones, in tracebacks and under native calls."""
 
 from __future__ import annotations
+import __future__
 
+import functools
 import os
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+from firstlight.interpreter.faults import gate
 from firstlight.interpreter.frame import Frame
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FUTURE = __future__.annotations.compiler_flag  # which `exec` inherits from its caller
 # On one line, so that the whole of it is at the line that we give it.
-_CALL = (lambda function, args, kwargs, /: function(*args, **kwargs)).__code__
+CALL = gate(lambda function, args, kwargs, /: function(*args, **kwargs)).__code__
+# The frame of a generator has no caller, so a traceback that holds it holds nothing else.
+_IDLE = (lambda: (yield)).__code__
 
 
 def call_from(
@@ -26,10 +31,20 @@ def call_from(
 
 
 def position(frame: Frame) -> types.CodeType:
+    return _placed(CALL, *_place(frame))
+
+
+def _place(frame: Frame) -> tuple[str, str, int, int]:
     source = frame.code.source
-    return _CALL.replace(
-        co_filename=source.co_filename, co_name=source.co_name, co_firstlineno=frame.line
-    )
+    return source.co_filename, source.co_name, frame.line, source.co_flags & _FUTURE
+
+
+@functools.lru_cache(maxsize=4096)
+def _placed(
+    template: types.CodeType, file: str, name: str, line: int, future: int
+) -> types.CodeType:
+    flags = template.co_flags & ~_FUTURE | future
+    return template.replace(co_filename=file, co_name=name, co_firstlineno=line, co_flags=flags)
 
 
 def call_at(
@@ -44,11 +59,12 @@ def add_to_traceback(error: BaseException, frame: Frame) -> None:
     while rest is not None and _is_ours(rest):
         rest = rest.tb_next
     if not frame.code.source.co_filename.startswith(_PACKAGE):
-        rest = types.TracebackType(rest, call_from(frame, sys._getframe, (), {}), -1, frame.line)
+        code = _placed(_IDLE, *_place(frame))
+        standin = types.FunctionType(code, frame.globals)().gi_frame
+        rest = types.TracebackType(rest, standin, -1, frame.line)
     error.__traceback__ = rest
 
 
 def _is_ours(entry: types.TracebackType) -> bool:
     code = entry.tb_frame.f_code
-    is_live_standin = code.co_code == _CALL.co_code and entry.tb_lasti >= 0
-    return is_live_standin or code.co_filename.startswith(_PACKAGE)
+    return code.co_code == CALL.co_code or code.co_filename.startswith(_PACKAGE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import numbers
 import operator
 import re
@@ -64,7 +65,13 @@ def is_constant(value: Any) -> bool:
 
 def is_number_type(kind: type) -> bool:
     """Whether this is a C type of numbers, such as an array library's scalars."""
-    return not kind.__flags__ & _HEAP_TYPE and issubclass(kind, numbers.Complex)
+    return not kind.__flags__ & _HEAP_TYPE and _is_static_number_type(kind)
+
+
+@functools.cache
+def _is_static_number_type(kind: type) -> bool:
+    is_array_scalar = hasattr(kind, "__array_priority__") and not hasattr(kind, "__setitem__")
+    return is_array_scalar or issubclass(kind, numbers.Complex)
 
 
 def is_immutable_class(kind: type) -> bool:
@@ -101,6 +108,17 @@ def native_base(kind: type) -> type:
             break
         kind = base
     return kind
+
+
+def slot_descriptors(kind: type) -> list[Any]:
+    """The descriptors of the ``__slots__`` of a class and its ancestors."""
+    return [
+        member
+        for cls in kind.__mro__
+        if "__slots__" in vars(cls)
+        for member in vars(cls).values()
+        if type(member) is types.MemberDescriptorType and member.__objclass__ is cls
+    ]
 
 
 def describe(value: Any) -> str:

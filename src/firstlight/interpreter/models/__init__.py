@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes
 from firstlight.interpreter.models import (
+    arrays,
+    caches,
     callables,
     classes,
+    comparisons,
     containers,
+    copying,
     iterators,
     mappings,
     scalars,
     state,
+    text,
 )
 from firstlight.interpreter.models.frames import frame_reader
 from firstlight.interpreter.numbers import NUMBER_TYPES
@@ -31,9 +36,12 @@ _BOUND = {types.BuiltinMethodType, types.MethodWrapperType, type(re.compile("").
 _DESCRIPTORS = {types.MethodDescriptorType, types.WrapperDescriptorType}
 C_CALLABLES = {*_BOUND, *_DESCRIPTORS, types.ClassMethodDescriptorType, type}
 
-OVERRIDES = state.OVERRIDES
+OVERRIDES = state.OVERRIDES | caches.OVERRIDES
 _MODELS: dict[Any, Model] = {}
-for _family in (scalars, callables, classes, containers, mappings, iterators, state):
+for _family in (
+    *(scalars, text, callables, caches, classes, copying),
+    *(containers, comparisons, mappings, iterators, state),
+):
     _MODELS |= _family.MODELS
 
 # Slots that mean the same on every C type.
@@ -56,13 +64,20 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
         callee, args = getattr(types.NoneType, callee.__name__), (None, *args)
     if vm.numbers.varying and not kwargs and _is_arithmetic(vm, callee, args):
         return vm.numbers.apply(callee, *args)
-    model = (
-        _MODELS.get(callee)
-        or vm.host.model_of(callee)
-        or frame_reader(callee)
-        or _family_model(callee)
-    )
-    return vm.opaque(callee, args, kwargs) if model is None else model(vm, callee, args, kwargs)
+    model = vm.models.get(callee)
+    if model is None:
+        model = vm.models[callee] = (
+            _MODELS.get(callee)
+            or vm.host.model_of(callee)
+            or frame_reader(callee)
+            or _family_model(callee)
+            or _opaque
+        )
+    return model(vm, callee, args, kwargs)
+
+
+def _opaque(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return vm.opaque(callee, args, kwargs)
 
 
 def _is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
@@ -91,11 +106,13 @@ def _family_model(callee: Any) -> Model | None:
         owner = callee.__objclass__
         if name in _SLOTS:
             return _SLOTS[name]
-        if name == "__call__":
-            return _call_class if issubclass(owner, type) else None
+        if name == "__call__" and issubclass(owner, type):
+            return _call_class
         if name == "__iter__" and hasattr(owner, "__next__"):
             return iterators.itself
-    return scalars.family_model(callee) or classes.family_model(callee)
+    return (
+        scalars.family_model(callee) or classes.family_model(callee) or arrays.family_model(callee)
+    )
 
 
 def _call_class(vm: Machine, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,8 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, operators
+from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import as_key, inspect
 from firstlight.interpreter.rules import (
     Model,
@@ -19,12 +20,10 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import describe
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-_CACHE = type(functools.cache(id))
 # How extension modules make a method of a C function.
 _INSTANCE_METHOD = type(
     ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
@@ -53,25 +52,6 @@ def _to_flatten(vm: Machine, function: Any) -> Any:
     return function
 
 
-def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A cached function runs once for each key, so the guard is to ask the cache again."""
-    keys = (*args, *kwargs.values())
-    is_computed = any(issubclass(type(key), vm.host.computed_types) for key in keys)
-    if is_computed or not vm.ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
-        return vm.opaque(call, (cache, *args), kwargs)
-    for key in keys:
-        inspect(vm, as_key(vm, key))
-    operands = (cache, args, tuple(kwargs.items()))
-    with vm.aside(f"{describe(cache)} that caches its results"):
-        value = _ask(*operands)
-    vm.ledger.expect(value, _ask, *operands)
-    return value
-
-
-def _ask(cache: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
-    return cache(*args, **dict(keywords))
-
-
 def _arguments(vm: Machine, getter: Any) -> tuple[Any, ...]:
     return vm.ledger.location(getter, "arguments", type(getter).__reduce__)[1]
 
@@ -85,6 +65,15 @@ def _get_attributes(vm: Machine, getter: Any, obj: Any, /) -> Any:
     get = functools.partial(attributes.get, vm)
     values = tuple([functools.reduce(get, path.split("."), obj) for path in _arguments(vm, getter)])
     return values[0] if len(values) == 1 else values
+
+
+def _call_method(vm: Machine, caller: Any, obj: Any, /) -> Any:
+    make, args = vm.ledger.location(caller, "arguments", operator.methodcaller.__reduce__)
+    keywords: dict[str, Any] = {}
+    if make is not operator.methodcaller:  # but a partial of it, which holds the keywords
+        _, name, keywords = _partial_parts(vm, make)
+        args = (*name, *args)
+    return vm.dispatch(attributes.get(vm, obj, args[0], for_call=True), args[1:], keywords)
 
 
 def _same_method(vm: Machine, function: Any, left: Any, right: Any, /) -> Any:
@@ -103,12 +92,18 @@ def _call_wrapped(vm: Machine, wrapper: Any, /, *args: Any, **kwargs: Any) -> An
     return vm.dispatch(vm.ledger.field(wrapper, "__func__"), args, kwargs)
 
 
+def _wrapped(vm: Machine, function: Any) -> Any:
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        attributes.find(vm, function, name)
+    return function
+
+
 def _call(vm: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.dispatch(function, args, kwargs)
 
 
 def _new_reference(vm: Machine, function: Any, referent: Any, /) -> Any:
-    return function(referent)
+    return relay(function, referent)
 
 
 def _referent(vm: Machine, reference: Any) -> Any:
@@ -122,11 +117,13 @@ MODELS: dict[Any, Model] = {
     functools.partial: rule(_to_flatten, unseen),
     functools.partial.__new__: rule(unseen, _to_flatten, unseen),
     functools.partial.__call__: spelled_out(_call_partial),
-    **methods(_CACHE, "__call__", spelled_out_with_function(_call_cached)),
-    **methods(_CACHE, "__get__", _STORES),
     operator.call: _CALL,
     operator.itemgetter: _STORES,
     operator.attrgetter: _STORES,
+    operator.methodcaller: _STORES,
+    **methods(staticmethod, "__init__", rule(iteration.require_new, _wrapped)),
+    **methods(classmethod, "__init__", rule(iteration.require_new, _wrapped)),
+    **methods(operator.methodcaller, "__call__", spelled_out(_call_method)),
     **methods(operator.itemgetter, "__call__", spelled_out(_get_items)),
     **methods(operator.attrgetter, "__call__", spelled_out(_get_attributes)),
     **methods(types.FunctionType, "__call__", _CALL),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
+import abc
 import collections
-import copyreg
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter import attributes, iteration, operators, standins
+from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.inspection import as_key, inspect, pin_address, require_data
 from firstlight.interpreter.rules import (
     Model,
@@ -19,7 +21,7 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import MISSING, is_constant, native_base
+from firstlight.interpreter.values import MISSING, is_constant
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -67,8 +69,16 @@ def _exception_method(vm: Machine, method: Any, args: _Args, kwargs: _Kwargs) ->
     if args and method.__name__ != "__new__":
         iteration.require_new(vm, args[0])
         if method.__name__ in ("__str__", "__repr__") and isinstance(args[0], BaseException):
-            require_data(vm, args[0].args)
+            return _show_exception(vm, method, args)
     return vm.native(method, args, kwargs)
+
+
+def _show_exception(vm: Machine, method: Any, args: _Args) -> Any:
+    parts = args[0].args
+    if method is BaseException.__str__ and len(args) == len(parts) == 1:
+        return vm.call(str, parts[0])
+    require_data(vm, parts)
+    return vm.native(method, args)
 
 
 def _type(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -98,24 +108,28 @@ def _is_plain_instance(vm: Machine, cls: type, value: Any, /) -> bool:
 
 def _is_plain_subclass(vm: Machine, cls: type, other: Any, /) -> bool:
     if issubclass(type(other), type):
-        vm.ancestry(other)
-    return type.__subclasscheck__(cls, other)
+        return id(cls) in map(id, vm.ancestry(other))
+    return vm.native(vars(type)["__subclasscheck__"], (cls, other))
 
 
 def _is_abstract_instance(vm: Machine, cls: type, value: Any, /) -> bool:
-    kinds = dict.fromkeys((attributes.get(vm, value, "__class__"), type(value)))
-    check = attributes.get(vm, cls, "__subclasscheck__")
-    return any(operators.truth(vm, vm.call(check, kind)) for kind in kinds)
+    kinds = (attributes.get(vm, value, "__class__"), type(value))
+    return any(_asked_once(vm, _check_from_abc, cls, kind) for kind in kinds)
 
 
-def _is_abstract_subclass(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:
+def _check_from_abc(cls: type, kind: type) -> bool:
+    """Protocols answer differently when ``abc`` is the one that asks, and look at the stack."""
+    return bool(standins.call_at(standins.CALL, vars(abc), cls.__subclasscheck__, (kind,), {}))
+
+
+def _asked_once(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:
     """The registry and its caches are private to C, so the guard asks the same question."""
-    key = (function, cls, id(other))
+    key = (function, id(cls), id(other))
     if key not in vm.memo:
         with vm.aside():
-            vm.memo[key] = function(cls, other)
-        vm.ledger.expect(vm.memo[key], function, cls, other)
-    return vm.memo[key]
+            vm.memo[key] = relay(function, cls, other), cls, other
+        vm.ledger.expect(vm.memo[key][0], function, cls, other)
+    return vm.memo[key][0]
 
 
 def _name(name: Any) -> str:
@@ -140,7 +154,7 @@ def _id(vm: Machine, value: Any, /) -> int:
 
 def _hash(vm: Machine, value: Any, /) -> int:
     if vm.lookup(type(value), "__hash__") is None:
-        return hash(value)  # raises the true error
+        fail(hash, value)
     result = operators.index(vm, vm.call(attributes.special(vm, value, "__hash__")))
     return hash(inspect(vm, result)) if result == -1 or result.bit_length() > 63 else result
 
@@ -165,44 +179,20 @@ def _not_equal(vm: Machine, left: Any, right: Any, /) -> Any:
     return result if result is NotImplemented else not operators.truth(vm, result)
 
 
-def _reduce(vm: Machine, function: Any, obj: Any, protocol: Any, /) -> Any:
-    """What ``copy`` asks of a plain instance."""
-    kind = type(obj)
-    if vm.lookup(kind, "__reduce__") is not object.__reduce__:
-        return vm.call(attributes.get(vm, obj, "__reduce__"))
-    has_arguments = any(vm.lookup(kind, n) is not MISSING for n in _NEW_ARGUMENT_METHODS)
-    if has_arguments or native_base(kind) is not object or protocol not in (2, 3, 4, 5):
-        return vm.opaque(function, (obj, protocol))
-    make = vars(copyreg)["__newobj__"]
-    vm.ledger.pin(make)
-    return make, (kind,), vm.call(attributes.get(vm, obj, "__getstate__")), None, None
-
-
-_NEW_ARGUMENT_METHODS = ("__getnewargs__", "__getnewargs_ex__")
-
-
-def _state(vm: Machine, function: Any, obj: Any, /) -> Any:
-    if (
-        vm.lookup(type(obj), "__slots__") not in (MISSING, ())
-        or native_base(type(obj)) is not object
-    ):
-        return vm.opaque(function, (obj,))
-    namespace = attributes.instance_dict(vm, obj)
-    return namespace if operators.truth(vm, namespace) else None
-
-
 # Descriptors
 
 
 def _bind(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
-    return attributes.bind(vm, descriptor, MISSING if obj is None else obj, owner or type(obj))
+    return attributes.bind(
+        vm, descriptor, MISSING if obj is None else obj, type(obj) if owner is None else owner
+    )
 
 
 def _bind_class(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
     owner = type(obj) if owner is None else owner
     function = vm.ledger.field(descriptor, "__func__")
-    if vm.lookup(type(function), "__get__") is MISSING:
-        return types.MethodType(function, owner)
+    if sys.version_info >= (3, 13) or vm.lookup(type(function), "__get__") is MISSING:
+        return vm.native(vars(classmethod)["__get__"], (descriptor, obj, owner))
     return attributes.bind(vm, function, owner, owner)
 
 
@@ -210,7 +200,7 @@ def _use_property(vm: Machine, method: Any, descriptor: Any, obj: Any, *args: An
     field = {"__get__": "fget", "__set__": "fset", "__delete__": "fdel"}[method.__name__]
     function = attributes.read_field(vm, vars(property)[field], descriptor)
     if function is None or (obj is None and field == "fget"):
-        return method(descriptor, obj, *args)  # the property itself, or the true error
+        return relay(method, descriptor, obj, *args)  # the property itself, or the true error
     result = vm.call(function, obj, *(() if field == "fget" else args))
     return result if field == "fget" else None
 
@@ -228,7 +218,7 @@ MODELS: dict[Any, Model] = {
     vars(type)["mro"]: spelled_out(lambda vm, cls, /: list(vm.ancestry(cls))),
     **methods(type, "__repr__ __or__ __ror__", rule(inspect)),
     _abc._abc_instancecheck: spelled_out(_is_abstract_instance),
-    _abc._abc_subclasscheck: spelled_out_with_function(_is_abstract_subclass),
+    _abc._abc_subclasscheck: spelled_out_with_function(_asked_once),
     callable: spelled_out(lambda vm, obj, /: vm.lookup(type(obj), "__call__") is not MISSING),
     getattr: spelled_out(_getattr),
     hasattr: spelled_out(lambda vm, obj, n, /: attributes.find(vm, obj, _name(n)) is not MISSING),
@@ -241,8 +231,6 @@ MODELS: dict[Any, Model] = {
     frozenset.__hash__: spelled_out_with_function(_hash_parts),
     object.__eq__: _IDENTITY,
     object.__ne__: spelled_out(_not_equal),
-    object.__reduce_ex__: spelled_out_with_function(_reduce),
-    object.__getstate__: spelled_out_with_function(_state),
     **methods(object, "__init__ __lt__ __le__ __gt__ __ge__", _STORES),
     **{
         vars(kind)["__get__"]: spelled_out(_bind)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes
@@ -22,14 +24,15 @@ def frame_reader(callee: Any) -> Model | None:
 
 def _variable(vm: Machine, frame: Frame, index: int) -> Any:
     source, value = frame.code.source, frame.locals[index]
-    if frame.code.names[index] not in (*source.co_cellvars, *source.co_freevars):
+    is_shared = frame.code.names[index] in (*source.co_cellvars, *source.co_freevars)
+    if not is_shared or type(value) is not types.CellType:
         return value
     return attributes.read_field(vm, vars(type(value))["cell_contents"], value)
 
 
 def _variables(vm: Machine, frame: Frame) -> dict[str, Any]:
-    """One dict for each frame, brought up to date at each use, as CPython 3.11 keeps it."""
-    if frame.snapshot is None:
+    """One dict for each frame, brought up to date at each use, until 3.13 makes a new one."""
+    if frame.snapshot is None or sys.version_info >= (3, 13):
         frame.snapshot = {}
     for index, name in enumerate(frame.code.names):
         value = _variable(vm, frame, index)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
+from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, iteration, operators
-from firstlight.interpreter.inspection import inspect
+from firstlight.interpreter.faults import fail, relay
+from firstlight.interpreter.inspection import inspect, is_data
 from firstlight.interpreter.iteration import native_iterator
-from firstlight.interpreter.models.containers import sort
+from firstlight.interpreter.models.comparisons import sort
 from firstlight.interpreter.rules import (
     Mode,
     Model,
@@ -20,11 +23,12 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.values import MISSING, describe
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
+_NUMBERS = (int, float, bool)
 _ADD = operators.BINARY["+"]
 
 
@@ -32,16 +36,26 @@ def step(vm: Machine, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """The model of every method that drives an iterator written in C."""
     if args:
         iteration.require_new(vm, args[0])
-    return method(*args, **kwargs)
+    vm.ledger.actions += 1
+    return relay(method, *args, **kwargs)
 
 
 itself = rule(unseen)
 
 
+def _iter(vm: Machine, source: Any, sentinel: Any = MISSING, /) -> Any:
+    if sentinel is MISSING:
+        return iteration.iterator(vm, source)
+    if not callable(source):
+        fail(iter, source, sentinel)
+    values = map(vm.call, itertools.repeat(source))
+    return itertools.takewhile(lambda value: not iteration.equal(vm, sentinel, value), values)
+
+
 def _next(vm: Machine, source: Any, default: Any = MISSING, /) -> Any:
     method = attributes.special(vm, source, "__next__")
     if method is MISSING:
-        return next(source)  # raises the true error
+        fail(next, source)
     if default is MISSING:
         return vm.call(method)
     value = iteration.advance(vm, source)
@@ -55,7 +69,7 @@ def _reversed(vm: Machine, sequence: Any, /) -> Any:
     kind = type(sequence)
     is_sequence = method is MISSING and vm.lookup(kind, "__getitem__") is not MISSING
     if not is_sequence or kind in (tuple, str, bytes):
-        return reversed(sequence)
+        return relay(reversed, sequence)
     positions = reversed(range(operators.length(vm, sequence)))
     return map(functools.partial(operators.get_item, vm, sequence), positions)
 
@@ -65,22 +79,30 @@ def _truths(vm: Machine, function: Any, values: Any, /) -> bool:
 
 
 def _sum(vm: Machine, values: Any, /, start: Any = 0) -> Any:
-    if issubclass(type(start), (str, bytes)):
-        return sum((), start)  # raises the true error
+    if issubclass(type(start), (str, bytes, bytearray)):
+        fail(sum, (), start)
+    source, numbers = native_iterator(vm, values), list[Any]()
+    # From 3.12 a run of floats is summed with compensation, so CPython must add those.
+    for value in source if sys.version_info >= (3, 12) and type(start) in _NUMBERS else ():
+        if type(value) not in _NUMBERS:
+            source = itertools.chain((value,), source)
+            break
+        numbers.append(inspect(vm, value))
     add = functools.partial(operators.binary, vm, _ADD)
-    return functools.reduce(add, native_iterator(vm, values), start)
+    total = relay(sum, numbers, inspect(vm, start)) if numbers else start
+    return functools.reduce(add, source, total)
 
 
 def _extreme(vm: Machine, function: Any, /, *args: Any, key: Any = None, **default: Any) -> Any:
     if not args or not set(default) <= ({"default"} if len(args) == 1 else set()):
-        return function(*args, **default)  # raises the true error
+        fail(function, *args, **default)
     beats = operators.COMPARISONS["<" if function is min else ">"]
     best = best_rank = MISSING
     for item in native_iterator(vm, args[0] if len(args) == 1 else args):
         rank = item if key is None else vm.call(key, item)
         if best is MISSING or operators.truth(vm, operators.compare(vm, beats, rank, best_rank)):
             best, best_rank = item, rank
-    return function((), **default) if best is MISSING else best
+    return relay(function, (), **default) if best is MISSING else best
 
 
 def _sorted(vm: Machine, values: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
@@ -104,8 +126,18 @@ def _accumulate(vm: Machine, iterable: Any, func: Any = None, *, initial: Any = 
     return itertools.accumulate(native_iterator(vm, iterable), add, initial=initial)
 
 
+def _group(vm: Machine, iterable: Any, key: Any = None) -> Any:
+    def rank(value: Any) -> Any:
+        ranked = value if key is None else vm.call(key, value)
+        if not is_data(vm, ranked):
+            vm.refuse(Reason.OPAQUE_OBJECT, f"C code groups by {describe(ranked)}")
+        return ranked
+
+    return itertools.groupby(native_iterator(vm, iterable), rank)
+
+
 def _reduce(vm: Machine, function: Any, values: Any, /, *initial: Any) -> Any:
-    return functools.reduce(_function(vm, function), native_iterator(vm, values), *initial)
+    return relay(functools.reduce, _function(vm, function), native_iterator(vm, values), *initial)
 
 
 _STREAMS = rule(native_iterator, strict=inspect, fillvalue=unseen)
@@ -114,7 +146,7 @@ _POOL_AND_DATA = rule(iteration.drain, inspect, iterable=iteration.drain)
 _FILTERS = (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 
 MODELS: dict[Any, Model] = {
-    iter: spelled_out(iteration.iterator),
+    iter: spelled_out(_iter),
     next: spelled_out(_next),
     reversed: spelled_out(_reversed),
     any: spelled_out_with_function(_truths),
@@ -136,7 +168,10 @@ MODELS: dict[Any, Model] = {
     itertools.starmap: rule(_function, _each(iteration.drain)),
     itertools.compress: rule(native_iterator, _each(operators.truth)),
     itertools.accumulate: spelled_out(_accumulate),
+    itertools.groupby: spelled_out(_group),
     itertools.repeat: rule(unseen, inspect, object=unseen),
     itertools.count: rule(inspect),
     **methods(types.GeneratorType, "send throw close", step),
 }
+if sys.version_info >= (3, 12):
+    MODELS[itertools.batched] = _STREAM_AND_DATA

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes, iteration, operators
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import (
     as_key,
-    as_key_of,
     guard_contents,
-    inspect,
-    require_data,
 )
 from firstlight.interpreter.ledger import proxied
+from firstlight.interpreter.models.comparisons import stored_key
 from firstlight.interpreter.models.containers import length
 from firstlight.interpreter.rules import (
     Model,
@@ -34,11 +33,19 @@ _Ordered = collections.OrderedDict
 _Default = collections.defaultdict
 
 
-def _lookup(vm: Machine, mapping: Any, key: Any) -> Any:
+def _key(vm: Machine, mapping: Any, key: Any) -> Any:
     if type(key) is not str:
-        # Under the tripwire, in case finding the key takes an `__eq__` written in Python.
-        vm.native(dict.__contains__, (mapping, as_key_of(vm, mapping, key)))
-    return vm.ledger.item(mapping, key)
+        key = stored_key(vm, mapping, key)
+        # Under the tripwire, in case finding the key still takes an `__eq__` written in Python.
+        vm.native(dict.__contains__, (mapping, key))
+    return key
+
+
+def _lookup(vm: Machine, mapping: Any, key: Any) -> Any:
+    key = _key(vm, mapping, key)
+    if type(key) is str or vm.ledger.can_name(key):
+        return vm.ledger.item(mapping, key)
+    return dict.get(guard_contents(vm, mapping), key, MISSING)
 
 
 def _get_item(vm: Machine, mapping: Any, key: Any, /) -> Any:
@@ -57,14 +64,13 @@ def _get(vm: Machine, mapping: Any, key: Any, default: Any = None, /) -> Any:
 
 
 def _set_item(vm: Machine, function: Any, mapping: Any, key: Any, value: Any, /) -> None:
-    if type(key) is not str:
-        vm.native(dict.__contains__, (mapping, as_key_of(vm, mapping, key)))
+    key = _key(vm, mapping, key)
     vm.ledger.store(mapping, key, function, mapping, key, value)
 
 
 def _remove(vm: Machine, function: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
     if _lookup(vm, mapping, key) is MISSING:
-        return function(mapping, key, *default)  # the default, or the true error
+        return relay(function, mapping, key, *default)  # the default, or the true error
     return vm.ledger.remove(mapping, key, function, mapping, key, *default)
 
 
@@ -139,12 +145,21 @@ def _hashable_items(vm: Machine, value: Any) -> tuple[Any, ...]:
     return tuple([as_key(vm, key) for key in iteration.drain(vm, value)])
 
 
+def _count_elements(vm: Machine, mapping: Any, values: Any, /) -> None:
+    for value in iteration.native_iterator(vm, values):
+        count = vm.call(attributes.get(vm, mapping, "get", for_call=True), value, 0)
+        operators.set_item(
+            vm, mapping, value, operators.binary(vm, operators.BINARY["+"], count, 1)
+        )
+
+
 def _forward(vm: Machine, function: Any, proxy: Any, /, *args: Any) -> Any:
     mapping = vm.ledger.location(proxy, "mapping", proxied)
     return vm.call(attributes.get(vm, mapping, function.__name__, for_call=True), *args)
 
 
 MODELS: dict[Any, Model] = {
+    vars(collections)["_count_elements"]: spelled_out(_count_elements),
     dict.fromkeys: rule(_hashable_items, unseen),
     _Ordered.fromkeys: rule(_hashable_items, unseen),
     types.MappingProxyType: rule(unseen),
@@ -169,8 +184,6 @@ for _kind in (dict, _Ordered, _Default):
         ("__init__ update __ior__", spelled_out_with_function(_update)),
         ("__iter__ __reversed__ keys values items", rule(guard_contents)),
         ("copy __copy__ __or__ __ror__", rule(_to_copy)),
-        ("__eq__ __ne__", rule(inspect)),
-        ("__repr__", rule(require_data)),
         ("clear popitem move_to_end", rule(guard_contents, as_key, writes=True)),
     ):
         MODELS = methods(_kind, _names, _model) | MODELS

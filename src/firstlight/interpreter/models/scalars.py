@@ -1,9 +1,10 @@
-"""Numbers, text and regular expressions, and the built-ins that stand for operators."""
+"""Numbers, strings and regular expressions, and the built-ins that stand for operators."""
 
 from __future__ import annotations
 
 import math
 import operator
+import os
 import re
 import sys
 import types
@@ -40,7 +41,12 @@ def family_model(callee: Any) -> Model | None:
         return PURE if owner.__name__ in _PURE_MODULES else None
     if not isinstance(owner, type) or callee.__name__ in _IMPURE_METHODS:
         return None
-    if owner in IDENTITY_TYPES and callee.__name__ not in ("__eq__", "__ne__", "__bool__"):
+    if owner in IDENTITY_TYPES and callee.__name__ not in (
+        "__eq__",
+        "__ne__",
+        "__bool__",
+        "__hash__",
+    ):
         return PURE if owner in _CONSTANTS_WITH_METHODS else None
     if owner in VALUE_TYPES or owner in IDENTITY_TYPES or is_number_type(owner):
         return _PRINTS if callee.__name__ in _PRINTING_METHODS else PURE
@@ -49,36 +55,6 @@ def family_model(callee: Any) -> Model | None:
 
 def _drained_data(vm: Machine, value: Any) -> Any:
     return inspect(vm, iteration.drain(vm, value))
-
-
-def _new_match(vm: Machine, match: Any) -> Any:
-    iteration.require_new(vm, match)
-    return match
-
-
-def _text(vm: Machine, value: Any, name: str, *args: Any) -> Any:
-    result = vm.call(attributes.special(vm, value, name), *args)
-    if not issubclass(type(result), str):
-        raise TypeError(f"{name} returned non-string (type {type(result).__name__})")
-    return result
-
-
-def _str(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if len(args) == 1 and not kwargs:
-        return _text(vm, args[0], "__str__")
-    return PURE(vm, function, args, kwargs)
-
-
-def _format(vm: Machine, value: Any, specification: Any = "", /) -> Any:
-    if not issubclass(type(specification), str):
-        return format(value, specification)  # raises the true error
-    return _text(vm, value, "__format__", specification)
-
-
-def _format_object(vm: Machine, value: Any, specification: Any, /) -> Any:
-    if specification != "":
-        return object.__format__(value, specification)  # raises the true error
-    return _text(vm, value, "__str__")
 
 
 def _number(method_name: str) -> Model:
@@ -133,7 +109,9 @@ MODELS: dict[Any, Model] = {
     **dict.fromkeys((complex, bytes, range, chr, ord, bin, oct, hex, sys.intern), PURE),
     **dict.fromkeys((math.prod, math.fsum), rule(_drained_data, inspect)),
     **methods(
-        re.Match, "__getitem__ group groups groupdict start end span", rule(_new_match, inspect)
+        re.Match,
+        "__getitem__ group groups groupdict start end span",
+        rule(iteration.require_new, inspect),
     ),
     operator.abs: _unary(operators.ABSOLUTE),
     operator.not_: spelled_out(lambda vm, value, /: not operators.truth(vm, value)),
@@ -154,14 +132,9 @@ MODELS: dict[Any, Model] = {
     bool: spelled_out(lambda vm, value=False, /: operators.truth(vm, value)),
     int: _number("__int__"),
     float: _number("__float__"),
+    os.fspath: PURE,
     slice: rule(unseen),
-    str: _str,
-    repr: spelled_out(lambda vm, value, /: _text(vm, value, "__repr__")),
-    ascii: _PRINTS,
-    format: spelled_out(_format),
     str.join: rule(inspect, _drained_data),
     bytes.join: rule(inspect, _drained_data),
-    object.__str__: spelled_out(lambda vm, value, /: _text(vm, value, "__repr__")),
-    object.__format__: spelled_out(_format_object),
     **methods(slice, "indices __eq__ __ne__", PURE),
 }

@@ -12,10 +12,11 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import imports, standins
+from firstlight.interpreter import imports, operators, standins
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import require_data
 from firstlight.interpreter.rules import Model, methods, spelled_out, spelled_out_with_function
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.values import MISSING, is_constant
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -31,7 +32,7 @@ def query(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     require_data(vm, args)
     key = (function, repr(args))
     with vm.aside(function.__name__):
-        value = function(*args)
+        value = relay(function, *args)
     if vm.memo.get(key, MISSING) is not value:
         vm.memo[key] = value
         vm.ledger.expect(value, function, *args)
@@ -47,7 +48,7 @@ def _get(vm: Machine, variable: Any, default: Any = MISSING, /) -> Any:
         if value is not MISSING:
             return value
     vm.ledger.location(variable, "default", _declared_default)
-    return variable.get()
+    return relay(variable.get)
 
 
 def _declared_default(variable: Any) -> Any:
@@ -71,7 +72,7 @@ def _reset(vm: Machine, function: Any, variable: Any, token: Any, /) -> None:
     if known is None or write is None:
         vm.opaque(function, (variable, token))
         return
-    function(variable, token)
+    relay(function, variable, token)
     if known[1]:
         vm.ledger.revoke(variable, _VALUE)
     else:
@@ -89,12 +90,13 @@ def _warn(
 ) -> None:
     """A warning that cannot raise is an effect, issued again from the same line."""
     frame = vm.frame
-    for _ in range(stacklevel - 1):
+    for _ in range(operators.index(vm, stacklevel) - 1):
         frame = frame and frame.caller
-    if frame is None or type(message) is not str or vm.ledger.read(_can_warnings_raise):
+    is_plain = type(message) is str and is_constant(category)
+    if frame is None or not is_plain or vm.ledger.read(_can_raise, category or UserWarning):
         vm.refuse(Reason.OPAQUE_CALL, "this warning cannot be issued again")
     if frame is None:
-        function(message, category, stacklevel)
+        relay(function, message, category, stacklevel)
         return
     call: tuple[Any, ...] = (
         standins.position(frame),
@@ -108,8 +110,9 @@ def _warn(
     vm.ledger.repeat(standins.call_at, *call)
 
 
-def _can_warnings_raise() -> bool:
-    return any(action == "error" for action, *_ in warnings.filters)
+def _can_raise(category: type) -> bool:
+    filters = warnings.filters
+    return any(action == "error" and issubclass(category, kind) for action, _, kind, *_ in filters)
 
 
 def _import_module(vm: Machine, function: Any, name: Any, package: Any = None) -> Any:

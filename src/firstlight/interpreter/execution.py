@@ -1,0 +1,124 @@
+"""The loop that runs frames: calls and returns, generators, and the way of an exception."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import CaptureError, Reason, Refusal
+from firstlight.interpreter import exceptions, faults, standins
+from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.instructions import Pause
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_RERAISE = Pause.RERAISE
+
+
+def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
+    """Run a frame, and those that it calls, until it returns or yields."""
+    frame, depth, ledger = base, vm.depth, vm.ledger
+    operands: list[Any] = []
+    ledger.actions = actions = ledger.actions + 1
+    is_reraised = False
+    base.caller, vm.frame = vm.frame, base
+    vm.nesting += 1
+    try:
+        while True:
+            if error is not None:
+                frame = vm.frame = _unwind(vm, frame, base, error, is_reraised)
+                error = None
+            try:
+                while True:
+                    instruction, arg = frame.code.instructions[frame.at]
+                    operands, actions = frame.stack.copy(), ledger.actions
+                    outcome = instruction(vm, frame, arg)
+                    if outcome is None:
+                        frame.at += 1
+                    elif type(outcome) is int:
+                        frame.at = outcome
+                    elif type(outcome) is Frame:
+                        outcome.caller = frame
+                        frame = vm.frame = outcome
+                        outcome = None  # or it would keep the frame's locals after the return
+                        vm.depth += 1
+                    elif outcome is _RERAISE:
+                        error, is_reraised = frame.stack.pop(), True
+                        break
+                    elif frame is base:
+                        return outcome
+                    else:
+                        assert frame.caller is not None
+                        frame.caller.stack.append(frame.stack.pop())
+                        frame = vm.frame = frame.caller
+                        frame.at += 1
+                        vm.depth -= 1
+            except BaseException as raised:
+                error, is_reraised = raised, False
+                if vm.is_recording and faults.is_fault(raised):
+                    error = _recover(vm, frame, raised, operands, ledger.actions == actions)
+    finally:
+        vm.frame, base.caller, error = base.caller, None, None
+        vm.depth = depth
+        vm.nesting -= 1
+
+
+def _recover(
+    vm: Machine, frame: Frame, fault: BaseException, operands: list[Any], did_nothing: bool
+) -> BaseException | None:
+    """Give up the recording, so that the instruction can be tried again natively."""
+    detail = f"the interpreter raised {type(fault).__name__}: {fault}"
+    refusal = Refusal(Reason.COMPILER_FAULT, detail, vm.location())
+    vm.refuse(refusal.reason, refusal.detail)
+    if did_nothing:
+        frame.stack[:] = operands
+        return None
+    error = CaptureError(refusal)
+    error.__cause__ = fault
+    return error
+
+
+def _unwind(
+    vm: Machine, frame: Frame, base: Frame, error: BaseException, is_reraised: bool
+) -> Frame:
+    """The frame that handles the error, ready to go on."""
+    if faults.is_interruption(error):
+        vm.refuse(Reason.OPAQUE_CALL, f"{type(error).__name__} was raised")
+    while True:
+        if not is_reraised:
+            standins.add_to_traceback(error, frame)
+        handler, is_reraised = frame.code.handlers.get(frame.at), False
+        if handler is not None:
+            del frame.stack[handler.depth :]
+            frame.stack += (frame.at, error) if handler.wants_position else (error,)
+            frame.at = handler.target
+            return frame
+        if frame is base:
+            try:
+                exceptions.propagate(error)
+            finally:
+                del error  # its traceback holds this frame
+        assert frame.caller is not None
+        frame = frame.caller
+        vm.depth -= 1
+
+
+@faults.gate  # for what is thrown in before the start
+def generate(vm: Machine, frame: Frame) -> Generator[Any, Any, Any]:
+    """A real generator around an interpreted frame, so that any code can use it."""
+    thrown: list[BaseException] = []
+    while (pause := run(vm, frame, thrown.pop() if thrown else None)) is not Pause.RETURN:
+        if vm.is_recording and frame.at in frame.code.handlers:
+            vm.unfinished.add(frame)
+        try:
+            if pause is Pause.YIELD:
+                frame.stack.append((yield frame.stack.pop()))
+                frame.at += 1
+            else:
+                frame.stack.append((yield from frame.stack.pop()))
+                frame.at = frame.code.instructions[frame.at][1]
+        except BaseException as error:
+            thrown.append(error)
+        vm.unfinished.discard(frame)
+    return frame.stack.pop()

@@ -1,0 +1,79 @@
+"""Functions of the standard library that fill a cache on first use, which no replay repeats."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, operators
+from firstlight.interpreter.faults import relay
+from firstlight.interpreter.inspection import as_key, inspect
+from firstlight.interpreter.models.state import query
+from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.values import MISSING, describe
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_CACHE = type(functools.cache(id))
+
+
+def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A cached function runs once for each key, so the guard is to ask the cache again."""
+    keys = (*args, *kwargs.values())
+    is_computed = any(issubclass(type(key), vm.host.computed_types) for key in keys)
+    if is_computed or not vm.ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
+        return vm.opaque(call, (cache, *args), kwargs)
+    for key in keys:
+        inspect(vm, as_key(vm, key))
+    operands = (cache, args, tuple(kwargs.items()))
+    with vm.aside(f"{describe(cache)} that caches its results"):
+        value = _ask(*operands)
+    vm.ledger.expect(value, _ask, *operands)
+    return value
+
+
+def _ask(cache: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
+    return relay(cache, *args, **dict(keywords))
+
+
+def _compile_pattern(vm: Machine, function: Any, pattern: Any, flags: Any) -> Any:
+    inspect(vm, (pattern, flags))
+    with vm.aside():
+        return function(pattern, flags)
+
+
+def _is_level_enabled(vm: Machine, function: Any, logger: Any, level: Any) -> Any:
+    with vm.aside("a logger"):
+        function(logger, level)
+    return vm.interpret(function, (logger, level), {})
+
+
+def _get_once(vm: Machine, function: Any, descriptor: Any, obj: Any, owner: Any = None) -> Any:
+    """``cached_property`` without the lock, which 3.12 drops too."""
+    name = attributes.get(vm, descriptor, "attrname")
+    namespace = MISSING if obj is None else attributes.find(vm, obj, "__dict__")
+    if name is None or type(namespace) is not dict:
+        return vm.interpret(function, (descriptor, obj, owner), {})
+    value = vm.ledger.item(namespace, name)
+    if value is MISSING:
+        value = vm.call(attributes.get(vm, descriptor, "func"), obj)
+        operators.set_item(vm, namespace, name, value)
+    return value
+
+
+MODELS: dict[Any, Model] = {
+    **methods(_CACHE, "__call__", spelled_out_with_function(_call_cached)),
+    **methods(_CACHE, "__get__", rule(unseen)),
+}
+OVERRIDES: dict[types.CodeType, Model] = {
+    vars(re)["_compile"].__code__: spelled_out_with_function(_compile_pattern),
+    logging.getLogger.__code__: query,
+    logging.Logger.isEnabledFor.__code__: spelled_out_with_function(_is_level_enabled),
+}
+if sys.version_info < (3, 12):
+    OVERRIDES[functools.cached_property.__get__.__code__] = spelled_out_with_function(_get_once)

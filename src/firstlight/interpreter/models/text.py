@@ -1,0 +1,142 @@
+"""Turning values into text, where C code formats what Python code prints."""
+
+from __future__ import annotations
+
+import collections
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter import attributes, operators
+from firstlight.interpreter.faults import fail
+from firstlight.interpreter.inspection import VIEWS, inspect, is_data, require_data
+from firstlight.interpreter.models.comparisons import items
+from firstlight.interpreter.rules import (
+    Model,
+    methods,
+    rule,
+    spelled_out,
+    spelled_out_with_function,
+)
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_PRINTS = rule(require_data)
+
+
+class _Shown:
+    """Takes a value's place in a format, and hands each request back to the machine."""
+
+    def __init__(self, vm: Machine, value: Any) -> None:
+        self._shown = vm, value
+
+    def _ask(self, function: Any, *args: Any) -> Any:
+        vm, value = self._shown
+        return vm.call(function, value, *args)
+
+    def __str__(self) -> str:
+        return self._ask(str)
+
+    def __repr__(self) -> str:
+        return self._ask(repr)
+
+    def __format__(self, specification: str) -> str:
+        return self._ask(format, specification)
+
+
+class _ShownNumber(_Shown):
+    def __index__(self) -> int:
+        return self._ask(int)
+
+    def __float__(self) -> float:
+        return self._ask(float)
+
+
+class _ShownWithParts(_Shown):
+    def __getattr__(self, name: str) -> Any:
+        return _field(self._shown[0], self._ask(getattr, name))
+
+    def __getitem__(self, key: Any) -> Any:
+        vm, value = self._shown
+        return _field(vm, operators.get_item(vm, value, key))
+
+
+def _field(vm: Machine, value: Any) -> Any:
+    return value if is_data(vm, value) else _ShownWithParts(vm, value)
+
+
+def _operand(vm: Machine, value: Any) -> Any:
+    if is_data(vm, value):
+        return value
+    is_number = vm.lookup(type(value), "__float__") is not MISSING
+    return (_ShownNumber if is_number else _Shown)(vm, value)
+
+
+def _operands(vm: Machine, values: Any) -> Any:
+    """The right side of ``text % values``."""
+    if issubclass(type(values), tuple):
+        return tuple([_operand(vm, value) for value in items(vm, values)])
+    return _field(vm, values) if issubclass(type(values), dict) else _operand(vm, values)
+
+
+def _container_repr(vm: Machine, function: Any, container: Any, /) -> str:
+    kind, key = function.__objclass__, (function, id(container))
+    if is_data(vm, container) or key in vm.memo:  # or it holds itself
+        return _PRINTS(vm, function, (container,), {})
+    shown: Any = [_Shown(vm, item) for item in items(vm, container)]
+    if kind is dict:
+        shown = zip(shown, [_Shown(vm, value) for value in dict.values(container)], strict=True)
+    vm.memo[key] = True
+    try:
+        return vm.native(repr, (kind(shown),))
+    finally:
+        vm.memo.pop(key, None)
+
+
+def _text(vm: Machine, value: Any, name: str, *args: Any) -> Any:
+    result = vm.call(attributes.special(vm, value, name), *args)
+    if not issubclass(type(result), str):
+        kind = type(result).__name__
+        is_format = name == "__format__"
+        complaint = (
+            f"must return a str, not {kind}" if is_format else f"returned non-string (type {kind})"
+        )
+        raise TypeError(f"{name} {complaint}")
+    return result
+
+
+def _str(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) == 1 and not kwargs:
+        return _text(vm, args[0], "__str__")
+    return rule(inspect)(vm, function, args, kwargs)
+
+
+def _format(vm: Machine, value: Any, specification: Any = "", /) -> Any:
+    if not issubclass(type(specification), str):
+        fail(format, value, specification)
+    return _text(vm, value, "__format__", specification)
+
+
+def _format_object(vm: Machine, value: Any, specification: Any, /) -> Any:
+    if specification != "":
+        fail(object.__format__, value, specification)
+    return _text(vm, value, "__str__")
+
+
+_REPR = spelled_out(lambda vm, value, /: _text(vm, value, "__repr__"))
+
+MODELS: dict[Any, Model] = {
+    str: _str,
+    repr: _REPR,
+    object.__str__: _REPR,
+    ascii: rule(_operand),
+    format: spelled_out(_format),
+    object.__format__: spelled_out(_format_object),
+    str.__mod__: rule(inspect, _operands),
+    str.format: rule(inspect, _field),
+    str.format_map: rule(inspect, _field),
+}
+for _kind in (tuple, list, dict):
+    MODELS |= methods(_kind, "__repr__", spelled_out_with_function(_container_repr))
+for _other in (set, frozenset, collections.deque, collections.OrderedDict, *VIEWS):
+    MODELS |= methods(_other, "__repr__", _PRINTS)

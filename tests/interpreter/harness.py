@@ -1,0 +1,114 @@
+"""Capture and replay of plain Python, with a host that has no values of its own."""
+
+import collections
+import contextlib
+import enum
+import functools
+import types
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.effects import Effects, NotRebuildableError
+from firstlight.interpreter.guards import Guards
+from firstlight.interpreter.machine import Machine
+
+
+class PlainHost:
+    computed_types = ()
+    library_files = "<none>"
+    pause = contextlib.nullcontext
+
+    def first_sight(self, value, slot):
+        pass
+
+    def model_of(self, function):
+        return None
+
+    def override_of(self, code):
+        return None
+
+    def trusts(self, code):
+        return False
+
+    def stop(self):
+        pass
+
+
+class Compiled:
+    """Replays a capture whose guards hold, or makes a new one."""
+
+    def __init__(self, function, history=None):
+        self.history = history  # with one, a number that has changed before is read anew
+        self.function = function
+        self.entries = []
+        self.refusals = []
+        self.replays = 0
+
+    def __call__(self, *args):
+        for guards, effects, numbers in self.entries:
+            found = guards.check(self.function, args, {})
+            if found is not None:
+                self.replays += 1
+                return effects(found, numbers(found))
+        vm = Machine(PlainHost())
+        try:
+            return self._capture(vm, args)
+        finally:
+            self.refusals += [vm.refusal] if vm.refusal else []
+            vm.stop()
+            vm.forget()
+
+    def _capture(self, vm, args):
+        vm.numbers.history = self.history
+        roots = {vm.ledger.add_root(self.function): "self"}
+        *slots, args, _ = vm.ledger.add_arguments(args, {})
+        roots |= zip(slots, ("args", "kwargs"), strict=True)
+        result = vm.call(self.function, *args)
+        vm.finish()
+        if vm.is_recording:
+            guards = Guards(vm.ledger, roots)
+            try:
+                effects = Effects(vm.ledger, result, (), guards.position, vm.addresses)
+                numbers = guards.picker([vm.ledger.slot_of(n) for n in effects.computed])
+                self.entries.append((guards, effects.build(), numbers))
+            except NotRebuildableError as error:
+                vm.refuse(Reason.ESCAPING_OBJECT, str(error))
+        return result
+
+
+_CONTAINERS = (list, tuple, collections.deque)
+
+
+def picture(value, seen=None):
+    """Plain data that is equal for two values just when their contents and sharing are."""
+    seen = {} if seen is None else seen
+    kind = type(value)
+    if isinstance(value, (type, enum.Enum, types.ModuleType)):
+        return repr(value)
+    if kind is types.BuiltinFunctionType:
+        return value.__name__, picture(value.__self__, seen)
+    if kind in (int, float, complex, bool, str, bytes, range, slice, types.NoneType):
+        return repr(value)
+    if kind not in (tuple, frozenset, types.MethodType):
+        if id(value) in seen:
+            return ("as before", seen[id(value)][0])
+        seen[id(value)] = len(seen), value
+    parts = []
+    if isinstance(value, dict):
+        parts = [x for key in value.keys() for x in (key, dict.__getitem__(value, key))]  # noqa: SIM118
+    elif isinstance(value, _CONTAINERS):
+        parts = list(value)
+    elif isinstance(value, (set, frozenset)):
+        parts = sorted(value, key=lambda member: repr(picture(member)))
+    elif kind is types.FunctionType:
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__qualname__, value.__defaults__, value.__kwdefaults__, *cells]
+    elif kind is types.MethodType:
+        parts = [value.__func__, value.__self__]
+    elif kind is functools.partial:
+        parts = [value.func, value.args, value.keywords]
+    elif isinstance(value, (int, float, str, BaseException)):
+        parts = [repr(value)]
+    parts += [getattr(value, name, "unset") for name in vars(kind).get("__slots__", ())]
+    if kind.__dictoffset__:
+        parts.append(object.__getattribute__(value, "__dict__"))
+    return (kind.__name__, *[picture(part, seen) for part in parts])
