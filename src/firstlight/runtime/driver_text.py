@@ -82,6 +82,7 @@ class DriverWriter:
         self._outputs = {ref.buffer for ref in plan.outputs}
         self._called: set[Buffer] = set()  # what ATen made or wrote, and may have marked
         self.namespace: dict[str, Any] = {
+            "address_of": torch.Tensor.data_ptr,
             "allocate": _torch.empty_strided_cpu,
             "alias": _torch.reinterpret_tensor,
             "codes": codes,  # kept loaded
@@ -176,7 +177,8 @@ class DriverWriter:
         self.namespace.setdefault(pack, struct.Struct(f"{len(bases) + 2}Q").pack)
 
         addresses = ["0", "arena.address" if self._memory.size else "0"]
-        addresses += [f"{self._tensor(buffer)}.data_ptr()" for buffer in bases]
+        if bases:  # one call site, as thousands would each be cold
+            addresses.append(f"*map(address_of, ({', '.join(map(self._tensor, bases))},))")
         table_name = self._global("table", table_of(entries))
         call = f"launch({table_name}, {pack}({', '.join(addresses)}))"
         names = [str(launch.code or "check") for launch in launches]
