@@ -1,4 +1,4 @@
-"""Turns results into the tables of the docs."""
+"""Turns results into the tables and the picture of the docs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ Results = dict[str, Any]
 
 # Beyond this, a row's speed means nothing, and the table says so.
 MAX_ERROR = 1e-4
+PICTURE = "docs/compile-time.svg"
 
 
 def write(results: Results, root: Path) -> None:
@@ -22,6 +23,7 @@ def write(results: Results, root: Path) -> None:
             r"(?s)(?<=<!-- measured -->\n)(.*)(?=<!-- /measured -->)", (root / page).read_text()
         )
         (root / page).write_text(f"{before}{text}\n{after}")
+    (root / PICTURE).write_text(picture(results))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -76,7 +78,35 @@ def headline(results: Results) -> str:
         ]
         for name, eager, peer, ours in _rows(results)
     ]
-    return f"{_table(header, rows)}\n\n{_machine(results)}"
+    method = "Caches are cold. [Performance](docs/performance.md) has the method and more figures."
+    image = f"![Compile times of torch.compile and firstlight]({PICTURE})"
+    return f"{image}\n\n{_table(header, rows)}\n\n{_machine(results)} {method}"
+
+
+def picture(results: Results) -> str:
+    """Two bars for each workload, on one linear scale. A peer that timed out runs off the edge."""
+    rows = _rows(results)
+    longest = max((each.get("compile", 0) for row in rows for each in row[2:]), default=0)
+    scale, left, width, height = 460 / (longest or 1), 130, 780, 44 * len(rows) + 44
+    parts = [
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        f'<text x="{left}" y="22" font-weight="bold">Compile time, cold caches</text>',
+    ]
+    for number, (name, _, peer, ours) in enumerate(rows):
+        top = 38 + 44 * number
+        parts.append(f'<text x="{left - 10}" y="{top + 21}" text-anchor="end">{name}</text>')
+        bars = (("torch.compile", peer, "#9aa5b1", top), ("firstlight", ours, "#e8710a", top + 17))
+        for engine, figures, colour, y in bars:
+            length = 480 if "timeout" in figures else max(figures.get("compile", 0) * scale, 1)
+            label = f"{engine} {_cell(figures, 'compile', 's')}"
+            parts += [
+                f'<rect x="{left}" y="{y}" width="{length:.1f}" height="15" fill="{colour}"/>',
+                f'<text x="{left + length + 6:.1f}" y="{y + 12}">{label}</text>',
+            ]
+    frame = (
+        f'viewBox="0 0 {width} {height}" width="{width}" font-family="sans-serif" font-size="13"'
+    )
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *parts, "</svg>\n"])
 
 
 def full(results: Results) -> str:

@@ -17,6 +17,7 @@ def test_it_measures_a_workload_and_rewrites_only_the_tables(tmp_path):
     figures = results["workloads"]["mlp_training"]
     assert figures["inductor"] == {"timeout": 0.01}
     assert 0 < figures["firstlight"]["error"] < 1e-4 and figures["firstlight"]["unfinished"] == 0
+    assert "firstlight" in (tmp_path / "docs/compile-time.svg").read_text()
     for page in ("README.md", "docs/performance.md"):
         old, new = ((root / page).read_text().split("measured -->") for root in (ROOT, tmp_path))
         assert new[::2] == old[::2]
