@@ -16,6 +16,7 @@ OURS = host_target()._replace(favours_blas=False)
 THEIRS = host_target()._replace(favours_blas=True)
 # LLVM splits vectors that are too long, so the blocks for AVX-512 run on any host too.
 WIDE = OURS._replace(vector_bytes=64)
+WITHOUT_HALVES = OURS.features.replace("+avx512bf16", "-avx512bf16")
 HAS_MASKS = OURS.vector_bytes >= 32
 
 
@@ -154,8 +155,10 @@ def test_a_convolution_in_channels_last_stays_with_aten():
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "additive", "a masked row"])
-@pytest.mark.parametrize("key_heads", [4, 2])
-def test_attention_forward_and_backward(mask, key_heads):
+@pytest.mark.parametrize(
+    ("key_heads", "dtype"), [(4, torch.float32), (2, torch.float32), (1, torch.bfloat16)]
+)
+def test_attention_forward_and_backward(mask, key_heads, dtype):
     def fn(query, key, value, grad, bias):
         with torch.enable_grad():
             leaves = [x.transpose(1, 2).detach().requires_grad_() for x in (query, key, value)]
@@ -171,4 +174,5 @@ def test_attention_forward_and_backward(mask, key_heads):
     if mask == "a masked row":
         bias[0, 0, 3:5] = -math.inf
     key, value = torch.randn(2, 2, 23, key_heads, 24)
-    check(fn, torch.randn(2, 19, 4, 24), key, value, torch.randn(2, 4, 19, 24), bias)
+    tensors = torch.randn(2, 19, 4, 24), key, value, torch.randn(2, 4, 19, 24), bias
+    check(fn, *[x.to(dtype) for x in tensors], target=OURS._replace(features=WITHOUT_HALVES))

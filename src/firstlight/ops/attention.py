@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from firstlight.ir.expressions import HALF_TYPES, Value, apply, memory_of, where
+from firstlight.ir.expressions import Value, apply, memory_of, where
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.layout import above_diagonal
 from firstlight.ops.products import multiplied
@@ -19,12 +19,12 @@ _KEYS = 4  # the dimension of the scores along which the keys run
 def _is_suitable(query: Value, key: Value, value: Value, dropout: float) -> bool:
     scores = math.prod(query.shape[:3]) * key.shape[2]
     is_regular = query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]
-    return is_regular and not dropout and scores <= _MAX_SCORES and query.dtype not in HALF_TYPES
+    return is_regular and not dropout and scores <= _MAX_SCORES
 
 
 def _grouped(x: Value, key: Value) -> Value:
     """With the heads as two dimensions: one for each head of the keys, and those that share it."""
-    return split(x, 1, min(key.shape[1], x.shape[1]))
+    return split(x, 1, min(key.shape[1], x.shape[1])).widened()
 
 
 def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: float) -> Value:
