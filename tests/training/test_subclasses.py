@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 import torch
 from side_by_side import as_in_eager, leaf
 from torch import nn
@@ -125,3 +126,17 @@ def test_a_tangent_with_other_metadata_is_coerced():
     gradient = backward_replays(f(x), x, Coercible(torch.ones(3), "blue"))
     assert gradient.label == "red"
     torch.testing.assert_close(gradient.inner, x.inner.exp())
+
+
+def test_a_tangent_that_eager_rejects_is_named():
+    class Stubborn(Labelled):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise ValueError("no arithmetic")
+
+    f = firstlight.compile(lambda x: (x.cos(), x.exp()), fullgraph=True)
+    for _ in range(2):
+        x = pair(3).requires_grad_()
+        outputs = f(x)
+    with pytest.raises(ValueError, match=r"Output 1 .* a TwoTensor gradient, and got a Stubborn"):
+        grad(outputs[1], x, Stubborn(torch.ones(3), "red"))

@@ -130,15 +130,18 @@ _AMBIENT = [
     *(function for pair in _torch.attention_flags for function in pair),
     *(_torch.InferenceMode, _torch.DisableSubclassFunctions),
 ]
+_ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__")
 
 _MODELS: dict[Any, Model] = {
     **dict.fromkeys(_AMBIENT, _PURE),
+    **{vars(_torch.AttentionBackend)[name].__func__: _PURE for name in _ENUM_METHODS},
     **dict.fromkeys((torch.device, torch.finfo, torch.iinfo), _PURE),
     **dict.fromkeys((torch.promote_types, torch.can_cast), _PURE),
     **dict.fromkeys(_torch.torch_function_tests, tensor_calls.has_torch_function),
     **methods(_torch.DisableSubclassFunctions, "__enter__ __exit__", rule(unseen)),
     **differentiation.MODELS,
     torch.Size: rule(lambda vm, sizes: inspect(vm, iteration.drain(vm, sizes))),
+    vars(type(torch.FloatTensor))["__instancecheck__"]: tensor_calls.read_metadata,
     torch.Tensor.item: scalar_calls.read_number,
     torch.Tensor.__float__: scalar_calls.read_number,
     _torch.current_accelerator: query,

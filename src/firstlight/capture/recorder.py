@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import sys
 import weakref
@@ -23,6 +24,7 @@ MAX_NODES = 500_000
 _aten = torch.ops.aten
 LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
 _BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
+_ARRAY_CODES = {torch.float32: "f", torch.float64: "d"}
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
 # These read or change more than their schemas say.
@@ -97,10 +99,14 @@ class Recorder(_torch.TorchDispatchMode):
 
     def scalar_for(self, node: Node, number: float) -> torch.Tensor:
         """A tensor that holds the number, and that ops take for the node's value."""
-        was_active, self.is_active = self.is_active, False
-        tensor = _torch.empty_strided_cpu((), (), node.tensor.dtype)
-        tensor.copy_(torch.scalar_tensor(number, dtype=torch.float64))
-        self.is_active = was_active
+        dtype = node.tensor.dtype
+        if dtype in _ARRAY_CODES:  # made without the dispatcher, which would come back to us
+            memory = torch.frombuffer(array.array(_ARRAY_CODES[dtype], [number]), dtype=dtype)
+            tensor = _torch.reinterpret_tensor(memory, (), (), 0)
+        else:
+            was_active, self.is_active = self.is_active, False
+            tensor = torch.scalar_tensor(number, dtype=torch.float64).to(dtype)
+            self.is_active = was_active
         self._bind_owner(tensor, node)
         return tensor
 

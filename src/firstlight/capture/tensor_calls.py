@@ -44,7 +44,7 @@ _MAX_CHECKED_ELEMENTS = 4096
 def register_constants() -> None:
     values.VALUE_TYPES |= {torch.Size, torch.device, torch.finfo, torch.iinfo}
     values.IDENTITY_TYPES |= {torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
-    values.IDENTITY_TYPES |= {torch.Generator}
+    values.IDENTITY_TYPES |= {torch.Generator, _torch.AttentionBackend}
 
 
 def host_of(vm: Machine) -> TorchHost:

@@ -51,8 +51,9 @@ class Replay:
             self._modes = functools.partial(ambient.restored, False, inference, ())
 
         places = [*self._inputs, *self._outputs]
+        results = {position: number for number, position in enumerate(assembly.computed)}
         self.segments = [
-            Segment(step, graph, [places[i] for i in graph.saved], state, compiler, phases)
+            Segment(step, graph, [places[i] for i in graph.saved], results, state, compiler, phases)
             for step, graph in zip(assembly.segments, backwards, strict=True)
         ]
         attachers = iter([segment.attach for segment in self.segments])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.capture.assembly import AttachSegment
-from firstlight.capture.subclasses import rebuild
+from firstlight.capture.subclasses import Wrapper, rebuild
 from firstlight.diagnostics import CheckFailedError, Phases, counters, is_strict, warn_once
 from firstlight.ir import evaluator
 from firstlight.ir.graph import Node
@@ -28,6 +29,7 @@ class Segment:
         step: AttachSegment,
         backward: BackwardGraph,
         saved: list[int],
+        results: dict[int, int],
         state: ambient.Ambient,
         compiler: Compiler,
         phases: Phases,
@@ -41,6 +43,10 @@ class Segment:
         watched = () if self._is_hooked else step.watched
         self._kept = list(dict.fromkeys((*saved, *watched)))
         self._fenced = step.shown_inputs if step.backward.saves_tensors else []
+        self._names = [
+            f"Output {results[i]} of the compiled call" if i in results else "An inner value"
+            for i in step.outputs
+        ]
         self._saved_count = len(saved)
         self._build = functools.partial(building.build, compiler, backward.graph, phases)
         self._unpack = tangent_unpacker(step.backward.tangents)
@@ -85,7 +91,8 @@ class Segment:
             return [None] * len(recorded.gradients)
         part = run.eager_part(self.step.number, len(tangents), len(recorded.gradients))
         if not torch.is_grad_enabled():
-            return part.propagate(tangents)
+            with self._naming_unforeseen(tangents):
+                return part.propagate(tangents)
         # A second gradient must reach the tensors that the program sees, and their hooks.
         links = dict(zip(part.exits, sources, strict=False))
         shown = dict(zip(self._kept, kept, strict=False))
@@ -93,6 +100,22 @@ class Segment:
             if position in shown and shown[position].grad_fn is ctx:
                 links[entry] = shown[position]
         return higher_order.propagate(part, tangents, links)
+
+    @contextlib.contextmanager
+    def _naming_unforeseen(self, tangents: Sequence[Any]) -> Iterator[None]:
+        """If eager's nodes fail on a tangent of another class than its output, say so."""
+        try:
+            yield
+        except Exception as error:
+            trees = self.step.backward.tangents
+            for name, tree, tangent in zip(self._names, trees, tangents, strict=True):
+                kind = tree.kind if type(tree) is Wrapper else torch.Tensor
+                if tangent is not None and type(tangent) is not kind:
+                    found = type(tangent).__name__
+                    error.args = (
+                        f"{error}\n{name} expected a {kind.__name__} gradient, and got a {found}",
+                    )
+            raise
 
     def _compiled_backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
         plain = self._unpack(*tangents)
