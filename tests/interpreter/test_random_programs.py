@@ -11,8 +11,10 @@ BATCHES = int(os.environ.get("RANDOM_BATCHES", "4"))
 
 # A capital letter after `$` stands for any choice of that kind.
 GRAMMAR = {
-    "N": "a;b;1;0;w.n;w.m;GAIN;$N + $N;$N * 2;$N // $N;len($C);$L[$I];$D[$K];$D.get($K, 7);"
-    "$O.value;$O.size;$O.factor;$O.scaled($N);$O.twice;sum($L);w.bump();leak($N);w.slotted.first;"
+    "N": "a;b;1;0;w.n;w.m;GAIN;w.x;"
+    "$N + $N;$N * 2;$N // $N;len($C);$L[$I];$D[$K];$D.get($K, 7);"
+    "$O.value;$O.size;$O.factor;$O.scaled($N);$O.twice;sum($L);"
+    "w.bump();leak($N);w.slotted.first;"
     "w.lazy.a;($N if $B else $N);$L.pop();$D.pop($K, 0);$D.setdefault($K, $N);getattr($O, 'extra', 0);"
     "VARIABLE.get();max($L, default=0);next(iter($L), 0);$O.square;(lambda: a + w.n)()",
     "I": "0;-1;1;w.n",
@@ -29,7 +31,9 @@ GRAMMAR = {
     "$D.update($D);$D.clear();$D.popitem();w.ordered.move_to_end($K);$O.value = $N;$O.extra = $N;"
     "del $O.extra;$O.size = $N;$O.twice = $N;Base.factor = $N;Child.factor = $N;w.members.add($N);"
     "w.members.discard($N);items = $L;table = $D;thing = $O;w.others = $L;w.spare = $D;w.peer = $O;"
-    "w.items = [x + $N for x in $L];w.table = dict($D);w.obj = Child($N);out.append($N);"
+    "w.items = [x + $N for x in $L];w.table = dict($D);w.obj = Child($N);"
+    "w.log = list(w.log);w.items = $L[:];w.pair = (w.pair[0], list(w.pair[1]));"
+    "out.append($N);"
     "out.append($B);out.append(list($C));out.append($C);w.slotted.first = $N;VARIABLE.set($N);"
     "w.by_object[$O] = $N;a, b = b, a;b = $D[$K]\n$D[$K] = a;"
     "b = w.table['a']\nw.table['a'] = 5\n$S\nw.table['a'] = b",

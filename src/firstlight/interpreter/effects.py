@@ -117,8 +117,8 @@ class Effects:
             return self._call(slice, value.start, value.stop, value.step)
         if kind is types.MethodType:
             return self._call(kind, value.__func__, value.__self__)
-        if kind is weakref.ref and value() is not None:
-            return self._call(kind, value())
+        if kind is weakref.ref:
+            return self._call(_dead_reference) if value() is None else self._call(kind, value())
         if kind is types.BuiltinMethodType:
             return self._call(getattr, value.__self__, value.__name__)
 
@@ -181,6 +181,10 @@ class Effects:
     def _pairs(self, mapping: dict[Any, Any]) -> str:
         pairs = [f"{self._name(key)}: {self._name(item)}" for key, item in mapping.items()]
         return f"{{{', '.join(pairs)}}}"
+
+
+def _dead_reference() -> weakref.ref[Any]:
+    return weakref.ref(set())
 
 
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__")

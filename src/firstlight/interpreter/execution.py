@@ -60,6 +60,7 @@ def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
                     error = _recover(vm, frame, raised, operands, ledger.actions == actions)
     finally:
         vm.frame, base.caller, error = base.caller, None, None
+        operands.clear()  # an exception among them would hold itself, through its traceback
         vm.depth = depth
         vm.nesting -= 1
 

@@ -377,7 +377,7 @@ class Ledger:
         if key in contents.varying or self.numbers.holds(args[-1]):
             write.is_dropped = key in contents.read and contents.varying.get(key) is args[-1]
         else:
-            write.is_dropped = key in contents.read and same_value(contents.read[key], args[-1])
+            write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
@@ -458,6 +458,10 @@ def elements(container: Any) -> tuple[Any, ...]:
         return tuple(container)
     base: Any = next(base for base in CONTAINERS if issubclass(type(container), base))
     return tuple(base.__iter__(container))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (is_constant(new) and same_value(old, new))
 
 
 def _all_floats(values: tuple[Any, ...]) -> bool:

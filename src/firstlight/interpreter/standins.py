@@ -6,6 +6,7 @@ import __future__
 import functools
 import os
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from firstlight.interpreter.frame import Frame
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FUTURE = __future__.annotations.compiler_flag  # which `exec` inherits from its caller
+_CALLERS_SHOWN = 6
 # On one line, so that the whole of it is at the line that we give it.
 CALL = gate(lambda function, args, kwargs, /: function(*args, **kwargs)).__code__
 # The frame of a generator has no caller, so a traceback that holds it holds nothing else.
@@ -23,10 +25,16 @@ _IDLE = (lambda: (yield)).__code__
 def call_from(
     frame: Frame, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Call natively, under a frame with this one's file, line, name and globals.
+    """Call natively, under frames with the files, lines, names and globals of the innermost ones.
 
-    Warnings and logging read those from their caller.
+    Warnings and logging read those from their callers.
     """
+    may_look = type(function) is not types.BuiltinFunctionType or function is warnings.warn
+    for _ in range(_CALLERS_SHOWN if may_look else 0):
+        if frame.caller is None:
+            break
+        standin = types.FunctionType(position(frame), frame.globals)
+        frame, function, args, kwargs = frame.caller, standin, (function, args, kwargs), {}
     return call_at(position(frame), frame.globals, function, args, kwargs)
 
 

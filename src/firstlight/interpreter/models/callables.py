@@ -121,6 +121,7 @@ MODELS: dict[Any, Model] = {
     operator.itemgetter: _STORES,
     operator.attrgetter: _STORES,
     operator.methodcaller: _STORES,
+    **methods(property, "__init__", rule(iteration.require_new, _wrapped)),
     **methods(staticmethod, "__init__", rule(iteration.require_new, _wrapped)),
     **methods(classmethod, "__init__", rule(iteration.require_new, _wrapped)),
     **methods(operator.methodcaller, "__call__", spelled_out(_call_method)),

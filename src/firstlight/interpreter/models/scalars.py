@@ -30,6 +30,7 @@ PURE = rule(inspect)
 _PRINTS = rule(require_data)
 _PRINTING_METHODS = {"__mod__", "__rmod__", "format", "format_map", "__format__"}
 _CONSTANTS_WITH_METHODS = (re.Pattern, types.NoneType, types.UnionType, types.GenericAlias)
+_IDENTITY_METHODS = {"__eq__", "__ne__", "__bool__", "__hash__", "__repr__"}
 _PURE_MODULES = {"math", "cmath", "unicodedata"}
 _IMPURE_METHODS = {"tofile", "dump", "setflags", "fill", "resize"}  # of array libraries' scalars
 
@@ -41,12 +42,7 @@ def family_model(callee: Any) -> Model | None:
         return PURE if owner.__name__ in _PURE_MODULES else None
     if not isinstance(owner, type) or callee.__name__ in _IMPURE_METHODS:
         return None
-    if owner in IDENTITY_TYPES and callee.__name__ not in (
-        "__eq__",
-        "__ne__",
-        "__bool__",
-        "__hash__",
-    ):
+    if owner in IDENTITY_TYPES and callee.__name__ not in _IDENTITY_METHODS:
         return PURE if owner in _CONSTANTS_WITH_METHODS else None
     if owner in VALUE_TYPES or owner in IDENTITY_TYPES or is_number_type(owner):
         return _PRINTS if callee.__name__ in _PRINTING_METHODS else PURE

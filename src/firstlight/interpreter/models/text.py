@@ -62,7 +62,8 @@ class _ShownWithParts(_Shown):
 
 
 def _field(vm: Machine, value: Any) -> Any:
-    return value if is_data(vm, value) else _ShownWithParts(vm, value)
+    is_plain = is_data(vm, value) and not issubclass(type(value), type)
+    return value if is_plain else _ShownWithParts(vm, value)
 
 
 def _operand(vm: Machine, value: Any) -> Any:
