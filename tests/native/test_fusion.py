@@ -69,6 +69,11 @@ def test_a_kernel_is_built_once_for_all_programs_and_lengths():
     assert counters.kernels_built - before == programs[0].kernels == 1
 
 
+def test_rows_that_grow_need_few_kernels():
+    programs = [check(lambda x: (x * 0.321).softmax(-1), torch.randn(5, n)) for n in range(33, 64)]
+    assert len({routine for program in programs for routine in program.routines.values()}) <= 4
+
+
 def test_an_output_that_is_a_view_is_not_copied():
     program = check(lambda x, w: (x @ w).view(4, 8, 16), torch.randn(32, 8), torch.randn(8, 16))
     assert (program.launches, program.arena_bytes) == (1, 0)

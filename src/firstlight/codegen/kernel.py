@@ -16,12 +16,11 @@ import torch
 
 from firstlight.codegen.body import Facts, Scope
 from firstlight.codegen.text import KERNEL_PARAMETERS, Integer, Module, Scalar
-from firstlight.codegen.tiling import Tiling, turned_loads
+from firstlight.codegen.tiling import MAX_FLOAT32_TERMS, Tiling, turned_loads
 from firstlight.codegen.vectors import BOOL, F32, F64, I64, Vectors
 from firstlight.ir.loops import REDUCTIONS, weight
 
 _MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept on the stack from one pass to the next
-_MAX_FLOAT32_TERMS = 32  # a lane adds up this many, and carries their sum on in float64
 _WORTH_KEEPING = 6  # in simple instructions
 
 
@@ -69,7 +68,7 @@ class _Writer:
         self._function = module.define(name, KERNEL_PARAMETERS)
         self._vectors = Vectors(self._function, tiling.lanes)
         self._inner_axes = range(kernel.parallel, len(kernel.extents))
-        self._turns = math.prod(map(self._turns_along, self._inner_axes))  # of one pass
+        self._turns = math.prod(tiling.most_turns)  # of one pass, at most
         self._kept: dict[int, str] = {}
         self._kept_bytes = 0
 
@@ -114,9 +113,11 @@ class _Writer:
         known = self._kernel.extents[axis]
         return Integer(self._function, str(known or self._function.early_argument("i64", axis)))
 
-    def _turns_along(self, axis: int) -> int:
-        """For an inner axis."""
-        return -(-self._kernel.extents[axis] // self._tiling.step_along(axis))
+    def _turns_along(self, axis: int) -> Integer:
+        known, step = self._kernel.extents[axis], self._tiling.step_along(axis)
+        if known:
+            return Integer(self._function, str(-(-known // step)))
+        return self._extent(axis).over(step) if step > 1 else self._extent(axis)
 
     def _entered(self, scope: Scope, axis: int, turn: str) -> Scope:
         """The scope of one turn of the loop along an axis."""
@@ -140,11 +141,7 @@ class _Writer:
             with function.loop("%begin", "%end") as loop:
                 yield self._entered(scope, 0, loop.position)
             return
-        steps = [self._tiling.step_along(axis) for axis in range(last + 1)]
-        *counts, turns = (
-            self._extent(axis).over(step) if step > 1 else self._extent(axis)
-            for axis, step in enumerate(steps)
-        )
+        *counts, turns = map(self._turns_along, range(last + 1))
         begin, end = Integer(function, "%begin"), Integer(function, "%end")
         first_line = begin // turns
         starts = [first_line]
@@ -193,7 +190,7 @@ class _Writer:
     def _pass(self, row: Scope, stage: int) -> None:
         body, v = self._kernel.body, self._vectors
         reductions = [number for number in self._passes[stage] if body[number].op != "store"]
-        is_long = self._turns > _MAX_FLOAT32_TERMS
+        is_long = self._turns > MAX_FLOAT32_TERMS
         widened = [is_long and body[n].op == "sum" and body[n].dtype is F32 for n in reductions]
         totals = [
             self._nothing(number, F64 if is_wide else body[number].dtype)
@@ -227,12 +224,12 @@ class _Writer:
             return [self._combined(total, self._term(scope, total.number)) for total in totals]
 
         count = self._turns_along(axis)
-        inside = math.prod(map(self._turns_along, range(axis + 1, len(self._kernel.extents))))
+        inside = math.prod(self._tiling.most_turns[axis + 1 - self._kernel.parallel :])
         is_wide = any(total.dtype is not body[total.number].dtype for total in totals)
         # The turns of this axis that one float32 sum may take.
-        part = _MAX_FLOAT32_TERMS // inside if is_wide else 0
+        part = MAX_FLOAT32_TERMS // inside if is_wide else 0
         carried = [(self._vectors.types[total.dtype], total.name) for total in totals]
-        with function.loop(*span or (0, -(-count // (part or 1))), carried) as loop:
+        with function.loop(*span or (0, count.over(part) if part else count), carried) as loop:
             totals = [x._replace(name=name) for x, name in zip(totals, loop.carried, strict=True)]
             if part:
                 first = loop.index * part

@@ -193,7 +193,7 @@ class Function:
         self, begin: Scalar, end: Scalar, carried: Sequence[tuple[str, str]] = ()
     ) -> Iterator[Loop]:
         """A loop that runs at least once, and carries values given as (type, first value)."""
-        if begin == 0 and end == 1:
+        if (str(begin), str(end)) == ("0", "1"):
             yield Loop(Integer(self, "0"), [first for _, first in carried])
             return
         before, head, after = self._block, self.fresh(), self.fresh()

@@ -24,6 +24,8 @@ _COMBINING_LANES = 12
 _UNROLLING = ((4, 32), (2, 96))
 # So do bodies with a few long functions, whose chains then overlap.
 _INTERLEAVED_MATH = range(20, 96)
+MAX_FLOAT32_TERMS = 32  # a lane adds up this many, and carries their sum on in float64
+_SHORT_AXIS = 8  # an inner axis no longer than this has its extent in the code
 _STRIP_ROWS = 16  # a cache line of float32
 _MAX_TURNED_LOADS = 4
 
@@ -31,7 +33,7 @@ _MAX_TURNED_LOADS = 4
 class Tiling(NamedTuple):
     """What the code for a kernel depends on, which is the same for many shapes.
 
-    The code is given some numbers at run time: the parallel extents, which are 0 here, and then
+    The code is given some numbers at run time: the extents, most of which are 0 here, and then
     strides. Along any axis but the vector axis, a stride above 1 says which number it is.
 
     The vector axis is the last parallel axis, or the last axis of all.
@@ -42,6 +44,7 @@ class Tiling(NamedTuple):
     lanes: int
     is_ragged: bool  # whether the last vector overlaps the one before
     numbers: int
+    most_turns: tuple[int, ...]  # of the loop along each inner axis
     strip: int  # if not 0, an item takes this many rows of the axis before the vector axis
 
     def step_along(self, axis: int) -> int:
@@ -75,14 +78,27 @@ def tile(kernel: Kernel, target: Target) -> Tiled:
 
     general, numbers = _generalized(kernel, vector_axis)
     is_ragged = extent % lanes != 0 or (vector_axis == 0 and not kernel.in_place)
-    tiling = Tiling(general, vector_axis, lanes, is_ragged, len(numbers), strip)
+    most_turns = _most_turns(kernel, vector_axis, lanes)
+    tiling = Tiling(general, vector_axis, lanes, is_ragged, len(numbers), most_turns, strip)
     items = math.prod(-(-kernel.extents[a] // tiling.step_along(a)) for a in range(kernel.parallel))
     work = costs[axis] * math.prod(kernel.extents)
     return Tiled(tiling, numbers, items, math.ceil(_WORK_FOR_A_THREAD * items / work))
 
 
+def _most_turns(kernel: Kernel, vector_axis: int, lanes: int) -> tuple[int, ...]:
+    """Round bounds, so that a row that grows from call to call seldom needs another kernel."""
+    bounds = []
+    fewest = MAX_FLOAT32_TERMS if len(kernel.extents) == kernel.parallel + 1 else 1
+    for axis, extent in list(enumerate(kernel.extents))[kernel.parallel :]:
+        turns = -(-extent // lanes) if axis == vector_axis else extent
+        bounds.append(
+            turns if extent <= _SHORT_AXIS else max(1 << (turns - 1).bit_length(), fewest)
+        )
+    return tuple(bounds)
+
+
 def _generalized(kernel: Kernel, vector_axis: int) -> tuple[Kernel, list[int]]:
-    numbers = [*kernel.extents[: kernel.parallel], 0]  # the spare one keeps strides from place 1
+    numbers = [*kernel.extents, 0]  # the spare one keeps strides from place 1
     places: dict[tuple[int, int], int] = {}
 
     def place(axis: int, stride: int) -> int:
@@ -99,7 +115,8 @@ def _generalized(kernel: Kernel, vector_axis: int) -> tuple[Kernel, list[int]]:
         else s
         for s in kernel.body
     ]
-    extents = (0,) * kernel.parallel + kernel.extents[kernel.parallel :]
+    inner = [n if n <= _SHORT_AXIS else 0 for n in kernel.extents[kernel.parallel :]]
+    extents = (*[0] * kernel.parallel, *inner)
     return kernel._replace(extents=extents, body=tuple(body)), numbers
 
 
