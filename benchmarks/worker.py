@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import workloads
 
-WARM_UP_STEPS = 4
+WARM_UP_STEPS = 5
 BURST_SECONDS = 0.25
 
 
@@ -58,7 +58,7 @@ def main(name: str, engine: str, result_file: str) -> None:
         program.step(compiled, next(batches))
     results = program.step(compiled, next(batches))  # on a batch that the compiler has not seen
     warm_up = time.perf_counter() - start
-    torch.save(list(results), result_file)
+    torch.save([tensor.detach() for tensor in results], result_file)
     del results
     print(json.dumps({"warm_up": warm_up}), file=reports)
 

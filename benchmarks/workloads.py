@@ -136,6 +136,20 @@ def adam() -> Program:
     return Program(lambda: optimizer.step(), tuple, lambda f, _: f() or parameters)
 
 
+def adam() -> Program:
+    """Adam's step on 400 small tensors"""
+    parameters = [nn.Parameter(torch.randn(shape)) for shape in [(10, 10), (10,)] * 200]
+    optimizer = torch.optim.Adam(parameters, lr=0.01)
+
+    def step(compiled: Any, gradients: list[Tensor]) -> Sequence[Tensor]:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        compiled()
+        return parameters
+
+    return Program(lambda: optimizer.step(), lambda: list(map(torch.randn_like, parameters)), step)
+
+
 def distinct_ops(count: int) -> Program:
     """A chain of ops in which no two constants are alike, so that no work can be shared."""
     draw = random.Random(0).uniform
@@ -149,17 +163,5 @@ def distinct_ops(count: int) -> Program:
     return _function(chain, (64, 64))
 
 
-WORKLOADS = {
-    build.__name__: build
-    for build in (
-        small_products,
-        diamonds,
-        harmonics,
-        bert,
-        resnet,
-        mlp_training,
-        gpt2_training,
-        llama_training,
-        adam,
-    )
-}
+_INFERENCE = (small_products, diamonds, harmonics, bert, resnet)
+WORKLOADS = {build.__name__: build for build in (*_INFERENCE, mlp_training, gpt2_training, adam)}

@@ -73,6 +73,8 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
     from firstlight.pipeline import Pipeline
     from firstlight.runtime import modules, wrappers
 
+    if isinstance(target, type) and issubclass(target, torch.nn.Module):
+        raise TypeError(f"target is the class {target.__name__}; compile an instance of it")
     budget = float(options.get("memory_budget", 1))
     is_dynamic = options.get("dynamic") is not False
     pipeline = Pipeline(_backend(options), budget, options.get("background", False), is_dynamic)

@@ -51,6 +51,8 @@ class _Request:
 
     def __call__(self, target: Any) -> Any:
         asked = self._options
+        if isinstance(target, type):  # torch changes the class itself
+            return self._router.torchs(target, **asked)
         options = {name: bool(asked.get(name)) for name in ("fullgraph", "disable")}
         if asked.get("backend") in (None, "inductor"):
             torchs = functools.partial(self._router.torchs, **asked)

@@ -171,6 +171,8 @@ def test_a_variable_turns_everything_off(monkeypatch, variable):
     ("options", "error", "named"),
     [
         ({"target": 3}, TypeError, "target must be callable, not int"),
+        ({"target": torch.nn.ReLU}, TypeError, "the class ReLU"),
+        ({"backend": 3}, TypeError, "backend"),
         ({"fullgraph": "yes"}, TypeError, "fullgraph"),
         ({"dynamic": 1}, TypeError, "dynamic"),
         ({"background": None}, TypeError, "background"),

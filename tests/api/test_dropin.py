@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from public import assert_replays, counting
+from side_by_side import compare
 from torch import nn
 
 import firstlight
@@ -133,6 +134,10 @@ def test_calls_on_another_device_go_to_torch(sent_to_torch, target, args):
     assert counts.calls == 0 and sent_to_torch == [{"backend": None, "mode": "reduce-overhead"}]
 
 
+def test_a_class_goes_to_torch(sent_to_torch):
+    assert torch.compile(nn.ReLU) is nn.ReLU and len(sent_to_torch) == 1
+
+
 def test_a_model_that_moves_to_another_device_goes_to_torch_then(sent_to_torch):
     compiled = torch.compile(wave)
     assert_replays(compiled, wave)
@@ -148,6 +153,24 @@ def test_torch_compiler_disable(recursive):
     with pytest.warns(firstlight.FallbackWarning, match="wave is disabled"), counting() as counts:
         assert all(torch.equal(compiled(x), wave(x) + 1) for _ in range(3))
     assert counts.replays == 0
+
+
+def test_what_dynamo_disables_in_torch_itself_is_still_compiled():
+    torch.compile(wave, backend="eager")(torch.ones(1))
+    assert torch.optim.Adam._init_group._torchdynamo_disable
+
+    def setup(compile):
+        weight = torch.randn(5, requires_grad=True)
+        adam = torch.optim.Adam([weight])
+        compiled = compile(lambda: adam.step())
+
+        def step():
+            weight.grad = torch.randn(5)
+            return compiled(), weight
+
+        return step
+
+    compare(setup, calls=5)
 
 
 def test_the_stance_force_eager():

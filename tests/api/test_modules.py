@@ -54,7 +54,7 @@ def test_it_has_the_originals_class_signature_and_state(net, compiled):
     assert list(map(id, compiled.parameters())) == list(map(id, net.parameters()))
     assert list(compiled.state_dict()) == ["shift", "linear.weight", "linear.bias"]
     assert repr(compiled) == repr(net) and set(dir(net)) <= set(dir(compiled))
-    assert type(type(compiled)(gain=3)) is Net
+    assert type(type(compiled)(gain=3)) is type(compiled._replicate_for_data_parallel()) is Net
     assert_replays(compiled, net)
 
 

@@ -105,6 +105,9 @@ class _CompiledModule:
     def _orig_mod(self) -> Any:
         return _state(self).original
 
+    def _replicate_for_data_parallel(self) -> Any:
+        return _state(self).original._replicate_for_data_parallel()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = _state(self)
         return state.compile_again, (state.original,)

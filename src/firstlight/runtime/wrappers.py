@@ -71,9 +71,12 @@ def _passing_for(target: Any, wrapper: Any) -> Any:
 
 def _inline(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A compiled function that is called during a capture becomes a part of it."""
-    cell = vm.ledger.field(function, "__closure__")[function.__code__.co_freevars.index("target")]
-    target = attributes.read_field(vm, vars(types.CellType)["cell_contents"], cell)
-    return vm.dispatch(target, args, kwargs)
+    return vm.dispatch(_enclosed(vm, function, "target"), args, kwargs)
+
+
+def _enclosed(vm: Machine, function: Any, name: str) -> Any:
+    cell = vm.ledger.field(function, "__closure__")[function.__code__.co_freevars.index(name)]
+    return attributes.read_field(vm, vars(types.CellType)["cell_contents"], cell)
 
 
 def disabled_function(target: Any) -> Any:
@@ -89,7 +92,19 @@ def _refuse(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     return vm.native(function, args, kwargs)
 
 
-bindings.OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse))
+def _refuse_unless_torchs(
+    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Dynamo, once it has run, hides parts of torch from itself: of the optimizers, for one."""
+    inner = _enclosed(vm, function, "fn")
+    if type(inner) is types.FunctionType and inner.__code__.co_filename.startswith(
+        vm.host.library_files
+    ):
+        return vm.dispatch(inner, args, kwargs)
+    return _refuse(vm, function, args, kwargs)
+
+
+bindings.OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse_unless_torchs))
 
 
 def _name_and_origin(target: Any) -> tuple[str, Location]:
