@@ -90,6 +90,7 @@ def run_module(name):
             counts["recorded whole"] += refusal is None
             code = getattr(getattr(case, case._testMethodName), "__code__", None)
             counts["interpreted"] += code is not None and not isinstance(decode(code), str)
+            counts["differing in a capture"] += complaint is not None
             if complaint := complaint or _run(case, Persistent)[0]:
                 differences[case.id().removeprefix("test.")] = complaint
     return counts, differences
@@ -99,7 +100,7 @@ if __name__ == "__main__":
     total = collections.Counter()
     for name in sys.argv[1:] or MODULES:
         counts, differences = run_module(name)
-        total.update(counts, differing=len(differences))
+        total.update(counts, **{"differing in either run": len(differences)})
         print(name, dict(counts))
         for test, complaint in differences.items():
             print(f"  {test}: {complaint.strip().splitlines()[-1][:150]}")

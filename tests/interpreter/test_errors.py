@@ -244,7 +244,7 @@ def test_fault_is_hidden_from_the_program_and_reported(monkeypatch):
         except KeyError:
             return "took the fault for its own"
 
-    break_interpreter(monkeypatch, attributes, "instance_dict", lambda vm, owner: owner is obj)
+    break_interpreter(monkeypatch, attributes, "_dict_reader", lambda vm, kind: kind is Child)
     compiled = Compiled(program)
     assert (compiled(), log) == (6, ["before"])
     assert compiled.refusals[0].reason is Reason.COMPILER_FAULT

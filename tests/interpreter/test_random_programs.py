@@ -14,8 +14,8 @@ GRAMMAR = {
     "N": "a;b;1;0;w.n;w.m;GAIN;w.x;"
     "$N + $N;$N * 2;$N // $N;len($C);$L[$I];$D[$K];$D.get($K, 7);"
     "$O.value;$O.size;$O.factor;$O.scaled($N);$O.twice;sum($L);"
-    "w.bump();leak($N);w.slotted.first;"
-    "w.lazy.a;($N if $B else $N);$L.pop();$D.pop($K, 0);$D.setdefault($K, $N);getattr($O, 'extra', 0);"
+    "w.bump();leak($N);w.slotted.first;w.lazy.a;"
+    "($N if $B else $N);$L.pop();$D.pop($K, 0);$D.setdefault($K, $N);getattr($O, 'extra', 0);"
     "VARIABLE.get();max($L, default=0);next(iter($L), 0);$O.square;(lambda: a + w.n)()",
     "I": "0;-1;1;w.n",
     "K": "'a';'b';'c';'value'",

@@ -157,13 +157,20 @@ def _of_instance(vm: Machine, obj: Any, name: str, for_call: bool) -> Any:
     kind = type(obj)
     if name == "__dict__" and issubclass(kind, threading.local):
         return instance_dict(vm, obj)
-    attribute = vm.lookup(kind, name)
-    if attribute is MISSING or not _is_data_descriptor(vm, attribute):
-        namespace = instance_dict(vm, obj)
-        value = MISSING if namespace is None else vm.ledger.item(namespace, name)
-        if value is not MISSING or attribute is MISSING:
+    route = vm.routes.get((id(kind), name))
+    if route is None:
+        attribute = vm.lookup(kind, name)
+        hides_dict = attribute is not MISSING and _is_data_descriptor(vm, attribute)
+        route = vm.routes[id(kind), name] = (
+            attribute,
+            None if hides_dict else _dict_reader(vm, kind),
+        )
+    attribute, reader = route
+    if reader is not None:
+        value = vm.ledger.item(vm.ledger.location(obj, _DICT_KEY, *reader), name)
+        if value is not MISSING:
             return value
-    return bind(vm, attribute, obj, kind, for_call)
+    return attribute if attribute is MISSING else bind(vm, attribute, obj, kind, for_call)
 
 
 def _of_class(vm: Machine, cls: Any, name: str, for_call: bool) -> Any:
@@ -213,19 +220,23 @@ def _is_data_descriptor(vm: Machine, attribute: Any, needs_getter: bool = True) 
 
 def instance_dict(vm: Machine, obj: Any) -> Any:
     """The dict that holds an object's own attributes, or None."""
-    kind = type(obj)
+    reader = _dict_reader(vm, type(obj))
+    return None if reader is None else vm.ledger.location(obj, _DICT_KEY, *reader)
+
+
+def _dict_reader(vm: Machine, kind: type) -> tuple[Any, Any] | None:
+    """A function that gives an instance's dict, and its second argument."""
     if issubclass(kind, threading.local):
-        return vm.ledger.location(obj, _DICT_KEY, threading.local.__getattribute__, "__dict__")
+        return threading.local.__getattribute__, "__dict__"
     if not kind.__dictoffset__:
         return None
     if type(vm.lookup(kind, "__dict__")) not in FIELD_TYPES:
-        return vm.ledger.location(obj, _DICT_KEY, _hidden_dict, None)
-    if vm.lookup(kind, "__getattribute__") is _GENERIC_GETTER:
-        return vm.ledger.location(obj, _DICT_KEY, getattr, "__dict__")  # the faster guard
-    return vm.ledger.location(obj, _DICT_KEY, object.__getattribute__, "__dict__")
+        return _hidden_dict, None
+    is_generic = vm.lookup(kind, "__getattribute__") is _GENERIC_GETTER
+    return getattr if is_generic else _GENERIC_GETTER, "__dict__"  # getattr is the faster guard
 
 
-_DICT_KEY = (getattr, "__dict__")
+_DICT_KEY, _CELL_KEY = (getattr, "__dict__"), (getattr, "cell_contents")
 _hidden_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
@@ -263,6 +274,17 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
     except Exception:
         vm.refuse(Reason.OPAQUE_OBJECT, f"reading {descriptor.__name__} of {describe(obj)} fails")
         raise
+
+
+def read_cell(vm: Machine, cell: Any) -> Any:
+    return vm.ledger.variable(cell, _CELL_KEY, _cell_contents)
+
+
+def _cell_contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
 
 
 def _host_model(vm: Machine, descriptor: Any) -> Model | None:

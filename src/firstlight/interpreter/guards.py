@@ -97,6 +97,8 @@ class Guards:
         function = getattr(read.function, "__name__", "call")
         if read.function is operator.pos:  # a number that was pinned
             return names[0]
+        if function == "_cell_contents":
+            return f"{names[0]}.cell_contents"
         if function in ("getattr", "__getattribute__"):
             return f"{names[0]}.{read.operands[1]}"
         if function in ("get", "__getitem__"):

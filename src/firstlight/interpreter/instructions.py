@@ -87,7 +87,7 @@ def make_cell(vm: Machine, frame: Frame, index: int) -> None:
 
 
 def load_cell(vm: Machine, frame: Frame, index: int) -> None:
-    value = attributes.read_field(vm, _CELL_CONTENTS, frame.locals[index])
+    value = attributes.read_cell(vm, frame.locals[index])
     if value is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.stack.append(value)
@@ -98,7 +98,7 @@ def store_cell(vm: Machine, frame: Frame, index: int) -> None:
 
 
 def delete_cell(vm: Machine, frame: Frame, index: int) -> None:
-    if attributes.read_field(vm, _CELL_CONTENTS, frame.locals[index]) is MISSING:
+    if attributes.read_cell(vm, frame.locals[index]) is MISSING:
         raise exceptions.unbound(frame.code, index)
     attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], MISSING)
 

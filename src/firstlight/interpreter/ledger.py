@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from firstlight.interpreter.faults import relay
+from firstlight.interpreter.faults import gate, relay
 from firstlight.interpreter.numbers import Numbers, own_copy
 from firstlight.interpreter.values import MISSING, describe, is_constant, same_value
 
@@ -238,9 +238,10 @@ class Ledger:
                 last.path = hash((last.kind, *parts)) if last.origin else last.index
         return slot.path
 
+    @gate
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Read the part of ``owner`` called ``key``, as ``function(owner, *args)``."""
-        value = relay(function, owner, *args)
+        value = function(owner, *args)
         contents = self._olds.get(id(owner))
         if contents is not None and contents.read.get(key, contents) is not value:
             self._note_part(contents, key, value, function, args)
@@ -452,6 +453,7 @@ class Ledger:
             self._on_first_sight(value, slot)
 
 
+@gate
 def elements(container: Any) -> tuple[Any, ...]:
     """The elements or keys of a built-in container, whatever a subclass overrides."""
     if type(container) in EXACT_CONTAINERS:

@@ -73,6 +73,7 @@ class Machine:
         self.is_hashing = False
         self.memo: dict[Any, Any] = {}  # for models that must remember something
         self.models: dict[Any, Model] = {}  # of the C functions called so far
+        self.routes: dict[tuple[int, str], Any] = {}  # where instances of a class keep a name
         self.unfinished: set[Frame] = set()  # of generators that wait inside a `try` or `with`
         self.depth = self.nesting = 0  # of interpreted frames, and of runs of them
         self._class_attributes: dict[tuple[int, str], Any] = {}
@@ -92,13 +93,14 @@ class Machine:
         self.is_recording = False
         self.ledger.close()
         self.unfinished.clear()
+        self.routes.clear()
         self._tripwire.close()
         self.host.stop()
 
     def forget(self) -> None:
         """Let go of the program's objects now, not when the collector finds this machine."""
-        held = (self.memo, self.addresses, self._class_attributes, self._ancestries)
-        for container in (*held, self.models, self.ledger.writes):
+        self.forget_classes()
+        for container in (self.memo, self.addresses, self.models, self.ledger.writes):
             container.clear()
         self.entry_exception = None
 
@@ -154,7 +156,8 @@ class Machine:
     def ancestry(self, cls: type) -> tuple[type, ...]:
         classes = self._ancestries.get(id(cls))
         if classes is None or not self.is_recording:
-            classes = self._ancestries[id(cls)] = _get_mro(cls)
+            # Some C types have no MRO until an attribute of theirs is first asked for.
+            classes = self._ancestries[id(cls)] = _get_mro(cls) or cls.__mro__
             if not is_immutable_class(cls):
                 self.ledger.expect(classes, _get_mro, cls)
         return classes
@@ -162,6 +165,7 @@ class Machine:
     def forget_classes(self) -> None:
         self._class_attributes.clear()
         self._ancestries.clear()
+        self.routes.clear()
 
     # Calls
 

@@ -23,17 +23,20 @@ def unseen(vm: Machine, value: Any) -> Any:
     return value
 
 
-def rule(*modes: Mode, writes: bool = False, **named: Mode) -> Model:
+def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **named: Mode) -> Model:
     """The model of a function that touches nothing but its arguments.
 
-    The last mode serves all further arguments. With ``writes``, the function changes the first.
+    The last mode serves all further arguments, unless ``keywords`` is given for those with names.
+    With ``writes``, the function changes the first.
     """
 
     def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         last = len(modes) - 1
         args = tuple([modes[min(i, last)](vm, arg) for i, arg in enumerate(args)])
         if kwargs:
-            kwargs = {key: named.get(key, modes[last])(vm, arg) for key, arg in kwargs.items()}
+            kwargs = {
+                key: named.get(key, keywords or modes[last])(vm, arg) for key, arg in kwargs.items()
+            }
         if not (writes and args and vm.ledger.before_change(args[0])):
             return vm.native(function, args, kwargs)
         result = vm.native(function, args, kwargs)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from firstlight.interpreter import instructions as do
 from firstlight.interpreter.decoding.common import Distance, Translation
+from firstlight.interpreter.faults import INTERPRETER_FILES
 from firstlight.interpreter.frame import Code, Handler, Instruction
 
 SUPPORTED_VERSIONS = {(3, 11), (3, 12), (3, 13)}
@@ -27,6 +28,8 @@ def decode(source: types.CodeType) -> Code | str:
 
 @functools.lru_cache(maxsize=4096)
 def _decode(_: int, source: types.CodeType) -> Code | str:
+    if source.co_filename.startswith(INTERPRETER_FILES):
+        return "the interpreter's own markers"
     if source.co_flags & _ASYNC:
         return "async"
     if not _FRAME_READERS.isdisjoint(source.co_names):

@@ -60,7 +60,11 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
         if method is None:
             return vm.opaque(callee, args, kwargs)
         callee, args = method, (receiver, *args)
-    elif type(callee) in _BOUND and callee.__qualname__.startswith("NoneType."):
+    elif (
+        type(callee) in _BOUND
+        and callee.__self__ is None
+        and callee.__qualname__.startswith("NoneType.")
+    ):
         callee, args = getattr(types.NoneType, callee.__name__), (None, *args)
     if vm.numbers.varying and not kwargs and _is_arithmetic(vm, callee, args):
         return vm.numbers.apply(callee, *args)

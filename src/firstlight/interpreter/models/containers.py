@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import collections
 import heapq
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -55,8 +56,15 @@ def _position(vm: Machine, key: Any) -> Any:
     return operators.index(vm, key) if vm.lookup(type(key), "__index__") is not MISSING else key
 
 
-def _get_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> Any:
+def _subscript(vm: Machine, function: Any, key: Any) -> Any:
     key = _position(vm, key)
+    if not issubclass(type(key), int) and function.__objclass__ is _deque:
+        fail(operator.getitem, _deque(), key)  # the method words it otherwise
+    return key
+
+
+def _get_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> Any:
+    key = _subscript(vm, function, key)
     if type(key) is int and vm.ledger.is_untouched(sequence):
         size = function.__objclass__.__len__(sequence)
         if -size <= key < size:
@@ -68,9 +76,14 @@ _store_item = rule(guard_contents, _position, unseen, writes=True)
 
 
 def _set_item(vm: Machine, function: Any, sequence: Any, key: Any, value: Any, /) -> None:
+    key = _subscript(vm, function, key)
     if type(key) is slice and iteration.is_iterable(vm, value):
         value = iteration.drain(vm, value)
     _store_item(vm, function, (sequence, key, value), {})
+
+
+def _delete_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> None:
+    _store_item(vm, function, (sequence, _subscript(vm, function, key)), {})
 
 
 _ADDERS = {"extend": "append", "__iadd__": "append", "extendleft": "appendleft", "update": "add"}
@@ -172,14 +185,14 @@ MODELS: dict[Any, Model] = {
     list: rule(iteration.drain),
     set: spelled_out(_new_set),
     frozenset: rule(_keys),
-    tuple.__new__: rule(unseen, iteration.drain),
-    frozenset.__new__: rule(unseen, _keys),
+    tuple.__new__: rule(unseen, iteration.drain, keywords=unseen),
+    frozenset.__new__: rule(unseen, _keys, keywords=unseen),
     vars(tuple)["__getnewargs__"]: _READS,
     **dict.fromkeys((bisect.bisect_left, bisect.bisect_right), rule(inspect)),
     **dict.fromkeys((heapq.heapify, heapq.heappop, heapq.heappush), _ORDERS),
     **dict.fromkeys((heapq.heapreplace, heapq.heappushpop, bisect.insort), _ORDERS),
     list.sort: spelled_out(_sort_list),
-    **methods(list, "__init__", rule(unseen, iteration.drain, writes=True)),
+    **methods(list, "__init__", rule(unseen, iteration.drain, writes=True, keywords=unseen)),
     **methods(set, "__init__", rule(unseen, _frozen_keys, writes=True)),
     **methods(
         _deque,
@@ -209,7 +222,8 @@ for _kind in _SEQUENCES:
         ("__iter__ __reversed__ __add__ copy __copy__", _READS),
         ("__mul__ __rmul__", rule(guard_contents, _position)),
         ("append appendleft clear reverse", _ADDS),
-        ("pop popleft __delitem__ __imul__ rotate insert", _store_item),
+        ("__delitem__", spelled_out_with_function(_delete_item)),
+        ("pop popleft __imul__ rotate insert", _store_item),
         ("remove", spelled_out_with_function(_remove)),
     ):
         MODELS |= methods(_kind, _names, _model)

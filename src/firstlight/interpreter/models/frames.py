@@ -27,7 +27,7 @@ def _variable(vm: Machine, frame: Frame, index: int) -> Any:
     is_shared = frame.code.names[index] in (*source.co_cellvars, *source.co_freevars)
     if not is_shared or type(value) is not types.CellType:
         return value
-    return attributes.read_field(vm, vars(type(value))["cell_contents"], value)
+    return attributes.read_cell(vm, value)
 
 
 def _variables(vm: Machine, frame: Frame) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def _super(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
         args = (_variable(vm, frame, frame.code.names.index("__class__")), _variable(vm, frame, 0))
         if args[1] is MISSING:
             raise RuntimeError("super(): arg[0] deleted")
+        if args[0] is MISSING:
+            raise RuntimeError("super(): empty __class__ cell")
     return vm.native(function, args, kwargs)
 
 

@@ -126,6 +126,10 @@ def _accumulate(vm: Machine, iterable: Any, func: Any = None, *, initial: Any = 
     return itertools.accumulate(native_iterator(vm, iterable), add, initial=initial)
 
 
+def _chain(vm: Machine, /, *sources: Any) -> Any:
+    return itertools.chain.from_iterable(_each(native_iterator)(vm, sources))
+
+
 def _group(vm: Machine, iterable: Any, key: Any = None) -> Any:
     def rank(value: Any) -> Any:
         ranked = value if key is None else vm.call(key, value)
@@ -158,12 +162,13 @@ MODELS: dict[Any, Model] = {
     functools.reduce: spelled_out(_reduce),
     map: rule(_function, native_iterator),
     **dict.fromkeys(_FILTERS, rule(_predicate, native_iterator)),
-    **dict.fromkeys((zip, itertools.zip_longest, itertools.chain), _STREAMS),
+    **dict.fromkeys((zip, itertools.zip_longest), _STREAMS),
     **dict.fromkeys((itertools.cycle, itertools.pairwise), _STREAMS),
     **dict.fromkeys((enumerate, itertools.islice, itertools.tee), _STREAM_AND_DATA),
     **dict.fromkeys((itertools.combinations, itertools.permutations), _POOL_AND_DATA),
     itertools.combinations_with_replacement: _POOL_AND_DATA,
     itertools.product: rule(iteration.drain, repeat=inspect),
+    itertools.chain: spelled_out(_chain),
     itertools.chain.from_iterable: rule(_each(native_iterator)),
     itertools.starmap: rule(_function, _each(iteration.drain)),
     itertools.compress: rule(native_iterator, _each(operators.truth)),

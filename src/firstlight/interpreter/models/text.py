@@ -82,7 +82,9 @@ def _operands(vm: Machine, values: Any) -> Any:
 
 def _container_repr(vm: Machine, function: Any, container: Any, /) -> str:
     kind, key = function.__objclass__, (function, id(container))
-    if is_data(vm, container) or key in vm.memo:  # or it holds itself
+    if key in vm.memo:  # it holds itself
+        return "...".join(repr(kind()))
+    if is_data(vm, container):
         return _PRINTS(vm, function, (container,), {})
     shown: Any = [_Shown(vm, item) for item in items(vm, container)]
     if kind is dict:
