@@ -24,7 +24,6 @@ from typing import Any
 
 import tables
 import torch
-from worker import WARM_UP_STEPS
 from workloads import WORKLOADS
 
 import firstlight
@@ -81,19 +80,19 @@ def measure(name: str, timeouts: dict[str, float], also_warm: bool) -> dict[str,
     figures: dict[str, Figures] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
-        def start(engine: str) -> tuple[Worker, float]:
+        def start(engine: str) -> tuple[Worker, list[float]]:
             worker = Worker(name, engine, Path(scratch, engine))
             stack.callback(worker.close)
             try:
-                return worker, worker.report(timeouts.get(engine, OUR_TIMEOUT))["warm_up"]
+                return worker, worker.report(timeouts.get(engine, OUR_TIMEOUT))["first_steps"]
             except OSError:
                 worker.close()
                 raise
 
-        workers, warm_ups = {}, {}
+        workers, first_steps = {}, {}
         for engine in ("eager", *timeouts):
             try:
-                workers[engine], warm_ups[engine] = start(engine)
+                workers[engine], first_steps[engine] = start(engine)
             except (TimeoutError, ChildProcessError) as error:
                 if engine != "inductor":
                     raise
@@ -103,20 +102,22 @@ def measure(name: str, timeouts: dict[str, float], also_warm: bool) -> dict[str,
         # In turns, so that a busy machine slows all alike.
         rounds = [{engine: w.burst() for engine, w in workers.items()} for _ in range(ROUNDS)]
         steps = {engine: statistics.median(r[engine]["step"] for r in rounds) for engine in workers}
-        eagers_own = max(0.0, warm_ups["eager"] - WARM_UP_STEPS * steps["eager"])
         for worker in workers.values():
             worker.close()
 
         for engine, worker in workers.items():
-            not_compiling = WARM_UP_STEPS * steps[engine] + eagers_own
             row = figures[engine] = rounds[-1][engine] | {"step": steps[engine]}
             if engine != "eager":
-                row["compile"] = warm_ups[engine] - not_compiling
+                row["compile"] = excess(first_steps[engine], steps[engine])
                 row["error"] = error_of(worker.result_file, workers["eager"].result_file)
                 if also_warm:
                     with contextlib.suppress(TimeoutError):
-                        row["warm"] = start(engine)[1] - not_compiling
+                        row["warm"] = excess(start(engine)[1], steps[engine])
     return figures
+
+
+def excess(first_steps: list[float], steady: float) -> float:
+    return sum(max(0.0, seconds - steady) for seconds in first_steps)
 
 
 def error_of(actual_file: Path, expected_file: Path) -> float:

@@ -57,7 +57,7 @@ def _cell(figures: dict[str, Any], key: str, unit: str, scale: float = 1) -> str
 def _ratio(theirs: dict[str, Any], ours: dict[str, Any], key: str) -> str:
     if not ours["error"] < MAX_ERROR or ours["unfinished"]:
         return "invalid"
-    if ours.get(key, 0) <= 0:
+    if key not in ours:
         return "-"
     if key == "compile" and "timeout" in theirs:
         return f"over {_number(theirs['timeout'] / ours[key])}x"

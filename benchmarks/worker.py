@@ -44,6 +44,10 @@ def peak_megabytes() -> float | None:
     return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), None)
 
 
+def intervals(marks: list[float]) -> list[float]:
+    return [end - begin for begin, end in itertools.pairwise(marks)]
+
+
 def main(name: str, engine: str, result_file: str) -> None:
     reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever else prints stays out of the reports
@@ -52,15 +56,15 @@ def main(name: str, engine: str, result_file: str) -> None:
     program = workloads.distinct_ops(int(name)) if name.isdigit() else workloads.WORKLOADS[name]()
     batches = itertools.cycle([program.new_batch() for _ in range(WARM_UP_STEPS)])
 
-    start = time.perf_counter()
+    marks = [time.perf_counter()]
     compiled = compiler_of(engine)(program.target)
-    for _ in range(WARM_UP_STEPS - 1):
-        program.step(compiled, next(batches))
-    results = program.step(compiled, next(batches))  # on a batch that the compiler has not seen
-    warm_up = time.perf_counter() - start
+    for _ in range(WARM_UP_STEPS):
+        results = None  # freed before the step, as in the steady ones
+        results = program.step(compiled, next(batches))  # on a batch that is new to the compiler
+        marks.append(time.perf_counter())
     torch.save([tensor.detach() for tensor in results], result_file)
     del results
-    print(json.dumps({"warm_up": warm_up}), file=reports)
+    print(json.dumps({"first_steps": intervals(marks)}), file=reports)
 
     work = compiler_work()
     for _ in sys.stdin:
@@ -68,7 +72,7 @@ def main(name: str, engine: str, result_file: str) -> None:
         while marks[-1] - marks[0] < BURST_SECONDS:
             program.step(compiled, next(batches))
             marks.append(time.perf_counter())
-        step = statistics.median(end - begin for begin, end in itertools.pairwise(marks))
+        step = statistics.median(intervals(marks))
         burst = {"step": step, "unfinished": compiler_work() - work, "peak": peak_megabytes()}
         print(json.dumps(burst), file=reports)
 

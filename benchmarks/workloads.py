@@ -128,15 +128,6 @@ def llama_training() -> Program:
 
 
 def adam() -> Program:
-    """A step of Adam over 400 small parameters"""
-    parameters = [nn.Parameter(torch.randn(10, 10)[0 if i % 2 else ...]) for i in range(400)]
-    for parameter in parameters:
-        parameter.grad = torch.randn_like(parameter)
-    optimizer = torch.optim.Adam(parameters)
-    return Program(lambda: optimizer.step(), tuple, lambda f, _: f() or parameters)
-
-
-def adam() -> Program:
     """Adam's step on 400 small tensors"""
     parameters = [nn.Parameter(torch.randn(shape)) for shape in [(10, 10), (10,)] * 200]
     optimizer = torch.optim.Adam(parameters, lr=0.01)
@@ -163,5 +154,17 @@ def distinct_ops(count: int) -> Program:
     return _function(chain, (64, 64))
 
 
-_INFERENCE = (small_products, diamonds, harmonics, bert, resnet)
-WORKLOADS = {build.__name__: build for build in (*_INFERENCE, mlp_training, gpt2_training, adam)}
+WORKLOADS = {
+    build.__name__: build
+    for build in (
+        small_products,
+        diamonds,
+        harmonics,
+        bert,
+        resnet,
+        mlp_training,
+        gpt2_training,
+        llama_training,
+        adam,
+    )
+}
