@@ -84,10 +84,10 @@ def headline(results: Results) -> str:
 
 
 def picture(results: Results) -> str:
-    """Two bars for each workload, on one linear scale. A peer that timed out runs off the edge."""
+    """Two bars for each workload, on one linear scale."""
     rows = _rows(results)
     longest = max((each.get("compile", 0) for row in rows for each in row[2:]), default=0)
-    scale, left, width, height = 460 / (longest or 1), 130, 780, 44 * len(rows) + 44
+    scale, left, width, height = 460 / (longest or 1), 130, 900, 44 * len(rows) + 44
     parts = [
         f'<rect width="{width}" height="{height}" fill="white"/>',
         f'<text x="{left}" y="22" font-weight="bold">Compile time, cold caches</text>',
@@ -99,6 +99,7 @@ def picture(results: Results) -> str:
         for engine, figures, colour, y in bars:
             length = 480 if "timeout" in figures else max(figures.get("compile", 0) * scale, 1)
             label = f"{engine} {_cell(figures, 'compile', 's')}"
+            label += ", not to scale" if "timeout" in figures else ""
             parts += [
                 f'<rect x="{left}" y="{y}" width="{length:.1f}" height="15" fill="{colour}"/>',
                 f'<text x="{left + length + 6:.1f}" y="{y + 12}">{label}</text>',
