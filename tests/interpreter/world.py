@@ -29,6 +29,7 @@ import typing
 import weakref
 
 GAIN = 2
+ROW = (1, 2, 3)
 VARIABLE = contextvars.ContextVar("variable", default=1)
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -267,7 +268,7 @@ class World:
         self.n, self.m, self.x, self.text, self.flag = 2, 5, 0.5, "a,b", True
         self.items, self.others, self.nested = [3, 1, 2], [4, 5], [[1], [2, 3]]
         self.table, self.spare = {"a": 1, "b": 2}, {"a": 3}
-        self.members, self.pair, self.row = {1, 2}, Pair(1, [2]), (1, 2, 3)
+        self.members, self.pair, self.row = {1, 2}, Pair(1, [2]), ROW
         self.ordered = collections.OrderedDict(a=1, b=2)
         self.groups = collections.defaultdict(list, a=[1])
         self.queue = collections.deque([1, 2], maxlen=3)
@@ -322,6 +323,7 @@ w.pair = Pair(2, [2])
 w.pair = (1, [2])
 w.pair.right.append(1)
 w.row = (1, 2)
+w.row = tuple([1, 2, 3])
 w.row = (1.0, 2, 3)
 w.ordered.move_to_end("a")
 w.ordered["a"] = 5

@@ -27,7 +27,7 @@ class Guards:
         self._pinned = ledger.pinned
         self._start = list(ledger.pinned.values())
         self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.pinned))}
-        self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger.reads)]
+        self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger)]
         self._distinct = ledger.distinct_slots()
         self._pick_distinct = self.picker(self._distinct) if len(self._distinct) > 1 else None
 
@@ -81,7 +81,7 @@ class Guards:
                 return (
                     f"{self._path(read)} is {describe(value)}, was {was or describe(read.expected)}"
                 )
-        return "two objects that were different are now one"
+        return "two objects that were different are now one, or the reverse"
 
     def name(self, slot: Slot) -> str:
         """The way to an old object, written as Python."""
@@ -126,15 +126,17 @@ class Guards:
         return self.picker(operands) if type(operands[0]) is Slot else lambda _: operands
 
 
-def _in_steps(reads: list[Read]) -> list[tuple[Callable[..., Step], list[Read]]]:
+def _in_steps(ledger: Ledger) -> list[tuple[Callable[..., Step], list[Read]]]:
     """Group like reads, each after those that find its operands."""
     steps: dict[Any, list[Read]] = {}
     first_sight, alias = Expect.FIRST_SIGHT, Expect.ALIAS
-    for read in reads:
+    for read in ledger.reads:
         function, operands, expect, expected = read
         # Nothing waits for the other reads, so they share a few steps at the end.
         depth = expected.depth if expect is first_sight else math.inf
         make = _finds if expect is first_sight else _aliases if expect is alias else _test(read)
+        if id(expected) in ledger.exact:
+            make = _identical
         key = (depth, make, function, *[type(operand) is Slot for operand in operands])
         steps.setdefault(key, []).append(read)
     return [(key[1], steps[key]) for key in sorted(steps, key=operator.itemgetter(0))]
@@ -186,6 +188,10 @@ def _equal(function: Any, columns: list[Column], expected: list[Any]) -> Step:
         return list(map(type, values)) == kinds and values == expected
 
     return step
+
+
+def _identical(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    return _aliases(function, columns, lambda _: expected)
 
 
 def _alike(function: Any, columns: list[Column], expected: list[Any]) -> Step:

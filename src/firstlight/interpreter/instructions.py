@@ -180,7 +180,7 @@ def negate_truth(vm: Machine, frame: Frame, _: int) -> None:
 
 
 def test_identity(vm: Machine, frame: Frame, is_inverted: int) -> None:
-    frame.stack.append(operators.identical(vm, *frame.pop_many(2)) != is_inverted)
+    frame.stack.append(operators.is_same_object(vm, *frame.pop_many(2)) != is_inverted)
 
 
 def test_membership(vm: Machine, frame: Frame, is_inverted: int) -> None:

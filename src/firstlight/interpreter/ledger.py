@@ -89,6 +89,7 @@ class Ledger:
         """``on_unguardable`` gets an operand that no later call could supply, and must close us."""
         self.slots: list[Slot] = []
         self.pinned: dict[Slot, Any] = {}  # the same object in every call
+        self.exact: dict[int, Any] = {}  # by id, constants that an equal one cannot stand for
         self.reads: list[Read] = []
         self.writes: list[Write] = []
         self.is_open = True

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from firstlight.interpreter import attributes
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.ledger import EXACT_CONTAINERS
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.values import MISSING, is_constant, same_value
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -57,6 +57,8 @@ COMPARISONS = {
     for symbol, (name, mirror) in ((symbol, pair.split()) for symbol, pair in _MIRRORS.items())
 }
 
+_EQUAL_WHEN_ALIKE = {int, float, complex, str, bytes, tuple, frozenset, range}
+_SHARED_INTS = range(-5, 257)
 _SCALARS = {int, float, bool, str, type(None)}
 # CPython concatenates and repeats only after both operands have declined the arithmetic.
 _SEQUENCE_METHODS = {
@@ -187,6 +189,19 @@ def identical(vm: Machine, left: Any, right: Any) -> bool:
         vm.ledger.note_identity(left)
         vm.ledger.note_identity(right)
     return left is right
+
+
+def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
+    """``left is right``, which alone can tell equal constants apart."""
+    kind = type(left)
+    if kind is not type(right) or kind not in _EQUAL_WHEN_ALIKE:
+        return identical(vm, left, right)
+    vm.numbers.pin((left, right))
+    if kind is int and left in _SHARED_INTS:
+        return left == right  # one that varied is a copy
+    if is_constant(left) and same_value(left, right):
+        vm.ledger.exact.update({id(left): left, id(right): right})
+    return identical(vm, left, right)
 
 
 def get_item(vm: Machine, owner: Any, key: Any) -> Any:
