@@ -152,7 +152,6 @@ set_versions = _C._autograd._unsafe_set_version_counter  # (tensors, versions)
 
 outside_dispatch_modes = _disable_current_modes
 DisableTransforms = _C._DisableFuncTorch
-# (outputs, tangents, retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
 run_engine = torch.autograd.Variable._execution_engine.run_backward
 
 

@@ -39,6 +39,7 @@ class Reason(enum.Enum):
     UNSUPPORTED_TENSOR = "Pass dense tensors of type Tensor or Parameter."
     UNSUPPORTED_OP = "Move the operation out of the compiled function."
     HIDDEN_DATA_READ = "Use tensor operations in place of reading the tensor's memory."
+    DATA_DEPENDENT = "Use torch.where in place of a branch on a tensor's values."
     ALIASED_WRITE = "Clone one of the tensors that share memory."
     TORCH_STATE = "Change torch's global state and modes outside the compiled function."
     AUTOGRAD = "Call under torch.no_grad(), or move this use of autograd outside."

@@ -95,6 +95,24 @@ def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Itera
 
 
 @contextlib.contextmanager
+def choosing_as(state: Ambient) -> Iterator[None]:
+    """Put back the default dtype and the choice of attention kernels for a while."""
+
+    def choose(chosen: Ambient) -> None:
+        if torch.get_default_dtype() is not chosen.default_dtype:
+            torch.set_default_dtype(chosen.default_dtype)
+        for (_, set_flag), flag in zip(_torch.attention_flags, chosen.kernel_choices, strict=False):
+            set_flag(flag)
+
+    before = snapshot()
+    choose(state)
+    try:
+        yield
+    finally:
+        choose(before)
+
+
+@contextlib.contextmanager
 def keeping_autocast_cache() -> Iterator[None]:
     """Leaving an autocast inside this does not empty the cache of casts."""
     torch.autocast_increment_nesting()

@@ -19,7 +19,7 @@ from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.recorder import ViewCall
 from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, structure
 from firstlight.ir.graph import Node
-from firstlight.ir.op import VIEW
+from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import TensorType
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ class Assembly:
     size: int
     owners: dict[Node, int] = field(default_factory=dict)  # the graph's outputs, and their places
     copies: dict[int, int] = field(default_factory=dict)  # of old tensors, made before any write
+    snapshots: list[int] = field(default_factory=list)  # old tensors that only the tape needs
     steps: list[Any] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)  # what the effects take
     numbers: int | None = None  # the input that holds the old numbers which vary
@@ -137,6 +138,12 @@ class Planner:
         if old.edge is not None and old.has_new_history:
             self._by_edge[old.edge] = copy
 
+    def snapshot(self, tensor: torch.Tensor) -> None:
+        """Keep an old tensor's values for the tape, as the program is free to change them."""
+        position = self._by_identity[id(tensor)]
+        if position not in self.assembly.copies:
+            self.assembly.snapshots.append(position)
+
     def position(self, value: Any) -> int:
         """Where a visible tensor or a context is, planning how to make it if need be."""
         if id(value) not in self._by_identity:
@@ -162,7 +169,7 @@ class Planner:
             if base is not None and (id(base) in self._host.olds or self._is_visible(base)):
                 raise TangledGraphError("a view of a tensor subclass outlives the call")
             position, base = self._wrap(structure(tensor, self.position)), None
-        if base is None and _torch.version_of(tensor):
+        if base is None and _torch.version_of(tensor) and not self._shares_old_counter(tensor):
             steps.append(SetVersion(position, _torch.version_of(tensor)))
         if tensor.requires_grad and tensor.grad_fn is None:
             if tensor.grad is not None:
@@ -170,6 +177,13 @@ class Planner:
             if base is None or not base.requires_grad:
                 steps.append(RequireGrad(position))
         return position
+
+    def _shares_old_counter(self, tensor: torch.Tensor) -> bool:
+        node = self._recorder.value_of(tensor)
+        while node is not None and node.op is VIEW:
+            call = self._recorder.view_calls[node][0]
+            node = None if call.is_data or call.op.base_name == "_unsafe_view" else call.args[0]
+        return node is not None and node.op is INPUT
 
     def _is_visible(self, tensor: torch.Tensor) -> bool:
         return any(tensor is other for other in self._visible)

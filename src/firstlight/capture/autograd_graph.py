@@ -72,7 +72,8 @@ def _in_own_backward(work: Callable[[], Any]) -> Any:
     assert start.grad_fn is not None
     start.grad_fn.register_prehook(lambda _: (None,))
     with _torch.outside_batched_backward():
-        _torch.run_engine((start,), (tangent,), False, torch.is_grad_enabled(), (), True, True)
+        options = {"keep_graph": False, "allow_unreachable": True, "accumulate_grad": True}
+        _torch.run_engine((start,), (tangent,), create_graph=torch.is_grad_enabled(), **options)
     return results.pop()
 
 
@@ -80,7 +81,8 @@ def _fitted(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:
     slot = _torch.gradient_slots(edge[0])[edge[1]]
     if list(gradient.shape) != slot.shape:
         gradient = gradient.sum_to_size(slot.shape)
-    return gradient if gradient.dtype == slot.dtype else gradient.to(slot.dtype)
+    dtype = edge[0].variable.grad_dtype if _is_leaf(edge[0]) else slot.dtype
+    return gradient if dtype in (None, gradient.dtype) else gradient.to(dtype)
 
 
 def is_custom(node: Any) -> bool:

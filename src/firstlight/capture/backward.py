@@ -23,7 +23,11 @@ if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
 
 # What eager raises on each backward of such a call, whatever the data.
-_CERTAIN_FAILURES = ("backward through the graph a second time", "modified by an inplace operation")
+_CERTAIN_FAILURES = (
+    "backward through the graph a second time",
+    "modified by an inplace operation",
+    "is not implemented",
+)
 
 
 @dataclass(eq=False)
@@ -36,7 +40,7 @@ class Backward:
     reads: set[Node] = field(default_factory=set)  # owners in the forward, which eager saved
     unpacked: dict[int, Node] = field(default_factory=dict)  # inputs, by number of the packing
     saves_tensors: bool = False
-    failure: str | None = None
+    failure: Exception | None = None
 
 
 class DryRun:
@@ -75,8 +79,8 @@ class DryRun:
             gradients = part.propagate(tangents)
         except RuntimeError as error:
             if not any(failure in str(error) for failure in _CERTAIN_FAILURES):
-                raise
-            backward.failure = str(error)
+                raise TangledGraphError(f"the backward fails on shapes alone: {error}") from error
+            backward.failure = type(error)(*error.args)
             return backward
 
         backward.nodes = recorder.graph.nodes[first_node:]

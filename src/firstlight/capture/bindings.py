@@ -73,13 +73,25 @@ def _field_model(descriptor: Any) -> Model:
         if len(args) == 1 and _GUARDED_FIELDS.fullmatch(name):
             return descriptor.__get__(*args)
         if len(args) == 1 and name in _VIEW_FIELDS:
-            return tensor_calls.call(vm, descriptor.__get__, args, kwargs)
-        vm.refuse(Reason.UNSUPPORTED_OP, f"the call uses Tensor.{name} in a way that no graph can")
+            result = tensor_calls.call(vm, descriptor.__get__, args, kwargs)
+            if name == "data":
+                host_of(vm).recorder.mark_as_data(result)
+            return result
+        if name == "data" and len(args) == 2 and _is_same_memory(vm, *args):
+            return None  # as after `p.data -= step`
+        vm.split_or_refuse(
+            Reason.UNSUPPORTED_OP, f"the call uses Tensor.{name} in a way that no graph can"
+        )
         if len(args) == 1:
             return descriptor.__get__(*args)
         return descriptor.__delete__(args[0]) if args[1] is MISSING else descriptor.__set__(*args)
 
     return access
+
+
+def _is_same_memory(vm: Machine, tensor: torch.Tensor, other: Any) -> bool:
+    first, second = (host_of(vm).recorder.value_of(x) for x in (tensor, other))
+    return bool(first and second and first.owner is second.owner and first.type is second.type)
 
 
 def _call_operator(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -120,20 +132,34 @@ def _leave_inference_mode(vm: Machine, function: Any, args: _Args, kwargs: _Kwar
     return host_of(vm).call(function, args, kwargs)
 
 
-# The call may read and set these freely: they are guarded on entry, and must be the same on exit.
+def _set_state(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    result = _PURE(vm, function, args, kwargs)
+    if vm.is_recording:
+        vm.ledger.repeat(functools.partial(function, **kwargs), *args)
+        host_of(vm).state_changes.append(vm.ledger.writes[-1])
+        if any(function is setter for _, setter in _torch.attention_flags):
+            host_of(vm).tape.add(function, args, kwargs, None)
+    return result
+
+
+# The call may use these freely: the state is guarded on entry, and a change to it is an effect.
 _AMBIENT = [
-    *(torch.is_grad_enabled, _torch.set_grad_enabled, torch.is_inference_mode_enabled),
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled),
     *(torch.get_default_dtype, _torch.is_any_autocast_enabled, _torch.is_torch_function_enabled),
-    *(torch.is_autocast_enabled, torch.set_autocast_enabled),
+    *(getter for getter, _ in _torch.attention_flags),
+    *(_torch.InferenceMode, _torch.DisableSubclassFunctions),
+]
+_SETTERS = [
+    *(_torch.set_grad_enabled, torch.set_autocast_enabled),
     *(torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
-    *(function for pair in _torch.attention_flags for function in pair),
-    *(_torch.InferenceMode, _torch.DisableSubclassFunctions),
+    *(setter for _, setter in _torch.attention_flags),
 ]
 _ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__")
 
 _MODELS: dict[Any, Model] = {
     **dict.fromkeys(_AMBIENT, _PURE),
+    **dict.fromkeys(_SETTERS, _set_state),
     **{vars(_torch.AttentionBackend)[name].__func__: _PURE for name in _ENUM_METHODS},
     **dict.fromkeys((torch.device, torch.finfo, torch.iinfo), _PURE),
     **dict.fromkeys((torch.promote_types, torch.can_cast), _PURE),

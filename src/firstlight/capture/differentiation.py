@@ -12,6 +12,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import custom_functions, tensor_calls
+from firstlight.capture.ambient import Hooks
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import structure
 from firstlight.capture.tape import tensors_in
@@ -20,6 +21,7 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter.rules import Model, rule, spelled_out_with_function, unseen
 from firstlight.interpreter.values import MISSING
 from firstlight.ir.graph import Node
+from firstlight.ir.op import INPUT
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
@@ -43,6 +45,7 @@ class AutogradNotes:
     functions: dict[Any, custom_functions.Application] = field(default_factory=dict)  # by node
     packed: list[Packed] = field(default_factory=list)
     checkpointed: set[Node] = field(default_factory=set)
+    effects_when_packed: int = 0
     accumulates: bool = False  # the call has run a backward that sets `.grad`
     unpack: Callable[[int], torch.Tensor] | None = None  # answers for the hooks, in a dry run
 
@@ -176,8 +179,7 @@ def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> A
     if not vm.is_recording:
         return vm.native(function, args, kwargs)
 
-    with host.inside_torch():
-        result = function(*args, **kwargs)
+    result = host.call(_torch.run_engine, args, kwargs)  # the tripwire finds hooks on nodes
     if any(None in host.nodes_of(tensor) for tensor in tensors_in(result)):
         _refuse(vm, "a backward gives a gradient of unknown origin")
     for leaf, gradient in zip(leaves, before, strict=False):
@@ -264,11 +266,21 @@ def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor
             notes.packed.append(
                 Packed(structure(tensor, recorder.value_of), writes, is_the_callers)
             )
+            if host.state.saved_tensor_hooks is Hooks.EAGERS_TENSORS:
+                notes.effects_when_packed = effect_count(host)
         return number, pack(tensor)
 
 
 def _unpack(notes: AutogradNotes, unpack: Any, packed: tuple[int, Any]) -> torch.Tensor:
     return unpack(packed[1]) if notes.unpack is None else notes.unpack(packed[0])
+
+
+def effect_count(host: TorchHost) -> int:
+    """The writes so far to what is older than the call."""
+    recorder = host.recorder
+    written = sum(count for node, count in recorder.write_counts.items() if node.op is INPUT)
+    passing = set(map(id, host.state_changes))
+    return written + sum(not (w.is_dropped or id(w) in passing) for w in host.vm.ledger.writes)
 
 
 def _checkpoint(vm: Machine, checkpoint: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -298,11 +310,7 @@ def _checkpointed(
 ) -> Any:
     vm, recorder = host.vm, host.recorder
 
-    def effects() -> int:
-        written = sum(recorder.write_counts[node] for node in recorder.graph.inputs)
-        return written + sum(not write.is_dropped for write in vm.ledger.writes)
-
-    first_node, before = len(recorder.graph.nodes), effects()
+    first_node, before = len(recorder.graph.nodes), effect_count(host)
     recorder.is_active = vm.is_recording
     try:
         with watching_hooks(host, is_the_callers=False):
@@ -311,7 +319,7 @@ def _checkpointed(
         recorder.is_active = False
     nodes = recorder.graph.nodes[first_node:]
     if torch.is_grad_enabled():
-        if effects() != before or (redraws and any(node.op.is_random for node in nodes)):
+        if effect_count(host) != before or (redraws and any(node.op.is_random for node in nodes)):
             _refuse(vm, "a checkpointed function has effects, which its recomputation repeats")
         results = {node.owner for t in tensors_in(result) for node in host.nodes_of(t) if node}
         host.autograd.checkpointed.update(node for node in nodes if node not in results)

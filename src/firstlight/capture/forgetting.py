@@ -98,7 +98,8 @@ class Forgetter:
                     writes = sum(
                         host.recorder.change_counts[n.owner] for n in leaves_of(packed.value)
                     )
-                    ticket.version -= writes != packed.writes
+                    if writes != packed.writes:
+                        ticket.version = -1  # no tensor has it, so unpacking fails as in eager
         self._originals.clear()
 
     def _run_again(self) -> dict[Node, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import bindings, subclasses, tensor_calls
+from firstlight.capture import ambient, bindings, subclasses, tensor_calls
 from firstlight.capture.differentiation import AutogradNotes
 from firstlight.capture.inputs import OldTensor, edge_of
 from firstlight.capture.recorder import Recorder, unsupported_kind
@@ -20,7 +20,7 @@ from firstlight.capture.scalars import Scalars
 from firstlight.capture.tape import Tape
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
 from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.ledger import Slot
+from firstlight.interpreter.ledger import Slot, Write
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.rules import Model
 from firstlight.ir.graph import Node
@@ -39,8 +39,13 @@ class TorchHost:
     library_files = _TORCH_FILES
 
     def __init__(self, overrides: Mapping[types.CodeType, Model]) -> None:
+        self.state = ambient.snapshot()  # as the call found it
         self.vm = Machine(self)
         self.recorder = Recorder(self.location, self.vm.refuse)
+        self.recorder.on_check = self._note_check
+        self.checks: list[Any] = []  # the place and the outcome of each check on values
+        self.state_changes: list[Write] = []  # needed only if the region leaves them in force
+        self.is_differentiable = False  # some tensor has been given a history
         self.tape = Tape()
         self.olds: dict[int, OldTensor] = {}  # by id, in the order found
         self.autograd = AutogradNotes()
@@ -50,7 +55,6 @@ class TorchHost:
         self.forward_length: int | None = None  # in nodes, once a dry backward has added more
         self._overrides = overrides
         self._is_listening = False
-        self._inference_mode = torch.is_inference_mode_enabled()
         self._open_calls = 0
         self._library_frame: Frame | None = None
         self._location = UNKNOWN_LOCATION
@@ -106,6 +110,14 @@ class TorchHost:
             is_library = frame and frame.code.source.co_filename != self._location.file
             self._library_frame = frame if is_library else None
         return self._location
+
+    def can_suspend(self) -> bool:
+        """An inference mode that the call has entered would bring the recorder back on its exit."""
+        return torch.is_inference_mode_enabled() == self.state.inference_mode
+
+    def _note_check(self, outcome: Any) -> None:
+        if self.vm.splitter is not None:
+            self.checks.append((self.vm.splitter.outermost_place(), outcome))
 
     def close(self) -> None:
         """Let go of the program's objects. Its autograd graph may keep this host alive."""
@@ -174,7 +186,7 @@ class TorchHost:
             self.on_stop.pop()()
         # An open op or inference mode would put the recorder back, so then it stays, idle.
         is_in_torch = self._open_calls or self.recorder.open_ops
-        if not is_in_torch and torch.is_inference_mode_enabled() == self._inference_mode:
+        if not is_in_torch and torch.is_inference_mode_enabled() == self.state.inference_mode:
             self._stop_listening()
 
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight import _torch
+from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.diagnostics import Location, Reason
 from firstlight.ir.evaluator import fresh_results
 from firstlight.ir.graph import Graph, Node, leaves
-from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
+from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op, in_grad_mode
 from firstlight.ir.types import TensorType
 
 MAX_NODES = 500_000
@@ -40,6 +41,7 @@ class ViewCall(NamedTuple):
     args: tuple[Any, ...]
     grad_enabled: bool
     inference_mode: bool
+    is_data: bool = False  # `.data` shows as a detach, but has a version counter of its own
 
 
 class _RefusedError(Exception):
@@ -67,6 +69,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
+        self.on_check: Callable[[Any], None] = lambda outcome: None
         self._locate = locate
         self.refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
@@ -85,6 +88,11 @@ class Recorder(_torch.TorchDispatchMode):
     def value_of(self, tensor: torch.Tensor) -> Node | None:
         entry = self._values.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def mark_as_data(self, tensor: torch.Tensor) -> None:
+        node = self.value_of(tensor)
+        if node is not None and node in self.view_calls:
+            self.view_calls[node] = self.view_calls[node][0]._replace(is_data=True), None
 
     def stand_in(self, node: Node) -> torch.Tensor:
         """A tensor that ops take for the node's value. Its memory is never touched."""
@@ -117,7 +125,11 @@ class Recorder(_torch.TorchDispatchMode):
         values = tensor.tolist()
         self.is_active = was_active
         contents = self.graph.add(CONTENTS, (self._argument(tensor),), type(values), location)
-        self.graph.add(CHECK, (contents, values), None, location)
+        self.check(contents, values)
+
+    def check(self, node: Node, expected: Any) -> None:
+        self.graph.add(CHECK, (node, expected), None, self._locate())
+        self.on_check(expected)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -125,7 +137,7 @@ class Recorder(_torch.TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.is_active:
             return func(*args, **kwargs)
-        if types and any(kind is not torch.Tensor for kind in types):
+        if types and any(kind not in PLAIN_TYPES for kind in types):
             return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
         tripwire = sys.gettrace()
         sys.settrace(None)  # it watches the user's C call, and would only slow us down
@@ -147,7 +159,7 @@ class Recorder(_torch.TorchDispatchMode):
             if func is _aten.lift_fresh.default and self.value_of(args[0]) is None:
                 self._add_constant(args[0])
                 return args[0]
-            op = _with_declared_writes(op, bound)
+            op = _as_it_behaves(op, bound)
             node_args = tuple([self._argument(arg) for arg in bound])
         except _RefusedError as refused:
             self.refuse(refused.reason, refused.detail)
@@ -231,7 +243,7 @@ class Recorder(_torch.TorchDispatchMode):
             if isinstance(result, torch.Tensor):
                 self._bind_owner(result, node)
             elif result is not None:
-                self.graph.add(CHECK, (node, result), None, location)
+                self.check(node, result)
 
     def _record_views(
         self, op: AtenOp, args: tuple[Any, ...], views: Sequence[torch.Tensor], is_list: bool
@@ -345,8 +357,10 @@ def _expansion(func: Any) -> Callable[..., Any] | None:
     return _torch.run_composite if aten_op(func).is_composite else None
 
 
-def _with_declared_writes(op: AtenOp, bound: list[Any]) -> AtenOp:
-    """In training, native_batch_norm updates its statistics, and only its twin says so."""
+def _as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
+    if op.base_name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
+        return in_grad_mode(op.overload)
+    # In training, native_batch_norm updates its statistics, and only its twin says so.
     if op.overload is _aten.native_batch_norm.default and bound[5] and bound[3] is not None:
         return aten_op(_BATCH_NORM_TWIN)
     return op

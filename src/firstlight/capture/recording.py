@@ -16,7 +16,7 @@ from firstlight.capture import ambient, autograd_graph
 from firstlight.capture.assembly import Assembly, Planner, with_bases
 from firstlight.capture.autograd_graph import TangledGraphError
 from firstlight.capture.backward import DryRun
-from firstlight.capture.differentiation import watching_hooks
+from firstlight.capture.differentiation import effect_count, watching_hooks
 from firstlight.capture.forgetting import Forgetter
 from firstlight.capture.host import TorchHost
 from firstlight.capture.inputs import TensorCheck, edge_of
@@ -35,10 +35,13 @@ from firstlight.interpreter.effects import Effects, NotRebuildableError
 from firstlight.interpreter.guards import Guards
 from firstlight.interpreter.ledger import Slot
 from firstlight.interpreter.numbers import History
+from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
+from firstlight.interpreter.suspension import Place, with_recipes
 from firstlight.ir.graph import Graph, Node
 
 _MANY_STATES = 32
+_MAX_SNAPSHOT_BYTES = 1 << 14
 
 
 @dataclass
@@ -79,6 +82,7 @@ class Rerun:
     """What it takes to make eager's autograd graph of a replayed call."""
 
     tape: Tape
+    state: ambient.Ambient
     olds: list[Ref]
     flags: list[tuple[bool, bool]]  # whether each old tensor required grad, and had history
     numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
@@ -110,6 +114,9 @@ class Capture:
     conditions: Conditions | None = None
     recording: Recording | None = None
     refusal: Refusal | None = None
+    split: Refusal | None = None  # why the region ends before the call does
+    spoiled_at: Place | None = None  # a break there would have avoided the refusal
+    checks: list[Any] = field(default_factory=list)
     was_set_up: bool = False  # the recording was dropped, as no later call would fit it
     is_undone: bool = False  # the call has left no trace, and is still to be made
     fault: Exception | None = None  # of our own
@@ -125,11 +132,13 @@ def capture(
     spares_memory: bool = False,
     history: History | None = None,
     skips_set_up: bool = False,
+    breaks: Breaks | None = None,
 ) -> Capture:
     """``origin`` is blamed for what no one line has caused."""
-    outcome, host, state = Capture(), TorchHost(overrides), ambient.snapshot()
-    vm = host.vm
+    outcome, host = Capture(), TorchHost(overrides)
+    vm, state = host.vm, host.state
     vm.numbers.history = history
+    splitter = vm.splitter = Splitter(vm, breaks, host.can_suspend) if breaks else None
     host.on_old_tensor = _SetUpWatch(host) if skips_set_up else None
     can_forget = state.grad_mode and state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS
     forgetter = Forgetter(host) if spares_memory and can_forget else None
@@ -142,16 +151,23 @@ def capture(
             roots.update(zip(slots, ("args", "kwargs"), strict=True))
             try:
                 with watching_hooks(host, is_the_callers=True, hooks=hooks):
-                    outcome.result = vm.call(target, *args, **kwargs)
+                    if splitter is None:
+                        outcome.result = vm.call(target, *args, **kwargs)
+                    else:
+                        outcome.result = splitter.run(target, args, kwargs)
             except BaseException as error:
                 outcome.error = error
                 return outcome
+            vm.splitter = None
             vm.finish()
+        if splitter is not None:
+            outcome.split, outcome.spoiled_at = splitter.cause, splitter.spoiled_at
+            outcome.checks = host.checks
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True
             return outcome
         try:
-            _conclude(outcome, host, state, roots)
+            _conclude(outcome, host, state, roots, is_resumed=type(target) is Resumption)
         except Exception as error:
             outcome.fault = error
             vm.refuse(Reason.COMPILER_FAULT, f"capture raised {error!r}")
@@ -204,16 +220,24 @@ def collector_off() -> Iterator[None]:
 
 
 def _conclude(
-    outcome: Capture, host: TorchHost, state: ambient.Ambient, roots: dict[Slot, str]
+    outcome: Capture,
+    host: TorchHost,
+    state: ambient.Ambient,
+    roots: dict[Slot, str],
+    is_resumed: bool,
 ) -> None:
-    vm, recorder = host.vm, host.recorder
-    if ambient.snapshot() != state:
-        change = ambient.difference(state, ambient.snapshot())
-        vm.refuse(Reason.TORCH_STATE, f"after the call, {change}")
+    vm, recorder, now = host.vm, host.recorder, ambient.snapshot()
+    if now.inference_mode != state.inference_mode:
+        vm.refuse(Reason.TORCH_STATE, f"after the call, {ambient.difference(state, now)}")
+    for change in host.state_changes:
+        change.is_dropped = now == state and not is_resumed and outcome.split is None
     olds = list(host.olds.values())
     written = {owner for owner, count in recorder.write_counts.items() if count}
     with outcome.phases.timing("guards"):
         _guard_written_leaves(host, written)
+        for old in olds if host.is_differentiable else ():
+            if old.requires_grad:
+                vm.ledger.read(_gradient_dtype, old.tensor)
         guards = Guards(vm.ledger, roots)
         with ambient.restored(state.grad_mode, state.inference_mode, state.autocast):
             check = TensorCheck(olds, written, recorder.offset_dependent)
@@ -244,6 +268,10 @@ def _guard_written_leaves(host: TorchHost, written: set[Node]) -> None:
                 host.vm.refuse(Reason.AUTOGRAD, "the call changes an old view, with gradients on")
 
 
+def _gradient_dtype(tensor: Any) -> torch.dtype | None:
+    return tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+
+
 def _is_view(tensor: torch.Tensor) -> bool:
     return _torch.base_of(tensor) is not None
 
@@ -254,7 +282,10 @@ def _record(
     vm, recorder, notes = host.vm, host.recorder, host.autograd
     kept = [application.saved for application in notes.functions.values()]
     with outcome.phases.timing("guards"):
-        returned = (outcome.result, *notes.functions)
+        result = outcome.result
+        if outcome.split is not None:
+            result = with_recipes(result, vm.ledger.is_old)
+        returned = (result, *notes.functions)
         effects = Effects(vm.ledger, returned, host.computed_types, guards.position, vm.addresses)
         log("effects", lambda: effects.source)
     graph = Graph([*recorder.graph.inputs, *host.scalars.close_input()], list(recorder.graph.nodes))
@@ -268,7 +299,10 @@ def _record(
     shown += [old.tensor for old in changed if old.has_new_history]
     visible = with_bases(shown, lambda t: id(t) in host.olds or recorder.value_of(t) is None)
 
-    planner = Planner(host, visible)
+    try:
+        planner = Planner(host, visible)
+    except RuntimeError as error:  # eager too rejects any use of such a view
+        raise TangledGraphError(f"a result has no valid history: {error}") from error
     with outcome.phases.timing("dry backward"):
         needs_rerun = _plan_history(host, planner, visible, changed, state)
     assembly = planner.assembly
@@ -281,6 +315,7 @@ def _record(
         numbers = {ref: planner.position_of_node(n) for ref, n in host.scalars.stand_ins.items()}
         rerun = Rerun(
             host.tape,
+            state,
             refs,
             flags,
             numbers,
@@ -292,6 +327,7 @@ def _record(
         writes = sum(recorder.write_counts[node] for node in host.nodes_of(old.tensor) if node)
         # Tensors that share a counter each show the others' writes too.
         count = min(_torch.version_of(old.tensor) - old.version, writes)
+        # Autograd adds one itself when it gives an input a new history.
         bumps += [planner.position(old.tensor)] * (count - old.has_new_history)
     return Recording(
         graph,
@@ -323,20 +359,35 @@ def _plan_history(
     mirrors_eager = state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS
     if mirrors_eager:
         is_plain = all(type(p.value) is Node and p.is_the_callers for p in notes.packed)
+        if notes.packed and notes.effects_when_packed < effect_count(host):
+            # A recomputation stops at the last tensor that it saves.
+            raise TangledGraphError("a checkpointed call has effects after its last saved tensor")
         if not is_plain or any(application.saved for application in notes.functions.values()):
             raise TangledGraphError("a checkpoint holds another, a subclass or a custom Function")
     with host.listening():
         backwards = DryRun(host, visible, mirrors_eager).record(parts) if parts else {}
     can_run = any(backward.failure is None for backward in backwards.values())
     if can_run and notes.accumulates:
-        raise TangledGraphError("the call runs a backward, and leaves another to be run")
+        # The tape cannot run again, as it would add to `.grad`. Behind a freed node none needs it.
+        if all(backward.failure is None for backward in backwards.values()):
+            raise TangledGraphError("the call runs a backward, and leaves another to be run")
+        can_run = False
     for old in changed:
         if can_run or old.has_new_history:
             planner.copy_before_writes(old.tensor)
+    if can_run:
+        saved = {owner for backward in backwards.values() for owner in backward.reads}
+        for old in host.olds.values():
+            if old.node is not None and old.node not in saved and _is_cheap_to_copy(old.tensor):
+                planner.snapshot(old.tensor)
     planner.attach(parts, backwards)
     if mirrors_eager:
         planner.assembly.packed = [planner.position_of_node(p.value) for p in notes.packed]
     return can_run
+
+
+def _is_cheap_to_copy(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.nbytes <= _MAX_SNAPSHOT_BYTES
 
 
 def _makes_inference_tensors(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -33,8 +34,14 @@ _FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "full": 1, "full_
 
 def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """The model of every torch function on tensors."""
+    for keyword in ("alpha", "value") if kwargs else ():
+        scalar = kwargs.get(keyword)
+        is_number = type(scalar) is _Tensor and not scalar.dim() and not scalar.requires_grad
+        if is_number and _name(function).removeprefix("foreach_") in _SCALED_OPERANDS:
+            kwargs = kwargs | {keyword: read_number(vm, _Tensor.item, (scalar,), {})}
     varying = vm.numbers.varying
-    if varying:
+    # A checkpoint needs both its runs to save alike, and the tensor for a number is saved too.
+    if varying and host_of(vm).state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS:
         name = getattr(function, "__name__", "")
         if name.startswith("_foreach_") and (tensors := _loop_over(vm, args, kwargs)):
             return _one_by_one(vm, name.removeprefix("_foreach_"), tensors, args, kwargs)
@@ -45,15 +52,23 @@ def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return tensor_calls.call(vm, function, args, kwargs)
 
 
+def _name(function: Any) -> str:
+    """The same for ``mul``, ``mul_``, ``__mul__``, ``__imul__`` and ``__rmul__``."""
+    return function.__name__.removeprefix("__i").removeprefix("__r").strip("_")
+
+
 def _substitute(
     vm: Machine, function: Any, args: _Args, kwargs: _Kwargs
 ) -> Callable[[], Any] | None:
     scalars, varying = host_of(vm).scalars, vm.numbers.varying
-    name = function.__name__.removeprefix("__i").removeprefix("__r").strip("_")
+    name = _name(function)
     values = (*args, *kwargs.values())
     numbers = [value for value in values if id(value) in varying]
-    if not all(map(scalars.can_hold, numbers)) or ambient.autocast_state():
+    if not all(map(scalars.can_hold, numbers)):
         return None
+    if name.startswith("fused_") and len(numbers) == 1 and numbers[0] is kwargs.get("lr"):
+        rate = scalars.tensor_for(numbers[0], torch.float64)
+        return lambda: tensor_calls.call(vm, function, args, kwargs | {"lr": rate})
     if name in _FACTORIES:
         return _filled(vm, function, args, kwargs, numbers)
 
@@ -64,6 +79,8 @@ def _substitute(
     if not dtype.is_floating_point or not all(_is_like(x, dtype) for x in operands):
         return None
     is_half = dtype.itemsize < 4
+    if not all(_fits(vm, number, dtype) for number in numbers):
+        return None
 
     factor = kwargs.get(_SCALED_OPERANDS.get(name, ""))
     if id(factor) in varying:
@@ -79,6 +96,12 @@ def _substitute(
 
     converted = {key: convert(value) for key, value in kwargs.items()}
     return lambda: tensor_calls.call(vm, function, tuple(map(convert, args)), converted)
+
+
+def _fits(vm: Machine, number: Any, dtype: torch.dtype) -> bool:
+    """Eager rejects a number that overflows, which a tensor would turn into infinity."""
+    apply = vm.numbers.apply
+    return dtype is not torch.float16 or apply(operator.le, apply(abs, number), 65504.0)
 
 
 def _is_like(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -116,7 +139,11 @@ def _filled(
     def make() -> Any:
         stale = (*args[:position], own_copy(number), *args[position + 1 :])
         tensor = tensor_calls.call(vm, function, stale, kwargs)
-        if not (tensor.dtype.is_floating_point and _is_like(tensor, tensor.dtype)):
+        if not (
+            tensor.dtype.is_floating_point
+            and _is_like(tensor, tensor.dtype)
+            and _fits(vm, number, tensor.dtype)
+        ):
             vm.numbers.pin(number)
         elif vm.is_recording:
             fill = host_of(vm).scalars.tensor_for(number, tensor.dtype)

@@ -15,7 +15,7 @@ import torch
 from firstlight.capture.tape import Ref
 from firstlight.interpreter.ledger import Slot
 from firstlight.ir.graph import Node
-from firstlight.ir.op import CHECK, CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
+from firstlight.ir.op import CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
 
 if TYPE_CHECKING:
@@ -135,6 +135,7 @@ class Scalars:
         node = self._add(op, args, _TRUTH if function in _TESTS else _NUMBER)
         if function in _TESTS:
             self._add(REQUIRE, ((node,), (result,)), None)
+            self._host.recorder.on_check(result)
             return True
         if function in _PARTIAL:
             self._add(REQUIRE, ((node,), (None,)), None)
@@ -143,7 +144,7 @@ class Scalars:
 
     def pin(self, number: Any) -> None:
         contents = self._add(CONTENTS, (self._nodes[id(number)][0],), float)
-        self._add(CHECK, (contents, number), None)
+        self._host.recorder.check(contents, number)
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         op = _op("_to_copy.default")

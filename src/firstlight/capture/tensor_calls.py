@@ -6,6 +6,7 @@ each that comes out must have come from it; the exceptions are listed here.
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -18,6 +19,7 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter import iteration, values
 from firstlight.interpreter.inspection import guard_contents, inspect
 from firstlight.interpreter.values import describe, is_constant
+from firstlight.ir.graph import Node
 from firstlight.ir.op import CHECK, CONSTANT, PICK, VIEW
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ _TAKE_METADATA = {
 _TAKE_METADATA_OF_SELF = {"new", "new_tensor"}
 # These read the elements directly. The graph then checks them.
 _READ_ELEMENTS = {"tolist", "tensor", "as_tensor", "asarray", "new_tensor", "new", "tensor_split"}
+_MAKES_EMPTY = re.compile("empty|^new$")
 _MAX_CHECKED_ELEMENTS = 4096
 
 
@@ -140,13 +143,35 @@ def _check_result(
     if not tensors and not _is_plain(result):
         host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} gives {describe(result)}")
 
+    made = host.recorder.graph.nodes[first_node:]
+    if _uses_unwritten_memory(host, function, made, returned):
+        host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} fills a tensor unseen")
+    if torch.is_grad_enabled() and not host.is_differentiable:
+        host.is_differentiable = any(tensor.requires_grad for tensor in tensors)
+
     # Some functions convert a tensor of lengths, and then read the copy's memory.
-    for node in host.recorder.graph.nodes[first_node:]:
+    for node in made:
         if node.op in (VIEW, PICK, CONSTANT, CHECK) or node in returned or not node.inputs:
             continue
         dtype = getattr(node.type, "dtype", None)
         if dtype in (torch.int32, torch.int64) and node not in host.recorder.reached:
             host.vm.refuse(Reason.HIDDEN_DATA_READ, f"{describe(function)} reads integers unseen")
+
+
+def _uses_unwritten_memory(host: TorchHost, function: Any, made: list[Node], returned: Any) -> bool:
+    """C++ may fill an ``empty`` directly. It shows as one that is used though no op wrote it."""
+    blank = {
+        node
+        for node in made
+        if getattr(node.op, "base_name", "").startswith("empty")
+        if node.tensor.numel and not host.recorder.write_counts[node]
+    }
+    if not blank:
+        return False
+    is_factory = isinstance(function, type) or _MAKES_EMPTY.search(function.__name__)
+    used = {x.owner for node in made if node.op is not VIEW for x in node.inputs}
+    used |= set() if is_factory else {node.owner for node in returned if node}
+    return not blank.isdisjoint(used)
 
 
 def _is_plain(result: Any) -> bool:

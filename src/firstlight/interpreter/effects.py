@@ -113,6 +113,8 @@ class Effects:
         kind = type(value)
         if kind is tuple:
             return f"({self._listed(value)})"
+        if (maker := self._ledger.makers.get(id(value))) is not None:
+            return self._call(maker.function, *maker.args)
         if kind is slice:
             return self._call(slice, value.start, value.stop, value.step)
         if kind is types.MethodType:

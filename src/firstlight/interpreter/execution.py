@@ -13,17 +13,32 @@ from firstlight.interpreter.instructions import Pause
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-_RERAISE = Pause.RERAISE
+_RERAISE, _SPLIT = Pause.RERAISE, Pause.SPLIT
 
 
-def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
-    """Run a frame, and those that it calls, until it returns or yields."""
+class SplitRequest(BaseException):
+    """Leaves an instruction that has done nothing yet, so that a region can end before it."""
+
+
+def run(
+    vm: Machine, base: Frame, error: BaseException | None = None, opened: list[Frame] | None = None
+) -> Pause:
+    """Run a frame, and those that it calls, until it returns, yields or ends a region.
+
+    ``opened`` lists it and the frames that it has called already, and is emptied.
+    """
     frame, depth, ledger = base, vm.depth, vm.ledger
     operands: list[Any] = []
     ledger.actions = actions = ledger.actions + 1
     is_reraised = False
     base.caller, vm.frame = vm.frame, base
     vm.nesting += 1
+    if vm.nesting == 2:
+        vm.outer_frame = base.caller
+    if opened:
+        frame = vm.frame = opened[-1]
+        vm.depth += len(opened) - 1
+        opened.clear()
     try:
         while True:
             if error is not None:
@@ -32,7 +47,8 @@ def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
             try:
                 while True:
                     instruction, arg = frame.code.instructions[frame.at]
-                    operands, actions = frame.stack.copy(), ledger.actions
+                    operands = frame.stack.copy()
+                    actions = vm.actions_before = ledger.actions
                     outcome = instruction(vm, frame, arg)
                     if outcome is None:
                         frame.at += 1
@@ -46,7 +62,7 @@ def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
                     elif outcome is _RERAISE:
                         error, is_reraised = frame.stack.pop(), True
                         break
-                    elif frame is base:
+                    elif frame is base or outcome is _SPLIT:
                         return outcome
                     else:
                         assert frame.caller is not None
@@ -54,6 +70,10 @@ def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
                         frame = vm.frame = frame.caller
                         frame.at += 1
                         vm.depth -= 1
+            except SplitRequest as request:
+                frame.stack[:] = operands
+                assert vm.splitter is not None
+                return vm.splitter.suspend(*request.args)
             except BaseException as raised:
                 error, is_reraised = raised, False
                 if vm.is_recording and faults.is_fault(raised):
@@ -63,6 +83,8 @@ def run(vm: Machine, base: Frame, error: BaseException | None = None) -> Pause:
         operands.clear()  # an exception among them would hold itself, through its traceback
         vm.depth = depth
         vm.nesting -= 1
+        if vm.nesting < 2:
+            vm.outer_frame = None
 
 
 def _recover(

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import builtins
 import enum
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes, exceptions, imports, iteration, matching, operators
 from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.inspection import guard_contents
 from firstlight.interpreter.values import MISSING
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class Pause(enum.Enum):
     YIELD = enum.auto()
     YIELD_FROM = enum.auto()
     RERAISE = enum.auto()  # the exception's traceback has this frame already
+    SPLIT = enum.auto()  # the region ends here; this one has no value
 
 
 class Keywords(tuple[str, ...]):
@@ -234,16 +237,21 @@ def format_value(vm: Machine, frame: Frame, _: int) -> None:
 
 def append_to_list(vm: Machine, frame: Frame, depth: int) -> None:
     value = frame.stack.pop()
-    frame.stack[-depth].append(value)
+    _change(vm, list.append, frame.stack[-depth], value)
+
+
+def _change(vm: Machine, method: Any, unfinished: Any, *args: Any) -> None:
+    """A display is old if an earlier region began it."""
+    (vm.call if vm.ledger.is_old(unfinished) else operator.call)(method, unfinished, *args)
 
 
 def extend_list(vm: Machine, frame: Frame, depth: int) -> None:
     values = iteration.starred(vm, frame.stack.pop())
-    frame.stack[-depth].extend(values)
+    _change(vm, list.extend, frame.stack[-depth], values)
 
 
 def list_to_tuple(vm: Machine, frame: Frame, _: int) -> None:
-    frame.stack.append(tuple(frame.stack.pop()))
+    frame.stack.append(tuple(guard_contents(vm, frame.stack.pop())))
 
 
 def add_to_set(vm: Machine, frame: Frame, depth: int) -> None:
@@ -273,6 +281,7 @@ def update_dict(vm: Machine, frame: Frame, depth: int) -> None:
 def merge_keywords(vm: Machine, frame: Frame, depth: int) -> None:
     mapping = frame.stack.pop()
     keywords, callee = frame.stack[-depth], _callee(*frame.stack[-depth - 3 : -depth - 1])
+    guard_contents(vm, keywords)
     pairs = iteration.mapping_items(vm, mapping)
     if pairs is None:
         complaint = f"argument after ** must be a mapping, not {type(mapping).__name__}"
@@ -280,7 +289,7 @@ def merge_keywords(vm: Machine, frame: Frame, depth: int) -> None:
     for key, value in pairs:
         if iteration.contains(vm, keywords, key):
             raise exceptions.bad_call(callee, f"got multiple values for keyword argument '{key}'")
-        keywords[key] = value
+        _change(vm, dict.__setitem__, keywords, key, value)
 
 
 def unpack(vm: Machine, frame: Frame, counts: tuple[int, int | None]) -> None:
@@ -357,7 +366,7 @@ def call(vm: Machine, frame: Frame, count: int) -> Frame | None:
 
 
 def call_unpacked(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
-    kwargs = frame.stack.pop() if has_keywords else {}
+    kwargs = guard_contents(vm, frame.stack.pop()) if has_keywords else {}
     args, callee = frame.stack.pop(), _callee(*frame.pop_many(2))
     args = iteration.starred(vm, args, callee)
     if not all(issubclass(type(name), str) for name in kwargs):

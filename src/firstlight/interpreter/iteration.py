@@ -63,7 +63,13 @@ def native_iterator(vm: Machine, value: Any) -> Iterator[Any]:
     source = iterator(vm, value)
     if type(source) not in _INERT:
         return _Followed(vm, source)
-    return require_new(vm, source)
+    require_new(vm, source)
+    vm.ledger.actions += source is value  # whoever drives it uses it up
+    return source
+
+
+def followed_source(value: Any) -> Any:
+    return value._source if type(value) is _Followed else value
 
 
 def delegate(vm: Machine, value: Any) -> Iterator[Any]:
@@ -94,7 +100,7 @@ class _Followed:
 
 def require_new(vm: Machine, source: Any) -> Any:
     if vm.ledger.is_old(source):
-        vm.refuse(Reason.OPAQUE_OBJECT, f"{describe(source)} is older than the call")
+        vm.split_or_refuse(Reason.OPAQUE_OBJECT, f"{describe(source)} is older than the call")
     return source
 
 

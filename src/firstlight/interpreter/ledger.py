@@ -92,6 +92,7 @@ class Ledger:
         self.exact: dict[int, Any] = {}  # by id, constants that an equal one cannot stand for
         self.reads: list[Read] = []
         self.writes: list[Write] = []
+        self.makers: dict[int, Write] = {}  # by id, the one call that can make a new object
         self.is_open = True
         self.numbers = Numbers(self)
         self.actions = 0  # counts what was done for the program, and must not be done twice

@@ -8,16 +8,23 @@ import os
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason, Refusal
 from firstlight.interpreter import attributes, decoding, execution, models, standins
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
 from firstlight.interpreter.ledger import Ledger, Slot
+from firstlight.interpreter.regions import Splitter
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.tripwire import Tripwire
-from firstlight.interpreter.values import MISSING, describe, is_constant, is_immutable_class
+from firstlight.interpreter.values import (
+    MISSING,
+    describe,
+    is_constant,
+    is_immutable_class,
+    is_standard_library,
+)
 
 SUPPORTED_VERSIONS = decoding.SUPPORTED_VERSIONS
 MAX_STEPS = 5_000_000  # jumps and calls
@@ -25,7 +32,6 @@ MAX_READS = 1_000_000
 
 _FRAMES_PER_NESTING = 16  # of our own, at most, between one run of frames and the next
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_FILES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 
 
 class Host(Protocol):
@@ -67,6 +73,9 @@ class Machine:
         self.refusal: Refusal | None = None
         self.is_recording = True
         self.frame: Frame | None = None
+        self.outer_frame: Frame | None = None  # in a nested run, the top of the outermost one
+        self.actions_before = 0  # the ledger's count when the running instruction began
+        self.splitter: Splitter | None = None  # without one, a call is a single region
         self.entry_exception = sys.exception()
         self.addresses: dict[int, Any] = {}  # objects whose ids the program holds, unguarded
         self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
@@ -87,7 +96,17 @@ class Machine:
     def refuse(self, reason: Reason, detail: str, location: Location | None = None) -> None:
         if self.is_recording:
             self.refusal = Refusal(reason, detail, location or self.location())
+            if self.splitter is not None:
+                self.splitter.note_refusal(self.refusal)
             self.stop()
+
+    def split_or_refuse(
+        self, reason: Reason, detail: str, location: Location | None = None
+    ) -> None:
+        """For a caller that may be left by an exception, with its work half done."""
+        if self.is_recording and self.splitter is not None and self.splitter.can_split_now():
+            raise execution.SplitRequest(Refusal(reason, detail, location or self.location()))
+        self.refuse(reason, detail, location)
 
     def stop(self) -> None:
         self.is_recording = False
@@ -100,7 +119,8 @@ class Machine:
     def forget(self) -> None:
         """Let go of the program's objects now, not when the collector finds this machine."""
         self.forget_classes()
-        for container in (self.memo, self.addresses, self.models, self.ledger.writes):
+        ledger = self.ledger
+        for container in (self.memo, self.addresses, self.models, ledger.writes, ledger.makers):
             container.clear()
         self.entry_exception = None
 
@@ -116,8 +136,7 @@ class Machine:
         while frame is not None:
             file = frame.code.source.co_filename
             if not file.startswith(_OWN_FILES):
-                is_standard = file.startswith(_STANDARD_FILES) and "-packages" not in file
-                if not is_standard and not file.startswith(self.host.library_files):
+                if not is_standard_library(file) and not file.startswith(self.host.library_files):
                     return Location(file, frame.line)
                 fallback = fallback or frame
             frame = frame.caller
@@ -211,7 +230,7 @@ class Machine:
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Make a call that cannot be recorded."""
-        self.refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
+        self.split_or_refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
         return self.native(function, args, kwargs)
 
     @contextlib.contextmanager
@@ -249,13 +268,18 @@ class Machine:
         ledger, source = self.ledger, function.__code__
         code = self._codes.get(id(source))
         if code is None:
-            code = self._codes[id(source)] = decoding.decode(source)
+            code = decoding.decode(source)
+            if self.splitter is not None and not isinstance(code, str):
+                code = self.splitter.breaks.mark(code)
+            self._codes[id(source)] = code
         self.count_step()
         if max(self.depth, self.nesting * _FRAMES_PER_NESTING) > self._depth_limit:
             self.refuse(Reason.TOO_MANY_OPS, "the calls nest too deeply")
         if isinstance(code, str):
             location = Location(source.co_filename, source.co_firstlineno)
-            self.refuse(Reason.UNSUPPORTED_CODE, f"{source.co_qualname} uses {code}", location)
+            self.split_or_refuse(
+                Reason.UNSUPPORTED_CODE, f"{source.co_qualname} uses {code}", location
+            )
         if isinstance(code, str) or not self.is_recording:
             return self.native(function, args, kwargs)
 
@@ -269,6 +293,22 @@ class Machine:
         generator: Any = execution.generate(self, frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
         return generator
+
+
+class _NoHost:
+    def pause(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def first_sight(self, value: Any, slot: Slot) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+def idle_machine() -> Machine:
+    """A machine that records nothing, to run the open frames of a call."""
+    vm = Machine(cast("Host", _NoHost()))
+    vm.stop()
+    return vm
 
 
 _get_mro = vars(type)["__mro__"].__get__

@@ -6,6 +6,7 @@ import collections
 import functools
 import numbers
 import operator
+import os
 import re
 import types
 from typing import Any, Final
@@ -72,6 +73,13 @@ def is_number_type(kind: type) -> bool:
 def _is_static_number_type(kind: type) -> bool:
     is_array_scalar = hasattr(kind, "__array_priority__") and not hasattr(kind, "__setitem__")
     return is_array_scalar or issubclass(kind, numbers.Complex)
+
+
+_STANDARD_FILES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+
+
+def is_standard_library(file: str) -> bool:
+    return file.startswith(_STANDARD_FILES) and "-packages" not in file
 
 
 def is_immutable_class(kind: type) -> bool:

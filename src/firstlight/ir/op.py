@@ -29,12 +29,12 @@ class AtenOp(Op):
     """An ATen overload. A node passes it every argument, by position, in the schema's order."""
 
     __slots__ = (
-        "_call",
         "_defaults",
         "_positional",
         "base_name",
         "changes_layout",
         "fresh_results",
+        "function",
         "is_composite",
         "overload",
         "parameters",
@@ -56,7 +56,7 @@ class AtenOp(Op):
             self.writes = tuple(i for i, a in enumerate(arguments) if _is_written(a))
         # For each result, whether it is new rather than a written argument handed back.
         self.fresh_results = tuple(not _is_written(result) for result in schema.returns)
-        self._call = _torch.raw_callable(overload)
+        self.function = _torch.raw_callable(overload)
         self._positional = sum(not a.kwarg_only for a in arguments)
         self._defaults = tuple(_default(a) for a in arguments)
 
@@ -74,7 +74,7 @@ class AtenOp(Op):
 
     def __call__(self, *args: Any) -> Any:
         positional, keywords = self.unbind(args)
-        return self._call(*positional, **keywords)
+        return self.function(*positional, **keywords)
 
 
 def _is_written(argument: Any) -> bool:
@@ -100,6 +100,19 @@ def _default(argument: Any) -> Any:
 def aten_op(overload: _torch.OpOverload) -> AtenOp:
     return AtenOp(overload)
 
+
+class _InGradMode(AtenOp):
+    """An op that gives what its backward needs only while grad mode is on."""
+
+    __slots__ = ()
+
+    def __init__(self, overload: _torch.OpOverload) -> None:
+        super().__init__(overload)
+        call = torch.enable_grad()(self.function)
+        self.function = lambda *args: call(*[x.detach() if torch.is_tensor(x) else x for x in args])
+
+
+in_grad_mode = functools.cache(_InGradMode)
 
 INPUT = Op("input")
 """``input()``: a tensor that exists before the graph runs, in any layout."""

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Refusal, Span
 
 if TYPE_CHECKING:
-    from firstlight.runtime.dispatch import Dispatcher, Entry
+    from firstlight.runtime.dispatch import Dispatcher
+    from firstlight.runtime.entries import Entry
 
 _LISTED = 5  # source lines and kernels of a graph, in a terminal
 
@@ -52,11 +53,14 @@ class GraphReport:
     spans: tuple[Span, ...]
     sources: tuple[SourceLine, ...]  # those with the most ops first
     kernel_list: tuple[KernelReport, ...]  # the slowest first
+    split: str | None = None  # where and why it ends before the call does
 
     def facts(self) -> Iterator[str]:
         if self.cause is not None:
             yield f"captured because {self.cause}"
             yield f"fix: {self.fix}"
+        if self.split is not None:
+            yield f"ends at {self.split}"
         yield f"{count(self.guards, 'guard')} on Python state, {self.tensors} on tensors"
         if self.is_built:
             yield (
@@ -180,6 +184,7 @@ def _graph_report(entry: Entry) -> GraphReport:
         spans=tuple(entry.phases.spans),
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
         kernel_list=_kernel_reports(parts),
+        split=None if entry.split is None else str(entry.split),
     )
 
 

@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.capture import ambient
-from firstlight.capture.recording import Conditions, Recording, capture
+from firstlight.capture.recording import Capture, capture
 from firstlight.diagnostics import (
     CaptureError,
     CheckFailedError,
     FallbackWarning,
     Location,
-    Phases,
     Reason,
     Refusal,
     UnsupportedError,
@@ -25,14 +24,17 @@ from firstlight.diagnostics import (
     is_strict,
     log,
 )
-from firstlight.interpreter.machine import SUPPORTED_VERSIONS
-from firstlight.interpreter.numbers import History
+from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
+from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
+from firstlight.interpreter.suspension import Key, Suspension, cook, key_of, line_at
 from firstlight.runtime import building, stances
 from firstlight.runtime.building import Compiler
+from firstlight.runtime.entries import MAX_CAPTURES, Entry, Region
 from firstlight.runtime.replay import Replay
 
-MAX_CAPTURES = 16
+# Entering a region costs more than a few ops save. A call cut finer than this is better left whole.
+_FREE_REGIONS, _OPS_PER_REGION = 32, 3
 _MANY_TENSORS = 300  # fewer do not repay building the native guard
 
 # How the interpreter calls the wrappers that the API hands out.
@@ -43,46 +45,77 @@ _Kwargs = dict[str, Any]
 
 
 @dataclass(eq=False)
-class Entry:
-    """One capture: when it applies, and what to do then."""
-
-    conditions: Conditions
-    cause: str | None  # why the capture before it did not serve
-    phases: Phases
-    recording: Recording | None
-    refusal: Refusal | None
-    op_count: int = 0
-    replay: Replay | None = None
-    calls: int = 0
-    failed_checks: int = 0
-
-
-@dataclass(eq=False)
 class Dispatcher:
     compiler: Compiler
     fullgraph: bool
     name: str
     origin: Location
-    entries: list[Entry] = field(default_factory=list)  # in the order of capture
     standing_refusals: dict[Refusal, int] = field(default_factory=dict)  # of no entry, with counts
-    _to_try: tuple[Entry, ...] = ()  # those that replay first, the latest used at the front
-    _history: History = field(default_factory=dict)
-    _has_set_up: bool = False
-    _has_warned: bool = False
 
     def __post_init__(self) -> None:
         _dispatchers.add(self)
+        self.forget()
+
+    def forget(self) -> None:
+        self.standing_refusals = {}
+        self._start = Region()
+        self._regions: dict[Key, Region] = {}  # the others, by where they start
+        self._breaks = None if self.fullgraph else Breaks()
+        self._has_set_up = self._has_warned = False
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [e for region in (self._start, *self._regions.values()) for e in region.entries]
+
+    def build_pending(self) -> None:
+        for region in (self._start, *self._regions.values()):
+            for entry in region.to_try:
+                replay = entry.replay or self._build(region, entry)
+                for segment in replay.segments if replay else ():
+                    segment.build()
 
     def call(self, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
         counters.calls += 1
+        result = self._run(self._start, target, args, kwargs)
+        return self._go_on(result) if type(result) is Suspension else result
+
+    def _go_on(self, result: Any) -> Any:
+        """Run the break and the region after it, by turns, until the call returns."""
+        vm = idle_machine()
+        stepper = vm.splitter = Splitter(vm, Breaks(), lambda: True)
+        credit = _FREE_REGIONS * _OPS_PER_REGION
+        while type(result) is Suspension:
+            if result.has_recipes:
+                cook(result)
+            key = key_of(result.place)
+            if result.is_before_break or (self._breaks is not None and key in self._breaks.causes):
+                result = stepper.step(result)
+                continue
+            region = self._regions.get(key)
+            if region is None:
+                region = self._regions[key] = Region(Resumption(result.place, idle_machine))
+            assert region.resumption is not None
+            if credit < 0:
+                self._start, self._regions, self._breaks = Region(), {}, None
+            if self._breaks is None:
+                counters.eager_calls += 1
+                return region.resumption(*result.values)
+            if region.is_idle:
+                result = stepper.step_to(region.entries[-1].end, result)
+                continue
+            result = self._run(region, region.resumption, result.values, {})
+            credit += sum(entry.op_count for entry in region.to_try[:1]) - _OPS_PER_REGION
+        return result
+
+    def _run(self, region: Region, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
         state = ambient.snapshot()
-        for entry in self._to_try:
+        for entry in region.to_try:
             if entry.conditions.state != state:
                 continue
             match = entry.conditions.match(target, args, kwargs)
             if match is None:
                 continue
-            replay = entry.replay or self._build(entry)
+            replay = entry.replay or self._build(region, entry)
             if replay is None:
                 assert entry.refusal is not None
                 entry.calls += 1
@@ -90,43 +123,30 @@ class Dispatcher:
             try:
                 values, seeds = replay.compute(*match)
             except CheckFailedError:
-                self._note_failed_check(entry)
+                region.note_failed_check(entry)
                 continue
             except Exception as error:
                 failure = error
                 break
             entry.calls += 1
-            counters.replays += 1
+            counters.replays += entry.op_count > 0 or (
+                entry.split is None and region is self._start
+            )
             if entry.calls == 1 and len(match[1]) >= _MANY_TENSORS and replay.is_native:
                 _guard_in_bulk(entry, match[1])
-            if entry is not self._to_try[0]:
-                self._order(entry)
+            if entry is not region.to_try[0]:
+                region.put_first(entry)
             return replay.commit(match[0], values, seeds)
         else:
-            return self._capture(state, target, args, kwargs)
-        return self._after_failure(entry, failure, target, args, kwargs)
+            return self._capture(region, state, target, args, kwargs)
+        # An op failed and nothing was changed. Eager raises the true error, or we are wrong.
+        counters.eager_calls += 1
+        result = target(*args, **kwargs)
+        if not _is_op_error(failure):
+            self._fault(region, entry, failure)
+        return result
 
-    def forget(self) -> None:
-        self.entries, self.standing_refusals, self._to_try = [], {}, ()
-        self._history, self._has_set_up, self._has_warned = {}, False, False
-
-    def build_pending(self) -> None:
-        for entry in self._to_try:
-            replay = entry.replay or self._build(entry)
-            for segment in replay.segments if replay else ():
-                segment.build()
-
-    def _order(self, first: Entry) -> None:
-        others = [entry for entry in self._to_try if entry is not first]
-        self._to_try = tuple(sorted((first, *others), key=lambda entry: entry.refusal is not None))
-
-    def _note_failed_check(self, entry: Entry) -> None:
-        entry.failed_checks += 1
-        # Each try costs most of a call, so a graph that keeps failing goes once no other can come.
-        if len(self.entries) >= MAX_CAPTURES and entry.failed_checks > 4 * entry.calls:
-            self._to_try = tuple(other for other in self._to_try if other is not entry)
-
-    def _build(self, entry: Entry) -> Replay | None:
+    def _build(self, region: Region, entry: Entry) -> Replay | None:
         def work() -> None:
             recording, state = entry.recording, entry.conditions.state
             if recording is not None:
@@ -137,18 +157,18 @@ class Dispatcher:
             if entry.recording is not None:
                 building.exclusively(work)
         except UnsupportedError as error:
-            self._give_up(entry, error.refusal)
+            self._give_up(region, entry, error.refusal)
         except Exception as error:
-            self._fault(entry, error)
+            self._fault(region, entry, error)
         return entry.replay
 
-    def _give_up(self, entry: Entry, refusal: Refusal) -> None:
+    def _give_up(self, region: Region, entry: Entry, refusal: Refusal) -> None:
         entry.refusal, entry.recording, entry.replay = refusal, None, None
-        self._order(entry)
+        region.put_first(entry)
 
-    def _fault(self, entry: Entry, error: Exception) -> None:
+    def _fault(self, region: Region, entry: Entry, error: Exception) -> None:
         refusal = Refusal(Reason.COMPILER_FAULT, f"the compiler raised {error!r}", self.origin)
-        self._give_up(entry, refusal)
+        self._give_up(region, entry, refusal)
         self._report_fault(refusal, error)
 
     def _report_fault(self, refusal: Refusal, error: Exception | None) -> None:
@@ -156,69 +176,82 @@ class Dispatcher:
             raise CaptureError(refusal) from error
         self._warn(refusal)
 
-    def _after_failure(
-        self, entry: Entry, failure: Exception, target: Any, args: _Args, kwargs: _Kwargs
-    ) -> Any:
-        """An op failed and nothing was changed. Eager raises the true error, or we are wrong."""
-        counters.eager_calls += 1
-        result = target(*args, **kwargs)
-        if not _is_op_error(failure):
-            self._fault(entry, failure)
-        return result
-
-    def _capture(self, state: ambient.Ambient, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        if not stances.may_capture(self.name, lambda: self._cause(state, target, args, kwargs)):
+    def _capture(self, region: Region, state: ambient.Ambient, *roots: Any) -> Any:
+        target, args, kwargs = roots
+        if not stances.may_capture(self.name, lambda: region.why_none_serves(state, *roots)):
             counters.eager_calls += 1
             return target(*args, **kwargs)
-        refusal = self._obstacle(state, target, args, kwargs)
+        refusal = self._obstacle(region, state)
         if refusal is not None:
             self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
             return self._run_eagerly(refusal, target, args, kwargs)
 
-        cause = self._cause(state, target, args, kwargs)
+        cause = region.why_none_serves(state, *roots)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
-        history = self._history if self.compiler.lets_numbers_vary else None
-        spares_memory = self.compiler.memory_budget < 1
-        options = spares_memory, history, not self._has_set_up
+        history = region.history if self.compiler.lets_numbers_vary else None
+        options = self.compiler.memory_budget < 1, history, not self._has_set_up, self._breaks
         outcome = capture(target, args, kwargs, OVERRIDES, self.origin, *options)
         self._has_set_up |= outcome.was_set_up
-        if outcome.recording is None and not outcome.was_set_up:
-            counters.eager_calls += 1
-        else:
-            counters.captures += 1
+        has_recorded = outcome.recording is not None or outcome.was_set_up
+        if outcome.error is None and self._learn_from(outcome):
+            has_recorded = True
+        elif outcome.conditions is not None:
+            self._keep(region, outcome, cause)
+        counters.captures += has_recorded
+        counters.eager_calls += not has_recorded
         if outcome.error is not None:
             _reraise(outcome)
-        if outcome.conditions is not None:
-            entry = Entry(
-                outcome.conditions, cause, outcome.phases, outcome.recording, outcome.refusal
-            )
-            entry.op_count = len(outcome.recording.graph.nodes) if outcome.recording else 0
-            self.entries.append(entry)
-            self._order(entry)
+
         if outcome.refusal is not None:
             log("captures", lambda: f"{self.name} runs eagerly: {outcome.refusal}")
             if outcome.refusal.reason is Reason.COMPILER_FAULT:
                 self._report_fault(outcome.refusal, outcome.fault)
             elif self.fullgraph:
                 raise CaptureError(outcome.refusal)
-        if outcome.is_undone:
-            counters.calls -= 1
-            return self.call(target, args, kwargs)
-        return outcome.result
+            if outcome.split is not None:  # no later call comes this way to the next region
+                return Resumption(outcome.result.place, idle_machine)(*outcome.result.values)
+        return self._run(region, *roots) if outcome.is_undone else outcome.result
 
-    def _obstacle(self, state: ambient.Ambient, *roots: Any) -> Refusal | None:
+    def _learn_from(self, outcome: Capture) -> bool:
+        """Whether a new break lets the next capture do better."""
+        breaks, refusal = self._breaks, outcome.refusal
+        if breaks is None or refusal is None:
+            return False
+        if outcome.split is not None and refusal.reason is Reason.ESCAPING_OBJECT:
+            # These frames cannot be saved, so all of the innermost call must run natively.
+            return breaks.learn(outcome.result.place[:-1], outcome.split)
+        return outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal)
+
+    def _keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
+        assert outcome.conditions is not None
+        refusal = outcome.refusal
+        if refusal is not None and refusal.reason is Reason.ESCAPING_OBJECT:
+            refusal = outcome.split or refusal
+        found = (outcome.recording, refusal, outcome.split, outcome.checks)
+        entry = Entry(outcome.conditions, cause, outcome.phases, *found)
+        entry.op_count = len(outcome.recording.graph.nodes) if outcome.recording else 0
+        entry.end = outcome.result.place if outcome.split else None
+        place = region.wavering_check(entry)
+        region.entries.append(entry)
+        region.put_first(entry)
+        if place and self._breaks is not None:
+            location = Location(place[-1][0].co_filename, line_at(place))
+            branch = Refusal(Reason.DATA_DEPENDENT, "a tensor's values decide the way", location)
+            if self._breaks.learn(place, branch):
+                region.entries, region.to_try = [], ()
+
+    def _obstacle(self, region: Region, state: ambient.Ambient) -> Refusal | None:
         if sys.version_info[:2] not in SUPPORTED_VERSIONS:
             version = "{}.{}".format(*sys.version_info)
             return Refusal(Reason.PLATFORM, f"Python {version} is not supported", self.origin)
         if state.interception is not None:
             return Refusal(Reason.TORCH_STATE, f"{state.interception} is on", self.origin)
-        if len(self.entries) >= MAX_CAPTURES:
-            detail = f"{MAX_CAPTURES} captures were made, the last because {self.entries[-1].cause}"
+        if region.is_full:
+            detail = (
+                f"{MAX_CAPTURES} captures were made, the last because {region.entries[-1].cause}"
+            )
             return Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin)
         return None
-
-    def _cause(self, state: ambient.Ambient, *roots: Any) -> str | None:
-        return self._to_try[0].conditions.mismatch(state, *roots) if self._to_try else None
 
     def _run_eagerly(self, refusal: Refusal, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
         if self.fullgraph:

@@ -57,7 +57,7 @@ def lower_call(lowering: Lowering, node: Node) -> Sequence[Lowered]:
 def _function(op: AtenOp) -> Callable[..., Any]:
     if op.name in _BOUND:
         return getattr(torch, op.name.split(".")[1])
-    return _torch.raw_callable(op.overload)
+    return op.function
 
 
 def _flattening(node: Node, op: AtenOp, count: int) -> Callable[..., list[Any]]:

@@ -106,6 +106,8 @@ class Replay:
             olds = values[: assembly.old_count]
             for old, copy in assembly.copies.items():
                 olds[old] = values[copy]
+            for old in assembly.snapshots:
+                olds[old] = values[old].detach().clone()
             draws = list(zip(self._generators, seeds, strict=True))
             numbers = {ref: values[i] for ref, i in self._rerun.numbers.items()}
             run = Run(self._rerun, olds, numbers, assembly.copies, draws)
@@ -117,7 +119,7 @@ class Replay:
 
         result = self._effects(found, [values[i] for i in assembly.computed])[0]
         if assembly.packed:
-            # Last, as a checkpoint that is recomputing stops the call from inside its hook.
+            # A checkpoint that is recomputing raises from its last packing, so effects go first.
             pack, unpack = _torch.saved_tensor_hooks(False)
             for number, position in enumerate(assembly.packed):
                 packed = pack(values[position])
@@ -147,7 +149,9 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
 
     def make_view(values: list[Any], _: Run | None) -> None:
         call = step.call
-        if (
+        if call.is_data:
+            result = values[step.parent].data
+        elif (
             call.grad_enabled == torch.is_grad_enabled()
             and call.inference_mode == state.inference_mode
         ):

@@ -35,7 +35,11 @@ class Run:
         written: Collection[int],
         draws: list[tuple[torch.Generator, torch.Tensor]],
     ) -> None:
-        """``olds`` and ``draws`` are the old tensors and the generators as the call found them."""
+        """``draws`` has the generators as the call found them.
+
+        ``olds`` has copies of the old tensors that are small or that the call wrote. The others are
+        the program's own, and only their versions show whether they have changed.
+        """
         self.packed: dict[int, Callable[[], torch.Tensor]] = {}
         self.versions = _torch.versions_of(olds)
         self._rerun = rerun
@@ -69,7 +73,7 @@ class Run:
         outside = {id(t) for old in olds for t in (old, _torch.base_of(old))}
         tensors = dict(zip(self._rerun.olds, olds, strict=True)) | self._numbers
 
-        with drawing_again(self._draws):
+        with drawing_again(self._draws), ambient.choosing_as(self._rerun.state):
             customs = self._rerun.tape.run(tensors)
         shown = [tensors[ref] for ref in self._rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +22,11 @@ from firstlight.runtime import building, higher_order
 from firstlight.runtime.building import Compiler, Executable
 from firstlight.runtime.run import Run
 from firstlight.runtime.tangents import tangent_unpacker
+
+_FREED = (
+    "Trying to backward through the graph a second time, with create_graph=True or an unforeseen "
+    "kind of gradient. Specify retain_graph=True in the first backward."
+)
 
 
 class Segment:
@@ -72,23 +78,25 @@ class Segment:
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
         recorded, run, sources = self.step.backward, ctx.run, ctx.sources
         if recorded.failure is not None:
-            raise RuntimeError(recorded.failure)
+            raise copy.copy(recorded.failure)
         kept = ctx.saved_tensors if recorded.saves_tensors else ()
         saved = kept[: self._saved_count]
         if recorded.unpacked:
             saved += tuple([run.packed[number]() for number in recorded.unpacked])
-        if recorded.saves_tensors and not _torch.keeps_graph():
+        if not _torch.keeps_graph():
             ctx.run = ctx.sources = None
             for number in recorded.unpacked:
                 del run.packed[number]
 
         gradients = None
-        if not (torch.is_grad_enabled() or ambient.autocast_state() or ambient.interception()):
+        if not (torch.is_grad_enabled() or ambient.interception()):
             gradients = self._compiled_backward(saved, tangents)
         if gradients is not None:
             return gradients
         if all(tangent is None for tangent in tangents):
             return [None] * len(recorded.gradients)
+        if run is None:
+            raise RuntimeError(_FREED)
         part = run.eager_part(self.step.number, len(tangents), len(recorded.gradients))
         if not torch.is_grad_enabled():
             with self._naming_unforeseen(tangents):
@@ -126,7 +134,8 @@ class Segment:
             saved = [evaluator.conform(node, tensor, node.type) for node, tensor in pairs]
         program = self.program or self.build()
         try:
-            results = list(program(*saved, *plain))
+            with _torch.DisableAutocast():
+                results = list(program(*saved, *plain))
         except CheckFailedError:
             return None
         counters.replays += 1

@@ -88,7 +88,7 @@ def disabled_function(target: Any) -> Any:
 
 
 def _refuse(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    vm.refuse(Reason.DISABLED, f"{describe(function)} is disabled")
+    vm.split_or_refuse(Reason.DISABLED, f"{describe(function)} is disabled")
     return vm.native(function, args, kwargs)
 
 

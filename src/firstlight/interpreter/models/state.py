@@ -15,6 +15,7 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter import imports, operators, standins
 from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import require_data
+from firstlight.interpreter.ledger import Write
 from firstlight.interpreter.rules import Model, methods, spelled_out, spelled_out_with_function
 from firstlight.interpreter.values import MISSING, is_constant
 
@@ -63,6 +64,8 @@ def _set(vm: Machine, function: Any, variable: Any, value: Any, /) -> Any:
     is_first = vm.ledger.pending_store(variable, _VALUE) is None
     token = vm.ledger.store(variable, _VALUE, function, variable, value)
     vm.memo[function, id(token)] = token, is_first
+    if is_first:
+        vm.ledger.makers[id(token)] = Write(function, (variable, value))
     return token
 
 
@@ -73,6 +76,7 @@ def _reset(vm: Machine, function: Any, variable: Any, token: Any, /) -> None:
         vm.opaque(function, (variable, token))
         return
     relay(function, variable, token)
+    vm.ledger.makers.pop(id(token), None)
     if known[1]:
         vm.ledger.revoke(variable, _VALUE)
     else:

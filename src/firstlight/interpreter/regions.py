@@ -1,0 +1,184 @@
+"""Cuts a call into regions, at the instructions that cannot be recorded.
+
+An instruction that is refused before it has done anything ends its region there and then. One that
+is refused midway spoils the region, and becomes a *break*: later captures stop before it. Either
+way the instruction then runs natively, and the next region starts after it.
+
+Only the frames of the outermost run can be saved. Below a model or a generator lie frames of the
+interpreter's own, so there the break is the instruction that led into them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason, Refusal
+from firstlight.interpreter import execution, instructions, suspension
+from firstlight.interpreter.frame import Code, Frame
+from firstlight.interpreter.instructions import Pause
+from firstlight.interpreter.suspension import Key, Place, Suspension
+from firstlight.interpreter.values import is_standard_library
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+MAX_BREAKS = 256
+_MAX_IDLE_STEPS = 64
+_UNSPLITTABLE = {Reason.TOO_MANY_OPS, Reason.COMPILER_FAULT}
+# These follow a break natively, so that the numbers in a loop's tuple arrive as variables.
+_TRAILING = {instructions.unpack, instructions.store_local, instructions.pop}
+
+
+class Breaks:
+    """The breaks that one callable has learnt."""
+
+    def __init__(self) -> None:
+        self.causes: dict[Key, tuple[Refusal, Place]] = {}  # the place keeps the key's ids taken
+        self._sites: dict[int, set[int]] = {}  # by the id of the code, its instructions
+
+    def depth_for(self, place: Place) -> int:
+        """How many of these frames a new break needs. The standard library runs whole."""
+        for depth in range(len(place) * (len(self.causes) < MAX_BREAKS), 0, -1):
+            is_known = suspension.key_of(place[:depth]) in self.causes
+            if not is_known and not is_standard_library(place[depth - 1][0].co_filename):
+                return depth
+        return 0
+
+    def learn(self, place: Place, cause: Refusal) -> bool:
+        place = place[: self.depth_for(place)]
+        if place:
+            self.causes[suspension.key_of(place)] = cause, place
+            self._sites.setdefault(id(place[-1][0]), set()).add(place[-1][1])
+        return bool(place)
+
+    def mark(self, code: Code) -> Code:
+        sites = self._sites.get(id(code.source))
+        if not sites:
+            return code
+        marked = [(_at_break, x) if i in sites else x for i, x in enumerate(code.instructions)]
+        return dataclasses.replace(code, instructions=marked)
+
+
+class Splitter:
+    """Ends the region that one machine is running."""
+
+    def __init__(self, vm: Machine, breaks: Breaks, can_suspend: Callable[[], bool]) -> None:
+        self.breaks = breaks
+        self.cause: Refusal | None = None  # of the split that ended a whole region
+        self.spoiled_at: Place | None = None
+        self._vm = vm
+        self._can_suspend = can_suspend
+        self._suspension: Suspension | None = None
+
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Like ``vm.call``, but it may give a Suspension."""
+        if type(target) is Resumption:
+            frames = suspension.resume(target.place, args, self.breaks.mark)
+        elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
+            frames = [outcome]
+        else:
+            return outcome
+        return self._run(frames)
+
+    def _run(self, frames: list[Frame]) -> Any:
+        base = frames[0]
+        if execution.run(self._vm, base, opened=frames) is Pause.RETURN:
+            return base.stack.pop()
+        result, self._suspension = self._suspension, None
+        return result
+
+    def step(self, state: Suspension) -> Any:
+        """Run the next instruction natively. Gives the next Suspension, or the call's result."""
+        frames = suspension.resume(state.place, state.values, lambda code: code)
+        _stop_after_this(frames[-1])
+        return self._run(frames)
+
+    def step_to(self, end: Place | None, state: Any) -> Any:
+        """Run natively up to the break that ``end`` is, or for a while if it does not come."""
+        for _ in range(_MAX_IDLE_STEPS):
+            state = self.step(state)
+            if type(state) is not Suspension:
+                break
+            if state.place == end:
+                state.is_before_break = True
+                break
+        return state
+
+    def outermost_place(self) -> Place:
+        vm = self._vm
+        return suspension.place_of(suspension.chain_of(vm.outer_frame or vm.frame))
+
+    def can_suspend(self) -> bool:
+        vm = self._vm
+        return vm.nesting == 1 and sys.exception() is vm.entry_exception and self._can_suspend()
+
+    def can_split_now(self) -> bool:
+        """Whether the running instruction can be left to run natively, from its start."""
+        vm = self._vm
+        if vm.frame is None or vm.ledger.actions != vm.actions_before or not self.can_suspend():
+            return False
+        return not is_standard_library(vm.frame.code.source.co_filename)
+
+    def suspend(self, cause: Refusal | None) -> Pause:
+        self.cause = cause
+        frames = suspension.chain_of(self._vm.frame)
+        self._suspension = suspension.suspend(frames, is_before_break=cause is not None)
+        return Pause.SPLIT
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        """Arrange to stop once the instruction that is to be a break has run."""
+        place = self.outermost_place()
+        depth = 0 if refusal.reason in _UNSPLITTABLE else self.breaks.depth_for(place)
+        if depth:
+            self.spoiled_at = place[:depth]
+            vm = self._vm
+            _stop_after_this(suspension.chain_of(vm.outer_frame or vm.frame)[depth - 1])
+
+
+class _Stopping:
+    """Instructions in which every one but the running one asks to stop."""
+
+    def __init__(self, code: Code, at: int) -> None:
+        self._instructions, self._at = code.instructions, at
+
+    def __getitem__(self, index: int) -> Any:
+        original = self._instructions[index]
+        return original if index == self._at else (_after_break, original)
+
+
+def _stop_after_this(frame: Frame) -> None:
+    stopping: Any = _Stopping(frame.code, frame.at)
+    frame.code = dataclasses.replace(frame.code, instructions=stopping)
+
+
+def _at_break(vm: Machine, frame: Frame, original: Any) -> Any:
+    splitter = vm.splitter
+    if splitter is not None and vm.is_recording and splitter.can_suspend():
+        known = splitter.breaks.causes.get(suspension.key_of(splitter.outermost_place()))
+        if known is not None:
+            return splitter.suspend(known[0])
+    return original[0](vm, frame, original[1])
+
+
+def _after_break(vm: Machine, frame: Frame, original: Any) -> Any:
+    splitter = vm.splitter
+    if splitter is not None and original[0] not in _TRAILING and splitter.can_suspend():
+        return splitter.suspend(None)
+    return original[0](vm, frame, original[1])
+
+
+class Resumption:
+    """The rest of a call, as a function of its frames' values. Calling it runs it eagerly."""
+
+    def __init__(self, place: Place, idle_machine: Callable[[], Machine]) -> None:
+        self.place = place
+        self._idle_machine = idle_machine
+
+    def __call__(self, *values: Any) -> Any:
+        frames = suspension.resume(self.place, values, lambda code: code)
+        base = frames[0]
+        execution.run(self._idle_machine(), base, opened=frames)
+        return base.stack.pop()
