@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 
 import firstlight
@@ -37,7 +38,7 @@ def assert_same(actual, expected, where="seen"):
 
 
 def compare(setup, *, calls=CALLS, replays=True, **options):
-    """`setup(compile)` gives a step. All calls but the first of each kind must replay."""
+    """`setup(compile)` gives a step. It must compile whole and replay, or else be refused whole."""
 
     def run(compile):
         torch.manual_seed(0)
@@ -52,7 +53,8 @@ def compare(setup, *, calls=CALLS, replays=True, **options):
     if replays:
         assert after.replays > before.replays
     else:
-        assert after.eager_calls > before.eager_calls
+        with pytest.raises(firstlight.CaptureError):
+            run(functools.partial(firstlight.compile, fullgraph=True, **options))
 
 
 def as_in_eager(setup=None, **options):

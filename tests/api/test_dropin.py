@@ -150,9 +150,11 @@ def test_a_model_that_moves_to_another_device_goes_to_torch_then(sent_to_torch):
 def test_torch_compiler_disable(recursive):
     disabled = torch.compiler.disable(wave, recursive=recursive)
     compiled, x = firstlight.compile(lambda x: disabled(x) + 1), torch.randn(3)
-    with pytest.warns(firstlight.FallbackWarning, match="wave is disabled"), counting() as counts:
+    with counting() as counts:
         assert all(torch.equal(compiled(x), wave(x) + 1) for _ in range(3))
-    assert counts.replays == 0
+    before, after = firstlight.explain(compiled).graphs
+    assert "wave is disabled" in before.split.detail
+    assert (before.ops, after.ops, counts.replays) == (0, 1, 2)
 
 
 def test_what_dynamo_disables_in_torch_itself_is_still_compiled():

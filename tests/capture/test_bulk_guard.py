@@ -33,6 +33,10 @@ def bump(xs):
     return [x * 2 for x in xs]
 
 
+def whole_replays(compiled):
+    return firstlight.explain(compiled).graphs[0].replays
+
+
 @pytest.fixture(scope="module")
 def warm():
     compiled, xs = firstlight.compile(bump), [torch.randn(4, 4) for _ in range(COUNT)]
@@ -55,7 +59,7 @@ def test_tensors_that_only_move_never_reach_the_ordinary_guard(warm, monkeypatch
 def test_a_change_is_noticed(warm, change):
     compiled, xs = warm
     compiled(xs)
-    before, changed = firstlight.stats().replays, [*xs[:-1], CHANGES[change](xs)]
+    before, changed = whole_replays(compiled), [*xs[:-1], CHANGES[change](xs)]
     result = compiled(changed)[-1]
-    assert firstlight.stats().replays == before
+    assert whole_replays(compiled) == before
     torch.testing.assert_close(result, changed[-1] * 2)

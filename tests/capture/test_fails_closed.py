@@ -66,7 +66,7 @@ def test_a_read_of_values_is_checked(name):
 
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
 @pytest.mark.parametrize("name", UNSEEN)
-def test_an_unseen_read_runs_eagerly(name):
+def test_an_unseen_read_is_never_recorded(name):
     compare(varying(UNSEEN[name]), calls=6, replays=False)
 
 

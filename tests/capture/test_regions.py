@@ -18,7 +18,7 @@ import firstlight
 pytestmark = pytest.mark.filterwarnings("error::firstlight.FallbackWarning")
 
 
-def compare(setup, calls=6, compiled_ops=None):
+def compare(setup, calls=6, compiled_ops=None, eager_calls=0):
     """Once settled, each call replays graphs with this many ops in all, and captures nothing."""
 
     def run(compile):
@@ -43,7 +43,7 @@ def compare(setup, calls=6, compiled_ops=None):
     actual, (stats, ops) = run(compile)
     assert_same(actual, expected)
     now = firstlight.stats()
-    assert (now.captures, now.eager_calls) == (stats.captures, stats.eager_calls)
+    assert (now.captures, now.eager_calls) == (stats.captures, stats.eager_calls + eager_calls)
     assert replayed_ops() > ops
     assert compiled_ops in (None, replayed_ops() - ops)
     return made
@@ -163,7 +163,6 @@ def with_closures_and_keywords(x):
         (through_numpy, 3),
         (with_python_random, None),
         (with_logging, 2),
-        (under_a_generator, 2),
         (with_a_context_variable, 3),
         (with_closures_and_keywords, None),
     ],
@@ -173,10 +172,15 @@ def test_the_code_around_a_break_is_compiled(program, ops):
     assert variable.get() == 1.0
 
 
+def test_a_function_whose_frames_cannot_be_saved_runs_whole_and_says_so():
+    with pytest.warns(firstlight.FallbackWarning, match="part of under_a_generator"):
+        compare(feeding(under_a_generator), calls=8, compiled_ops=2, eager_calls=1)
+
+
 def test_a_disabled_function_runs_in_its_place():
     disabled = firstlight.disable(shout)
-    (compiled,) = compare(feeding(lambda x: disabled(x + 1) * 2), compiled_ops=2)
-    assert "DISABLED" in firstlight.explain(compiled).graphs[0].split
+    (compiled,) = compare(feeding(lambda x: disabled(x + 1) * 2), compiled_ops=2, eager_calls=1)
+    assert firstlight.explain(compiled).graphs[0].split.reason == "DISABLED"
 
 
 def test_an_outside_iterator_advances_once_for_each_use():

@@ -38,7 +38,7 @@ def test_array_library_scalars_and_functions(compile):
     yield fed(f)
 
 
-@like_eager(0, 1)
+@like_eager()
 def test_array_changed_in_place(compile):
     weights = np.ones(4, dtype=np.float32)
     f = compile(lambda x: x * torch.from_numpy(weights) * weights[0])
@@ -111,7 +111,7 @@ def test_structured_results_and_copies(compile):
     yield stage
 
 
-@like_eager(1)
+@like_eager()
 def test_logging_costs_nothing_until_it_is_on(compile):
     logger, lines = logging.Logger("quiet", logging.INFO), []
     logger.addHandler(logging.Handler())
@@ -187,7 +187,7 @@ def test_random_streams(compile):
     yield generator.get_state()
 
 
-@like_eager(0)
+@like_eager()
 def test_seeding_inside_the_call(compile):
     @compile
     def f(x):

@@ -131,7 +131,7 @@ def test_modes_inside_the_call(compile):
         yield fed(lambda x, mode=mode: f(x, mode), 1, 1, 2, 4)
 
 
-@like_eager(0)
+@like_eager()
 def test_mode_that_the_call_leaves_changed(compile):
     f = compile(lambda x: (torch.set_grad_enabled(False), x + 1)[1])
 

@@ -115,6 +115,7 @@ class Capture:
     recording: Recording | None = None
     refusal: Refusal | None = None
     split: Refusal | None = None  # why the region ends before the call does
+    end: Place | None = None  # where it does
     spoiled_at: Place | None = None  # a break there would have avoided the refusal
     checks: list[Any] = field(default_factory=list)
     was_set_up: bool = False  # the recording was dropped, as no later call would fit it
@@ -163,6 +164,7 @@ def capture(
         if splitter is not None:
             outcome.split, outcome.spoiled_at = splitter.cause, splitter.spoiled_at
             outcome.checks = host.checks
+            outcome.end = outcome.result.place if outcome.split else None
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True
             return outcome

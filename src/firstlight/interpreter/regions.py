@@ -29,7 +29,8 @@ MAX_BREAKS = 256
 _MAX_IDLE_STEPS = 64
 _UNSPLITTABLE = {Reason.TOO_MANY_OPS, Reason.COMPILER_FAULT}
 # These follow a break natively, so that the numbers in a loop's tuple arrive as variables.
-_TRAILING = {instructions.unpack, instructions.store_local, instructions.pop}
+_TRAILING: set[Any] = {instructions.unpack, instructions.store_local, instructions.pop}
+_TRAILING.add(instructions.enter_handler)  # and no region starts with an exception in flight
 
 
 class Breaks:

@@ -140,6 +140,7 @@ def with_recipes(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspe
         return value
 
     result = Suspension(suspension.place, tuple(map(convert, suspension.values)), True)
+    recipes.clear()  # these closures form a cycle, which must hold none of the program's objects
     result.has_recipes = any(type(value) is _Recipe for value in result.values)
     return result
 
@@ -155,3 +156,4 @@ def cook(suspension: Suspension) -> None:
         return made[id(value)]
 
     suspension.values, suspension.has_recipes = tuple(map(convert, suspension.values)), False
+    made.clear()

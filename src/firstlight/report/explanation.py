@@ -53,14 +53,15 @@ class GraphReport:
     spans: tuple[Span, ...]
     sources: tuple[SourceLine, ...]  # those with the most ops first
     kernel_list: tuple[KernelReport, ...]  # the slowest first
-    split: str | None = None  # where and why it ends before the call does
+    split: FallbackReport | None = None  # where and why it ends before the call does
 
     def facts(self) -> Iterator[str]:
         if self.cause is not None:
             yield f"captured because {self.cause}"
             yield f"fix: {self.fix}"
         if self.split is not None:
-            yield f"ends at {self.split}"
+            yield f"ends at {self.split.file}:{self.split.line}"
+            yield from self.split.facts()
         yield f"{count(self.guards, 'guard')} on Python state, {self.tensors} on tensors"
         if self.is_built:
             yield (
@@ -184,7 +185,7 @@ def _graph_report(entry: Entry) -> GraphReport:
         spans=tuple(entry.phases.spans),
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
         kernel_list=_kernel_reports(parts),
-        split=None if entry.split is None else str(entry.split),
+        split=entry.split and _fallback_report(entry.split, entry.calls + 1, ()),
     )
 
 

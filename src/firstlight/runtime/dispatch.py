@@ -35,6 +35,8 @@ from firstlight.runtime.replay import Replay
 
 # Entering a region costs more than a few ops save. A call cut finer than this is better left whole.
 _FREE_REGIONS, _OPS_PER_REGION = 32, 3
+_WITHOUT_OPS = {Reason.OPAQUE_CALL, Reason.OPAQUE_OBJECT, Reason.HIDDEN_CALLBACK}
+_WITHOUT_OPS |= {Reason.UNSUPPORTED_CODE, Reason.DATA_DEPENDENT}
 _MANY_TENSORS = 300  # fewer do not repay building the native guard
 
 # How the interpreter calls the wrappers that the API hands out.
@@ -58,14 +60,11 @@ class Dispatcher:
 
     def forget(self) -> None:
         self.standing_refusals = {}
+        self.entries: list[Entry] = []  # of all regions, in the order of capture
         self._start = Region()
         self._regions: dict[Key, Region] = {}  # the others, by where they start
         self._breaks = None if self.fullgraph else Breaks()
         self._has_set_up = self._has_warned = False
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [e for region in (self._start, *self._regions.values()) for e in region.entries]
 
     def build_pending(self) -> None:
         for region in (self._start, *self._regions.values()):
@@ -83,12 +82,14 @@ class Dispatcher:
         """Run the break and the region after it, by turns, until the call returns."""
         vm = idle_machine()
         stepper = vm.splitter = Splitter(vm, Breaks(), lambda: True)
-        credit = _FREE_REGIONS * _OPS_PER_REGION
+        credit, captures, ran_ops = _FREE_REGIONS * _OPS_PER_REGION, counters.captures, False
+        region: Region | None = self._start
         while type(result) is Suspension:
             if result.has_recipes:
                 cook(result)
             key = key_of(result.place)
             if result.is_before_break or (self._breaks is not None and key in self._breaks.causes):
+                ran_ops |= self._note_break(region)
                 result = stepper.step(result)
                 continue
             region = self._regions.get(key)
@@ -96,7 +97,8 @@ class Dispatcher:
                 region = self._regions[key] = Region(Resumption(result.place, idle_machine))
             assert region.resumption is not None
             if credit < 0:
-                self._start, self._regions, self._breaks = Region(), {}, None
+                self.forget()
+                self._breaks = None
             if self._breaks is None:
                 counters.eager_calls += 1
                 return region.resumption(*result.values)
@@ -105,7 +107,17 @@ class Dispatcher:
                 continue
             result = self._run(region, region.resumption, result.values, {})
             credit += sum(entry.op_count for entry in region.to_try[:1]) - _OPS_PER_REGION
+        counters.eager_calls += ran_ops and counters.captures == captures
         return result
+
+    def _note_break(self, region: Region | None) -> bool:
+        """Whether the break that ended this region runs tensor ops. If unasked, that is said."""
+        cause = region.to_try[0].split if region and region.to_try else None
+        if cause is None or cause.reason in _WITHOUT_OPS:
+            return False
+        if cause.reason is not Reason.DISABLED:
+            self._warn(cause, "part of ")
+        return True
 
     def _run(self, region: Region, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
         state = ambient.snapshot()
@@ -219,7 +231,9 @@ class Dispatcher:
             return False
         if outcome.split is not None and refusal.reason is Reason.ESCAPING_OBJECT:
             # These frames cannot be saved, so all of the innermost call must run natively.
-            return breaks.learn(outcome.result.place[:-1], outcome.split)
+            detail = f"{outcome.split.detail}, and {refusal.detail}"
+            cause = Refusal(refusal.reason, detail, outcome.split.location)
+            return breaks.learn(outcome.result.place[:-1], cause)
         return outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal)
 
     def _keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
@@ -230,14 +244,16 @@ class Dispatcher:
         found = (outcome.recording, refusal, outcome.split, outcome.checks)
         entry = Entry(outcome.conditions, cause, outcome.phases, *found)
         entry.op_count = len(outcome.recording.graph.nodes) if outcome.recording else 0
-        entry.end = outcome.result.place if outcome.split else None
+        entry.end = outcome.end
         place = region.wavering_check(entry)
         region.entries.append(entry)
+        self.entries.append(entry)
         region.put_first(entry)
         if place and self._breaks is not None:
             location = Location(place[-1][0].co_filename, line_at(place))
             branch = Refusal(Reason.DATA_DEPENDENT, "a tensor's values decide the way", location)
             if self._breaks.learn(place, branch):
+                self.entries[:] = [e for e in self.entries if e not in region.entries]
                 region.entries, region.to_try = [], ()
 
     def _obstacle(self, region: Region, state: ambient.Ambient) -> Refusal | None:
@@ -260,10 +276,10 @@ class Dispatcher:
         self._warn(refusal)
         return target(*args, **kwargs)
 
-    def _warn(self, refusal: Refusal) -> None:
+    def _warn(self, refusal: Refusal, share: str = "") -> None:
         if not self._has_warned:
             self._has_warned = True
-            message = f"firstlight: {self.name} runs eagerly. {refusal}"
+            message = f"firstlight: {share}{self.name} runs eagerly. {refusal}"
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
 
 
