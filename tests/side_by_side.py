@@ -73,6 +73,8 @@ def failure_of(fn, *args, **kwargs):
     """The type of the error and the start of its message, or the result."""
     try:
         return fn(*args, **kwargs)
+    except firstlight.CaptureError:
+        raise
     except RuntimeError as error:
         return type(error).__name__, str(error)[:40]
 

@@ -146,6 +146,7 @@ AccumulateGrad = _C._functions.AccumulateGrad
 CopySlices = _C._functions.CopySlices
 apply_function = vars(FunctionBase)["apply"]  # (cls, *args), without the Python around it
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes False
+are_saved_tensor_hooks_allowed = _C._autograd._saved_tensors_hooks_is_enabled
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 set_versions = _C._autograd._unsafe_set_version_counter  # (tensors, versions)
 

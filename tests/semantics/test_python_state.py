@@ -298,4 +298,4 @@ def test_no_tensor_outlives_its_call_without_a_collection(has_gradients, ending)
             assert [reference() for reference in references] == [None] * len(references)
     finally:
         gc.enable()
-    assert (firstlight.stats().replays > replays) == (ending == "returns")
+    assert (firstlight.stats().replays > replays) == (ending != "raises")

@@ -142,6 +142,7 @@ def capture(
     splitter = vm.splitter = Splitter(vm, breaks, host.can_suspend) if breaks else None
     host.on_old_tensor = _SetUpWatch(host) if skips_set_up else None
     can_forget = state.grad_mode and state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS
+    can_forget &= _torch.are_saved_tensor_hooks_allowed()
     forgetter = Forgetter(host) if spares_memory and can_forget else None
     hooks = forgetter and (forgetter.pack, forgetter.unpack)
     torch.clear_autocast_cache()  # a cast from it would have no origin

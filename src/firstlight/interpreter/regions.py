@@ -30,7 +30,8 @@ _MAX_IDLE_STEPS = 64
 _UNSPLITTABLE = {Reason.TOO_MANY_OPS, Reason.COMPILER_FAULT}
 # These follow a break natively, so that the numbers in a loop's tuple arrive as variables.
 _TRAILING: set[Any] = {instructions.unpack, instructions.store_local, instructions.pop}
-_TRAILING.add(instructions.enter_handler)  # and no region starts with an exception in flight
+# So do these, as no region starts with an exception in flight.
+_TRAILING |= {instructions.enter_handler, instructions.reraise}
 
 
 class Breaks:

@@ -185,7 +185,7 @@ def _graph_report(entry: Entry) -> GraphReport:
         spans=tuple(entry.phases.spans),
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
         kernel_list=_kernel_reports(parts),
-        split=entry.split and _fallback_report(entry.split, entry.calls + 1, ()),
+        split=_fallback_report(entry.split, entry.calls + 1, ()) if entry.split else None,
     )
 
 

@@ -97,8 +97,7 @@ class Dispatcher:
                 region = self._regions[key] = Region(Resumption(result.place, idle_machine))
             assert region.resumption is not None
             if credit < 0:
-                self.forget()
-                self._breaks = None
+                self._stop_splitting()
             if self._breaks is None:
                 counters.eager_calls += 1
                 return region.resumption(*result.values)
@@ -109,6 +108,11 @@ class Dispatcher:
             credit += sum(entry.op_count for entry in region.to_try[:1]) - _OPS_PER_REGION
         counters.eager_calls += ran_ops and counters.captures == captures
         return result
+
+    def _stop_splitting(self) -> None:
+        whole = [entry for entry in self._start.entries if entry.split is None]
+        self._start = Region(entries=whole, to_try=tuple(whole), history=self._start.history)
+        self._regions, self._breaks, self.entries[:] = {}, None, whole
 
     def _note_break(self, region: Region | None) -> bool:
         """Whether the break that ended this region runs tensor ops. If unasked, that is said."""
