@@ -40,6 +40,7 @@ UNSEEN = {
     "from_numpy": lambda n: torch.from_numpy(ARRAY) + n[0],
     "data_ptr": lambda n: n + n.data_ptr() % 2,
     "apply_": lambda n: n.clone().apply_(abs),
+    "reads what it writes": lambda n: (x := n.repeat(2)).add_(x[:1].expand(4)),
     "version": lambda n: n + n._version,
     "sparse": lambda n: n.to_sparse().to_dense(),
     "seeding": lambda n: torch.manual_seed(int(n[0])) and torch.rand(2),

@@ -301,7 +301,13 @@ class Recorder(_torch.TorchDispatchMode):
                 raise _RefusedError(Reason.ALIASED_WRITE, f"{op} writes to overlapping elements")
             self.write_counts[target.owner] += 1
             self.change_counts[target.owner] += op.overload is not _BATCH_NORM_TWIN
-        if len(targets) > 1:
+        if len(targets) == 1:
+            target = targets[0]
+            others = (x for x in leaves(updated, Node) if x.owner is target.owner)
+            # The result would depend on the order in which eager's kernel visits the elements.
+            if any(x.type is not target.type and _share_elements(x, target) for x in others):
+                raise _RefusedError(Reason.ALIASED_WRITE, f"{op} reads elements that it writes")
+        elif len(targets) > 1:
             uses = Counter(node.owner for node in leaves(updated, Node))
             if any(uses[target.owner] > 1 for target in targets):
                 raise _RefusedError(Reason.ALIASED_WRITE, f"the arguments of {op} share memory")
@@ -322,6 +328,17 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _bind(self, tensor: torch.Tensor, node: Node) -> None:
         self._values[id(tensor)] = (weakref.ref(tensor), node)
+
+
+def _share_elements(first: Node, second: Node) -> bool:
+    one, other = first.tensor, second.tensor
+    if one.dtype is not other.dtype:
+        return True
+    if one.offset >= other.offset + other.span or other.offset >= one.offset + one.span:
+        return False
+    marks = torch.zeros(first.owner.tensor.span, dtype=torch.bool, device="cpu")
+    marks.as_strided(other.shape, other.strides, other.offset).fill_(True)
+    return bool(marks.as_strided(one.shape, one.strides, one.offset).any())
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

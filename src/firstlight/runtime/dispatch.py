@@ -149,7 +149,7 @@ class Dispatcher:
                 entry.split is None and region is self._start
             )
             if entry.calls == 1 and len(match[1]) >= _MANY_TENSORS and replay.is_native:
-                _guard_in_bulk(entry, match[1])
+                self._guard_in_bulk(entry, match[1])
             if entry is not region.to_try[0]:
                 region.put_first(entry)
             return replay.commit(match[0], values, seeds)
@@ -161,6 +161,13 @@ class Dispatcher:
         if not _is_op_error(failure):
             self._fault(region, entry, failure)
         return result
+
+    def _guard_in_bulk(self, entry: Entry, tensors: Any) -> None:
+        if not self.compiler.background:  # there no call may wait for LLVM
+            from firstlight.runtime.bulk_guard import in_bulk
+
+            with entry.phases.timing("guards"):
+                entry.conditions.passes = in_bulk(entry.conditions.tensor_check, tensors)
 
     def _build(self, region: Region, entry: Entry) -> Replay | None:
         def work() -> None:
@@ -285,13 +292,6 @@ class Dispatcher:
             self._has_warned = True
             message = f"firstlight: {share}{self.name} runs eagerly. {refusal}"
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
-
-
-def _guard_in_bulk(entry: Entry, tensors: Any) -> None:
-    from firstlight.runtime.bulk_guard import in_bulk
-
-    with entry.phases.timing("guards"):
-        entry.conditions.passes = in_bulk(entry.conditions.tensor_check, tensors)
 
 
 def _is_op_error(error: Exception) -> bool:
