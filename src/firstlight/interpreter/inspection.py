@@ -48,7 +48,9 @@ def inspect(vm: Machine, value: Any) -> Any:
     """For C code that compares or converts the value and all that it holds."""
     for leaf in _leaves(vm, value):
         kind = type(leaf)
-        if not issubclass(kind, vm.host.computed_types) and not _is_transparent(kind):
+        if kind is weakref.ref:  # it compares as its referent does
+            inspect(vm, leaf())
+        elif not issubclass(kind, vm.host.computed_types) and not _is_transparent(kind):
             vm.refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(leaf)}")
         vm.ledger.note_identity(leaf)
         vm.lookup(kind, "__eq__")
