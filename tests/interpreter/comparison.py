@@ -29,7 +29,7 @@ def define(body):
     return made["program"]
 
 
-def _observe(function, disturbance):
+def observe(function, disturbance):
     w = world.World()
     if disturbance is not None:
         exec(_DISTURBANCES[disturbance], vars(world), {"w": w})
@@ -48,7 +48,7 @@ def compare(body, disturbances=world.DISTURBANCES, numbers_vary=False):
     program = define(body)
     compiled = Compiled(program, EverythingVaries() if numbers_vary else None)
     for disturbance in (None, None, *disturbances):
-        actual, expected = _observe(compiled, disturbance), _observe(program, disturbance)
+        actual, expected = observe(compiled, disturbance), observe(program, disturbance)
         assert actual == expected, (
             f"after `{disturbance}`:\n{body}\n{_difference(actual, expected)}"
         )

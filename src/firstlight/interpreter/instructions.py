@@ -19,7 +19,7 @@ from firstlight.interpreter.values import MISSING
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-NULL = object()  # fills the place of `self` beside a callable that is no method
+NULL = MISSING  # fills the place of `self` beside a callable that is no method
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
 

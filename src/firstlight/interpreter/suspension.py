@@ -12,9 +12,7 @@ from typing import Any
 
 from firstlight.interpreter import decoding
 from firstlight.interpreter.frame import Code, Frame
-from firstlight.interpreter.instructions import NULL
 from firstlight.interpreter.iteration import followed_source
-from firstlight.interpreter.values import MISSING
 
 # For each frame, outermost first: its code, its instruction and the height of its stack.
 Place = tuple[tuple[types.CodeType, int, int], ...]
@@ -58,8 +56,7 @@ def place_of(frames: Sequence[Frame]) -> Place:
 def suspend(frames: Sequence[Frame], is_before_break: bool) -> Suspension:
     values: list[Any] = []
     for frame in frames:
-        values += (frame.globals, frame.builtins, *frame.locals)
-        values += [MISSING if value is NULL else value for value in frame.stack]
+        values += (frame.globals, frame.builtins, *frame.locals, *frame.stack)
     return Suspension(place_of(frames), tuple(values), is_before_break)
 
 
@@ -72,7 +69,7 @@ def resume(place: Place, values: Sequence[Any], prepare: Callable[[Code], Code])
         stack = start + 2 + len(code.names)
         frame = Frame(prepare(code), values[start], values[start + 1], [*values[start + 2 : stack]])
         start = stack + height
-        frame.stack = [NULL if value is MISSING else value for value in values[stack:start]]
+        frame.stack = list(values[stack:start])
         frame.at, frame.caller = at, frames[-1] if frames else None
         frames.append(frame)
     return frames
