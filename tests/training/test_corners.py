@@ -81,7 +81,8 @@ def test_a_second_gradient_of_attention(compile):
     return step
 
 
-@as_in_eager
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+@as_in_eager(replays=False)
 def test_an_op_with_no_derivative_fails_in_the_backward(compile):
     f = compile(lambda a, b: a // b)
 
@@ -139,3 +140,17 @@ def test_other_ways_to_give_a_rate(name, kind):
         return step
 
     compare(setup, calls=20)
+
+
+@as_in_eager
+def test_a_view_that_autograd_has_given_up_on(compile):
+    w = leaf()
+
+    @torch.no_grad()
+    def shrink():
+        half = w[:2]
+        w.mul_(0.5)
+        return half
+
+    f = compile(shrink)
+    return lambda: (f().tolist(), w)

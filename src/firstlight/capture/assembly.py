@@ -117,7 +117,7 @@ class Planner:
         self._unattached = {
             self._recorder.value_of(tensor)
             for tensor in visible
-            if tensor.grad_fn is not None and is_root(tensor)
+            if edge_of(tensor) is not None and is_root(tensor)
         }
         self._viewed_in_place: dict[Node, bool] = {}
         self._sharers: dict[Node, list[torch.Tensor]] = {}  # by owner, those with a version counter
@@ -171,11 +171,11 @@ class Planner:
             position, base = self._wrap(structure(tensor, self.position)), None
         if base is None and _torch.version_of(tensor) and not self._shares_old_counter(tensor):
             steps.append(SetVersion(position, _torch.version_of(tensor)))
-        if tensor.requires_grad and tensor.grad_fn is None:
+        is_new_leaf = tensor.requires_grad and edge_of(tensor) is None
+        if is_new_leaf and (base is None or not base.requires_grad):
             if tensor.grad is not None:
                 raise TangledGraphError("a new leaf outlives the call with its gradient")
-            if base is None or not base.requires_grad:
-                steps.append(RequireGrad(position))
+            steps.append(RequireGrad(position))
         return position
 
     def _shares_old_counter(self, tensor: torch.Tensor) -> bool:

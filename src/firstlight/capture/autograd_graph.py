@@ -92,7 +92,7 @@ def is_custom(node: Any) -> bool:
 def is_root(tensor: torch.Tensor) -> bool:
     """Whether a tensor with history gets it from a part, rather than by being made as a view."""
     is_plain_view = _torch.base_of(tensor) is not None and type(tensor) in PLAIN_TYPES
-    return not is_plain_view or is_custom(tensor.grad_fn)
+    return not is_plain_view or is_custom((edge_of(tensor) or (None,))[0])
 
 
 def split(

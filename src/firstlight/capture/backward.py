@@ -23,11 +23,7 @@ if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
 
 # What eager raises on each backward of such a call, whatever the data.
-_CERTAIN_FAILURES = (
-    "backward through the graph a second time",
-    "modified by an inplace operation",
-    "is not implemented",
-)
+_CERTAIN_FAILURES = ("backward through the graph a second time", "modified by an inplace operation")
 
 
 @dataclass(eq=False)

@@ -45,7 +45,10 @@ class OldTensor:
 
 
 def edge_of(tensor: torch.Tensor) -> Edge | None:
-    node = tensor.grad_fn
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:
+        return None  # a view that autograd has given up on, as its base has changed
     return None if node is None else (node, tensor.output_nr)
 
 

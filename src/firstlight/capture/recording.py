@@ -272,7 +272,7 @@ def _guard_written_leaves(host: TorchHost, written: set[Node]) -> None:
 
 
 def _gradient_dtype(tensor: Any) -> torch.dtype | None:
-    return tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+    return tensor.grad_dtype if _torch.base_of(tensor) is None and tensor.is_leaf else tensor.dtype
 
 
 def _is_view(tensor: torch.Tensor) -> bool:
@@ -302,10 +302,7 @@ def _record(
     shown += [old.tensor for old in changed if old.has_new_history]
     visible = with_bases(shown, lambda t: id(t) in host.olds or recorder.value_of(t) is None)
 
-    try:
-        planner = Planner(host, visible)
-    except RuntimeError as error:  # eager too rejects any use of such a view
-        raise TangledGraphError(f"a result has no valid history: {error}") from error
+    planner = Planner(host, visible)
     with outcome.phases.timing("dry backward"):
         needs_rerun = _plan_history(host, planner, visible, changed, state)
     assembly = planner.assembly
@@ -322,7 +319,7 @@ def _record(
             refs,
             flags,
             numbers,
-            [host.tape.ref(t) for t in shown if t.grad_fn is not None],
+            [host.tape.ref(t) for t in shown if edge_of(t) is not None],
         )
     graph.outputs = list(assembly.owners)
     bumps = []
