@@ -155,3 +155,24 @@ def test_a_module_made_inside_once_dynamo_watches_them_all():
         return lambda: f(torch.randn(3))
 
     compare(setup)
+
+
+def test_an_error_of_an_op_that_the_program_catches_is_no_fault_of_ours():
+    def draw(weights):
+        try:
+            return torch.multinomial(weights, 1) + 1
+        except RuntimeError:
+            return weights.sum()
+
+    def setup(compile):
+        f, signs = compile(draw), iter([1, 1, -1, -1, -1, 1])
+        return lambda: f(next(signs) * torch.rand(3))
+
+    before = firstlight.stats().replays
+    runs = []
+    for compile in (lambda fn: fn, firstlight.compile):
+        torch.manual_seed(0)
+        step = setup(compile)
+        runs.append([step() for _ in range(6)])
+    torch.testing.assert_close(*runs)
+    assert firstlight.stats().replays >= before + 3

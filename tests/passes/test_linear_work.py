@@ -5,8 +5,7 @@ import torch
 from helpers import count_work, record
 
 import firstlight
-from firstlight.capture.recording import capture
-from firstlight.diagnostics import UNKNOWN_LOCATION
+from firstlight.capture.first_call import Options, capture
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.printer import format_graph
 from firstlight.ir.verifier import verify
@@ -89,7 +88,7 @@ def test_pass(program, name):
 def test_partition(program, budget):
     def work_at(size):
         x = torch.randn(7, 7, requires_grad=True)
-        recording = capture(program(size), (x,), {}, {}, UNKNOWN_LOCATION).recording
+        recording = capture(program(size), (x,), {}, Options()).recording
         backwards = [segment.backward for segment in recording.assembly.segments]
         return count_work(lambda: partition(recording.graph, backwards, (), budget))
 
@@ -104,8 +103,8 @@ def test_the_dry_backward_and_the_plan(shows_all):
             return states if shows_all else states[-1]
 
         x = torch.randn(7, 7, requires_grad=True)
-        work = count_work(lambda: capture(program, (x,), {}, {}, UNKNOWN_LOCATION))
-        assert capture(program, (x,), {}, {}, UNKNOWN_LOCATION).recording.assembly.segments
+        work = count_work(lambda: capture(program, (x,), {}, Options()))
+        assert capture(program, (x,), {}, Options()).recording.assembly.segments
         return work
 
     assert_linear(work_at)

@@ -14,7 +14,8 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import ambient
-from firstlight.capture.recording import Recording, collector_off
+from firstlight.capture.first_call import collector_off
+from firstlight.capture.recording import Recording
 from firstlight.diagnostics import Phases, Reason, UnsupportedError, is_strict, warn_once
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph

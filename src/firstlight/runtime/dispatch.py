@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.capture import ambient
-from firstlight.capture.recording import Capture, capture
+from firstlight.capture.first_call import Options, capture
 from firstlight.diagnostics import (
     CaptureError,
     CheckFailedError,
@@ -27,10 +27,10 @@ from firstlight.diagnostics import (
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
 from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
-from firstlight.interpreter.suspension import Key, Suspension, cook, key_of, line_at
+from firstlight.interpreter.suspension import Suspension, cook, key_of
 from firstlight.runtime import building, stances
 from firstlight.runtime.building import Compiler
-from firstlight.runtime.entries import MAX_CAPTURES, Entry, Region
+from firstlight.runtime.entries import MAX_CAPTURES, Captures, Entry, Region
 from firstlight.runtime.replay import Replay
 
 # Entering a region costs more than a few ops save. A call cut finer than this is better left whole.
@@ -60,14 +60,15 @@ class Dispatcher:
 
     def forget(self) -> None:
         self.standing_refusals = {}
-        self.entries: list[Entry] = []  # of all regions, in the order of capture
-        self._start = Region()
-        self._regions: dict[Key, Region] = {}  # the others, by where they start
-        self._breaks = None if self.fullgraph else Breaks()
+        self._captures = Captures(may_split=not self.fullgraph)
         self._has_set_up = self._has_warned = False
 
+    @property
+    def entries(self) -> list[Entry]:
+        return self._captures.entries
+
     def build_pending(self) -> None:
-        for region in (self._start, *self._regions.values()):
+        for region in self._captures.regions:
             for entry in region.to_try:
                 replay = entry.replay or self._build(region, entry)
                 for segment in replay.segments if replay else ():
@@ -75,30 +76,27 @@ class Dispatcher:
 
     def call(self, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
         counters.calls += 1
-        result = self._run(self._start, target, args, kwargs)
+        result = self._run(self._captures.start, target, args, kwargs)
         return self._go_on(result) if type(result) is Suspension else result
 
     def _go_on(self, result: Any) -> Any:
         """Run the break and the region after it, by turns, until the call returns."""
-        vm = idle_machine()
+        vm, captures, region = idle_machine(), self._captures, self._captures.start
         stepper = vm.splitter = Splitter(vm, Breaks(), lambda: True)
-        credit, captures, ran_ops = _FREE_REGIONS * _OPS_PER_REGION, counters.captures, False
-        region: Region | None = self._start
+        credit, recorded, ran_ops = _FREE_REGIONS * _OPS_PER_REGION, counters.captures, False
         while type(result) is Suspension:
             if result.has_recipes:
                 cook(result)
             key = key_of(result.place)
-            if result.is_before_break or (self._breaks is not None and key in self._breaks.causes):
+            if result.is_before_break or captures.is_break(key):
                 ran_ops |= self._note_break(region)
                 result = stepper.step(result)
                 continue
-            region = self._regions.get(key)
-            if region is None:
-                region = self._regions[key] = Region(Resumption(result.place, idle_machine))
+            region = captures.region_at(key, result.place)
             assert region.resumption is not None
             if credit < 0:
-                self._stop_splitting()
-            if self._breaks is None:
+                captures.stop_splitting()
+            if captures.breaks is None:
                 counters.eager_calls += 1
                 return region.resumption(*result.values)
             if region.is_idle:
@@ -106,17 +104,13 @@ class Dispatcher:
                 continue
             result = self._run(region, region.resumption, result.values, {})
             credit += sum(entry.op_count for entry in region.to_try[:1]) - _OPS_PER_REGION
-        counters.eager_calls += ran_ops and counters.captures == captures
+        if ran_ops and counters.captures == recorded:
+            counters.eager_calls += 1
         return result
 
-    def _stop_splitting(self) -> None:
-        whole = [entry for entry in self._start.entries if entry.split is None]
-        self._start = Region(entries=whole, to_try=tuple(whole), history=self._start.history)
-        self._regions, self._breaks, self.entries[:] = {}, None, whole
-
-    def _note_break(self, region: Region | None) -> bool:
+    def _note_break(self, region: Region) -> bool:
         """Whether the break that ended this region runs tensor ops. If unasked, that is said."""
-        cause = region.to_try[0].split if region and region.to_try else None
+        cause = region.to_try[0].split if region.to_try else None
         if cause is None or cause.reason in _WITHOUT_OPS:
             return False
         if cause.reason is not Reason.DISABLED:
@@ -124,7 +118,7 @@ class Dispatcher:
         return True
 
     def _run(self, region: Region, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        state = ambient.snapshot()
+        state, failed = ambient.snapshot(), None
         for entry in region.to_try:
             if entry.conditions.state != state:
                 continue
@@ -142,25 +136,17 @@ class Dispatcher:
                 region.note_failed_check(entry)
                 continue
             except Exception as error:
-                failure = error
-                break
+                failed = entry, error.with_traceback(None)  # which would hold the tensors
+                continue
             entry.calls += 1
-            counters.replays += entry.op_count > 0 or (
-                entry.split is None and region is self._start
-            )
+            if entry.op_count or (entry.split is None and region.resumption is None):
+                counters.replays += 1
             if entry.calls == 1 and len(match[1]) >= _MANY_TENSORS and replay.is_native:
                 self._guard_in_bulk(entry, match[1])
             if entry is not region.to_try[0]:
                 region.put_first(entry)
             return replay.commit(match[0], values, seeds)
-        else:
-            return self._capture(region, state, target, args, kwargs)
-        # An op failed and nothing was changed. Eager raises the true error, or we are wrong.
-        counters.eager_calls += 1
-        result = target(*args, **kwargs)
-        if not _is_op_error(failure):
-            self._fault(region, entry, failure)
-        return result
+        return self._capture(region, state, failed, target, args, kwargs)
 
     def _guard_in_bulk(self, entry: Entry, tensors: Any) -> None:
         if not self.compiler.background:  # there no call may wait for LLVM
@@ -199,7 +185,14 @@ class Dispatcher:
             raise CaptureError(refusal) from error
         self._warn(refusal)
 
-    def _capture(self, region: Region, state: ambient.Ambient, *roots: Any) -> Any:
+    def _capture(
+        self,
+        region: Region,
+        state: ambient.Ambient,
+        failed: tuple[Entry, Exception] | None,
+        *roots: Any,
+    ) -> Any:
+        """``failed`` is a replay in which an op raised. Unless it raises here too, we are wrong."""
         target, args, kwargs = roots
         if not stances.may_capture(self.name, lambda: region.why_none_serves(state, *roots)):
             counters.eager_calls += 1
@@ -211,15 +204,23 @@ class Dispatcher:
 
         cause = region.why_none_serves(state, *roots)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
-        history = region.history if self.compiler.lets_numbers_vary else None
-        options = self.compiler.memory_budget < 1, history, not self._has_set_up, self._breaks
-        outcome = capture(target, args, kwargs, OVERRIDES, self.origin, *options)
+        options = Options(
+            OVERRIDES,
+            self.origin,
+            spares_memory=self.compiler.memory_budget < 1 and failed is None,
+            skips_set_up=not self._has_set_up,
+            history=region.history if self.compiler.lets_numbers_vary else None,
+            breaks=self._captures.breaks,
+        )
+        outcome = capture(target, args, kwargs, options)
         self._has_set_up |= outcome.was_set_up
         has_recorded = outcome.recording is not None or outcome.was_set_up
-        if outcome.error is None and self._learn_from(outcome):
+        if failed is not None and outcome.recording and outcome.end == failed[0].end:
+            self._fault(region, *failed)
+        elif outcome.error is None and self._captures.learn_from(outcome):
             has_recorded = True
         elif outcome.conditions is not None:
-            self._keep(region, outcome, cause)
+            self._captures.keep(region, outcome, cause)
         counters.captures += has_recorded
         counters.eager_calls += not has_recorded
         if outcome.error is not None:
@@ -234,38 +235,6 @@ class Dispatcher:
             if outcome.split is not None:  # no later call comes this way to the next region
                 return Resumption(outcome.result.place, idle_machine)(*outcome.result.values)
         return self._run(region, *roots) if outcome.is_undone else outcome.result
-
-    def _learn_from(self, outcome: Capture) -> bool:
-        """Whether a new break lets the next capture do better."""
-        breaks, refusal = self._breaks, outcome.refusal
-        if breaks is None or refusal is None:
-            return False
-        if outcome.split is not None and refusal.reason is Reason.ESCAPING_OBJECT:
-            # These frames cannot be saved, so all of the innermost call must run natively.
-            detail = f"{outcome.split.detail}, and {refusal.detail}"
-            cause = Refusal(refusal.reason, detail, outcome.split.location)
-            return breaks.learn(outcome.result.place[:-1], cause)
-        return outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal)
-
-    def _keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
-        assert outcome.conditions is not None
-        refusal = outcome.refusal
-        if refusal is not None and refusal.reason is Reason.ESCAPING_OBJECT:
-            refusal = outcome.split or refusal
-        found = (outcome.recording, refusal, outcome.split, outcome.checks)
-        entry = Entry(outcome.conditions, cause, outcome.phases, *found)
-        entry.op_count = len(outcome.recording.graph.nodes) if outcome.recording else 0
-        entry.end = outcome.end
-        place = region.wavering_check(entry)
-        region.entries.append(entry)
-        self.entries.append(entry)
-        region.put_first(entry)
-        if place and self._breaks is not None:
-            location = Location(place[-1][0].co_filename, line_at(place))
-            branch = Refusal(Reason.DATA_DEPENDENT, "a tensor's values decide the way", location)
-            if self._breaks.learn(place, branch):
-                self.entries[:] = [e for e in self.entries if e not in region.entries]
-                region.entries, region.to_try = [], ()
 
     def _obstacle(self, region: Region, state: ambient.Ambient) -> Refusal | None:
         if sys.version_info[:2] not in SUPPORTED_VERSIONS:
@@ -292,11 +261,6 @@ class Dispatcher:
             self._has_warned = True
             message = f"firstlight: {share}{self.name} runs eagerly. {refusal}"
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
-
-
-def _is_op_error(error: Exception) -> bool:
-    """Whether the program may have caught this error from an op, as it would in eager."""
-    return isinstance(error, IndexError) or type(error).__module__.startswith("torch")
 
 
 def _reraise(outcome: Any) -> None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.capture import ambient
-from firstlight.capture.recording import Conditions, Recording
-from firstlight.diagnostics import Phases, Refusal
+from firstlight.capture.recording import Capture, Conditions, Recording
+from firstlight.diagnostics import Location, Phases, Reason, Refusal
+from firstlight.interpreter.machine import idle_machine
 from firstlight.interpreter.numbers import History
-from firstlight.interpreter.regions import Resumption
-from firstlight.interpreter.suspension import Place
+from firstlight.interpreter.regions import Breaks, Resumption
+from firstlight.interpreter.suspension import Key, Place, line_at
 from firstlight.runtime.replay import Replay
 
 MAX_CAPTURES = 16  # of one region
@@ -76,3 +77,68 @@ class Region:
             return None
         pairs = zip(failed[-1].checks, newest.checks, strict=False)
         return next((ours[0] for theirs, ours in pairs if ours != theirs), None)
+
+
+class Captures:
+    """All the regions of one callable, and the breaks between them."""
+
+    def __init__(self, may_split: bool) -> None:
+        self.entries: list[Entry] = []  # of all regions, in the order of capture
+        self.start = Region()
+        self.breaks = Breaks() if may_split else None
+        self._later: dict[Key, Region] = {}  # by where they start
+
+    @property
+    def regions(self) -> list[Region]:
+        return [self.start, *self._later.values()]
+
+    def is_break(self, key: Key) -> bool:
+        return self.breaks is not None and key in self.breaks.causes
+
+    def region_at(self, key: Key, place: Place) -> Region:
+        if key not in self._later:
+            self._later[key] = Region(Resumption(place, idle_machine))
+        return self._later[key]
+
+    def stop_splitting(self) -> None:
+        whole = [entry for entry in self.start.entries if entry.split is None]
+        self.start = Region(entries=whole, to_try=tuple(whole), history=self.start.history)
+        self._later, self.breaks, self.entries[:] = {}, None, whole
+
+    def learn_from(self, outcome: Capture) -> bool:
+        """Whether a new break lets the next capture do better."""
+        breaks, refusal, split = self.breaks, outcome.refusal, outcome.split
+        if breaks is None or refusal is None:
+            return False
+        if split and outcome.end and refusal.reason is Reason.ESCAPING_OBJECT:
+            # These frames cannot be saved, so all of the innermost call must run natively.
+            detail = f"{split.detail}, and {refusal.detail}"
+            return breaks.learn(outcome.end[:-1], Refusal(refusal.reason, detail, split.location))
+        return outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal)
+
+    def keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
+        assert outcome.conditions is not None
+        recording, refusal = outcome.recording, outcome.refusal
+        if refusal is not None and refusal.reason is Reason.ESCAPING_OBJECT:
+            refusal = outcome.split or refusal
+        entry = Entry(
+            outcome.conditions,
+            cause,
+            outcome.phases,
+            recording,
+            refusal,
+            outcome.split,
+            outcome.checks,
+            outcome.end,
+            op_count=len(recording.graph.nodes) if recording else 0,
+        )
+        place = region.wavering_check(entry)
+        region.entries.append(entry)
+        self.entries.append(entry)
+        region.put_first(entry)
+        if place and self.breaks is not None:
+            location = Location(place[-1][0].co_filename, line_at(place))
+            branch = Refusal(Reason.DATA_DEPENDENT, "a tensor's values decide the way", location)
+            if self.breaks.learn(place, branch):
+                self.entries[:] = [x for x in self.entries if x not in region.entries]
+                region.entries, region.to_try = [], ()

@@ -13,6 +13,8 @@ import torch
 from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.capture.assembly import AttachSegment
+from firstlight.capture.autograd_graph import Part
+from firstlight.capture.inputs import Edge
 from firstlight.capture.subclasses import Wrapper, rebuild
 from firstlight.diagnostics import CheckFailedError, Phases, counters, is_strict, warn_once
 from firstlight.ir import evaluator
@@ -47,6 +49,7 @@ class Segment:
         self._is_hooked = state.saved_tensor_hooks is not ambient.Hooks.NONE
         # Saving is what makes autograd check versions, which under hooks it does not.
         watched = () if self._is_hooked else step.watched
+        # The graph's saved inputs come first.
         self._kept = list(dict.fromkeys((*saved, *watched)))
         self._fenced = step.shown_inputs if step.backward.saves_tensors else []
         self._names = [
@@ -61,6 +64,7 @@ class Segment:
     def attach(self, values: list[Any], run: Run | None) -> None:
         step = self.step
         inputs = [values[i] for i in (*step.inputs, *step.dirty)]
+        # What a second gradient flows into. Those that the program may drop are held by a fence.
         sources = inputs[: len(step.inputs)] if step.backward.saves_tensors else []
         for i in self._fenced:
             sources[i] = higher_order.fence(sources[i])
@@ -88,26 +92,30 @@ class Segment:
             for number in recorded.unpacked:
                 del run.packed[number]
 
-        gradients = None
         if not (torch.is_grad_enabled() or ambient.interception()):
             gradients = self._compiled_backward(saved, tangents)
-        if gradients is not None:
-            return gradients
+            if gradients is not None:
+                return gradients
         if all(tangent is None for tangent in tangents):
             return [None] * len(recorded.gradients)
         if run is None:
             raise RuntimeError(_FREED)
         part = run.eager_part(self.step.number, len(tangents), len(recorded.gradients))
-        if not torch.is_grad_enabled():
-            with self._naming_unforeseen(tangents):
+        with self._naming_unforeseen(tangents):
+            if not torch.is_grad_enabled():
                 return part.propagate(tangents)
-        # A second gradient must reach the tensors that the program sees, and their hooks.
+            return higher_order.propagate(part, tangents, self._links(ctx, part, sources, kept))
+
+    def _links(
+        self, ctx: Any, part: Part, sources: Sequence[Any], kept: Sequence[Any]
+    ) -> dict[Edge, torch.Tensor]:
+        """Where a second gradient must join the program's graph: our inputs, and saved outputs."""
         links = dict(zip(part.exits, sources, strict=False))
-        shown = dict(zip(self._kept, kept, strict=False))
+        at = dict(zip(self._kept, kept, strict=False))
         for entry, position in zip(part.entries, self.step.outputs, strict=True):
-            if position in shown and shown[position].grad_fn is ctx:
-                links[entry] = shown[position]
-        return higher_order.propagate(part, tangents, links)
+            if position in at and at[position].grad_fn is ctx:
+                links[entry] = at[position]
+        return links
 
     @contextlib.contextmanager
     def _naming_unforeseen(self, tangents: Sequence[Any]) -> Iterator[None]:

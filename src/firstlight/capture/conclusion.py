@@ -1,0 +1,206 @@
+"""Turns what a call has left in its host into guards and a recording."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient, autograd_graph
+from firstlight.capture.assembly import Planner, with_bases
+from firstlight.capture.autograd_graph import TangledGraphError
+from firstlight.capture.backward import DryRun
+from firstlight.capture.differentiation import effect_count
+from firstlight.capture.host import TorchHost
+from firstlight.capture.inputs import OldTensor, TensorCheck, edge_of
+from firstlight.capture.recording import Capture, Conditions, Recording, Rerun
+from firstlight.capture.shapes import DataNeededError
+from firstlight.diagnostics import (
+    UNKNOWN_LOCATION,
+    Reason,
+    UnsupportedError,
+    log,
+)
+from firstlight.interpreter.effects import Effects, NotRebuildableError
+from firstlight.interpreter.guards import Guards
+from firstlight.interpreter.ledger import Slot
+from firstlight.interpreter.suspension import with_recipes
+from firstlight.ir.graph import Graph, Node
+
+_MAX_SNAPSHOT_BYTES = 1 << 14
+
+
+def conclude(outcome: Capture, host: TorchHost, roots: dict[Slot, str], is_resumed: bool) -> None:
+    """Give the outcome its conditions, and either a recording or, on the machine, a refusal."""
+    vm, recorder, state, now = host.vm, host.recorder, host.state, ambient.snapshot()
+    if now.inference_mode != state.inference_mode:
+        vm.refuse(Reason.TORCH_STATE, f"after the call, {ambient.difference(state, now)}")
+    for change in host.state_changes:
+        change.is_dropped = now == state and not is_resumed and outcome.split is None
+    olds = list(host.olds.values())
+    written = {owner for owner, count in recorder.write_counts.items() if count}
+    with outcome.phases.timing("guards"):
+        _guard_written_leaves(host, written)
+        for old in olds if host.is_differentiable else ():
+            if old.requires_grad:
+                vm.ledger.read(_gradient_dtype, old.tensor)
+        guards = Guards(vm.ledger, roots)
+        with ambient.restored(state.grad_mode, state.inference_mode, state.autocast):
+            check = TensorCheck(olds, written, recorder.offset_dependent)
+        outcome.conditions = Conditions(state, guards, [old.slot for old in olds], check)
+    if check.overlaps:
+        vm.refuse(Reason.ALIASED_WRITE, "the call writes to memory that two of its tensors share")
+    if not vm.is_recording:
+        return
+    try:
+        outcome.recording = _record(outcome, host, guards, written)
+    except NotRebuildableError as error:
+        vm.refuse(Reason.ESCAPING_OBJECT, f"{error} outlives the call")
+    except DataNeededError as error:
+        vm.refuse(Reason.AUTOGRAD, f"{error} in the backward depends on values")
+    except TangledGraphError as error:
+        vm.refuse(Reason.AUTOGRAD, str(error))
+    except UnsupportedError as error:
+        vm.refuse(error.refusal.reason, error.refusal.detail)
+
+
+def _guard_written_leaves(host: TorchHost, written: set[Node]) -> None:
+    """Eager refuses to change a leaf, and gives a view's base a new history too."""
+    for old in list(host.olds.values()):
+        if not written.isdisjoint(host.nodes_of(old.tensor)) and old.has_new_history:
+            is_view = host.vm.ledger.read(_is_view, old.tensor)
+            host.vm.ledger.expect(old.edge is None, getattr, old.tensor, "is_leaf")
+            if is_view:
+                host.vm.refuse(Reason.AUTOGRAD, "the call changes an old view, with gradients on")
+
+
+def _gradient_dtype(tensor: Any) -> torch.dtype | None:
+    return tensor.grad_dtype if _torch.base_of(tensor) is None and tensor.is_leaf else tensor.dtype
+
+
+def _is_view(tensor: torch.Tensor) -> bool:
+    return _torch.base_of(tensor) is not None
+
+
+def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node]) -> Recording:
+    vm, recorder, notes = host.vm, host.recorder, host.autograd
+    kept = [application.saved for application in notes.functions.values()]
+    with outcome.phases.timing("guards"):
+        result = outcome.result
+        if outcome.split is not None:
+            result = with_recipes(result, vm.ledger.is_old)
+        returned = (result, *notes.functions)
+        effects = Effects(vm.ledger, returned, host.computed_types, guards.position, vm.addresses)
+        log("effects", lambda: effects.source)
+    graph = Graph([*recorder.graph.inputs, *host.scalars.close_input()], list(recorder.graph.nodes))
+    host.forward_length, recorder.before_op = len(graph.nodes), None
+    changed = [
+        old for old in host.olds.values() if not written.isdisjoint(host.nodes_of(old.tensor))
+    ]
+    shown = [value for value in effects.computed if isinstance(value, torch.Tensor)]
+    shown += [tensor for saved in kept for tensor in saved if tensor is not None]
+    shown = [tensor for tensor in shown if id(tensor) not in host.olds]
+    shown += [old.tensor for old in changed if old.has_new_history]
+    visible = with_bases(shown, lambda t: id(t) in host.olds or recorder.value_of(t) is None)
+
+    planner = Planner(host, visible)
+    with outcome.phases.timing("dry backward"):
+        needs_rerun = _plan_history(host, planner, visible, changed)
+    assembly = planner.assembly
+    assembly.computed = [planner.position(value) for value in effects.computed]
+
+    rerun = _rerun(host, planner, shown) if needs_rerun else None
+    graph.outputs = list(assembly.owners)
+    bumps = [planner.position(old.tensor) for old in changed for _ in range(_bumps(host, old))]
+    return Recording(
+        graph,
+        [i for i, old in enumerate(host.olds.values()) if old.node is not None],
+        [guards.position(slot) for slot in host.scalars.slots],
+        assembly,
+        effects.build(),
+        effects.write_count,
+        bumps,
+        _makes_inference_tensors(host, visible, changed),
+        notes.checkpointed,
+        rerun,
+    )
+
+
+def _rerun(host: TorchHost, planner: Planner, shown: list[torch.Tensor]) -> Rerun:
+    tape, olds = host.tape, host.olds.values()
+    return Rerun(
+        tape,
+        host.state,
+        [tape.ref(old.tensor) for old in olds],
+        [(old.requires_grad, old.edge is not None) for old in olds],
+        {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},
+        [tape.ref(tensor) for tensor in shown if edge_of(tensor) is not None],
+    )
+
+
+def _bumps(host: TorchHost, old: OldTensor) -> int:
+    """How far a replay must raise a written tensor's version counter."""
+    writes = sum(host.recorder.write_counts[node] for node in host.nodes_of(old.tensor) if node)
+    # Tensors that share a counter each show the others' writes too.
+    count = min(_torch.version_of(old.tensor) - old.version, writes)
+    return count - 1 if old.has_new_history else count  # autograd adds one for a new history
+
+
+def _plan_history(
+    host: TorchHost,
+    planner: Planner,
+    visible: list[torch.Tensor],
+    changed: list[OldTensor],
+) -> bool:
+    """Says whether the call has a backward that can run."""
+    notes = host.autograd
+    if any(edge_of(tensor) != edge for tensor, edge in notes.hooked):
+        raise TangledGraphError("a tensor changes in place after it has got a hook")
+    entries = {old.edge for old in host.olds.values() if old.edge is not None}
+    parts = autograd_graph.split(visible, notes.functions, entries)
+    mirrors_eager = host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS
+    if mirrors_eager:
+        is_plain = all(type(p.value) is Node and p.is_the_callers for p in notes.packed)
+        if notes.packed and notes.effects_when_packed < effect_count(host):
+            # A recomputation stops at the last tensor that it saves.
+            raise TangledGraphError("a checkpointed call has effects after its last saved tensor")
+        if not is_plain or any(application.saved for application in notes.functions.values()):
+            raise TangledGraphError("a checkpoint holds another, a subclass or a custom Function")
+    with host.listening():
+        backwards = DryRun(host, visible, mirrors_eager).record(parts) if parts else {}
+    can_run = any(backward.failure is None for backward in backwards.values())
+    if can_run and notes.accumulates:
+        # The tape cannot run again, as it would add to `.grad`. Behind a freed node none needs it.
+        if all(backward.failure is None for backward in backwards.values()):
+            raise TangledGraphError("the call runs a backward, and leaves another to be run")
+        can_run = False
+    for old in changed:
+        if can_run or old.has_new_history:
+            planner.copy_before_writes(old.tensor)
+    if can_run:
+        saved = {owner for backward in backwards.values() for owner in backward.reads}
+        for old in host.olds.values():
+            if old.node is not None and old.node not in saved and _is_cheap_to_copy(old.tensor):
+                planner.snapshot(old.tensor)
+    planner.attach(parts, backwards)
+    if mirrors_eager:
+        planner.assembly.packed = [planner.position_of_node(p.value) for p in notes.packed]
+    return can_run
+
+
+def _is_cheap_to_copy(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.nbytes <= _MAX_SNAPSHOT_BYTES
+
+
+def _makes_inference_tensors(
+    host: TorchHost, visible: list[torch.Tensor], changed: list[OldTensor]
+) -> bool:
+    inputs = set(host.recorder.graph.inputs)
+    fresh = [t for t in visible if not any(n and n.owner in inputs for n in host.nodes_of(t))]
+    kinds = {tensor.is_inference() for tensor in fresh}
+    kinds |= {True for old in changed if old.tensor.is_inference()}
+    if len(kinds) > 1:
+        detail = "the call makes tensors both in and out of inference mode"
+        raise UnsupportedError(Reason.TORCH_STATE, detail, UNKNOWN_LOCATION)
+    return kinds.pop() if kinds else host.state.inference_mode

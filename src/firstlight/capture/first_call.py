@@ -1,0 +1,131 @@
+"""Makes one call for real, under the interpreter and the recorder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient
+from firstlight.capture.conclusion import conclude
+from firstlight.capture.differentiation import watching_hooks
+from firstlight.capture.forgetting import Forgetter
+from firstlight.capture.host import TorchHost
+from firstlight.capture.recording import Capture
+from firstlight.diagnostics import (
+    UNKNOWN_LOCATION,
+    Location,
+    Reason,
+)
+from firstlight.interpreter.numbers import History
+from firstlight.interpreter.regions import Breaks, Resumption, Splitter
+from firstlight.interpreter.rules import Model
+
+_MANY_STATES = 32
+
+
+@dataclass(frozen=True)
+class Options:
+    overrides: Mapping[types.CodeType, Model] = field(default_factory=dict)
+    origin: Location = UNKNOWN_LOCATION  # blamed for what no one line has caused
+    spares_memory: bool = False
+    skips_set_up: bool = False
+    history: History | None = None  # without it, no number that is read varies
+    breaks: Breaks | None = None  # without them, the call is one region
+
+
+def capture(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+) -> Capture:
+    outcome, host = Capture(), TorchHost(options.overrides)
+    vm, state = host.vm, host.state
+    vm.numbers.history = options.history
+    breaks = options.breaks
+    splitter = vm.splitter = Splitter(vm, breaks, host.can_suspend) if breaks else None
+    host.on_old_tensor = _SetUpWatch(host) if options.skips_set_up else None
+    can_forget = state.grad_mode and state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS
+    can_forget &= _torch.are_saved_tensor_hooks_allowed()
+    forgetter = Forgetter(host) if options.spares_memory and can_forget else None
+    hooks = forgetter and (forgetter.pack, forgetter.unpack)
+    torch.clear_autocast_cache()  # a cast from it would have no origin
+    with outcome.phases.timing("record"), collector_off(), contextlib.closing(host):
+        with outcome.phases.timing("capture"), host.listening():
+            roots = {vm.ledger.add_root(target): "self"}
+            *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs)
+            roots.update(zip(slots, ("args", "kwargs"), strict=True))
+            try:
+                with watching_hooks(host, is_the_callers=True, hooks=hooks):
+                    if splitter is None:
+                        outcome.result = vm.call(target, *args, **kwargs)
+                    else:
+                        outcome.result = splitter.run(target, args, kwargs)
+            except BaseException as error:
+                outcome.error = error
+                return outcome
+            vm.splitter = None
+            vm.finish()
+        if splitter is not None:
+            outcome.split, outcome.spoiled_at = splitter.cause, splitter.spoiled_at
+            outcome.checks = host.checks
+            outcome.end = outcome.result.place if outcome.split else None
+        if not vm.is_recording and vm.refusal is None:
+            outcome.was_set_up = True
+            return outcome
+        try:
+            conclude(outcome, host, roots, is_resumed=type(target) is Resumption)
+        except Exception as error:
+            outcome.fault = error
+            vm.refuse(Reason.COMPILER_FAULT, f"capture raised {error!r}")
+        outcome.refusal = vm.refusal
+        if forgetter is not None and vm.is_recording and _can_undo(host, outcome):
+            forgetter.undo()
+            outcome.result, outcome.is_undone = None, True
+    if outcome.refusal is not None:
+        outcome.recording = None
+        if outcome.refusal.location == UNKNOWN_LOCATION:
+            outcome.refusal = dataclasses.replace(outcome.refusal, location=options.origin)
+    return outcome
+
+
+class _SetUpWatch:
+    """Stops the recording of a call that makes state for many tensors, as a first step does."""
+
+    def __init__(self, host: TorchHost) -> None:
+        self._host = host
+        self._writes_seen = self._states_made = 0
+
+    def __call__(self) -> None:
+        vm = self._host.vm
+        for write in vm.ledger.writes[self._writes_seen :]:
+            self._writes_seen += 1
+            if len(write.args) == 3 and isinstance(write.args[0], dict):
+                is_state = type(write.args[2]) is dict and not vm.ledger.is_old(write.args[2])
+                self._states_made += is_state and id(write.args[1]) in self._host.olds
+        if self._states_made >= _MANY_STATES and vm.is_recording:
+            vm.stop()
+
+
+def _can_undo(host: TorchHost, outcome: Capture) -> bool:
+    if outcome.recording is None or outcome.recording.effect_count or not host.autograd.packed:
+        return False
+    olds = host.olds.values()
+    return not any(old.has_new_history or old.as_found() is not old.tensor for old in olds)
+
+
+@contextlib.contextmanager
+def collector_off() -> Iterator[None]:
+    """Collections would double the time, and run finalizers under the tripwire."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
