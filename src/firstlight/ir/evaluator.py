@@ -13,6 +13,7 @@ from firstlight.diagnostics import CheckFailedError
 from firstlight.interpreter.values import same_value
 from firstlight.ir.graph import Graph, Node, leaves, map_nodes
 from firstlight.ir.op import (
+    ASSUME,
     CHECK,
     CONSTANT,
     CONTENTS,
@@ -25,7 +26,8 @@ from firstlight.ir.op import (
     AtenOp,
     Op,
 )
-from firstlight.ir.types import TensorType
+from firstlight.ir.sizes import Sym
+from firstlight.ir.types import TensorType, concrete
 
 
 class Evaluator:
@@ -40,20 +42,25 @@ class Evaluator:
         for value, reader in last_reader.items():
             self._dying.setdefault(reader, []).append(value)
 
-    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        sizes = inputs[-1] if self._graph.sizes else None
         values: dict[Node, Any] = dict(zip(self._graph.inputs, inputs, strict=True))
         for node in self._graph.nodes:
-            values[node] = evaluate(node, map_nodes(node.args, values.__getitem__))
+            values[node] = evaluate(node, map_nodes(node.args, values.__getitem__), sizes)
             for value in self._dying.get(node, ()):
                 del values[value]
         return [values[output] for output in self._graph.outputs]
 
 
-def evaluate(node: Node, args: Sequence[Any]) -> Any:
-    """The value of one node, given those of its arguments."""
+def evaluate(node: Node, args: Sequence[Any], sizes: Any = None) -> Any:
+    """The value of one node, given those of its arguments and, if it has any, of its symbols."""
     op = node.op
+    if op is ASSUME:
+        return _assume(args, sizes)
+    if sizes is not None:
+        args = concrete(args, sizes)
     if not isinstance(op, AtenOp):
-        return _PRIMITIVES[op](node.type, *args)
+        return _PRIMITIVES[op](node.type if sizes is None else concrete(node.type, sizes), *args)
     args = list(args)
     for position in op.writes:
         args[position] = private_copy(args[position])
@@ -62,7 +69,7 @@ def evaluate(node: Node, args: Sequence[Any]) -> Any:
     types = node.type if isinstance(node.type, tuple) else (node.type,)
     if len(results) != len(types):
         raise CheckFailedError(f"{node.location}: {op} gave another number of results")
-    results = [conform(node, result, type) for result, type in zip(results, types, strict=True)]
+    results = [conform(node, x, type, sizes) for x, type in zip(results, types, strict=True)]
     return results if isinstance(node.type, tuple) else results[0]
 
 
@@ -76,10 +83,23 @@ def fresh_results(op: AtenOp, returned: Any) -> list[Any]:
     return results
 
 
-def conform(node: Node, result: Any, type: Any) -> Any:
-    """Give an ATen result the recorded strides, which later views and kernels rely on."""
+def conform(node: Node, result: Any, type: Any, sizes: Any = None) -> Any:
+    """Give an ATen result the recorded strides, which later views and kernels rely on.
+
+    A dimension that is a late symbol with no value yet gives it one.
+    """
     if not isinstance(type, TensorType):
         return result
+    if type.is_symbolic:
+        if result.dim() != len(type.shape):
+            raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
+        for size, found in zip(type.shape, result.shape, strict=True):
+            symbol = size.symbol if isinstance(size, Sym) else None
+            if symbol is not None and sizes[symbol.number] is None:
+                if found < 2:
+                    raise CheckFailedError(f"{node.location}: {node.op} gave a size of {found}")
+                sizes[symbol.number] = found
+        type = concrete(type, sizes)
     if result.shape != type.shape or result.dtype != type.dtype:
         raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
     return result if result.stride() == type.strides else copy(type, result)
@@ -144,6 +164,12 @@ def _update(
 def _check(_: None, value: Any, expected: Any) -> None:
     if not same_value(value, expected):
         raise CheckFailedError(f"a value read from a tensor is {value!r:.40}, not {expected!r:.40}")
+
+
+def _assume(conditions: Sequence[Any], sizes: list[int]) -> None:
+    for condition in conditions:
+        if not condition.holds(sizes):
+            raise CheckFailedError(f"{condition.location} assumes that {condition}")
 
 
 def _require(_: None, tensors: Sequence[torch.Tensor], expected: Sequence[bool | None]) -> None:

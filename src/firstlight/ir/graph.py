@@ -12,6 +12,9 @@ output twice.
 
 In both, a list among an op's results is spliced in. A node with one result has its type; a node
 with any other number has a tuple type, and is read through ``pick``.
+
+A *symbolic* graph has Syms in its types and arguments. Its last input is the list of the symbols'
+values. A late symbol is None there until the op whose result has it for a dimension has run.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from typing import Any
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.ir.op import PICK, VIEW, Op
-from firstlight.ir.types import TensorType, ValueType
+from firstlight.ir.types import TensorType, ValueType, is_symbolic
 
 
 class Node:
@@ -58,6 +61,10 @@ class Node:
         return self.args[0] if self.op is VIEW else self
 
     @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.type) or is_symbolic(self.args)
+
+    @property
     def draws(self) -> bool:
         """Whether it draws random numbers, which attention does only for dropout."""
         if not self.op.is_random:
@@ -81,6 +88,11 @@ class Graph:
     inputs: list[Node] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)  # in running order, without the inputs
     outputs: list[Node] = field(default_factory=list)
+
+    @property
+    def sizes(self) -> Node | None:
+        """The input that holds the values of the symbols, if the graph is symbolic."""
+        return self.inputs[-1] if self.inputs and self.inputs[-1].type is list else None
 
     def add(
         self,

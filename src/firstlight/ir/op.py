@@ -150,6 +150,12 @@ REQUIRE = Op("require")
 That is a bool, or None for any finite number.
 """
 
+ASSUME = Op("assume")
+"""``assume(*conditions)``: stop the run unless these Conditions on late symbols hold.
+
+It stands right after the op that gives the last of their symbols, and later nodes rely on it.
+"""
+
 WRITE = Op("write")
 """``write(target, value)``: store into an input, or into a view of one.
 

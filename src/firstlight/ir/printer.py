@@ -9,6 +9,7 @@ import torch
 
 from firstlight.diagnostics import UNKNOWN_LOCATION
 from firstlight.ir.graph import Graph, Node
+from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType
 
 _MAX_PRINTED_ELEMENTS = 8
@@ -25,7 +26,7 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
         if isinstance(arg, torch.Tensor):
             small = arg.numel() <= _MAX_PRINTED_ELEMENTS and not arg.is_meta
             return repr(arg.tolist()) if small else "..."
-        is_plain = arg is None or isinstance(arg, (int, float, complex, torch.dtype))
+        is_plain = arg is None or isinstance(arg, (int, float, complex, torch.dtype, Sym))
         return repr(arg if is_plain else str(arg))
 
     parameters = ", ".join(f'{names[node]}: "{node.type}"' for node in graph.inputs)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-Size: TypeAlias = int
+from firstlight.ir.sizes import Sym, hint, proves, value_of
+
+# An int or a Sym. Syms do an int's arithmetic, and a union would need a cast at every use.
+Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, ...]
 
 CPU = torch.device("cpu")
@@ -19,11 +22,11 @@ class TensorType:
     """A tensor's exact layout in eager.
 
     ``offset`` counts elements from the first element of the tensor that owns the memory, so it is
-    0 for all but views.
+    0 for all but views. A symbolic dimension is at least 2.
     """
 
     __slots__ = (
-        *("__weakref__", "device", "dtype", "may_overlap"),
+        *("__weakref__", "device", "dtype", "is_symbolic", "may_overlap"),
         *("numel", "offset", "shape", "span", "strides"),
     )
     _interned: ClassVar[weakref.WeakValueDictionary[Any, TensorType]] = (
@@ -38,6 +41,7 @@ class TensorType:
     numel: Size
     span: Size  # the elements from the first to the last, gaps included
     may_overlap: bool  # False if no two elements can share an address
+    is_symbolic: bool
 
     def __new__(
         cls,
@@ -56,8 +60,9 @@ class TensorType:
             self.dtype, self.shape, self.strides, self.offset, self.device = key
             self.numel = math.prod(shape)
             steps = sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-            self.span = 1 + steps if self.numel else 0
-            self.may_overlap = self.numel > 0 and _may_overlap(shape, strides)
+            self.span = 0 if 0 in shape else 1 + steps
+            self.may_overlap = 0 not in shape and _may_overlap(shape, strides)
+            self.is_symbolic = Sym in map(type, (*shape, *strides, offset))
             self = cls._interned.setdefault(key, self)
         return self
 
@@ -71,6 +76,13 @@ class TensorType:
             return self
         return TensorType(self.dtype, self.shape, self.strides, offset, self.device)
 
+    def converted(self, convert: Callable[[Size], Size]) -> TensorType:
+        """With each symbolic size converted."""
+        if not self.is_symbolic:
+            return self
+        shape, strides = map(convert, self.shape), list(map(convert, self.strides))
+        return TensorType(self.dtype, tuple(shape), strides, convert(self.offset), self.device)
+
     @property
     def nbytes(self) -> Size:
         return self.span * self.dtype.itemsize
@@ -81,9 +93,9 @@ class TensorType:
         return self.span == self.numel and not self.may_overlap
 
     def lies_within(self, base: TensorType) -> bool:
-        """Whether this view stays inside the span of its base."""
-        end = self.offset * self.dtype.itemsize + self.nbytes
-        return not self.numel or (self.offset >= 0 and end <= base.nbytes)
+        """Whether this view stays inside the span of its base, at the sizes of the capture."""
+        end = hint(self.offset * self.dtype.itemsize + self.nbytes)
+        return self.numel == 0 or (hint(self.offset) >= 0 and end <= hint(base.nbytes))
 
     def __repr__(self) -> str:
         text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
@@ -98,11 +110,34 @@ class TensorType:
 ValueType: TypeAlias = "TensorType | tuple[TensorType | type | None, ...] | type | None"
 
 
+def map_sizes(value: Any, convert: Callable[[Sym], Size]) -> Any:
+    """A type, an argument or a sequence of those, with each Sym in it converted."""
+    kind = type(value)
+    if kind is Sym:
+        return convert(value)
+    if kind is TensorType:
+        return value.converted(convert)
+    if kind is tuple or kind is list:
+        return kind([map_sizes(item, convert) for item in value])
+    return value
+
+
+def concrete(value: Any, sizes: Sequence[int]) -> Any:
+    return map_sizes(value, lambda size: value_of(size, sizes))
+
+
+def is_symbolic(value: Any) -> bool:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return any(map(is_symbolic, value))
+    return kind is Sym or (kind is TensorType and value.is_symbolic)
+
+
 def _may_overlap(shape: Shape, strides: Shape) -> bool:
     reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1:
-            if stride <= reach:
+    for stride, size in sorted(zip(strides, shape, strict=True), key=lambda dim: hint(dim[0])):
+        if size != 1:
+            if not proves(stride - reach - 1):
                 return True
             reach += (size - 1) * stride
     return False
@@ -112,5 +147,5 @@ def contiguous_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
+        step *= 1 if size == 0 else size
     return tuple(reversed(strides))

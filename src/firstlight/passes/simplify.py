@@ -10,7 +10,7 @@ import torch
 from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.evaluator import evaluate
 from firstlight.ir.graph import Graph, Node, map_nodes
-from firstlight.ir.op import CHECK, CONSTANT, REQUIRE, VIEW, WRITE, AtenOp, aten_op
+from firstlight.ir.op import ASSUME, CHECK, CONSTANT, REQUIRE, VIEW, WRITE, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
 from firstlight.passes.rewrite import rewrite
 
@@ -59,6 +59,8 @@ def fold_constants(graph: Graph) -> Graph:
     def replace(node: Node) -> Node | None:
         nonlocal budget
         if node.op.is_random or not all(value in known for value in node.inputs):
+            return node
+        if node.op is ASSUME or node.is_symbolic:
             return node
         types = node.type if isinstance(node.type, tuple) else (node.type,)
         tensors = [type for type in types if isinstance(type, TensorType)]
@@ -117,7 +119,7 @@ def has_effect(node: Node) -> bool:
     """Whether the node matters even if nothing reads it: it writes, draws, or can fail on data."""
     op = node.op
     if not isinstance(op, AtenOp):
-        return op in (CHECK, REQUIRE, WRITE)
+        return op in (ASSUME, CHECK, REQUIRE, WRITE)
     if op.base_name.removesuffix("_") in _INTEGER_DIVISIONS:
         return not isinstance(node.type, TensorType) or not node.type.dtype.is_floating_point
     return not _is_infallible(op)

@@ -1,0 +1,188 @@
+"""What a capture takes for granted about its symbols, because it was so in the recorded call."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location
+from firstlight.ir.sizes import (
+    Algebra,
+    Derived,
+    Size,
+    Sym,
+    Symbol,
+    exact_quotient,
+    hint,
+    largest,
+    proves,
+    smallest,
+    terms_of,
+    text_of,
+    value_of,
+)
+
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+_BUILDERS = {"//": operator.floordiv, "min": smallest, "max": largest}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """``size`` stands in this relation to 0."""
+
+    size: Sym
+    relation: str
+    location: Location
+
+    def holds(self, sizes: list[int]) -> bool:
+        return _RELATIONS[self.relation](value_of(self.size, sizes), 0)
+
+    def text(self, name: Callable[[Symbol], str]) -> str:
+        size = self.size
+        left = size.algebra.polynomial({m: k for m, k in size.terms.items() if k > 0})
+        return f"{text_of(left, name)} {self.relation} {text_of(left - size, name)}"
+
+    def __str__(self) -> str:
+        return self.text(lambda symbol: symbol.name)
+
+
+class Assumptions:
+    """Answers each question by the recorded values, and notes the answer unless it is provable.
+
+    An equation that can be solved removes a symbol. Sizes made before then need ``resolved``.
+    """
+
+    def __init__(self) -> None:
+        self.algebra = Algebra()
+        self.location = UNKNOWN_LOCATION  # blamed for what is assumed next
+        self._equations: list[Condition] = []  # those that were solved, as they stood
+        self._others: dict[tuple[Size, str], Location] = {}
+        self._solutions: dict[int, Size] = {}  # by the place of an atom
+        self._frozen: set[int] = set()  # derived atoms that stand in a solution for an operand
+        self._resolved: dict[Sym, Size] = {}
+
+    @property
+    def solved(self) -> int:
+        """While this stays the same, a resolved size stays resolved."""
+        return len(self._solutions)
+
+    def symbol(self, value: int, least: int, name: str, is_late: bool = False) -> Sym:
+        symbol = self.algebra.symbol(value, least, name, is_late)
+        self._others[symbol - least, ">="] = self.location
+        return symbol
+
+    def conditions(self) -> list[Condition]:
+        """A replay is right if all of them hold."""
+        found = {(self.resolved(size), how): where for (size, how), where in self._others.items()}
+        others = [Condition(x, how, at) for (x, how), at in found.items() if isinstance(x, Sym)]
+        return [*self._equations, *others]
+
+    def at_least(self, first: Size, second: Size) -> bool:
+        difference = self.resolved(first - second)
+        holds = hint(difference) >= 0
+        self._assume_bound(difference if holds else -difference - 1)
+        return holds
+
+    def equal(self, first: Size, second: Size) -> bool:
+        difference = self.resolved(first - second)
+        if not isinstance(difference, Sym):
+            return difference == 0
+        if difference.hint == 0:
+            self._assume_zero(difference)
+        elif not proves(difference - 1 if difference.hint > 0 else -difference - 1):
+            self._others.setdefault((difference, "!="), self.location)
+        return difference.hint == 0
+
+    def pin(self, size: Size) -> int:
+        self.equal(size, hint(size))
+        return hint(size)
+
+    def extent(self, size: Size) -> Size:
+        """A dimension is symbolic only from 2 up, as 0 and 1 change what ops do."""
+        if not isinstance(size, Sym) or size.hint < 2:
+            return self.pin(size)
+        self.at_least(size, 2)
+        return self.resolved(size)
+
+    def resolved(self, size: Size) -> Size:
+        if not isinstance(size, Sym) or not self._solutions:
+            return size
+        if size not in self._resolved:
+            self._resolved[size] = sum(
+                math.prod(map(self._resolved_atom, monomial), start=factor)
+                for monomial, factor in size.terms.items()
+            )
+        return self._resolved[size]
+
+    def _resolved_atom(self, place: int) -> Size:
+        atom = self.algebra.atoms[place]
+        if place in self._solutions:
+            return self.resolved(self._solutions[place])
+        if isinstance(atom, Derived) and place not in self._frozen:
+            operands = tuple(map(self.resolved, atom.operands))
+            if operands != atom.operands:
+                return self.resolved(_BUILDERS[atom.function](*operands))
+        return self.algebra.polynomial({(place,): 1})
+
+    def _assume_bound(self, size: Size) -> None:
+        if isinstance(size, Sym) and not proves(size):
+            self._others.setdefault((size, ">="), self.location)
+            self._learn_bound(size)
+
+    def _learn_bound(self, size: Sym) -> None:
+        constant = size.terms.get((), 0)
+        common = math.gcd(*[factor for monomial, factor in size.terms.items() if monomial])
+        fact = (size - constant) // common + constant // common
+        assert isinstance(fact, Sym)
+        (monomial, factor), *others = terms_of(fact - constant // common).items()
+        if not others and factor == len(monomial) == 1:
+            atom = self.algebra.atoms[monomial[0]]
+            atom.least = max(atom.least, -(constant // common))
+        elif fact not in self.algebra.facts:
+            self.algebra.facts.append(fact)
+
+    def _assume_zero(self, size: Sym) -> None:
+        size = self._without_factors(size)
+        place = self._unknown_of(size)
+        if place is None:
+            self._others.setdefault((size, "=="), self.location)
+            return
+        if not size.is_late:  # a late symbol gives way in the type of its op, which is checked
+            self._equations.append(Condition(size, "==", self.location))
+        solution = self.algebra.polynomial({(place,): 1}) - size * size.terms[place,]
+        self._frozen.update(p for m in terms_of(solution) for p in m if self._depends(p, place))
+        self._solutions[place] = solution
+        self._resolved.clear()
+        for (bound, relation), _ in list(self._others.items()):
+            now = self.resolved(bound)
+            if relation == ">=" and now is not bound and isinstance(now, Sym):
+                self._learn_bound(now)
+
+    def _without_factors(self, size: Sym) -> Sym:
+        """A factor that is never 0 has no say in an equation."""
+        factors: list[Size] = [math.gcd(*size.terms.values())]
+        for place in next(iter(size.terms)):
+            if self.algebra.atoms[place].least > 0:
+                factors.append(self.algebra.polynomial({(place,): 1}))
+        for factor in factors:
+            quotient = exact_quotient(size, factor)
+            size = quotient if isinstance(quotient, Sym) else size
+        return size
+
+    def _unknown_of(self, size: Sym) -> int | None:
+        """The atom to solve for: a symbol if possible, and the youngest."""
+        atoms, uses = self.algebra.atoms, [place for monomial in size.terms for place in monomial]
+        places = [p for p in uses if uses.count(p) == 1 and abs(size.terms.get((p,), 0)) == 1]
+        if size.is_late:
+            last = max(size.symbols, key=lambda symbol: (symbol.is_late, symbol.number))
+            places = [p for p in places if atoms[p] is last]
+            places = [p for p in places if not any(self._depends(other, p) for other in uses)]
+        return max(places, key=lambda p: (isinstance(atoms[p], Symbol), p), default=None)
+
+    def _depends(self, place: int, other: int) -> bool:
+        atom = self.algebra.atoms[place]
+        operands = atom.operands if isinstance(atom, Derived) else ()
+        inside = {p for operand in operands for monomial in terms_of(operand) for p in monomial}
+        return other in inside or any(self._depends(p, other) for p in inside)

@@ -1,0 +1,382 @@
+"""Sizes that vary from call to call, as polynomials with floor division, min and max.
+
+A size is an int or a ``Sym``. Syms are interned, so ``==`` and ``is`` compare their structure, and
+a result that is constant is an int. An ordering is answered only if it holds for all the values
+that the symbols can take, and otherwise raises ``UndecidedError``.
+
+At run time the symbols' values are in one list, by ``Symbol.number``.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+Size: TypeAlias = "int | Sym"
+Monomial: TypeAlias = tuple[int, ...]  # the places of its atoms, in order; () is the constant
+Terms: TypeAlias = dict[Monomial, int]
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "min": min, "max": max}
+_PROOF_DEPTH = 2  # how many facts one proof may use
+
+
+class UndecidedError(Exception):
+    """The answer depends on the values of symbols."""
+
+
+class Symbol:
+    """A late one is a dimension of some op's result, and has no value until that op has run."""
+
+    __slots__ = ("hint", "is_late", "least", "name", "number")
+
+    def __init__(self, number: int, hint: int, least: int, name: str, is_late: bool) -> None:
+        self.number, self.hint, self.name, self.is_late = number, hint, name, is_late
+        self.least: float = least
+
+
+class Derived:
+    """A function of two sizes that is no polynomial."""
+
+    __slots__ = ("function", "hint", "least", "operands")
+
+    def __init__(self, function: str, operands: tuple[Size, Size], least: float) -> None:
+        self.function, self.operands, self.least = function, operands, least
+        self.hint: int = _FUNCTIONS[function](*map(hint, operands))
+
+
+class Algebra:
+    """The symbols of one capture, the sizes made of them, and what is known of those."""
+
+    def __init__(self) -> None:
+        self.symbols: list[Symbol] = []
+        self.atoms: list[Symbol | Derived] = []
+        self.facts: list[Sym] = []  # each is at least 0
+        self.results: dict[Any, Size] = {}
+        self.proven: set[Sym] = set()
+        self._interned: dict[frozenset[tuple[Monomial, int]], Sym] = {}
+
+    def symbol(self, hint: int, least: int, name: str, is_late: bool = False) -> Sym:
+        self.symbols.append(Symbol(len(self.symbols), hint, least, name, is_late))
+        return self._atom(self.symbols[-1])
+
+    def derived(self, function: str, operands: tuple[Size, Size], least: float) -> Size:
+        if (function, operands) not in self.results:
+            self.results[function, operands] = self._atom(Derived(function, operands, least))
+        return self.results[function, operands]
+
+    def polynomial(self, terms: Terms) -> Size:
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._interned:
+            self._interned[key] = Sym(self, dict(sorted(terms.items(), reverse=True)))
+        return self._interned[key]
+
+    def _atom(self, atom: Symbol | Derived) -> Sym:
+        self.atoms.append(atom)
+        size = self.polynomial({(len(self.atoms) - 1,): 1})
+        assert isinstance(size, Sym)
+        return size
+
+
+class Sym:
+    __slots__ = ("algebra", "hint", "symbols", "terms")
+
+    def __init__(self, algebra: Algebra, terms: Terms) -> None:
+        self.algebra, self.terms = algebra, terms
+        atoms = algebra.atoms
+        self.hint = sum(k * math.prod([atoms[i].hint for i in m]) for m, k in terms.items())
+        self.symbols: set[Symbol] = set()
+        for atom in (atoms[i] for monomial in terms for i in monomial):
+            if isinstance(atom, Symbol):
+                self.symbols.add(atom)
+            else:
+                self.symbols.update(*[x.symbols for x in atom.operands if isinstance(x, Sym)])
+
+    @property
+    def symbol(self) -> Symbol | None:
+        """The symbol that this is, if it is no more than one."""
+        (monomial, factor), *others = self.terms.items()
+        atom = self.algebra.atoms[monomial[0]]
+        is_bare = not others and factor == 1 and len(monomial) == 1
+        return atom if is_bare and isinstance(atom, Symbol) else None
+
+    @property
+    def is_late(self) -> bool:
+        return any(symbol.is_late for symbol in self.symbols)
+
+    def __add__(self, other: Size) -> Size:
+        return self._combined(_sum, other)
+
+    def __mul__(self, other: Size) -> Size:
+        return self._combined(_product, other)
+
+    def _combined(self, combine: Callable[[Terms, Terms], Terms], other: Size) -> Size:
+        if not isinstance(other, (int, Sym)):
+            return NotImplemented
+        results, key = self.algebra.results, (combine, self, other)
+        if key not in results:
+            results[key] = self.algebra.polynomial(combine(self.terms, terms_of(other)))
+        return results[key]
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _floor_quotient(self.algebra, self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _floor_quotient(self.algebra, other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def __ge__(self, other: Size) -> bool:
+        difference = self - other
+        if hint(difference) >= 0 and proves(difference):
+            return True
+        if proves(-difference - 1):
+            return False
+        raise UndecidedError(f"{self} >= {other}")
+
+    def __gt__(self, other: Size) -> bool:
+        return self >= other + 1
+
+    def __le__(self, other: Size) -> bool:
+        return not self >= other + 1
+
+    def __lt__(self, other: Size) -> bool:
+        return not self >= other
+
+    def __abs__(self) -> Size:
+        return largest(self, -self)
+
+    def __bool__(self) -> bool:
+        if proves(self - 1) or proves(-self - 1):
+            return True
+        raise UndecidedError(f"{self} != 0")
+
+    def __repr__(self) -> str:
+        return text_of(self, lambda symbol: f"{'u' if symbol.is_late else 's'}{symbol.number}")
+
+
+def terms_of(size: Size) -> Terms:
+    return size.terms if isinstance(size, Sym) else {(): size}
+
+
+def hint(size: Size) -> int:
+    """The value at capture. It may guide a choice, but nothing may rely on it."""
+    return size.hint if isinstance(size, Sym) else size
+
+
+def _sum(first: Terms, second: Terms) -> Terms:
+    return first | {monomial: first.get(monomial, 0) + k for monomial, k in second.items()}
+
+
+def _product(first: Terms, second: Terms) -> Terms:
+    terms: Terms = {}
+    for one, j in first.items():
+        for other, k in second.items():
+            monomial = tuple(sorted(one + other))
+            terms[monomial] = terms.get(monomial, 0) + j * k
+    return terms
+
+
+# Division
+
+
+def _without(monomial: Monomial, part: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in part:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _leading(terms: Terms) -> tuple[Monomial, int]:
+    return max(terms.items(), key=lambda term: (len(term[0]), term[0][::-1]))
+
+
+def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    """The size that gives the dividend when multiplied by the divisor, if there is one."""
+    if not isinstance(divisor, Sym):
+        if divisor == 0 or any(k % divisor for k in terms_of(dividend).values()):
+            return None
+        if not isinstance(dividend, Sym):
+            return dividend // divisor
+        return dividend.algebra.polynomial({m: k // divisor for m, k in dividend.terms.items()})
+    quotient: Size = 0
+    lead, lead_factor = _leading(divisor.terms)
+    while dividend != 0:
+        monomial, factor = _leading(terms_of(dividend))
+        rest = _without(monomial, lead)
+        if rest is None or factor % lead_factor:
+            return None
+        term = divisor.algebra.polynomial({rest: factor // lead_factor})
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def _floor_quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
+    """A symbolic divisor must never be 0."""
+    quotient = exact_quotient(dividend, divisor)
+    if quotient is not None:
+        return quotient
+    if hint(divisor) < 0:
+        return -dividend // -divisor
+    if proves(dividend) and proves(divisor - dividend - 1):
+        return 0
+    if isinstance(divisor, Sym):
+        least = 0 if proves(dividend) and proves(divisor) else -math.inf
+        return algebra.derived("//", (dividend, divisor), least)
+
+    terms = terms_of(dividend)
+    whole = algebra.polynomial(
+        {m: k // divisor for m, k in terms.items() if not (m and k % divisor)}
+    )
+    rest = dividend - whole * divisor
+    if not isinstance(rest, Sym):
+        return whole
+    constant = rest.terms.get((), 0)
+    common = math.gcd(divisor, *[k for monomial, k in rest.terms.items() if monomial])
+    if common > 1:
+        return whole + ((rest - constant) // common + constant // common) // (divisor // common)
+    (monomial, factor), *others = terms_of(rest - constant).items()
+    inner = algebra.atoms[monomial[0]]
+    is_nested = not others and factor == len(monomial) == 1 and isinstance(inner, Derived)
+    if is_nested and isinstance(inner, Derived) and inner.function == "//":
+        top, bottom = inner.operands
+        if not isinstance(bottom, Sym):
+            return whole + (top + constant * bottom) // (bottom * divisor)
+    bound = lower_bound(rest)
+    least = bound if math.isinf(bound) else bound // divisor
+    return whole + algebra.derived("//", (rest, divisor), least)
+
+
+# Order
+
+
+def largest(first: Size, second: Size) -> Size:
+    return _extreme("max", first, second)
+
+
+def smallest(first: Size, second: Size) -> Size:
+    return _extreme("min", first, second)
+
+
+def _extreme(function: str, first: Size, second: Size) -> Size:
+    for high, low in ((first, second), (second, first)):
+        if proves(high - low):
+            return high if function == "max" else low
+    one, other = sorted((first, second), key=lambda size: list(terms_of(size).items())[::-1])
+    sym = one if isinstance(one, Sym) else other
+    assert isinstance(sym, Sym)
+    least = (max if function == "max" else min)(lower_bound(one), lower_bound(other))
+    return sym.algebra.derived(function, (one, other), least)
+
+
+def lower_bound(size: Size) -> float:
+    """From the least value of each atom alone."""
+    if not isinstance(size, Sym):
+        return size
+    # With each atom written as its least value plus something, no such thing may subtract.
+    atoms, shifted = size.algebra.atoms, Terms()
+    for monomial, factor in size.terms.items():
+        term: Terms = {(): factor}
+        for place in monomial:
+            least = atoms[place].least
+            if math.isinf(least):
+                return -math.inf
+            term = _product(term, {(place,): 1, (): int(least)})
+        shifted = _sum(shifted, term)
+    return shifted.get((), 0) if all(k >= 0 for m, k in shifted.items() if m) else -math.inf
+
+
+def proves(size: Size, depth: int = _PROOF_DEPTH) -> bool:
+    """Whether the size is certainly at least 0."""
+    if not isinstance(size, Sym):
+        return size >= 0
+    algebra = size.algebra
+    if size.hint < 0 or size in algebra.proven:
+        return size.hint >= 0
+    holds = lower_bound(size) >= 0 or (
+        depth > 0 and any(proves(rest, depth - 1) for rest in _less_a_fact(size))
+    )
+    if holds:
+        algebra.proven.add(size)
+    return holds
+
+
+def _less_a_fact(size: Sym) -> list[Size]:
+    """The size less some multiple of a fact, for each fact with which a term of it cancels."""
+    algebra, rests = size.algebra, []
+    for fact in algebra.facts:
+        for lead, lead_factor in fact.terms.items() if fact.symbols <= size.symbols else ():
+            for monomial, factor in size.terms.items() if lead else ():
+                rest = _without(monomial, lead)
+                if rest is not None and factor % lead_factor == 0:
+                    multiple = algebra.polynomial({rest: factor // lead_factor})
+                    if lower_bound(multiple) >= 0:
+                        rests.append(size - multiple * fact)
+    return list(dict.fromkeys(rests))
+
+
+# Values
+
+
+def text_of(size: Size, name: Callable[[Symbol], str]) -> str:
+    """The size as a Python expression."""
+    if not isinstance(size, Sym):
+        return str(size)
+
+    def factor_text(atom: Symbol | Derived) -> str:
+        if isinstance(atom, Symbol):
+            return name(atom)
+        first, second = (text_of(operand, name) for operand in atom.operands)
+        if atom.function != "//":
+            return f"{atom.function}({first}, {second})"
+        first, second = (f"({x})" if " " in x or "*" in x else x for x in (first, second))
+        return f"({first}//{second})"
+
+    text = ""
+    for monomial, factor in size.terms.items():
+        parts = [factor_text(size.algebra.atoms[place]) for place in monomial]
+        parts[:0] = [str(abs(factor))] if abs(factor) != 1 or not parts else []
+        text += f" {'-' if factor < 0 else '+'} {'*'.join(parts)}"
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def source_of(size: Size) -> str:
+    """Python that computes the size from the list ``sizes``."""
+    return text_of(size, lambda symbol: f"sizes[{symbol.number}]")
+
+
+def value_of(size: Size, sizes: Sequence[int]) -> int:
+    if not isinstance(size, Sym):
+        return size
+    total = 0
+    for monomial, term in size.terms.items():
+        for place in monomial:
+            atom = size.algebra.atoms[place]
+            if isinstance(atom, Symbol):
+                term *= sizes[atom.number]
+            else:
+                term *= _FUNCTIONS[atom.function](*[value_of(x, sizes) for x in atom.operands])
+        total += term
+    return total
