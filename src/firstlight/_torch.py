@@ -140,6 +140,76 @@ def is_forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+# The `__torch_function__` protocol.
+DisableFunctions = _C.DisableTorchFunction
+are_all_functions_disabled = _C._is_torch_function_all_disabled
+is_function_mode_on = _C._is_torch_function_mode_enabled
+function_mode_at = _C._get_function_stack_at
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+make_subclass = TensorBase._make_subclass
+
+
+def device_mode_class() -> type:
+    """The mode that ``with torch.device(...)`` enters."""
+    from torch.utils._device import DeviceContext
+
+    return DeviceContext
+
+
+# What torch.func and forward-mode AD are built from.
+_functorch = _C._functorch
+unwrap_once = _functorch.get_unwrapped
+is_transformed = _functorch.is_functorch_wrapped_tensor
+transform_entries = (
+    *(getattr(_functorch, f"_{name}_increment_nesting") for name in ("vmap", "grad", "jvp")),
+    _C._enter_dual_level,
+)
+transform_exits = (
+    *(getattr(_functorch, f"_{name}_decrement_nesting") for name in ("vmap", "grad", "jvp")),
+    _C._exit_dual_level,
+)
+transform_steps = (
+    *(_functorch._add_batch_dim, _functorch._remove_batch_dim),
+    *(_functorch._wrap_for_grad, _functorch._unwrap_for_grad),
+    *(_functorch.set_inplace_requires_grad_allowed, _C._set_fwd_grad_enabled),
+    *(_C._autograd._saved_tensors_hooks_disable, _C._autograd._saved_tensors_hooks_enable),
+)
+transform_queries = (
+    *(are_transforms_active, is_transformed, _functorch.is_batchedtensor),
+    *(_functorch.get_inplace_requires_grad_allowed, _C._is_fwd_grad_enabled),
+    _C._autograd._saved_tensors_hooks_get_disabled_error_message,
+)
+
+# TorchScript, and the ops of other libraries.
+ScriptFunction, ScriptMethod, ScriptObject = _C.ScriptFunction, _C.ScriptMethod, _C.ScriptObject
+script_readers = tuple(
+    vars(ScriptObject)[name].__func__
+    for name in ("getattr", "hasattr", "_has_method", "_get_method")
+)
+parse_schema = _C.parse_schema
+is_dispatched = _C._dispatch_has_kernel  # takes an op's name
+
+
+def custom_op_definition(overload: OpOverload) -> Any:
+    """What ``torch.library.custom_op`` made for this op, or None."""
+    from torch._library.custom_ops import OPDEFS
+
+    return OPDEFS.get(overload.name())
+
+
+def registered_derivative(definition: Any) -> tuple[Any, Any]:
+    """The ``setup_context`` and ``backward`` of such a definition. Either may be None."""
+    return definition._setup_context_fn, definition._backward_fn
+
+
+def declares_effects(overload: OpOverload) -> bool:
+    from torch._library.simple_registry import singleton
+
+    effect = singleton.find(overload.name()).effect.effect
+    return effect is not None or "c10d" in overload.namespace
+
+
 # Autograd.
 FunctionBase = _C._FunctionBase
 AccumulateGrad = _C._functions.AccumulateGrad
