@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from firstlight.codegen.text import Integer
 from firstlight.codegen.vectors import BOOL, ELEMENT_TYPES, I64, Vectors
 
 
@@ -16,7 +17,9 @@ def stored_type(dtype: torch.dtype) -> torch.dtype:
 class Access:
     """The lanes are ``stride`` elements apart, and the first is at ``address``."""
 
-    def __init__(self, vectors: Vectors, dtype: torch.dtype, address: str, stride: int) -> None:
+    def __init__(
+        self, vectors: Vectors, dtype: torch.dtype, address: str, stride: int | Integer
+    ) -> None:
         self._vectors = vectors
         self._function = vectors.function
         self._dtype = dtype
@@ -47,7 +50,7 @@ class Access:
     def load_square(self) -> list[str]:
         """What ``load`` gives here and at the next elements, as many times as there are lanes."""
         v = self._vectors
-        columns = [self._load(self._type, lane * self._stride) for lane in range(v.lanes)]
+        columns = [self._load(self._type, self._stride * lane) for lane in range(v.lanes)]
         return v.transposed(self._dtype, columns)
 
     def store(self, value: str, mask: str | None = None) -> None:
@@ -89,7 +92,7 @@ class Access:
             for lane in range(v.lanes):
                 vector, start = divmod(lane * size, v.lanes)
                 part = v.shuffle(type, columns[vector], "poison", range(start, start + size))
-                address = function.element(self._element, corner, lane * self._stride)
+                address = function.element(self._element, corner, self._stride * lane)
                 self._store(f"<{size} x {self._element}>", part, address)
 
     def _transposed(self, rows: list[str]) -> list[str]:
@@ -104,7 +107,7 @@ class Access:
             ]
         return rows
 
-    def _load(self, type: str, offset: int) -> str:
+    def _load(self, type: str, offset: int | Integer) -> str:
         address = self._function.element(self._element, self._address, offset)
         return self._function.value(f"load {type}, ptr {address}, align 1")
 
@@ -118,7 +121,7 @@ class Access:
 
     def _pointers(self, shifts: str | None) -> tuple[str, str]:
         v = self._vectors
-        offsets = v.steps(self._stride)
+        offsets = v.multiples(self._stride)
         if shifts is not None:
             offsets = v.apply("add", I64, offsets, shifts)
         indexing = f"{self._element}, ptr {self._address}, {v.types[I64]} {offsets}"

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 
 from firstlight.codegen.access import Access, stored_type
-from firstlight.codegen.text import Function
-from firstlight.codegen.tiling import Tiling
+from firstlight.codegen.text import Function, Integer
+from firstlight.codegen.tiling import GIVEN, Tiling
 from firstlight.codegen.vector_math import math_function
 from firstlight.codegen.vectors import ELEMENT_TYPES, I64, Vectors
 from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS, Statement
@@ -166,8 +166,9 @@ class Scope:
             return self._load(statement, operands)
         if op == "index":
             assert statement.at is not None
-            first = self.function.integer("add", self._offset(statement), statement.at.offset)
-            steps = v.steps(statement.at.strides[self.facts.tiling.vector_axis])
+            start = self._number(statement.at.offset)
+            first = self.function.integer("add", self._offset(statement), start)
+            steps = v.multiples(self._number(statement.at.strides[self.facts.tiling.vector_axis]))
             return v.apply("add", I64, v.splat("i64", first), steps)
         if op == "where":
             return v.select(dtype, *operands)
@@ -192,8 +193,14 @@ class Scope:
         address = function.early_argument("ptr", self.facts.tiling.numbers + statement.pointer)
         for offset in (shift, self._offset(statement), statement.at.offset):
             address = function.element(element, address, offset)
-        stride = statement.at.strides[self.facts.tiling.vector_axis]
+        stride = self._number(statement.at.strides[self.facts.tiling.vector_axis])
         return Access(self.vectors, statement.dtype, address, stride)
+
+    def _number(self, number: int) -> int | Integer:
+        """An offset, or a stride along the vector axis."""
+        if number < GIVEN:
+            return number
+        return Integer(self.function, self.function.early_argument("i64", number - GIVEN))
 
     def _offset(self, statement: Statement) -> str:
         assert statement.at is not None
@@ -205,7 +212,7 @@ class Scope:
                     term = self.positions[axis]
                     if stride != 1:
                         is_given = axis != self.facts.tiling.vector_axis
-                        step = self.function.early_argument("i64", stride) if is_given else stride
+                        step = self._number(stride + GIVEN * is_given)
                         term = self.function.integer("mul", term, step)
                     total = term if total == "0" else self.function.integer("add", total, term)
             self.offsets[strides] = total

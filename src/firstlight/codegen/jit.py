@@ -193,7 +193,7 @@ def launcher() -> Callable[[bytes, bytes], int]:
     launch: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code.address)
     launch.code = code
     flags = ctypes.create_string_buffer(b"\0\1")
-    two_checks = table_of([Entry(0, 1, 1, (0, offset)) for offset in range(2)])
-    if launch(two_checks, struct.pack("Q", ctypes.addressof(flags))) != 2:
+    two_checks = table_of([Entry(0, (0, 1, 0, 1, 1, offset)) for offset in range(2)])
+    if launch(two_checks, struct.pack("2q", 0, ctypes.addressof(flags))) != 2:
         raise _unusable("the JIT failed its self-test")
     return launch

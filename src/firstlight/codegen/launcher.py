@@ -1,12 +1,13 @@
 """The launcher: ``i64 launch(ptr table, ptr bases)`` runs steps without returning to Python.
 
-The table is 64-bit words: the number of steps, the most threads that any can use, and then for
-each step
+The table is 64-bit words: the number of steps, and then for each step
 
-    function, items, threads, count, and count pairs of (base, offset)
+    function, count, and count pairs of (base, offset)
 
-Each argument is ``bases[base] + offset``. A step with no function is a check of the byte that its
-argument points to. The result is 0, or one more than the number of the check that failed.
+A pair stands for ``bases[base] + offset``, so one table serves any addresses and sizes. The first
+two are the items of work and the threads that they are worth, and the others are the arguments. A
+step with no items or no threads is passed over. One with no function is a check of the byte that
+its argument points to. The result is 0, or one more than the number of the check that failed.
 
 torch's threads are woken once for the whole table. Each step is cut into a share for each thread,
 and a thread that has done its own takes any that nobody has begun. So a step never waits for a
@@ -34,27 +35,34 @@ _TURNS_BEFORE_TAKING = 64
 _TURNS_BEFORE_YIELDING = 2048
 
 
+_ITEMS, _WORTH, _ARGUMENTS = range(3)  # among a step's pairs
+
+
 class Entry(NamedTuple):
     function: int
-    items: int
-    threads: int
-    arguments: Sequence[int]  # a base and an offset for each
+    pairs: Sequence[int]  # a base and an offset in turn
 
 
 def table_of(entries: Sequence[Entry]) -> bytes:
-    words = array("q", (len(entries), max(entry.threads for entry in entries)))
-    for function, items, threads, arguments in entries:
-        words.extend((function, items, threads, len(arguments) // 2, *arguments))
+    words = array("q", (len(entries),))
+    for function, pairs in entries:
+        words.extend((function, len(pairs) // 2, *pairs))
     return words.tobytes()
 
 
 def entries_of(table: bytes) -> list[Entry]:
-    words, start, entries = array("q", table), 2, []
+    words, start, entries = array("q", table), 1, []
     for _ in range(words[0]):
-        function, items, threads, count = words[start : start + 4]
-        start += 4 + 2 * count
-        entries.append(Entry(function, items, threads, words[start - 2 * count : start]))
+        function, count = words[start : start + 2]
+        start += 2 + 2 * count
+        entries.append(Entry(function, words[start - 2 * count : start]))
     return entries
+
+
+def is_idle(entry: Entry, bases: bytes) -> bool:
+    """Whether the launcher passes over a step."""
+    words, pairs = array("q", bases), entry.pairs
+    return any(words[pairs[2 * i]] + pairs[2 * i + 1] <= 0 for i in (_ITEMS, _WORTH))
 
 
 def write_launcher(module: Module, name: str) -> None:
@@ -72,7 +80,7 @@ def write_launcher(module: Module, name: str) -> None:
         setting = function.early_value("alloca i32")
         function.call("torch_get_num_threads", "i32", ("ptr", setting))
         count = function.value(f"zext i32 {function.value(f'load i32, ptr {setting}')} to i64")
-        threads = Integer(function, function.least(count, function.word("i64", "%table", 1)))
+        threads = Integer(function, function.least(count, _most_shares(function)))
 
     state = function.scratch((threads * _LINE + _LAST_CLAIMS) * 8).pointer
     words = {_TABLE: "ptr %table", _BASES: "ptr %bases", _THREADS: f"i64 {threads}"}
@@ -93,6 +101,33 @@ def _field(function: Function, address: Integer, index: int) -> Integer:
     return Integer(function, function.word("i64", address.pointer, index))
 
 
+def _pair(step: Integer, bases: Integer, number: Integer | int) -> Integer:
+    function, pair = step.function, step + number * 16
+    base = _field(function, bases + _field(function, pair, 2) * 8, 0)
+    return base + _field(function, pair, 3)
+
+
+def _shares(step: Integer, bases: Integer) -> Integer:
+    return _pair(step, bases, _ITEMS).at_most(_pair(step, bases, _WORTH))
+
+
+def _following(step: Integer) -> str:
+    return str(step + (_field(step.function, step, 1) + 1) * 16)
+
+
+def _most_shares(function: Function) -> str:
+    table, bases = (
+        Integer(function, function.value(f"ptrtoint ptr %{name} to i64"))
+        for name in ("table", "bases")
+    )
+    first = [("i64", str(table + 8)), ("i64", "1")]
+    with function.loop(0, _field(function, table, 0), first) as steps:
+        step, most = (Integer(function, name) for name in steps.carried)
+        shares = _shares(step, bases)
+        steps.carried = [_following(step), str(function.choose(shares > most, shares, most))]
+    return steps.carried[1]
+
+
 def _shared(function: Function, index: int) -> Integer:
     place = function.element("i64", "%args", index)
     return Integer(function, function.value(f"load atomic i64, ptr {place} acquire, align 8"))
@@ -101,10 +136,10 @@ def _shared(function: Function, index: int) -> Integer:
 def _write_worker(function: Function) -> None:
     """What each thread does. Its number is ``%begin``, and ``%args`` is the shared state."""
     table, threads = function.argument(_TABLE), function.argument(_THREADS)
-    first = [("i64", str(table + 2 * 8)), ("i64", "0")]
+    first = [("i64", str(table + 8)), ("i64", "0")]
     with function.loop(0, _field(function, table, 0), first) as steps:
         step, done_before = (Integer(function, name) for name in steps.carried)
-        shares = _field(function, step, 2).at_most(threads)
+        shares = _shares(step, function.argument(_BASES)).at_most(threads)
         done_after = done_before + shares
 
         def take(share: str) -> None:
@@ -120,7 +155,7 @@ def _write_worker(function: Function) -> None:
             _pause(function, turn)
         with function.when(_shared(function, _FAILED) > 0, leaves=True):
             function.do("ret void")
-        steps.carried = [str(step + (_field(function, step, 3) * 2 + 4) * 8), str(done_after)]
+        steps.carried = [_following(step), str(done_after)]
     function.do("ret void")
 
 
@@ -146,13 +181,11 @@ def _write_share(function: Function) -> None:
         with function.when(Integer(function, function.value(look)) > number, leaves=True):
             function.do("ret void")
 
-    code, items, count = (_field(function, step, index) for index in (0, 1, 3))
+    code, count = _field(function, step, 0), _field(function, step, 1) - _ARGUMENTS
     bases, arguments = function.argument(_BASES), function.scratch(count * 8).pointer
+    items = _pair(step, bases, _ITEMS)
     with function.loop(0, count) as loop:
-        pair = step + loop.index * 16
-        value = _field(function, bases + _field(function, pair, 4) * 8, 0) + _field(
-            function, pair, 5
-        )
+        value = _pair(step, bases, loop.index + _ARGUMENTS)
         function.do(f"store i64 {value}, ptr {function.element('i64', arguments, loop.index)}")
     with function.when(code > 0):
         bounds = [("i64", items * end // shares) for end in (share, share + 1)]

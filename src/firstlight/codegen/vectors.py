@@ -64,6 +64,12 @@ class Vectors:
         """``0, step, 2 * step, ...``"""
         return f"<{', '.join(f'{element} {lane * step}' for lane in range(self.lanes))}>"
 
+    def multiples(self, step: int | Integer) -> str:
+        """The same in int64, for a step that may be known only at run time."""
+        if isinstance(step, int):
+            return self.steps(step)
+        return self.apply("mul", I64, self.steps(1), self.splat("i64", step.name))
+
     def spread(self, number: Integer) -> str:
         """A small number in every lane, as int32."""
         return self.splat("i32", self.function.value(f"trunc i64 {number} to i32"))

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from firstlight.ir.loops import COMPARISONS, weight
-from firstlight.ir.types import Shape, TensorType, contiguous_strides
+from firstlight.ir.sizes import Sym
+from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Number"
@@ -97,7 +98,7 @@ class Value:
         self.cost: int = min(cost, _MAX_COST)  # of computing one element from memory
 
     @property
-    def numel(self) -> int:
+    def numel(self) -> Size:
         return math.prod(self.shape)
 
     @property
@@ -180,7 +181,7 @@ class Window(NamedTuple):
 
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Size = 0
 
     @classmethod
     def of(cls, type: TensorType) -> Window:
@@ -212,9 +213,11 @@ def replaced(items: Shape, position: int, *new: int) -> Shape:
     return (*items[:position], *new, *items[position + 1 :])
 
 
-def constant(number: Number, dtype: torch.dtype) -> Value:
+def constant(number: Number | Sym, dtype: torch.dtype) -> Value:
     if dtype in HALF_TYPES:
         return constant(number, torch.float32).to(dtype)
+    if isinstance(number, Sym):
+        return affine(Window((), (), number)).to(dtype)
     if dtype.is_floating_point:
         number = float(number)
     else:
@@ -234,8 +237,12 @@ def broadcast_shape(values: Iterable[Value]) -> Shape:
             shape = other
         elif other and other != shape:
             rank = max(len(shape), len(other))
-            shape = tuple(map(max, _padded(shape, rank), _padded(other, rank)))
+            shape = _joined(_padded(shape, rank), _padded(other, rank))
     return shape
+
+
+def _joined(first: Shape, second: Shape) -> Shape:
+    return tuple([b if a == 1 else a for a, b in zip(first, second, strict=True)])
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
@@ -365,7 +372,7 @@ def matmul(
     """A product of float32 or float64 matrices, in a new buffer whose rows are runs of memory."""
     columns = right.shape[-1] if patches is None else right.shape[-3] * math.prod(patches.result)
     batch = right.shape[: -2 if patches is None else -4]
-    batch = tuple(map(max, batch, _padded(left.shape[:-2], len(batch))))
+    batch = _joined(batch, _padded(left.shape[:-2], len(batch)))
     type = TensorType(left.dtype, (*batch, left.shape[-2], columns), strides)
     buffer = Buffer(type, contents=Product(left, right, addend, patches))
     return read(buffer, type.dtype, Window.of(type))

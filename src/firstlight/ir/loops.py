@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from firstlight.ir.types import Shape, Size
+
 # Each reduction, and the op that combines two of its elements.
 REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
@@ -32,12 +34,13 @@ def weight(op: str) -> int:
 class Affine(NamedTuple):
     """``offset + sum(stride * position)`` over a kernel's axes."""
 
-    offset: int
-    strides: tuple[int, ...]
+    offset: Size
+    strides: Shape
 
     def __str__(self) -> str:
-        terms = [f"{stride}*i{axis}" for axis, stride in enumerate(self.strides) if stride]
-        return " + ".join([*terms, str(self.offset)] if self.offset or not terms else terms)
+        factors = [f"({stride})" if " " in str(stride) else stride for stride in self.strides]
+        terms = [f"{factor}*i{axis}" for axis, factor in enumerate(factors) if factor]
+        return " + ".join([*terms, str(self.offset)] if self.offset != 0 or not terms else terms)
 
 
 class Statement(NamedTuple):
@@ -62,10 +65,11 @@ class Statement(NamedTuple):
 class Kernel(NamedTuple):
     """The first ``parallel`` axes are independent. Reductions run over the others, the inner ones.
 
-    ``in_place`` says that a store replaces an element that the same iteration loads.
+    ``in_place`` says that a store replaces an element that the same iteration loads. A symbolic
+    extent is at least 1, except in a kernel that only fills a window with a constant.
     """
 
-    extents: tuple[int, ...]
+    extents: Shape
     parallel: int
     body: tuple[Statement, ...]
     in_place: bool

@@ -14,6 +14,6 @@ from firstlight.ops import (  # noqa: F401  (importing a family enters it in the
     products,
     reductions,
 )
-from firstlight.ops.table import fits_kernels, is_fusible, is_heavy, lower_op, result_types
+from firstlight.ops.table import fits_kernels, is_fusible, is_heavy, lower_op, result_types, room_of
 
-__all__ = ["fits_kernels", "is_fusible", "is_heavy", "lower_op", "result_types"]
+__all__ = ["fits_kernels", "is_fusible", "is_heavy", "lower_op", "result_types", "room_of"]

@@ -19,6 +19,7 @@ from firstlight.ir.expressions import (
     where,
 )
 from firstlight.ir.loops import COMPARISONS
+from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType
 from firstlight.ops.promotion import arithmetic_type, common_type, float_type, promoted, rounded
 from firstlight.ops.table import lowers
@@ -229,7 +230,7 @@ def clamp(out: TensorType, x: Value, low: Operand | None, high: Operand | None) 
 
 def _bounded(x: Value, exceeds: str, nearest: str, bound: Operand, dtype: torch.dtype) -> Value:
     limit = rounded(bound, dtype)
-    if isinstance(bound, Value) or math.isnan(bound):
+    if isinstance(bound, (Value, Sym)) or math.isnan(bound):
         return apply(nearest, x, limit)
     return where(apply(exceeds, x, limit), limit, x)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 
 from firstlight.ir.expressions import Value, apply, memory_of, where
-from firstlight.ir.types import Shape, TensorType
+from firstlight.ir.graph import Node
+from firstlight.ir.sizes import hint
+from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.layout import above_diagonal
 from firstlight.ops.products import multiplied
 from firstlight.ops.shaping import reshaped, split, transposed
@@ -17,9 +19,13 @@ _KEYS = 4  # the dimension of the scores along which the keys run
 
 
 def _is_suitable(query: Value, key: Value, value: Value, dropout: float) -> bool:
-    scores = math.prod(query.shape[:3]) * key.shape[2]
     is_regular = query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]
-    return is_regular and not dropout and scores <= _MAX_SCORES
+    return is_regular and not dropout
+
+
+def _room(node: Node) -> list[Size]:
+    query, key = node.inputs[1:3] if "backward" in node.op.name else node.inputs[:2]
+    return [_MAX_SCORES - math.prod(query.tensor.shape[:3]) * key.tensor.shape[2]]
 
 
 def _grouped(x: Value, key: Value) -> Value:
@@ -49,10 +55,12 @@ def _mixed(weights: Value, x: Value, key: Value, like: Value | None = None) -> V
     x = _grouped(x, key)
     shape = (*weights.shape[:-1], x.shape[-1])
     strides = memory_of(like)[1].strides if like is not None else (0, 0, 1)
-    return multiplied(weights, x, strides=_by_position(shape) if strides[2] > strides[1] else None)
+    return multiplied(
+        weights, x, strides=_by_position(shape) if hint(strides[2]) > hint(strides[1]) else None
+    )
 
 
-@lowers("_scaled_dot_product_flash_attention_for_cpu", is_heavy=True)
+@lowers("_scaled_dot_product_flash_attention_for_cpu", is_heavy=True, room=_room)
 def attention(
     out: TensorType,
     query: Value,
@@ -78,7 +86,7 @@ def attention(
     return reshaped(result, out.shape), reshaped(top + apply("log", total), out.shape[:3])
 
 
-@lowers("_scaled_dot_product_flash_attention_for_cpu_backward", is_heavy=True)
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward", is_heavy=True, room=_room)
 def attention_backward(
     out: TensorType,
     grad: Value,

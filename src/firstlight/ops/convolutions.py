@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,11 +23,13 @@ from firstlight.ir.expressions import (
     memory_of,
     read,
 )
-from firstlight.ir.types import Shape, TensorType, contiguous_strides
+from firstlight.ir.graph import Node
+from firstlight.ir.sizes import Sym, hint, proves
+from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.pooling import taps_of, windows
 from firstlight.ops.shaping import narrowed, permuted, reshaped, split, transposed
 from firstlight.ops.staging import reduce
-from firstlight.ops.table import lowers
+from firstlight.ops.table import lowers, result_types
 
 _MAX_TAPS = 128
 _MAX_DEPTHWISE_TAPS = 49
@@ -42,7 +43,23 @@ _PATCH_BATCH, _MAX_PATCHES = 1 << 20, 1 << 25
 _MAX_BATCHES = 32
 
 
-@lowers("convolution.default", is_heavy=True)
+def _room(node: Node) -> list[Size]:
+    """Patches are read from an operand, or from a copy of one in another order."""
+    types = [*(x.tensor for x in node.inputs), *filter(None, result_types(node))]
+    return [_MAX_OFFSET - 1 - n for type in types for n in (type.numel, type.span)]
+
+
+def _backward_room(node: Node) -> list[Size]:
+    """The patches for a weight's gradient are written out, all at once if the batch varies."""
+    grad, x, weight = (operand.tensor for operand in node.inputs[:3])
+    count, channels = x.shape[:2]
+    each = channels * math.prod(weight.shape[2:]) * math.prod(grad.shape[2:])
+    is_written = node.args[-1][1] and weight.shape[1] != 1
+    patches = each * count if isinstance(count, Sym) else each
+    return [*_room(node), _MAX_PATCHES - patches * is_written]
+
+
+@lowers("convolution.default", is_heavy=True, room=_room)
 def convolution(
     out: TensorType,
     x: Value,
@@ -72,7 +89,7 @@ def convolution(
     return result if bias is None else result + reshaped(bias.widened(), (bias.numel, *[1] * rank))
 
 
-@lowers("convolution_backward.default", is_heavy=True)
+@lowers("convolution_backward.default", is_heavy=True, room=_backward_room)
 def convolution_backward(
     out: TensorType,
     grad: Value,
@@ -103,7 +120,7 @@ def convolution_backward(
 
 
 def _is_suitable(out: TensorType, x: Value, weight: Value, groups: int) -> bool:
-    if x.rank not in (3, 4) or not out.dtype.is_floating_point or out.numel >= _MAX_OFFSET:
+    if x.rank not in (3, 4) or not out.dtype.is_floating_point:
         return False
     # Where channels come last, oneDNN has nothing to reorder.
     return out.strides == contiguous_strides(out.shape) or _is_depthwise(weight, groups)
@@ -144,21 +161,19 @@ def _convolved(x: Value, weight: Value, patches: Patches, groups: int) -> Value 
     filters, taps = weight.shape[0] // groups, math.prod(patches.window)
     if filters < _FEWEST_CHANNELS or taps > _MAX_TAPS:
         return None
-    window = memory_of(x)[1]
-    if max(x.numel, *map(operator.mul, window.shape, window.strides)) >= _MAX_OFFSET:
-        return None
     count, (height, width) = x.shape[0], patches.result
     # Small images share a product, so that its panels are full and the filters are read once.
-    together = count if height * width < _SMALL_IMAGE else 1
+    together = count if hint(height * width) < _SMALL_IMAGE else 1
     images = permuted(split(split(x, 1, groups), 0, count // together), (0, 2, 3, 1, 4, 5))
     rows = reshaped(weight, (groups, filters, weight.shape[1] * taps))
     if _is_pointwise(x, patches):
         result = matmul(rows, reshaped(images, (*images.shape[:3], together * height * width)))
     else:
-        if patches.stride == (1, 1) and width < x.shape[3] <= width * _MAX_SURPLUS:
+        is_near = proves(x.shape[3] - width) and hint(x.shape[3]) <= hint(width) * _MAX_SURPLUS
+        if patches.stride == (1, 1) and is_near:
             # With a few results too many in each line, the patches run on from line to line.
             patches = patches._replace(result=(height, x.shape[3]))
-        result = matmul(rows, copied(images) if together > 1 else images, patches=patches)
+        result = matmul(rows, copied(images) if together != 1 else images, patches=patches)
     result = reshaped(result, (count // together, weight.shape[0], together, *patches.result))
     result = permuted(narrowed(result, 4, 0, width), (0, 2, 1, 3, 4))
     return reshaped(result, (count, weight.shape[0], height, width))
@@ -182,7 +197,8 @@ def _depthwise(x: Value, weight: Value, patches: Patches) -> Value:
 class _Phase(NamedTuple):
     """Along one dimension, the places that leave one remainder by the stride."""
 
-    places: range
+    first: int
+    places: Size
     taps: range  # that reach them, last first
     padding: int
     dilation: int
@@ -190,14 +206,14 @@ class _Phase(NamedTuple):
 
 def _phases(size: int, window: int, stride: int, padding: int, dilation: int) -> list[_Phase]:
     phases, step = [], stride // math.gcd(stride, dilation)
-    for first in range(min(stride, size)):
+    for first in range(stride if size >= stride else size):
         reaching = [
             tap for tap in range(window) if (first + padding - tap * dilation) % stride == 0
         ]
         last = max(reaching, default=-1)
         before = (last * dilation - first - padding) // stride
-        places = range(first, size, stride)
-        phases.append(_Phase(places, range(last, -1, -step), before, dilation * step // stride))
+        places, taps = (size - first + stride - 1) // stride, range(last, -1, -step)
+        phases.append(_Phase(first, places, taps, before, dilation * step // stride))
     return phases
 
 
@@ -211,8 +227,8 @@ def _spread(x: Value, weight: Value, patches: Patches, groups: int, size: Shape)
     pieces = []
     for phases in itertools.product(*map(_phases, size, *patches[:4])):
         target, taps = Window.of(type), filters
-        for dim, (places, used, _, _) in enumerate(phases):
-            target = target.narrowed(2 + dim, places.start, len(places), places.step)
+        for dim, (first, places, used, _, _) in enumerate(phases):
+            target = target.narrowed(2 + dim, first, places, patches.stride[dim])
             taps = taps.narrowed(3 + dim, used.start, len(used), used.step)
         part: Value | None = constant(0, x.dtype)
         if all(taps.shape):
@@ -236,20 +252,22 @@ def _weight_gradient(
         terms = windows(x, patches, 0) * reshaped(grad, (*grad.shape[:2], 1, 1, *patches.result))
         return reduce("sum", terms, [0, 4, 5])
     each = x.shape[1] * math.prod(patches.window) * area
-    if weight.shape[0] // groups < _FEWEST_CHANNELS or each > _MAX_PATCHES:
+    if weight.shape[0] // groups < _FEWEST_CHANNELS or hint(each) > _MAX_PATCHES:
         return None
-    if _is_pointwise(x, patches) and weight.numel < (x.shape[1] + grad.shape[1]) * area // 2:
+    if _is_pointwise(x, patches) and weight.numel < (x.shape[1] + grad.shape[1]) * hint(area) // 2:
         # A product for each image reads both operands where they lie.
         left, right = (reshaped(v, (count, groups, v.shape[1] // groups, area)) for v in (grad, x))
         return reduce("sum", matmul(left, transposed(right)), [0])
-    most = max(_PATCH_BATCH // each, -(-count // _MAX_BATCHES))
-    together = min(n for n in range(min(most, count), count + 1) if count % n == 0)
+    together = count
+    if not isinstance(count, Sym):
+        most = max(_PATCH_BATCH // hint(each), -(-count // _MAX_BATCHES))
+        together = min(n for n in range(min(most, count), count + 1) if count % n == 0)
     operands = (permuted(grad, (1, 0, 2, 3)), permuted(windows(x, patches, 0), (1, 2, 3, 0, 4, 5)))
     total = None
-    for first in range(0, count, together):
+    for number in range(count // together):
         left, right = (
             reshaped(part, (groups, part.numel // (groups * together * area), together * area))
-            for part in (narrowed(v, v.rank - 3, first, together) for v in operands)
+            for part in (narrowed(v, v.rank - 3, number * together, together) for v in operands)
         )
         total = matmul(left, transposed(right), total)
     return total

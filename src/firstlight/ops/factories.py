@@ -15,6 +15,7 @@ from firstlight.ir.expressions import (
     converted,
     positions,
 )
+from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.table import lowers
 
@@ -42,6 +43,6 @@ def zero(out: TensorType, x: Value) -> Value:
 @lowers("arange")
 def arange(out: TensorType, *bounds: Number, **options: Any) -> Value | None:
     start, _, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if type(start) is not int or type(step) is not int or out.dtype is not torch.int64:
+    if not {type(start), type(step)} <= {int, Sym} or out.dtype is not torch.int64:
         return None  # how eager rounds these depends on its vectors and threads
     return positions(out.shape, 0) * step + start

@@ -15,9 +15,12 @@ from firstlight.ir.expressions import (
     read,
     where,
 )
-from firstlight.ir.types import Shape, TensorType
+from firstlight.ir.sizes import largest, smallest
+from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.shaping import narrowed, reshaped
 from firstlight.ops.table import lowers
+
+_BEYOND_ANY_SIZE = 1 << 62
 
 
 @lowers("cat", takes_empty=True)
@@ -25,7 +28,7 @@ def cat(out: TensorType, parts: Sequence[Value], dim: int) -> Assembly:
     whole, dim = Window.of(out), dim % len(out.shape)
     pieces, start = [], 0
     for part in parts:
-        if part.numel:
+        if part.numel != 0:
             pieces.append((whole.narrowed(dim, start, part.shape[dim]), part))
             start += part.shape[dim]
     return Assembly(pieces)
@@ -42,10 +45,12 @@ def framed(whole: Window, x: Value, starts: Sequence[int], fill: Number) -> Asse
     pieces = []
     for dim, (start, length) in enumerate(zip(starts, x.shape, strict=True)):
         for first, end in ((0, start), (start + length, whole.shape[dim])):
-            if first < end:
+            if first != end:
                 pieces.append((whole.narrowed(dim, first, end - first), constant(fill, x.dtype)))
         whole = whole.narrowed(dim, start, length)
-    return Assembly([(window, part) for window, part in (*pieces, (whole, x)) if all(window.shape)])
+    return Assembly(
+        [(window, part) for window, part in (*pieces, (whole, x)) if 0 not in window.shape]
+    )
 
 
 @lowers("constant_pad_nd")
@@ -59,17 +64,23 @@ def pad(out: TensorType, x: Value, widths: Sequence[int], fill: Number) -> Assem
     return framed(Window.of(out), x, starts, fill)
 
 
+def _slice_bound(bound: Size, size: Size) -> Size:
+    if isinstance(bound, int) and bound >= _BEYOND_ANY_SIZE:
+        return size
+    return largest(bound + size, 0) if bound < 0 else smallest(bound, size)
+
+
 @lowers("slice_backward")
 def slice_backward(
     out: TensorType, grad: Value, shape: Shape, dim: int, start: int, end: int, step: int
 ) -> Assembly | None:
     whole, dim = Window.of(out), dim % len(shape)
-    kept = range(shape[dim])[start:end:step]
-    window = whole.narrowed(dim, kept.start, len(kept), step)
+    first, last = (_slice_bound(bound, shape[dim]) for bound in (start, end))
+    window = whole.narrowed(dim, first, (last - first + step - 1) // step, step)
     if window.shape != grad.shape:
         return None
     if step == 1:
-        return framed(whole, grad, [kept.start * (d == dim) for d in range(len(shape))], 0)
+        return framed(whole, grad, [first * (d == dim) for d in range(len(shape))], 0)
     return Assembly([(whole, constant(0, out.dtype)), (window, grad)], is_disjoint=False)
 
 
@@ -78,7 +89,7 @@ def select_backward(
     out: TensorType, grad: Value, shape: Shape, dim: int, position: int
 ) -> Assembly | None:
     dim %= len(shape)
-    position %= shape[dim]
+    position += shape[dim] if position < 0 else 0
     grad = reshaped(grad, (*grad.shape[:dim], 1, *grad.shape[dim:]))
     return slice_backward(out, grad, shape, dim, position, position + 1, 1)
 

@@ -33,7 +33,7 @@ def mse_loss(out: TensorType, x: Value, target: Value, reduction: int) -> Value:
 def mse_loss_backward(
     out: TensorType, grad: Value, x: Value, target: Value, reduction: int
 ) -> Value:
-    slope = 2 / x.numel if reduction == _MEAN else 2
+    slope = 2 / constant(x.numel if reduction == _MEAN else 1, torch.float64)
     grad, x, target = promoted(grad, x, target)
     return rounded(rounded(x - target, out.dtype) * rounded(slope, out.dtype), out.dtype) * grad
 

@@ -221,7 +221,7 @@ def batch_norm_backward(
 ) -> Results:
     if not is_training and running_variance is not None:
         mean, scale = running_mean, rsqrt(running_variance.widened() + eps)
-    if mean is None or scale is None or not (x.numel and mean.numel):
+    if mean is None or scale is None or 0 in (x.numel, mean.numel):
         return None
     grad, scale, dims = grad.widened(), _by_channel(scale, x), [0, *range(2, x.rank)]
     normal = (x.widened() - _by_channel(mean, x)) * scale

@@ -17,7 +17,8 @@ from firstlight.ir.expressions import (
     read,
     where,
 )
-from firstlight.ir.types import Shape, TensorType, contiguous_strides
+from firstlight.ir.sizes import Sym, exact_quotient, hint, largest
+from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.layout import framed
 from firstlight.ops.reductions import average
 from firstlight.ops.shaping import narrowed, reshaped, split
@@ -28,13 +29,21 @@ _MAX_TAPS = 25
 
 def windows(x: Value, patches: Patches, fill: float) -> Value:
     """With two dimensions for the taps, then two for the places, instead of height and width."""
-    reach = [(n - 1) * s + (k - 1) * d + 1 for k, s, _, d, n in zip(*patches, strict=True)]
+    reach = list(map(_reach, x.shape[-2:], *patches))
     source, (shape, strides, offset) = memory_of(_padded(x, patches.padding, reach, fill))
     steps = [
         a * b for a, b in zip(strides[-2:] * 2, patches.dilation + patches.stride, strict=True)
     ]
     shape = (*shape[:-2], *patches.window, *patches.result)
     return read(source, x.dtype, Window(shape, (*strides[:-2], *steps), offset))
+
+
+def _reach(size: Size, window: int, stride: int, padding: int, dilation: int, places: Size) -> Size:
+    """How far the windows go along a dimension and the padding before it, at most."""
+    span, padded = (window - 1) * dilation + 1, size + 2 * padding
+    if isinstance(size, Sym) and places == (padded - span) // stride + 1:
+        return padded  # which, unlike the exact reach, can be compared with the size
+    return (places - 1) * stride + span
 
 
 def taps_of(x: Value, patches: Patches, fill: float) -> list[list[Value]]:
@@ -50,7 +59,7 @@ def _padded(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) 
     leading = x.rank - len(before)
     starts = (*[0] * leading, *before)
     needed = (*x.shape[:leading], *sizes)
-    shape = tuple(max(n, s + m) for n, s, m in zip(needed, starts, x.shape, strict=True))
+    shape = tuple(largest(n, s + m) for n, s, m in zip(needed, starts, x.shape, strict=True))
     for dim, start in enumerate(starts):
         if start < 0:
             x = narrowed(x, dim, -start, max(x.shape[dim] + start, 0))
@@ -62,10 +71,10 @@ def _padded(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) 
 
 def _strides_like(window: Window, shape: Shape) -> Shape:
     """Dense strides for a shape, with its dimensions in the order that a window has them."""
-    if window.strides[-1] <= 1:
+    if hint(window.strides[-1]) <= 1:
         return contiguous_strides(shape)
     strides, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda dim: (abs(window.strides[dim]), -dim)):
+    for dim in sorted(range(len(shape)), key=lambda dim: (abs(hint(window.strides[dim])), -dim)):
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
 
@@ -127,7 +136,7 @@ def average_pool(
 
 @lowers("_adaptive_avg_pool2d")
 def adaptive_average_pool(out: TensorType, x: Value, size: Sequence[int]) -> Value | None:
-    if x.shape[-2] % size[0] or x.shape[-1] % size[1]:
+    if None in map(exact_quotient, x.shape[-2:], size):
         return None
     cells = split(split(x, x.rank - 1, size[1]), x.rank - 2, size[0]).widened()
     return reshaped(average(cells, [x.rank - 1, x.rank + 1]), out.shape)

@@ -33,7 +33,7 @@ def multiplied(
     left: Value, right: Value, bias: Value | None = None, strides: Shape | None = None
 ) -> Value:
     """``bias + left @ right``. A matrix times a vector is a plain sum, since tiles save nothing."""
-    if left.shape[-2] > 1 and right.shape[-1] > 1:
+    if left.shape[-2] != 1 and right.shape[-1] != 1:
         return matmul(left, right, bias, strides=strides)
     terms = left * transposed(right)
     sums = reduce("sum", terms, [terms.rank - 1])

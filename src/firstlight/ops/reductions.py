@@ -115,7 +115,8 @@ def var_mean(
     x, dims = x.to(torch.float64), _chosen(x, dims)
     centre = average(x, dims)
     deviation = x - centre
-    freedom = max(count_along(x, dims) - (1 if correction is None else correction), 0)
+    count = constant(count_along(x, dims), x.dtype)
+    freedom = apply("maximum", count - (1 if correction is None else correction), 0)
     spread = reduce("sum", deviation * deviation, dims) / freedom
     return reshaped(spread, out.shape), reshaped(centre, out.shape)
 
@@ -139,7 +140,7 @@ def vector_norm(
     out: TensorType, x: Value, order: Number, dims: Dims, keep: bool, *, dtype: object
 ) -> Value | None:
     x, dims = rounded(x, out.dtype), _chosen(x, dims)
-    if order == 2 and count_along(x, dims) > 1:
+    if order == 2 and count_along(x, dims) != 1:
         norm = apply("sqrt", reduce("sum", x * x, dims))
     elif order in (1, 2, math.inf):
         norm = reduce("amax" if order == math.inf else "sum", abs(x), dims)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from firstlight.ir.expressions import Value, Window, copied, memory_of, read
-from firstlight.ir.types import Shape, contiguous_strides
+from firstlight.ir.sizes import exact_quotient
+from firstlight.ir.types import Shape, Size, contiguous_strides
 
 
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
@@ -23,20 +24,21 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
 
 def _strides_for(window: Window, shape: Shape) -> Shape | None:
     """The strides that show a window's elements under another shape, if any do."""
-    runs: list[tuple[int, int]] = []  # the length and stride of each that is evenly spaced
+    runs: list[tuple[Size, Size]] = []  # the length and stride of each that is evenly spaced
     for size, stride in zip(window.shape, window.strides, strict=True):
         if runs and runs[-1][1] == size * stride:
             size *= runs.pop()[0]
-        if size > 1:
+        if size != 1:
             runs.append((size, stride))
     strides = []
     for size in reversed(shape):
-        length, stride = runs.pop() if size > 1 else (1, 0)
-        if length % size:
+        length, stride = runs.pop() if size != 1 and runs else (1, 0)
+        rest = exact_quotient(length, size)
+        if rest is None:
             return None
         strides.append(stride)
-        if length > size:
-            runs.append((length // size, stride * size))
+        if rest != 1:
+            runs.append((rest, stride * size))
     return tuple(reversed(strides))
 
 

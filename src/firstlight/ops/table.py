@@ -4,6 +4,9 @@ A lowering takes the type of the op's first result, then the op's arguments as P
 with a Value for each tensor. It returns a Value or an Assembly for each result, in any dtype and
 any shape that broadcasts to the recorded one, or None to leave this call to ATen. It also serves
 the in-place and ``out=`` forms of its op.
+
+Sizes and numbers may be Syms. A lowering that cannot do without the value of one leaves the call to
+ATen, by comparing it in vain or by using it as a Python number.
 """
 
 from __future__ import annotations
@@ -16,7 +19,8 @@ from typing import Any, NamedTuple, TypeVar
 from firstlight.ir.expressions import KERNEL_TYPES, Assembly, Value
 from firstlight.ir.graph import Node, map_nodes
 from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
-from firstlight.ir.types import CPU, TensorType
+from firstlight.ir.sizes import UndecidedError
+from firstlight.ir.types import CPU, Size, TensorType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -25,24 +29,29 @@ class _Lowering(NamedTuple):
     function: Callable[..., Any]
     is_heavy: bool
     takes_empty: bool
+    room: Callable[[Node], Sequence[Size]] | None
 
 
 _lowerings: dict[str, _Lowering] = {}
 
 
 def lowers(
-    *names: str, is_heavy: bool = False, takes_empty: bool = False
+    *names: str,
+    is_heavy: bool = False,
+    takes_empty: bool = False,
+    room: Callable[[Node], Sequence[Size]] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Enter a lowering for every overload of each ``name``, or for one, as ``name.overload``.
 
     A heavy op is made of matrix products, and so is never part of another kernel. A lowering that
-    takes empty tensors must not read them.
+    takes empty tensors must not read them. One with ``room`` serves only while all of those
+    sizes are at least 0.
     """
 
     def enter(function: _Function) -> _Function:
         for name in names:
             assert name not in _lowerings, f"{name} is lowered twice"
-            _lowerings[name] = _Lowering(function, is_heavy, takes_empty)
+            _lowerings[name] = _Lowering(function, is_heavy, takes_empty, room)
         return function
 
     return enter
@@ -85,7 +94,7 @@ def _is_supported(type: Any) -> bool:
 
 def fits_kernels(type: Any) -> bool:
     """Whether generated code can read and write a value of this type."""
-    return _is_supported(type) and type.numel > 0
+    return _is_supported(type) and type.numel != 0
 
 
 def is_fusible(node: Node) -> bool:
@@ -105,6 +114,12 @@ def is_heavy(node: Node) -> bool:
     """Whether the node has a lowering to matrix products."""
     entry = _entry_for_op(node.op) if isinstance(node.op, AtenOp) else None
     return entry is not None and entry.lowering.is_heavy and _has_kernel_types(node, False)
+
+
+def room_of(node: Node) -> Sequence[Size]:
+    """For a heavy op, the sizes that are negative where it is too large for its lowering."""
+    entry = _entry(node)
+    return entry.lowering.room(node) if entry and entry.lowering.room else ()
 
 
 def _has_kernel_types(node: Node, takes_empty: bool) -> bool:
@@ -127,5 +142,10 @@ def lower_op(
         return None
     out = next(type for type in result_types(node) if type is not None)
     keywords = {name: args[position] for name, position in entry.keywords.items()}
-    results = entry.lowering.function(out, *args[: entry.positional], **keywords)
+    try:
+        results = entry.lowering.function(out, *args[: entry.positional], **keywords)
+    except (UndecidedError, TypeError):
+        if not any(x.is_symbolic for x in (node, *node.inputs)):
+            raise
+        return None
     return [results] if isinstance(results, (Value, Assembly)) else results

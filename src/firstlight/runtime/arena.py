@@ -11,7 +11,7 @@ from firstlight.ir.types import TensorType
 
 
 class Arena:
-    __slots__ = ("__weakref__", "_bytes", "address", "size")
+    __slots__ = ("__weakref__", "_bytes", "_wholes", "address", "size")
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -19,6 +19,7 @@ class Arena:
         with torch.inference_mode(False):
             self._bytes = _torch.empty_strided_cpu((size,), (1,), torch.uint8)
         self.address: int = self._bytes.data_ptr()
+        self._wholes: dict[torch.dtype, torch.Tensor] = {}
 
     def tensor(self, start: int, type: TensorType) -> torch.Tensor:
         """A tensor in the buffer that begins ``start`` bytes in."""
@@ -26,6 +27,12 @@ class Arena:
         with torch.inference_mode(False):
             empty = _torch.empty_strided_cpu((0,), (1,), type.dtype)
             return empty.set_(self._bytes.untyped_storage(), offset, type.shape, type.strides)
+
+    def whole(self, dtype: torch.dtype) -> torch.Tensor:
+        """All of it, for tensors whose places vary."""
+        if dtype not in self._wholes:
+            self._wholes[dtype] = self.tensor(0, TensorType(dtype, (self.size // dtype.itemsize,)))
+        return self._wholes[dtype]
 
 
 class ArenaPool:
@@ -42,6 +49,8 @@ class ArenaPool:
             return Arena(size)
         if arena.size >= size:
             return arena
+        # Sizes that creep up from call to call would otherwise fault in a new arena each time.
+        size = max(size, arena.size + arena.size // 4)
         del arena
         return Arena(size)
 

@@ -6,11 +6,12 @@ cannot fail, so no interrupt falls between them.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import struct
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,23 +21,12 @@ from firstlight.codegen.launcher import Entry, table_of
 from firstlight.diagnostics import CheckFailedError, Location
 from firstlight.ir.evaluator import conform, view
 from firstlight.ir.expressions import Buffer
-from firstlight.ir.types import TensorType
+from firstlight.ir.sizes import Sym
+from firstlight.ir.types import Size, TensorType, concrete
 from firstlight.runtime.arena import Arena, shared_pool
-from firstlight.schedule.memory import MemoryPlan
+from firstlight.runtime.driver_lines import Lines, RoutineNumber
+from firstlight.schedule.memory import ALIGNMENT, MemoryPlan
 from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Step, Variable
-
-# The launcher's bases start with these two, and go on with the addresses of tensors.
-_NO_BASE, _ARENA_BASE = 0, 1
-
-
-class RoutineNumber(NamedTuple):
-    """Which of a program's routines a launch runs, or takes the address of."""
-
-    number: int
-    kind: str
-
-    def __str__(self) -> str:
-        return f"{self.kind}{self.number}"
 
 
 class _ArenaTensors:
@@ -70,68 +60,106 @@ def _batches(steps: Sequence[Call | Launch | Require]) -> Iterator[list[Any]]:
         yield from [[step] for step in alike] if is_alone else [alike]
 
 
+class _Bases:
+    """What the words of one table are added to. The addresses of tensors come last."""
+
+    def __init__(self) -> None:
+        self.numbers = {"0": 0}  # by their Python
+        self.tensors: dict[Buffer, int] = {}
+
+    def of_number(self, source: str) -> int:
+        return self.numbers.setdefault(source, len(self.numbers))
+
+    def of_tensor(self, buffer: Buffer) -> int:
+        """It counts from the end, since more numbers may come."""
+        return self.tensors.setdefault(buffer, ~len(self.tensors))
+
+    def __len__(self) -> int:
+        return len(self.numbers) + len(self.tensors)
+
+
 class DriverWriter:
     def __init__(self, plan: Plan, memory: MemoryPlan, codes: Sequence[jit.Code]) -> None:
-        self._codes = codes
         self._plan = plan
         self._memory = memory
-        self._lines: list[str] = []
+        self._lines = Lines(codes)
         self._names: dict[Buffer | Variable, str] = {}
-        self._globals: dict[int, str] = {}
         self._places: dict[tuple[int, TensorType], int] = {}
         self._outputs = {ref.buffer for ref in plan.outputs}
         self._called: set[Buffer] = set()  # what ATen made or wrote, and may have marked
-        self.namespace: dict[str, Any] = {
-            "address_of": torch.Tensor.data_ptr,
-            "allocate": _torch.empty_strided_cpu,
-            "alias": _torch.reinterpret_tensor,
-            "codes": codes,  # kept loaded
-            "conform": conform,
-            "fail": _fail,
-            "launch": jit.launcher(),
-            "view": view,
-        }
+        self._global = self._lines.named
+        self.namespace = self._lines.namespace
+        self.namespace.update(
+            address_of=torch.Tensor.data_ptr,
+            allocate=_torch.empty_strided_cpu,
+            alias=_torch.reinterpret_tensor,
+            concrete=concrete,
+            conform=conform,
+            fail=_fail,
+            launch=jit.launcher(),
+            view=view,
+        )
 
-    def write(self, steps: Sequence[Call | Launch | Require]) -> str:
-        plan = self._plan
+    def write(
+        self,
+        steps: Sequence[Call | Launch | Require],
+        detours: Sequence[tuple[Sequence[Size], Callable[..., Any]]] = (),
+    ) -> str:
+        """A detour is a function that takes the whole call if any of its sizes is negative."""
+        plan, lines = self._plan, self._lines
         self._names.update({buffer: f"in{i}" for i, buffer in enumerate(plan.inputs)})
+        if plan.sizes is not None:
+            self._names[plan.sizes] = "sizes"
+        parameters = ", ".join(self._names.values())
         self._names.update({b: self._global("constant", x) for b, x in plan.constants.items()})
-        done = 0
-        for batch in _batches(steps):
-            touched = self._call(batch[0]) if isinstance(batch[0], Call) else self._launch(batch)
-            done += len(batch)
-            self._release(touched, done)
-        outputs = [self._output(ref) for ref in plan.outputs]
-        self._lines.append(f"return [{', '.join(outputs)}]")
-        parameters = ", ".join(self._names[buffer] for buffer in plan.inputs)
-        return "\n    ".join([f"def run({parameters}):", *self._leasing(self._lines)])
+        for room, detour in detours:
+            lines.add(f"if min(0, {', '.join(map(lines.number, room))}):")
+            lines.add(f"    return {self._global('detour', detour)}({parameters})")
+        with self._leasing():
+            done = 0
+            for batch in _batches(steps):
+                is_call = isinstance(batch[0], Call)
+                touched = self._call(batch[0]) if is_call else self._launch(batch)
+                done += len(batch)
+                self._release(touched, done)
+            outputs = [self._output(ref) for ref in plan.outputs]
+        lines.add(f"return [{', '.join(outputs)}]")
+        return "\n    ".join([f"def run({parameters}):", *lines.text])
 
-    def _leasing(self, lines: list[str]) -> list[str]:
+    @contextlib.contextmanager
+    def _leasing(self) -> Iterator[None]:
         """A run that raises drops its arena, which the traceback may still refer to."""
-        if not self._memory.size:
-            return lines
+        memory, lines = self._memory, self._lines
+        if not memory.size and not memory.slots:
+            yield
+            return
+        end = str(memory.size)
+        for slot, size in enumerate(memory.slot_sizes):
+            padded = lines.number((size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
+            lines.add(f"slot{slot} = {end}")
+            end = f"slot{slot} + {padded}"
+        lines.add(f"arena = lease({end})")
+        lines.add("start = arena.address")
+        opening = len(lines.text)
+        yield
+        if self._places:
+            lines.text.insert(opening, "held = tensors_in(arena)")
+        lines.add("give_back(arena)")
         pool = shared_pool()
         self.namespace.update(lease=pool.lease, give_back=pool.give_back)
         self.namespace["tensors_in"] = _ArenaTensors(list(self._places))
-        opening = [f"arena = lease({self._memory.size})"]
-        opening += ["held = tensors_in(arena)"] if self._places else []
-        return [*opening, *lines[:-1], "give_back(arena)", lines[-1]]
-
-    def _global(self, kind: str, value: Any) -> str:
-        if id(value) not in self._globals:
-            name = self._globals[id(value)] = f"{kind}_{len(self._globals)}"
-            self.namespace[name] = value
-        return self._globals[id(value)]
 
     def _local(self, key: Buffer | Variable | None) -> str:
         return "_" if key is None else self._names.setdefault(key, f"t{len(self._names)}")
 
+    def _layout(self, type: TensorType) -> str:
+        return f"{self._lines.numbers(type.shape)}, {self._lines.numbers(type.strides)}"
+
     def _tensor(self, buffer: Buffer) -> str:
         """The name of a buffer outside the arena. One of ours is allocated at its first use."""
         if buffer not in self._names:
-            type = buffer.type
-            layout = f"{type.shape}, {type.strides}, {self._global('dtype', type.dtype)}"
-            self._lines.append(f"{self._local(buffer)} = allocate({layout})")
+            layout = f"{self._layout(buffer.type)}, {self._global('dtype', buffer.type.dtype)}"
+            self._lines.add(f"{self._local(buffer)} = allocate({layout})")
         return self._names[buffer]
 
     def _release(self, buffers: Sequence[Buffer], done: int) -> None:
@@ -144,13 +172,13 @@ class DriverWriter:
             and self._memory.last_use.get(buffer, -1) < done
         ]
         if dead:
-            self._lines.append(f"del {', '.join(dead)}")
+            self._lines.add(f"del {', '.join(dead)}")
 
     def _output(self, ref: Ref) -> str:
         name, type = self._tensor(ref.buffer), ref.type
         if ref.buffer in self._called or type is not ref.buffer.type:
             # A new tensor on the same storage is no view, and has version 0.
-            return f"alias({name}, {type.shape}, {type.strides}, 0)"
+            return f"alias({name}, {self._layout(type)}, 0)"
         return name
 
     def _launch(self, steps: list[Launch | Require]) -> list[Buffer]:
@@ -158,29 +186,24 @@ class DriverWriter:
             step if isinstance(step, Launch) else Launch(None, [Pointer(step.flag, 0)])
             for step in steps
         ]
-        bases: dict[Buffer, int] = {}
+        bases, lines = _Bases(), self._lines
         entries = []
         for launch in launches:
-            words: list[int] = []
-            for arg in launch.args:
-                if type(arg) is int:
-                    words += (_NO_BASE, arg)
-                elif type(arg) is RoutineNumber:
-                    words += (_NO_BASE, self._codes[arg.number].address)
-                elif arg.buffer in self._memory.offsets:
-                    words += (_ARENA_BASE, self._memory.offsets[arg.buffer] + arg.offset)
-                else:
-                    words += (bases.setdefault(arg.buffer, len(bases) + 2), arg.offset)
-            address = self._codes[launch.code.number].address if launch.code else 0
-            entries.append(Entry(address, launch.items, -(-launch.items // launch.grain), words))
-        pack = f"pack{len(bases) + 2}"
-        self.namespace.setdefault(pack, struct.Struct(f"{len(bases) + 2}Q").pack)
+            pairs: list[int] = []
+            for word in (launch.items, launch.threads, *launch.args):
+                pairs += (0, word) if type(word) is int else self._pair(word, bases)
+            entries.append(Entry(lines.address(launch.code) if launch.code else 0, pairs))
+        count = len(bases)
+        for _, words in entries:
+            words[::2] = [base % count for base in words[::2]]  # type: ignore[index]
+        self.namespace.setdefault(f"pack{count}", struct.Struct(f"{count}q").pack)
 
-        addresses = ["0", "arena.address" if self._memory.size else "0"]
-        if bases:  # one call site, as thousands would each be cold
-            addresses.append(f"*map(address_of, ({', '.join(map(self._tensor, bases))},))")
+        addresses = list(bases.numbers)
+        if bases.tensors:  # one call site, as thousands would each be cold
+            tensors = ", ".join(map(self._tensor, reversed(bases.tensors)))
+            addresses.append(f"*map(address_of, ({tensors},))")
         table_name = self._global("table", table_of(entries))
-        call = f"launch({table_name}, {pack}({', '.join(addresses)}))"
+        call = f"launch({table_name}, pack{count}({', '.join(addresses)}))"
         names = [str(launch.code or "check") for launch in launches]
         comment = "  # " + ", ".join(
             name if (count := len(list(run))) == 1 else f"{count} x {name}"
@@ -190,11 +213,31 @@ class DriverWriter:
             i: step.location for i, step in enumerate(steps, 1) if isinstance(step, Require)
         }
         if not locations:
-            self._lines.append(call + comment)
+            lines.add(call + comment)
         else:
-            self._lines.append(f"if failed := {call}:{comment}")
-            self._lines.append(f"    fail({self._global('locations', locations)}, failed)")
-        return list(bases)
+            lines.add(f"if failed := {call}:{comment}")
+            lines.add(f"    fail({self._global('locations', locations)}, failed)")
+        return list(bases.tensors)
+
+    def _pair(self, word: Any, bases: _Bases) -> tuple[int, int]:
+        """A word of a table, as a base and an offset."""
+        memory, lines = self._memory, self._lines
+        if type(word) is RoutineNumber:
+            return 0, lines.address(word)
+        if type(word) is not Pointer:
+            return bases.of_number(lines.number(word)), 0
+        buffer, offset = word
+        shift = ""
+        if isinstance(offset, Sym):
+            shift, offset = f" + {lines.number(offset)}", 0
+        if buffer in memory.offsets:
+            return bases.of_number(f"start{shift}"), memory.offsets[buffer] + offset
+        if buffer in memory.slots:
+            return bases.of_number(f"start + slot{memory.slots[buffer]}{shift}"), offset
+        base = bases.of_tensor(buffer)
+        if shift:
+            base = bases.of_number(f"address_of({self._tensor(buffer)}){shift}")
+        return base, offset
 
     def _call(self, step: Call) -> list[Buffer]:
         arguments = [self._argument(arg) for arg in step.args]
@@ -203,14 +246,14 @@ class DriverWriter:
         results = step.results if isinstance(step.results, tuple) else (step.results,)
         names = ", ".join(map(self._local, results))
         targets = f"[{names}]" if isinstance(step.results, tuple) else names
-        self._lines.append(f"{targets} = {call}  # {step.node.op}")
+        self._lines.add(f"{targets} = {call}  # {step.node.op}")
         made = [result for result in results if isinstance(result, Buffer)]
         for buffer in made:
             # The shape of a result that nothing reads may still be one that the program saw.
             name, node = self._names[buffer], self._global("node", step.node)
-            self._lines.append(
-                f"{name} = conform({node}, {name}, {self._global('type', buffer.type)})"
-            )
+            type = self._global("type", buffer.type)
+            sizes = ", sizes" if buffer.type.is_symbolic else ""
+            self._lines.add(f"{name} = conform({node}, {name}, {type}{sizes})")
         self._called.update(made, step.writes)
         return [*step.buffers, *made]
 
@@ -219,6 +262,8 @@ class DriverWriter:
             return self._reference(arg)
         if isinstance(arg, Variable):
             return self._names[arg]
+        if isinstance(arg, Sym):
+            return self._lines.number(arg)
         if type(arg) is tuple:
             items = ", ".join(map(self._argument, arg))
             return f"({items},)" if len(arg) == 1 else f"({items})"
@@ -228,12 +273,21 @@ class DriverWriter:
 
     def _reference(self, ref: Ref) -> str:
         buffer, type = ref.buffer, ref.type
-        if buffer in self._memory.offsets:
-            place = (self._memory.offsets[buffer], type)
+        memory, lines = self._memory, self._lines
+        if buffer in memory.offsets and not type.is_symbolic:
+            place = (memory.offsets[buffer], type)
             return f"held[{self._places.setdefault(place, len(self._places))}]"
+        if buffer in memory.offsets or buffer in memory.slots:
+            start = (
+                f"slot{memory.slots[buffer]}" if buffer in memory.slots else memory.offsets[buffer]
+            )
+            whole = f"arena.whole({self._global('dtype', type.dtype)})"
+            offset = f"{start} // {type.dtype.itemsize} + {lines.number(type.offset)}"
+            return f"alias({whole}, {self._layout(type)}, {offset})"
         name = self._tensor(buffer)
         if type is buffer.type:
             return name
         if type.dtype is buffer.type.dtype:
-            return f"alias({name}, {type.shape}, {type.strides}, {type.offset})"
-        return f"view({self._global('type', type)}, {name})"
+            return f"alias({name}, {self._layout(type)}, {lines.number(type.offset)})"
+        known = self._global("type", type)
+        return f"view({f'concrete({known}, sizes)' if type.is_symbolic else known}, {name})"

@@ -1,9 +1,15 @@
-"""Chooses the routine and the blocks for each matrix product, from its shape and the CPU."""
+"""Chooses the routine and the blocks for each matrix product, from its shape and the CPU.
+
+Each choice is a function of plain numbers. Where those are symbolic, it is made as the graph runs.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +18,16 @@ from firstlight.codegen import packing, product, tiles
 from firstlight.codegen.blas import write_blas_bridge
 from firstlight.codegen.jit import Routine
 from firstlight.codegen.target import Target, torch_symbol
+from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.expressions import HALF_TYPES
 from firstlight.ir.graph import Node
-from firstlight.schedule.steps import Launch, Multiply, Ref
+from firstlight.ir.sizes import Sym, exact_quotient, hint, largest
+from firstlight.ir.types import Size
+from firstlight.schedule.steps import Deferred, Launch, Multiply, Ref
 
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
 _MAX_BLAS_INTEGER = 2**31 - 1
+_POINTERS = product.Arguments._fields.index("left")
 
 # In multiply-adds.
 _WORK_FOR_A_THREAD = 100_000
@@ -41,7 +51,8 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
 
 
 def launch_product(step: Multiply, target: Target) -> Launch:
-    is_small = math.prod(step.sizes) < _SMALL and target.vector_bytes >= 32
+    """It serves every product with this signature, once ``placed``."""
+    is_small = hint(math.prod(step.sizes)) < _SMALL and target.vector_bytes >= 32
     if target.favours_blas and not is_small:
         launch = _blas(step)
         if launch is not None:
@@ -49,76 +60,116 @@ def launch_product(step: Multiply, target: Target) -> Launch:
     return _generated(step, target)
 
 
-def _byte_strides(matrix: Ref | None) -> list[int]:
+def placed(launch: Launch, step: Multiply) -> Launch:
+    args = list(launch.args)
+    args[_POINTERS : _POINTERS + 4] = [matrix.pointer if matrix else 0 for matrix in step.matrices]
+    return dataclasses.replace(launch, args=args, writes=step.writes)
+
+
+def _chosen(choose: Callable[..., Sequence[Any]], count: int, *args: Any) -> Sequence[Any]:
+    """The ``count`` results of a choice, or what stands for them until its sizes are known."""
+    if Sym not in map(type, args):
+        return choose(*args)
+    return [Deferred(choose, args, index) for index in range(count)]
+
+
+def _byte_strides(matrix: Ref | None) -> list[Size]:
     if matrix is None:
         return [0] * (product.BATCH_DIMS + 2)
     return [stride * matrix.type.dtype.itemsize for stride in matrix.type.strides]
 
 
 def _arguments(step: Multiply, routine: Any, **tiling: Any) -> list[Any]:
-    matrices = (step.left, step.right, step.addend, step.result)
-    left, right, addend, result = strides = [_byte_strides(matrix) for matrix in matrices]
+    left, right, addend, result = strides = [_byte_strides(matrix) for matrix in step.matrices]
     if step.patches is not None:
         # These only guide prefetching, which takes the image for a matrix.
         right = [right[-4] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
-    pointers = [matrix.pointer if matrix else 0 for matrix in matrices]
     distances = (*left[-2:], *right[-2:], addend[-2], result[-2])
-    given: list[Any] = [*step.sizes, *pointers, *distances, routine]
+    given: list[Any] = [*step.sizes, 0, 0, 0, 0, *distances, routine]
     words = product.Arguments(*given, **tiling)
     batch_strides = [stride for each in strides for stride in each[: product.BATCH_DIMS]]
     return [*words, *step.batch[1:], *batch_strides]
 
 
 def _generated(step: Multiply, target: Target) -> Launch:
-    rows, columns, depth = step.sizes
     dtype = step.result.type.dtype
     width = tiles.panel_columns(target, dtype)
     unit = 8 if step.patches is None else math.prod(step.patches.window)
     most = max(product.panel_bytes(target) // (width * dtype.itemsize * unit), 1) * unit
-    if rows <= _FEW_ROWS and step.patches is None and step.right.type.strides[-1] == 1:
-        most = _STREAMS if columns > 4 * width else most
-    block_depth = _even_share(depth, -(-depth // most), unit)
+    streams = step.patches is None and step.right.type.strides[-1] == 1
+    constants = (width, unit, most, dtype.itemsize, streams, torch.get_num_threads())
+    block_rows, block_depth, items, threads = _chosen(
+        _blocks, 4, *step.sizes, math.prod(step.batch), *constants
+    )
+    pack, extra = _packing(step, width)
+    sizes = {"block_rows": block_rows, "block_depth": block_depth}
+    args = [*_arguments(step, pack, **sizes, **_tiles(step, target)), *extra]
+    return Launch(Routine(product.write_product, dtype), args, (), items, threads)
 
-    panels = math.prod(step.batch) * -(-columns // width)
-    blocks = -(-rows * block_depth * dtype.itemsize // _BLOCK_BYTES)
-    threads = torch.get_num_threads()
+
+@functools.lru_cache(1024)
+def _blocks(
+    rows: int,
+    columns: int,
+    depth: int,
+    batch: int,
+    width: int,
+    unit: int,
+    most: int,
+    itemsize: int,
+    streams: bool,
+    threads: int,
+) -> tuple[int, int, int, int]:
+    """The rows and the depth of a block, the items of work, and the threads that they are worth."""
+    if streams and rows <= _FEW_ROWS and columns > 4 * width:
+        most = _STREAMS
+    block_depth = _even_share(depth, -(-depth // most), unit)
+    panels = batch * -(-columns // width)
+    blocks = -(-rows * block_depth * itemsize // _BLOCK_BYTES)
     while (
         blocks * panels < 8 * threads
-        and (blocks * math.prod(step.batch)) % threads
+        and (blocks * batch) % threads
         and rows >= (blocks + 1) * _FEWEST_BLOCK_ROWS
     ):
         blocks += 1  # few panels, of which the last may be narrow, would not share out evenly
     block_rows = _even_share(rows, blocks, 2)
-
-    pack, extra = _packing(step, width)
-    sizes = {"block_rows": block_rows, "block_depth": block_depth}
-    args = [*_arguments(step, pack, **sizes, **_tiles(step, target)), *extra]
     items = panels * -(-rows // block_rows)
     grain = -(-_WORK_FOR_A_THREAD // (block_rows * width * depth))
-    return Launch(Routine(product.write_product, dtype), args, step.writes, items, grain)
+    return block_rows, block_depth, items, -(-items // grain)
 
 
 def _tiles(step: Multiply, target: Target) -> dict[str, Any]:
     """The tile functions that a product needs, under their names among its arguments."""
     dtype, (_, columns, depth) = step.result.type.dtype, step.sizes
     lanes, width = target.vector_bytes // dtype.itemsize, tiles.panel_columns(target, dtype)
-    chosen: dict[str, Any] = {}
-    last, thin = (columns - 1) % width + 1, columns % lanes
-    if 0 < thin <= lanes // 2 and depth >= _DEEP * lanes and step.left.type.strides[-1] == 1:
-        chosen.update(thin_columns=thin, thin_tile=Routine(tiles.write_thin_tile, dtype))
-        last -= thin
-    for prefix, filled in (("", width if columns > width else 0), ("last_", last)):
-        for name, rows in (("tall", tiles.TILE_ROWS), ("short", tiles.SHORT_TILE_ROWS)):
-            shape = tiles.TileShape(dtype, rows, -(-filled // lanes))
-            chosen[f"{prefix}{name}_tile"] = Routine(tiles.write_tile, shape) if filled else 0
-    return chosen
+    is_deep = hint(depth) >= _DEEP * lanes and step.left.type.strides[-1] == 1
+    thin = Routine(tiles.write_thin_tile, dtype) if is_deep else 0
+    by_vectors = [
+        Routine(tiles.write_tile, tiles.TileShape(dtype, rows, vectors))
+        for vectors in range(1, width // lanes + 1)
+        for rows in (tiles.TILE_ROWS, tiles.SHORT_TILE_ROWS)
+    ]
+    if isinstance(columns, Sym) and exact_quotient(columns, width) is not None:
+        columns = 2 * width  # any number of whole panels takes the same tiles
+    names = product.Arguments._fields[product.Arguments._fields.index("tall_tile") :]
+    chosen = _chosen(_tiles_for, len(names), columns, lanes, width, thin, *by_vectors)
+    return dict(zip(names, chosen, strict=True))
+
+
+def _tiles_for(columns: int, lanes: int, width: int, thin_tile: Any, *by_vectors: Any) -> list[Any]:
+    """A tall and a short tile for whole panels, the same for the last, and the thin columns."""
+    thin = columns % lanes if thin_tile and columns % lanes <= lanes // 2 else 0
+    vectors = -(-((columns - 1) % width + 1 - thin) // lanes)
+    whole = by_vectors[-2:] if columns > width else (0, 0)
+    last = by_vectors[2 * vectors - 2 : 2 * vectors] if vectors else (0, 0)
+    return [*whole, *last, thin, thin_tile if thin else 0]
 
 
 def _even_share(total: int, parts: int, unit: int) -> int:
     return -(-total // (parts * unit)) * unit
 
 
-def _packing(step: Multiply, width: int) -> tuple[Routine, list[int]]:
+def _packing(step: Multiply, width: int) -> tuple[Any, list[Size]]:
     type, patches = step.right.type, step.patches
     if patches is None:
         write = packing.write_row_packing if type.strides[-1] == 1 else packing.write_column_packing
@@ -128,21 +179,36 @@ def _packing(step: Multiply, width: int) -> tuple[Routine, list[int]]:
     across, down = patches.stride[1] * column, patches.stride[0] * row
     lines_run_on = rows == 1 or down == columns * across
     if lines_run_on and (images == 1 or image == rows * columns * across):
-        run = width
+        length = width
     else:
-        run = math.gcd(rows * columns if lines_run_on else columns, width)
-    has_runs = run >= _SHORTEST_RUN and across in (1, 2)
-    options = packing.PatchOptions(type.dtype, *((run, across) if has_runs else (0, 0)))
+        length = rows * columns if lines_run_on else columns
+    if across not in (1, 2):
+        length = 1
+    elif exact_quotient(length, width) is not None:
+        length = width
+
+    runs = [width >> i for i in range((width // _SHORTEST_RUN).bit_length())]
+    options = [*[(run, across) for run in runs], (0, 0)]
+    routines = [
+        Routine(packing.write_patch_packing, packing.PatchOptions(type.dtype, *x)) for x in options
+    ]
+    (routine,) = _chosen(_packing_for, 1, length, width, *routines)
     geometry = packing.PatchArguments(type.shape[-2:], type.strides[-4:-2], (row, column), *patches)
-    return Routine(packing.write_patch_packing, options), [n for pair in geometry for n in pair]
+    return routine, [n for pair in geometry for n in pair]
 
 
-def _fortran_layout(matrix: Ref) -> tuple[int, int]:
+def _packing_for(length: int, width: int, *routines: Any) -> list[Any]:
+    """Of those for runs of a whole panel, a half and so on, and of the last, which gathers."""
+    halvings = (width // math.gcd(length, width)).bit_length() - 1
+    return [routines[min(halvings, len(routines) - 1)]]
+
+
+def _fortran_layout(matrix: Ref) -> tuple[int, Size]:
     """How Fortran sees the transpose of a matrix: its flag and its leading dimension."""
     (rows, columns), (row_step, column_step) = matrix.type.shape[-2:], matrix.type.strides[-2:]
     if column_step == 1:
-        return ord("N"), max(row_step, columns)
-    return ord("T"), max(column_step, rows)
+        return ord("N"), largest(row_step, columns)
+    return ord("T"), largest(column_step, rows)
 
 
 def _blas(step: Multiply) -> Launch | None:
@@ -152,16 +218,22 @@ def _blas(step: Multiply) -> Launch | None:
         return None
     a, b, c = map(_fortran_layout, (step.right, step.left, step.result))
     rows, columns, depth = step.sizes
-    if max(rows, columns, depth, a[1], b[1], c[1]) > _MAX_BLAS_INTEGER:
+    numbers = (rows, columns, depth, a[1], b[1], c[1])
+    if max(map(hint, numbers)) > _MAX_BLAS_INTEGER:
         return None
     alpha = int.from_bytes(struct.pack(code, 1.0), "little")
     beta = alpha if step.addend else 0
     args = _arguments(step, routine)
     args += (a[0], b[0], columns, rows, depth, alpha, 0, a[1], 0, b[1], beta, 0, c[1])
-    items, grain = math.prod(step.batch), -(-_WORK_FOR_A_THREAD // math.prod(step.sizes))
+    items, work = math.prod(step.batch), math.prod(step.sizes)
+    # With fewer products than threads, BLAS shares out each one itself.
+    is_shared = hint(items) < torch.get_num_threads() and hint(work) > _WORK_FOR_A_THREAD
+    (threads,) = _chosen(_blas_threads, 1, 1 if is_shared else items * work, *numbers)
     bridge = Routine(write_blas_bridge, step.result.type.dtype)
-    launch = Launch(bridge, args, step.writes, items, grain)
-    if items < torch.get_num_threads() and math.prod(step.sizes) > _WORK_FOR_A_THREAD:
-        # With fewer products than threads, BLAS shares out each one itself.
-        launch.grain, launch.has_own_threads = items, True
-    return launch
+    return Launch(bridge, args, (), items, threads, has_own_threads=is_shared)
+
+
+def _blas_threads(work: int, *numbers: int) -> list[int]:
+    if max(numbers) > _MAX_BLAS_INTEGER:
+        raise CheckFailedError("a matrix is too long for BLAS")
+    return [-(-work // _WORK_FOR_A_THREAD)]

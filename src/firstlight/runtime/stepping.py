@@ -51,13 +51,15 @@ def run(
     names = kernel_names(program)
     if not names:
         return program(*inputs)
-    from firstlight.codegen.launcher import entries_of, table_of
+    from firstlight.codegen.launcher import entries_of, is_idle, table_of
 
     namespace = program.run.__globals__
     launch_all = namespace["launch"]
 
     def launch(table: bytes, bases: bytes) -> int:
         for number, entry in enumerate(entries_of(table), 1):
+            if is_idle(entry, bases):
+                continue
             step = table_of([entry])
             if entry.function:
                 with around(names[entry.function]):

@@ -6,11 +6,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from firstlight.ir.types import Shape, contiguous_strides
+from firstlight.ir.sizes import Sym, exact_quotient, hint, proves
+from firstlight.ir.types import Shape, Size, contiguous_strides
 
 # ``(offset, ((axis, step), ...))`` stands for ``offset + sum(step * position along axis)``.
-Linear: TypeAlias = tuple[int, tuple[tuple[int, int], ...]]
+Linear: TypeAlias = tuple[Size, tuple[tuple[int, Size], ...]]
 ZERO: Linear = (0, ())
+
+
+def magnitude(stride: Size) -> int:
+    """For putting strides in order. Nothing may rely on that order being right."""
+    return abs(hint(stride))
 
 
 class Site:
@@ -40,25 +46,36 @@ class Site:
             offset += start * stride
             for axis, step in terms:
                 steps[axis] = steps.get(axis, 0) + step * stride
-        terms = tuple(sorted(term for term in steps.items() if term[1]))
+        terms = tuple(sorted(term for term in steps.items() if term[1] != 0))
         return self.domain.site([(offset, terms)])
 
     def covers(self, shape: Shape) -> bool:
         """Whether the axes that it uses reach each element of a tensor exactly once."""
         ((_, terms),) = self.address(contiguous_strides(shape)).index
         reached = 1
-        for step, axis in sorted((abs(step), axis) for axis, step in terms):
-            if step != reached:
+        for axis, step in sorted(terms, key=lambda term: magnitude(term[1])):
+            if step not in (reached, -reached):
                 return False
             reached *= self.domain.extents[axis]
         return reached == math.prod(shape)
+
+
+def _whole_steps(offset: Size, stride: Size) -> Size:
+    """A guess at how many times a stride goes into an offset."""
+    if not isinstance(stride, Sym):
+        return offset // stride
+    for beyond in (0, *[x for x in (hint(offset) % hint(stride), -1) if x]):
+        steps = exact_quotient(offset - beyond, stride)
+        if steps is not None:
+            return steps - (beyond < 0)
+    return hint(offset) // hint(stride)
 
 
 class Domain:
     """Axes are numbered as they appear. A view that merges dimensions splits an axis in two."""
 
     def __init__(self, shape: Shape) -> None:
-        self.extents: list[int] = []
+        self.extents: list[Size] = []
         self.order: list[int] = []  # the axes, as the dimensions that they came from are ordered
         self.inner: set[int] = set()  # the axes that reductions run over
         self._sites: dict[tuple[Linear, ...], Site] = {}
@@ -71,39 +88,54 @@ class Domain:
             site = self._sites[index] = Site(self, index)
         return site
 
-    def count(self, axes: Iterable[int]) -> int:
+    def count(self, axes: Iterable[int]) -> Size:
         return math.prod(self.extents[axis] for axis in axes)
 
     def locate(self, address: Site, shape: Shape, strides: Shape) -> Site | None:
-        """The element at an address in a dense tensor, if that is affine in the axes."""
-        dims = sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: -strides[d])
+        """The element at an address in a dense tensor, if that is affine in the axes.
+
+        The sizes at capture suggest a position along each dimension. Those are right if they add
+        up to the address and each stays in its range, which the outermost then does by itself.
+        """
+        dims = sorted((d for d, n in enumerate(shape) if n != 1), key=lambda d: -hint(strides[d]))
         while True:
             ((offset, terms),) = address.index
-            found: list[list[tuple[int, int]]] = [[] for _ in shape]
-            for axis, step in terms:
-                dim = next((d for d in dims if strides[d] <= abs(step)), None)
-                if dim is None or step % strides[dim]:
+            found: list[list[tuple[int, Size]]] = [[] for _ in shape]
+            for axis, stride in terms:
+                dim = next((d for d in dims if hint(strides[d]) <= magnitude(stride)), None)
+                step = None if dim is None else exact_quotient(stride, strides[dim])
+                if dim is None or step is None:
                     return None
-                step //= strides[dim]
-                if abs(step) * (self.extents[axis] - 1) >= shape[dim]:
-                    fitting, rest = divmod(shape[dim], abs(step))
-                    if rest or fitting < 2 or self.extents[axis] % fitting:
-                        return None
-                    self._split(axis, fitting)
-                    break
+                extent, length = self.extents[axis], -step if hint(step) < 0 else step
+                if dim != dims[0] and not proves(shape[dim] - 1 - length * (extent - 1)):
+                    fitting = exact_quotient(shape[dim], length)
+                    parts = None if fitting is None else exact_quotient(extent, fitting)
+                    if fitting != 1 and parts not in (None, 1):
+                        self._split(axis, fitting)
+                        break
                 found[dim].append((axis, step))
             else:
                 break
         index = [ZERO] * len(shape)
         for dim in dims:
-            start, offset = divmod(offset, strides[dim])
-            reaches = [step * (self.extents[axis] - 1) for axis, step in found[dim]]
-            lowest = start + sum(reach for reach in reaches if reach < 0)
-            highest = start + sum(reach for reach in reaches if reach > 0)
-            if lowest < 0 or highest >= shape[dim]:
+            start = _whole_steps(offset, strides[dim])
+            offset -= start * strides[dim]
+            if dim != dims[0] and not self._stays_within(start, found[dim], shape[dim]):
                 return None
             index[dim] = (start, tuple(found[dim]))
-        return self.site(index)
+        return self.site(index) if offset == 0 else None
+
+    def _stays_within(self, start: Size, terms: Iterable[tuple[int, Size]], size: Size) -> bool:
+        lowest = highest = start
+        for axis, step in terms:
+            reach = step * (self.extents[axis] - 1)
+            if proves(step):
+                highest += reach
+            elif proves(-step):
+                lowest += reach
+            else:
+                return False
+        return proves(lowest) and proves(size - 1 - highest)
 
     def enter_reduction(self, site: Site, shape: Shape, dims: Sequence[int]) -> Site | None:
         """The site of a reduction's operand, if its result at ``site`` can be one for each row.
@@ -136,12 +168,12 @@ class Domain:
         for extent in shape:
             axis = len(self.extents)
             index.append(ZERO if extent == 1 else (0, ((axis, 1),)))
-            if extent > 1:
+            if extent != 1:
                 self.order.append(axis)
                 self.extents.append(extent)
         return index
 
-    def _split(self, axis: int, extent: int) -> None:
+    def _split(self, axis: int, extent: Size) -> None:
         """Shorten an axis to ``extent``, with a new one outside it. Sites keep their meaning."""
         outer = len(self.extents)
         self.extents.append(self.extents[axis] // extent)

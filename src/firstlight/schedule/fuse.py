@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 from firstlight.ir.expressions import Buffer, Value, Window
 from firstlight.ir.loops import REDUCTIONS
+from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType, contiguous_strides
 from firstlight.schedule.domain import Site
 from firstlight.schedule.group import Element, Group, Recipe, dim_order
@@ -195,7 +196,7 @@ class _Fusion:
         if len(group.recipes) >= _MAX_VALUES:
             return False
         is_far = len(self._steps) - group.rank > _MAX_DELAY
-        if is_far and value in self._holding and value.numel >= _LARGE:
+        if is_far and value in self._holding and hint(value.numel) >= _LARGE:
             return False
         if value.op in REDUCTIONS and self._reductions.get(group, 0) >= _MAX_REDUCTIONS:
             return False
@@ -207,7 +208,7 @@ class _Fusion:
         group, axes = _group(site), site.axes
         if len(axes) == len(group.order) or value.cost <= _CHEAP:
             return False
-        if group.count(group.order) <= _FEW_ITERATIONS:
+        if hint(group.count(group.order)) <= _FEW_ITERATIONS:
             return False
         if group.inner:
             return not axes.isdisjoint(group.inner)

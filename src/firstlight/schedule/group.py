@@ -9,7 +9,9 @@ import torch
 
 from firstlight.ir.expressions import Buffer, Value, Window
 from firstlight.ir.loops import Affine, Kernel, Statement
-from firstlight.schedule.domain import Domain, Site
+from firstlight.ir.sizes import terms_of
+from firstlight.ir.types import Shape, Size
+from firstlight.schedule.domain import Domain, Site, magnitude
 from firstlight.schedule.steps import Launch, Pointer
 
 Element: TypeAlias = tuple[Value, Site]
@@ -48,7 +50,7 @@ class Group(Domain):
         kernel = Kernel(extents, parallel, tuple(body.statements), self.in_place)
         return Launch(kernel, body.pointers, [r.buffer for r in self.stores if r.buffer])
 
-    def _loops(self, addresses: list[Site]) -> tuple[tuple[int, ...], int, dict[Site, Affine]]:
+    def _loops(self, addresses: list[Site]) -> tuple[Shape, int, dict[Site, Affine]]:
         """Order the axes as memory is laid out, and merge those that run on from each other."""
         steps = [dict(address.index[0][1]) for address in addresses]
         columns = {axis: [step.get(axis, 0) for step in steps] for axis in self.order}
@@ -66,10 +68,10 @@ class Group(Domain):
         self, axes: list[int], columns: dict[int, list[int]]
     ) -> list[tuple[int, list[int]]]:
         rows = zip(*(columns[axis] for axis in axes), strict=True)
-        leader = next((row for row in rows if all(row)), None)
+        leader = next((row for row in rows if 0 not in row), None)
         if leader is not None:
             strides = dict(zip(axes, leader, strict=True))
-            axes = sorted(axes, key=lambda axis: -abs(strides[axis]))
+            axes = sorted(axes, key=lambda axis: -magnitude(strides[axis]))
         loops: list[tuple[int, list[int]]] = []
         for axis in axes:
             extent, column = self.extents[axis], columns[axis]
@@ -81,8 +83,8 @@ class Group(Domain):
 
 def dim_order(window: Window) -> list[int]:
     """The dimensions longer than 1, from the one with the smallest stride."""
-    dims = [dim for dim, size in enumerate(window.shape) if size > 1]
-    return sorted(dims, key=lambda dim: abs(window.strides[dim]))
+    dims = [dim for dim, size in enumerate(window.shape) if size != 1]
+    return sorted(dims, key=lambda dim: magnitude(window.strides[dim]))
 
 
 class _Body:
@@ -93,7 +95,7 @@ class _Body:
         self.pointers: list[Pointer] = []
         self._indices = indices
         self._numbers: dict[Element, int] = {}
-        self._origins: dict[tuple[Buffer, torch.dtype], tuple[int, int]] = {}
+        self._origins: dict[tuple[Buffer, torch.dtype, Size], tuple[int, Size]] = {}
         # A load waits for its first reader, which keeps it out of the registers until then.
         self._waiting: dict[Element, Recipe] = {}
         for recipe in recipes:
@@ -124,8 +126,9 @@ class _Body:
         at = self._indices[recipe.address]
         if recipe.buffer is None:
             return self._intern(Statement(recipe.op, dtype, operands, at))
-        # The first offset goes into the pointer, so that other slices can share the kernel.
-        key = (recipe.buffer, dtype)
+        # The first offset goes into the pointer, so that other slices can share the kernel. So
+        # does each that lies at a symbolic distance from the others.
+        key = (recipe.buffer, dtype, at.offset - terms_of(at.offset).get((), 0))
         if key not in self._origins:
             self._origins[key] = (len(self.pointers), at.offset)
             self.pointers.append(Pointer(recipe.buffer, at.offset * dtype.itemsize))

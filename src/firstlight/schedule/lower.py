@@ -45,12 +45,16 @@ def lower(graph: Graph, library: Library, prefers_library: Callable[[Node], bool
 
 def _is_all_of(view: Value, buffer: Buffer, type: TensorType) -> bool:
     """Whether a buffer holds nothing but a view's elements, laid out as ``type`` says."""
-    is_whole = not (view.operands or view.offset) and buffer.type.nbytes == type.nbytes
+    is_whole = not view.operands and view.offset == 0 and buffer.type.nbytes == type.nbytes
     if not is_whole or view.shape != type.shape or not type.is_dense:
         return False
     return all(
         n == 1 or a == b for n, a, b in zip(type.shape, view.layout(), type.strides, strict=True)
     )
+
+
+def _evaluating(node: Node) -> Callable[..., Any]:
+    return lambda sizes, *values: evaluate(node, values, sizes)
 
 
 class Lowering:
@@ -83,6 +87,9 @@ class Lowering:
     def run(self) -> Plan:
         plan = self._plan
         for node in self._graph.inputs:
+            if node is self._graph.sizes:
+                plan.sizes = self._variables[node] = Variable()
+                continue
             plan.inputs.append(Buffer(node.tensor, "given"))
             self._bind(node, Ref(plan.inputs[-1], node.tensor.at(0)))
         for node in self._graph.nodes:
@@ -252,7 +259,7 @@ class Lowering:
 
     def _store(self, buffer: Buffer, window: Window, value: Value, is_piece: bool = False) -> None:
         value = expanded(value, window.shape)
-        repeats = [d for d, n in enumerate(window.shape) if n > 1 and not window.strides[d]]
+        repeats = [d for d, n in enumerate(window.shape) if n != 1 and window.strides[d] == 0]
         if repeats:
             source, origin = memory_of(value)
             for dim in repeats:
@@ -287,7 +294,7 @@ class Lowering:
 
     def _view(self, node: Node) -> Lowered:
         base, type = node.args[0], node.tensor
-        if base not in self._refs and type.dtype is base.tensor.dtype and type.numel:
+        if base not in self._refs and type.dtype is base.tensor.dtype and type.numel != 0:
             return self._place(read(self._values[base], type.dtype, Window.of(type)))
         buffer = self.memory(base).buffer
         if buffer.origin == "given" and type.dtype.itemsize > base.tensor.dtype.itemsize:
@@ -334,5 +341,6 @@ class Lowering:
         (result,) = self.receivers([node.type])
         target = result.buffer if isinstance(result, Ref) else result
         writes = [args[0].buffer] if node.op is WRITE else []
-        self.emit(Call(node, lambda *values: evaluate(node, values), args, target, writes=writes))
+        call = Call(node, _evaluating(node), (self._plan.sizes, *args), target, writes=writes)
+        self.emit(call)
         return result

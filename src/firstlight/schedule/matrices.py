@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from firstlight.ir.expressions import Buffer, Product, Value, Window, copied, expanded, memory_of
+from firstlight.ir.sizes import proves
 from firstlight.ir.types import Shape, TensorType
 from firstlight.schedule.steps import Multiply, Ref
 
@@ -39,7 +40,7 @@ def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
 
     def row_or_matrix(value: Value) -> Ref:
         value = expanded(value, (*value.shape[:-1], columns))
-        if columns > 1 and memory_of(value)[1].strides[-1] != 1:
+        if columns != 1 and memory_of(value)[1].strides[-1] != 1:
             value = copied(value)
         buffer, window = store(value)
         has_rows = value.shape[-2:] == (rows, columns)
@@ -59,8 +60,8 @@ def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
 def _matrix_strides(window: Window) -> Shape | None:
     """Strides of which one is 1 and the other steps over a whole run, if the window has such."""
     (rows, columns), (down, across) = window.shape[-2:], window.strides[-2:]
-    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
-        return down if rows > 1 else columns, 1
-    if (down == 1 or rows == 1) and across >= rows:
+    if (across == 1 or columns == 1) and (rows == 1 or proves(down - columns)):
+        return down if rows != 1 else columns, 1
+    if (down == 1 or rows == 1) and proves(across - rows):
         return 1, across
     return None

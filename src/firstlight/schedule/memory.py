@@ -7,35 +7,86 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from firstlight.ir.expressions import Buffer
+from firstlight.ir.sizes import Sym, hint, largest, proves
+from firstlight.ir.types import Size
 from firstlight.schedule.steps import Step
 
 ALIGNMENT = 64
 
 
 class MemoryPlan(NamedTuple):
-    size: int
-    offsets: dict[Buffer, int]  # of the buffers in the arena
+    """The arena holds the buffers of constant size, and then a row of slots for the others."""
+
+    size: int  # of the first part
+    offsets: dict[Buffer, int]
+    slot_sizes: list[Size]
+    slots: dict[Buffer, int]
     last_use: dict[Buffer, int]  # the number of the last step that touches each buffer
+
+    @property
+    def hinted_size(self) -> int:
+        return self.size + sum(map(hint, self.slot_sizes))
 
 
 def plan_memory(steps: Sequence[Step]) -> MemoryPlan:
     touched = [dict.fromkeys(step.buffers) for step in steps]
     last_use = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
-    heap = _Heap()
+    heap, row = _Heap(), _Slots()
     offsets: dict[Buffer, int] = {}
+    slots: dict[Buffer, int] = {}
     for number, buffers in enumerate(touched):
-        ours = [buffer for buffer in buffers if buffer.origin == "planned" and not buffer.escapes]
+        ours = list(filter(_is_temporary, buffers))
         for buffer in ours:
-            if buffer not in offsets:
+            if buffer in offsets or buffer in slots:
+                continue
+            if isinstance(buffer.type.span, Sym):
+                slots[buffer] = row.take(buffer.type.nbytes)
+            else:
                 offsets[buffer] = heap.take(_padded_size(buffer))
         for buffer in ours:
-            if last_use[buffer] == number:
+            if last_use[buffer] != number:
+                continue
+            if buffer in slots:
+                row.give_back(slots[buffer])
+            else:
                 heap.give_back(offsets[buffer], _padded_size(buffer))
-    return MemoryPlan(heap.size, offsets, last_use)
+    return MemoryPlan(heap.size, offsets, row.sizes, slots, last_use)
+
+
+def _is_temporary(buffer: Buffer) -> bool:
+    """The arena is leased before any late size is known."""
+    span = buffer.type.span
+    is_late = isinstance(span, Sym) and span.is_late
+    return buffer.origin == "planned" and not buffer.escapes and not is_late
 
 
 def _padded_size(buffer: Buffer) -> int:
     return -(-max(buffer.type.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+
+
+class _Slots:
+    """Each is as large as the largest buffer that it ever holds."""
+
+    def __init__(self) -> None:
+        self.sizes: list[Size] = []
+        self._free: dict[Size, list[int]] = {}  # by their sizes, of which there are few
+
+    def take(self, length: Size) -> int:
+        def misfit(size: Size) -> tuple[bool, bool, int]:
+            spare = hint(size) - hint(length)
+            return spare < 0, not proves(size - length), abs(spare)
+
+        free = [size for size, slots in self._free.items() if slots]
+        if not free:
+            self.sizes.append(length)
+            return len(self.sizes) - 1
+        size = length if length in free else min(free, key=misfit)
+        slot = self._free[size].pop()
+        self.sizes[slot] = largest(size, length)
+        return slot
+
+    def give_back(self, slot: int) -> None:
+        self._free.setdefault(self.sizes[slot], []).append(slot)
 
 
 class _Heap:

@@ -17,7 +17,7 @@ import torch
 
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import INPUT, PICK, REQUIRE, VIEW, WRITE, AtenOp, Op
-from firstlight.ir.types import TensorType
+from firstlight.ir.types import Size, TensorType
 from firstlight.ops import fits_kernels, is_fusible
 from firstlight.passes.simplify import argument_key, remove_dead_code
 from firstlight.schedule.templates import APPLY, LENGTH, Template
@@ -32,7 +32,7 @@ class _Chain:
     nodes: list[Node] = field(default_factory=list)
     operands: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
-    length: int = 1
+    length: Size = 1
 
 
 def reroll(graph: Graph, make_template: Callable[[Graph], Template | None]) -> Graph:
@@ -182,7 +182,7 @@ def _bodies(chain: _Chain) -> tuple[Graph, Graph]:
     def flat(type: Any) -> Any:
         if type is None:
             return None
-        return TensorType(type.dtype, (LENGTH,) if type.numel > 1 else (1,) * bool(type.shape))
+        return TensorType(type.dtype, (LENGTH,) if type.numel != 1 else (1,) * bool(type.shape))
 
     inputs = [Node(INPUT, (), flat(operand.type)) for operand in chain.operands]
     twins = dict(zip(chain.operands, inputs, strict=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ import torch
 from firstlight.diagnostics import Location
 from firstlight.ir.expressions import Buffer, Patches, Value, Window
 from firstlight.ir.graph import Node, leaves
-from firstlight.ir.types import Shape, TensorType
+from firstlight.ir.types import Shape, Size, TensorType
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,16 @@ class Ref:
 
 class Pointer(NamedTuple):
     buffer: Buffer
-    offset: int  # in bytes
+    offset: Size  # in bytes
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A number that is chosen as the graph runs: ``function(*args)[index]``."""
+
+    function: Callable[..., Sequence[int]]
+    args: tuple[Any, ...]  # sizes, and routines for their addresses
+    index: int
 
 
 class Variable:
@@ -77,8 +86,8 @@ class Launch:
     code: Any
     args: Sequence[Any]
     writes: Sequence[Buffer] = ()
-    items: int = 1
-    grain: int = 1  # the fewest items that are worth a thread
+    items: Size | Deferred = 1
+    threads: Size | Deferred = 1  # that the work is worth; with 0 it is not done
     has_own_threads: bool = False
 
     @property
@@ -119,12 +128,21 @@ class Multiply:
         return *self.result.type.shape[-2:], self.left.type.shape[-1]
 
     @property
+    def matrices(self) -> tuple[Ref | None, ...]:
+        return self.left, self.right, self.addend, self.result
+
+    @property
+    def signature(self) -> Hashable:
+        """All but where the matrices lie."""
+        return *[ref and ref.type for ref in self.matrices], self.patches
+
+    @property
     def writes(self) -> Sequence[Buffer]:
         return [self.result.buffer]
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [ref.buffer for ref in (self.left, self.right, self.addend, self.result) if ref]
+        return [ref.buffer for ref in self.matrices if ref]
 
 
 Step: TypeAlias = Call | Launch | Multiply | Require
@@ -135,6 +153,7 @@ class Plan:
     """A lowered graph. ``sequence`` has each value after its operands, and before its readers."""
 
     inputs: list[Buffer] = field(default_factory=list)
+    sizes: Variable | None = None  # the last input of a symbolic graph
     constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
     sequence: list[Value | Store | Step] = field(default_factory=list)
     homes: dict[Value, Buffer] = field(default_factory=dict)  # values that must be stored
