@@ -1,7 +1,7 @@
 """Writes the straight-line Python function that runs a program's steps.
 
 Native steps that follow one another are one call of the launcher. Writes to inputs come last and
-cannot fail, so no interrupt falls between them.
+cannot fail, so no interrupt falls between them. The few that come early are undone on any error.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Size, TensorType, concrete
 from firstlight.runtime.arena import Arena, shared_pool
 from firstlight.runtime.driver_lines import Lines, RoutineNumber
+from firstlight.schedule.early_writes import roll_back
 from firstlight.schedule.memory import ALIGNMENT, MemoryPlan
 from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Step, Variable
 
@@ -97,6 +98,7 @@ class DriverWriter:
             conform=conform,
             fail=_fail,
             launch=jit.launcher(),
+            roll_back=roll_back,
             view=view,
         )
 
@@ -115,7 +117,7 @@ class DriverWriter:
         for room, detour in detours:
             lines.add(f"if min(0, {', '.join(map(lines.number, room))}):")
             lines.add(f"    return {self._global('detour', detour)}({parameters})")
-        with self._leasing():
+        with self._leasing(), self._undoing():
             done = 0
             for batch in _batches(steps):
                 is_call = isinstance(batch[0], Call)
@@ -148,6 +150,18 @@ class DriverWriter:
         pool = shared_pool()
         self.namespace.update(lease=pool.lease, give_back=pool.give_back)
         self.namespace["tensors_in"] = _ArenaTensors(list(self._places))
+
+    @contextlib.contextmanager
+    def _undoing(self) -> Iterator[None]:
+        if self._plan.journal is None:
+            yield
+            return
+        self._names[self._plan.journal], text = "journal", self._lines.text
+        text += ["journal = []", "try:"]
+        opening = len(text)
+        yield
+        text[opening:] = [f"    {line}" for line in text[opening:]]
+        text += ["except BaseException:", "    roll_back(journal)", "    raise"]
 
     def _local(self, key: Buffer | Variable | None) -> str:
         return "_" if key is None else self._names.setdefault(key, f"t{len(self._names)}")

@@ -28,6 +28,7 @@ from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE,
 from firstlight.ir.types import TensorType
 from firstlight.ops import fits_kernels, is_heavy, lower_op, result_types
 from firstlight.ops.staging import reduce
+from firstlight.schedule.early_writes import note_window, scattering, with_early_writes
 from firstlight.schedule.matrices import multiplication
 from firstlight.schedule.steps import Call, Plan, Ref, Require, Step, Store, Variable
 from firstlight.schedule.templates import APPLY
@@ -61,6 +62,7 @@ class Lowering:
     def __init__(
         self, graph: Graph, library: Library, prefers_library: Callable[[Node], bool]
     ) -> None:
+        graph, self._in_place = with_early_writes(graph)
         self._graph = graph
         self._prefers_library = prefers_library
         self._outputs = set(graph.outputs)
@@ -190,6 +192,8 @@ class Lowering:
         elif op is CONSTANT:
             self._constant(node)
             return
+        elif node in self._in_place:
+            results = [self._write_early(node)]
         elif node in self._outputs and (taken := self._takes_over(node)):
             results = [taken]
         elif isinstance(op, AtenOp):
@@ -274,10 +278,22 @@ class Lowering:
         results = lower_op(node, self._operand)
         if results is None:
             return None
+        types, first = result_types(node), results[0]
+        has_gaps = isinstance(node.type, TensorType) and not node.type.is_dense
+        if has_gaps and isinstance(first, Value) and node not in self._laid_out:
+            types = (TensorType(node.tensor.dtype, node.tensor.shape),)
         return [
             type and self.finish(result or Assembly([]), type)
-            for result, type in zip(results, result_types(node), strict=True)
+            for result, type in zip(results, types, strict=True)
         ]
+
+    @functools.cached_property
+    def _laid_out(self) -> set[Node]:
+        """The nodes whose strides may matter. The others are at most stored in another tensor."""
+        found = set(self._outputs)
+        for node in self._graph.nodes:
+            found.update(node.inputs[:1] if node.op in (UPDATE, WRITE) else node.inputs)
+        return found
 
     def _operand(self, node: Node) -> Value:
         """An empty tensor has no value. It reaches only the lowerings that expect one."""
@@ -323,6 +339,17 @@ class Lowering:
         base, value, window = node.args
         ref = self.writable(base, node)
         self._store(ref.buffer, Window.of(window), self._values[value])
+        return ref
+
+    def _write_early(self, node: Node) -> Ref:
+        journal = self._plan.journal = self._plan.journal or Variable()
+        ref = self.memory(node.args[0])
+        if node.op is not UPDATE:
+            args = (journal, *map_nodes(node.args, self.argument))
+            self.emit(Call(node, scattering(node.op), args, writes=[ref.buffer]))
+        elif self._refs.get(node.args[1]) != (window := Ref(ref.buffer, node.args[2])):
+            self.emit(Call(node, note_window, (journal, window)))
+            self._store(ref.buffer, Window.of(window.type), self._values[node.args[1]])
         return ref
 
     def _require(self, node: Node) -> None:

@@ -154,6 +154,7 @@ class Plan:
 
     inputs: list[Buffer] = field(default_factory=list)
     sizes: Variable | None = None  # the last input of a symbolic graph
+    journal: Variable | None = None  # how to undo the writes that were done early
     constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
     sequence: list[Value | Store | Step] = field(default_factory=list)
     homes: dict[Value, Buffer] = field(default_factory=dict)  # values that must be stored
