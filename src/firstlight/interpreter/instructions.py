@@ -11,7 +11,15 @@ import operator
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, exceptions, imports, iteration, matching, operators
+from firstlight.interpreter import (
+    attributes,
+    exceptions,
+    imports,
+    iteration,
+    matching,
+    operators,
+    wording,
+)
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.inspection import guard_contents
 from firstlight.interpreter.values import MISSING
@@ -224,7 +232,7 @@ def build_slice(vm: Machine, frame: Frame, count: int) -> None:
 
 
 def build_string(vm: Machine, frame: Frame, count: int) -> None:
-    frame.stack.append("".join(frame.pop_many(count)))
+    frame.stack.append(wording.compose(vm, wording.joined, "", *frame.pop_many(count)))
 
 
 def convert(vm: Machine, frame: Frame, conversion: Any) -> None:

@@ -169,7 +169,7 @@ def contains(vm: Machine, container: Any, value: Any) -> bool:
     if not vm.is_recording:
         return vm.native(operator.contains, (container, value))
     if type(container) is dict and type(value) is str:
-        return vm.ledger.item(container, value) is not MISSING
+        return vm.ledger.item(container, vm.numbers.pin(value)) is not MISSING
     method = attributes.special(vm, container, "__contains__")
     if method is None:
         fail(operator.contains, container, value)

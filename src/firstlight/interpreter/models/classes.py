@@ -132,16 +132,16 @@ def _asked_once(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:
     return vm.memo[key][0]
 
 
-def _name(name: Any) -> str:
+def _name(vm: Machine, name: Any) -> str:
     if not issubclass(type(name), str):
         raise TypeError(f"attribute name must be string, not '{type(name).__name__}'")
-    return name
+    return vm.numbers.pin(name)
 
 
 def _getattr(vm: Machine, obj: Any, name: Any, default: Any = MISSING, /) -> Any:
     if default is MISSING:
-        return attributes.get(vm, obj, _name(name))
-    value = attributes.find(vm, obj, _name(name))
+        return attributes.get(vm, obj, _name(vm, name))
+    value = attributes.find(vm, obj, _name(vm, name))
     return default if value is MISSING else value
 
 
@@ -221,9 +221,13 @@ MODELS: dict[Any, Model] = {
     _abc._abc_subclasscheck: spelled_out_with_function(_asked_once),
     callable: spelled_out(lambda vm, obj, /: vm.lookup(type(obj), "__call__") is not MISSING),
     getattr: spelled_out(_getattr),
-    hasattr: spelled_out(lambda vm, obj, n, /: attributes.find(vm, obj, _name(n)) is not MISSING),
-    setattr: spelled_out(lambda vm, obj, n, value, /: attributes.assign(vm, obj, _name(n), value)),
-    delattr: spelled_out(lambda vm, obj, n, /: attributes.assign(vm, obj, _name(n), MISSING)),
+    hasattr: spelled_out(
+        lambda vm, obj, n, /: attributes.find(vm, obj, _name(vm, n)) is not MISSING
+    ),
+    setattr: spelled_out(
+        lambda vm, obj, n, value, /: attributes.assign(vm, obj, _name(vm, n), value)
+    ),
+    delattr: spelled_out(lambda vm, obj, n, /: attributes.assign(vm, obj, _name(vm, n), MISSING)),
     id: spelled_out(_id),
     hash: spelled_out(_hash),
     object.__hash__: spelled_out_with_function(_hash_by_address),

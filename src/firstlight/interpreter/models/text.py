@@ -32,7 +32,7 @@ class _Shown:
 
     def _ask(self, function: Any, *args: Any) -> Any:
         vm, value = self._shown
-        return vm.call(function, value, *args)
+        return vm.numbers.pin(vm.call(function, value, *args))
 
     def __str__(self) -> str:
         return self._ask(str)
