@@ -3,6 +3,9 @@
 One node for a whole call would not be eager. A tensor that the program can see must get the
 gradient from its uses inside the call too, and a backward from one output must leave the others'
 saved tensors and inputs alone. So a part has a single root, and all its nodes lie behind that root.
+
+A long part is cut again, into *stages*. Each hands over its gradients and frees what it saved
+before the next starts, so communication can overlap the backward and the peak of memory is lower.
 """
 
 from __future__ import annotations
@@ -20,6 +23,8 @@ from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import PLAIN_TYPES
 
 _Leading = list[tuple[Edge, Any]]  # edges, each with the node that must wait for it, or None
+_STAGE_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
+_MANY_LEAVES = 32  # with this many finished, a stage ends even where the graph is wide
 
 
 class TangledGraphError(Exception):
@@ -31,6 +36,7 @@ class Part:
     entries: list[Edge]  # where gradients arrive; after `split`, all at the root
     nodes: list[Any] = field(default_factory=list)  # in the order in which the engine runs them
     exits: list[Edge] = field(default_factory=list)
+    start: int = 0  # the root's number among all the call's nodes
 
     @property
     def root(self) -> Any:
@@ -68,12 +74,14 @@ def _in_own_backward(work: Callable[[], Any]) -> Any:
     with _torch.outside_dispatch_modes(), _torch.DisableTransforms(), torch.enable_grad():
         start = torch.empty(0, requires_grad=True).view(0)
         tangent = torch.empty(0)
-    start.register_hook(lambda _: results.append(work()))
+    # Asking the engine for `create_graph` would make it warn of a cycle that is not there.
+    in_grad_mode = torch.enable_grad()(work) if torch.is_grad_enabled() else work
+    start.register_hook(lambda _: results.append(in_grad_mode()))
     assert start.grad_fn is not None
     start.grad_fn.register_prehook(lambda _: (None,))
     with _torch.outside_batched_backward():
         options = {"keep_graph": False, "allow_unreachable": True, "accumulate_grad": True}
-        _torch.run_engine((start,), (tangent,), create_graph=torch.is_grad_enabled(), **options)
+        _torch.run_engine((start,), (tangent,), create_graph=False, **options)
     return results.pop()
 
 
@@ -96,9 +104,16 @@ def is_root(tensor: torch.Tensor) -> bool:
 
 
 def split(
-    visible: Iterable[torch.Tensor], customs: Iterable[Any], entries: Collection[Edge]
+    visible: Iterable[torch.Tensor],
+    customs: Iterable[Any],
+    entries: Collection[Edge],
+    starts: Collection[int] | None = (),
 ) -> list[Part]:
-    """The parts, each before those behind it. ``entries`` lead to what is older than the call."""
+    """The parts, each before those behind it. ``entries`` lead to what is older than the call.
+
+    Given the ``starts`` of an earlier split, it cuts an equal graph alike, whatever its sizes.
+    Given None, it chooses the stages itself.
+    """
     slots: dict[Any, dict[int, None]] = defaultdict(dict, {node: {} for node in customs})
     views: dict[Edge, Edge] = {}
     for tensor in visible:
@@ -124,10 +139,14 @@ def split(
     part_of: dict[Any, Part] = {}
     users: dict[Any, set[Part]] = defaultdict(set)
     edges = dict(_in_order(roots, following))
-    for node, leading in edges.items():
+    if starts is None:
+        starts = set(_stage_starts(edges))
+    for number, (node, leading) in enumerate(edges.items()):
         part = next(iter(users[node]), None)
-        if part is None or node in roots or len(users[node]) > 1 or is_custom(part.root):
-            parts.append(part := Part([(node, slot) for slot in sorted(slots[node])]))
+        is_first = node in roots or number in starts or len(users[node]) > 1
+        if part is None or is_first or is_custom(part.root):
+            part = Part([(node, slot) for slot in sorted(slots[node])], start=number)
+            parts.append(part)
         part.nodes.append(node)
         part_of[node] = part
         for edge, target in leading:
@@ -142,6 +161,25 @@ def split(
         )
         part.exits = list(dict.fromkeys(leaving))
     return parts
+
+
+def _stage_starts(edges: dict[Any, _Leading]) -> Iterator[int]:
+    """Once enough gradients are finished, the next fork through which all others must flow."""
+    uses = Counter(edge[0] for leading in edges.values() for edge, _ in leading)
+    pending: set[Any] = set()
+    size = count = 0
+    for number, (node, leading) in enumerate(edges.items()):
+        pending.discard(node)
+        if size >= _STAGE_BYTES and len(leading) > 1 and (not pending or count >= _MANY_LEAVES):
+            yield number
+            size = count = 0
+        for (following, _), target in leading:
+            uses[following] -= 1
+            if target is not None:
+                pending.add(target)
+            elif _is_leaf(following) and not uses[following]:
+                leaf = following.variable
+                size, count = size + leaf.numel() * leaf.itemsize, count + 1
 
 
 def between(entries: list[Edge], exits: list[Edge]) -> Part:
