@@ -7,23 +7,42 @@ everything eagerly.
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards  # part of the C extension: this does not import torch._dynamo
 
+# What the functions below, and the callers of ATen's private ops, look up only when they run.
+operator.attrgetter(
+    *("_C._dispatch_has_kernel", "_C._dispatch_has_kernel_for_dispatch_key", "_C._dispatch_keys"),
+    *("_C._functorch.is_functorch_wrapped_tensor", "_is_functional_tensor"),
+    *("_C._functorch.get_dynamic_layer_stack_depth", "_C._functorch.pop_dynamic_layer_stack"),
+    *("_C._functorch.push_dynamic_layer_stack", "autograd.forward_ad._current_level"),
+    *("_C._vmapmode_increment_nesting", "_C._vmapmode_decrement_nesting"),
+    *("_C._current_graph_task_id", "autograd.function._SingleLevelFunction"),
+    *("_C._FunctionBase._input_metadata", "_C._FunctionBase._sequence_nr"),
+    *("Tensor._is_zerotensor", "Tensor._cdata", "Tensor._base", "UntypedStorage._cdata"),
+    *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
+    *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
+    *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
+    *("ops.aten._native_batch_norm_legit", "_TorchCompileInductorWrapper", "_TorchCompileWrapper"),
+)(torch)
+
 # Allocation and views that skip the dispatcher.
 empty_strided_cpu = _guards._empty_strided_cpu  # (shape, strides, dtype)
 reinterpret_tensor = _guards._reinterpret_tensor  # (base, shape, strides, offset from base)
 assert_size_stride = _guards.assert_size_stride  # (tensor, shape, strides)
+# It checks class, dispatch keys, dtype, device, gradient flag, sizes and strides, and that no
+# tensor comes twice. It does not see storage offsets. The thread's modes mask the keys.
 TensorGuards = _guards.TensorGuards
 
 # The Python bindings of ATen, which are cheaper to call than torch.ops.
@@ -219,11 +238,28 @@ saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes Fals
 are_saved_tensor_hooks_allowed = _C._autograd._saved_tensors_hooks_is_enabled
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 set_versions = _C._autograd._unsafe_set_version_counter  # (tensors, versions)
-
-
-outside_dispatch_modes = _disable_current_modes
 DisableTransforms = _C._DisableFuncTorch
 run_engine = torch.autograd.Variable._execution_engine.run_backward
+
+
+@contextlib.contextmanager
+def _set_aside(count: int, pop: Callable[[], Any], push: Callable[[Any], Any]) -> Iterator[None]:
+    popped = [pop() for _ in range(count)]
+    try:
+        yield
+    finally:
+        for item in reversed(popped):
+            push(item)
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    return _set_aside(dispatch_mode_count(), lambda: pop_dispatch_mode(None), push_dispatch_mode)
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[None]:
+    stack = _C._functorch
+    depth = stack.get_dynamic_layer_stack_depth()
+    return _set_aside(depth, stack.pop_dynamic_layer_stack, stack.push_dynamic_layer_stack)
 
 
 @contextlib.contextmanager
@@ -238,12 +274,6 @@ def outside_batched_backward() -> Iterator[None]:
     finally:
         for _ in range(depth):
             _C._vmapmode_increment_nesting()
-
-
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-
-    return temporarily_clear_interpreter_stack()
 
 
 def is_in_backward() -> bool:
