@@ -336,6 +336,42 @@ def default_setup_context() -> Any:
     return torch.autograd.function._SingleLevelFunction.setup_context
 
 
+# torch.distributed, which is imported only if the program does so.
+WAIT = "_c10d_functional.wait_tensor.default"
+
+
+def wait_for_collective(tensor: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor.default(tensor)
+
+
+def _is_subclass(kind: type, module: str, name: str) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
+
+
+def is_pending_type(kind: type) -> bool:
+    """Whether it wraps the result of a collective that may still be under way."""
+    return _is_subclass(kind, "_functional_collectives", "AsyncCollectiveTensor")
+
+
+def is_sharded_type(kind: type) -> bool:
+    return _is_subclass(kind, "tensor._api", "DTensor")
+
+
+def sharding_of_gradient(metadata: Any) -> Any:
+    """From what a DTensor's ``__tensor_flatten__`` says, what its gradient's usually will."""
+    placements, *layout, _requires_grad = metadata
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return tuple([whole if x.is_partial() else x for x in placements]), *layout, False
+
+
+def is_faking() -> bool:
+    """Whether ops run on fake tensors, as they do while a DTensor works out its result's sizes."""
+    return _mode_of_kind(_FAKE) is not None
+
+
+_mode_of_kind, _FAKE = _C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE
+
+
 # torch.compile's side of things. Only `compile_backend` imports Dynamo.
 
 
