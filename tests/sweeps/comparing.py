@@ -21,7 +21,7 @@ def assert_rounds_alike(actual, expected, exact):
 
 def assert_all_alike(actual, expected, exact):
     """Each is a dict of tensors and plain values, as is `exact()`, which runs at most once."""
-    assert list(actual) == list(expected), f"{list(actual)} are not {list(expected)}"
+    assert actual.keys() == expected.keys(), f"only one has {sorted(actual.keys() ^ expected)}"
     truths = {}
 
     def truth(name):

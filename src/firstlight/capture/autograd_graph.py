@@ -118,6 +118,8 @@ def split(
     views: dict[Edge, Edge] = {}
     for tensor in visible:
         edge = edge_of(tensor)
+        if edge is None and _is_spoiled_view(tensor):
+            raise TangledGraphError("a view that autograd has given up on outlives the call")
         if edge is not None and edge not in entries:
             if is_root(tensor):
                 slots[edge[0]][edge[1]] = None
@@ -225,6 +227,16 @@ def _in_order(
 
 def _by_age(node: Any) -> tuple[int, int, Any]:
     return -_torch.sequence_number(node), id(node), node
+
+
+def _is_spoiled_view(tensor: torch.Tensor) -> bool:
+    """Such as one of ``split``'s after its base has changed. Made anew, it would work again."""
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        base = _torch.base_of(tensor)
+        return base is not None and edge_of(base) is not None
+    return False
 
 
 def _is_leaf(node: Any) -> bool:
