@@ -48,7 +48,7 @@ def test_every_reason_code_is_listed():
 
 @pytest.mark.parametrize(("code", "example"), [row for row in REASONS.items() if row[1]])
 def test_the_example_of_a_reason_code_gives_it(code, example):
-    function = eval(f"lambda x: {example}", {"torch": torch, "time": time})
+    function = eval(f"lambda x: ({example})", {"torch": torch, "time": time})
     with torch.enable_grad(), pytest.raises(firstlight.CaptureError) as caught:
         firstlight.compile(function, fullgraph=True)(torch.ones(3))
     assert caught.value.reason == code
