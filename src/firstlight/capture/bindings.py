@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import differentiation, scalar_calls, tensor_calls
+from firstlight.capture import collectives, differentiation, scalar_calls, tensor_calls
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, iteration
 from firstlight.interpreter.inspection import inspect, pin_address
+from firstlight.interpreter.ledger import Write
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.rules import Model, methods, rule, unseen
 from firstlight.interpreter.values import MISSING, describe
@@ -100,7 +101,11 @@ def _call_operator(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
     pin_address(vm, operator)
     if str(operator).startswith("profiler."):
         with vm.aside():
-            return operator(*args, **kwargs)  # a replay shows in a profile as a whole
+            result = operator(*args, **kwargs)  # a replay shows in a profile as a whole
+        if result is not None:  # a range that is still open at a split is opened by each replay
+            vm.ledger.makers[id(result)] = Write(operator, args)
+            vm.memo[operator, id(result)] = result
+        return result
     return tensor_calls.call(vm, operator, args, kwargs)
 
 
@@ -195,4 +200,5 @@ OVERRIDES: dict[tuple[str, str], Model] = {
     ("_dynamo/mutation_guard.py", "GenerationTracker.tag"): _nothing,
     ("fx/experimental/symbolic_shapes.py", "expect_true"): lambda vm, _, args, kwargs: args[0],
     **differentiation.OVERRIDES,
+    **collectives.OVERRIDES,
 }

@@ -18,12 +18,13 @@ class Wrapper(NamedTuple):
     kind: Any
     names: list[str]
     metadata: Any
+    others: dict[str, Any]  # the attributes that it lists beside its tensors
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     parts: tuple[Any, ...]
 
     def wrap(self, *parts: torch.Tensor) -> torch.Tensor:
-        inner = dict(zip(self.names, parts, strict=True))
+        inner = dict(zip(self.names, parts, strict=True)) | self.others
         return self.kind.__tensor_unflatten__(inner, self.metadata, self.shape, self.strides)
 
 
@@ -35,13 +36,20 @@ def is_wrapper_type(kind: Any) -> bool:
     )
 
 
+def flatten(tensor: Any) -> tuple[list[str], Any, dict[str, Any]]:
+    """The names of a wrapper's tensors, its metadata, and what else it lists, such as a mesh."""
+    names, metadata = tensor.__tensor_flatten__()
+    others = {x: value for x in names if not torch.is_tensor(value := getattr(tensor, x))}
+    return [name for name in names if name not in others], metadata, others
+
+
 def structure(tensor: Any, leaf: Callable[[torch.Tensor], Any]) -> Any:
     """The tensor as a tree of Wrappers, with ``leaf`` applied to each plain tensor."""
     if type(tensor) in PLAIN_TYPES or not is_wrapper_type(type(tensor)):
         return leaf(tensor)
-    names, metadata = tensor.__tensor_flatten__()
+    names, metadata, others = flatten(tensor)
     parts = tuple([structure(getattr(tensor, name), leaf) for name in names])
-    return Wrapper(type(tensor), names, metadata, tensor.shape, tensor.stride(), parts)
+    return Wrapper(type(tensor), names, metadata, others, tensor.shape, tensor.stride(), parts)
 
 
 def rebuild(tree: Any, leaf: Callable[[Any], torch.Tensor]) -> torch.Tensor:
@@ -74,7 +82,7 @@ class Flattens:
     __name__ = "has_the_same_structure"
 
     def __init__(self, tensor: Any) -> None:
-        self.answer = tensor.__tensor_flatten__()
+        self.answer = flatten(tensor)
 
     def __call__(self, tensor: Any) -> bool:
-        return bool(tensor.__tensor_flatten__() == self.answer)
+        return bool(flatten(tensor) == self.answer)

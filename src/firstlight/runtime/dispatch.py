@@ -193,7 +193,7 @@ class Dispatcher:
         *roots: Any,
     ) -> Any:
         """``failed`` is a replay in which an op raised. Unless it raises here too, we are wrong."""
-        target, args, kwargs = roots
+        (target, args, kwargs), known = roots, len(region.entries)
         if not stances.may_capture(self.name, lambda: region.why_none_serves(state, *roots)):
             counters.eager_calls += 1
             return target(*args, **kwargs)
@@ -219,7 +219,8 @@ class Dispatcher:
             self._fault(region, *failed)
         elif outcome.error is None and self._captures.learn_from(outcome):
             has_recorded = True
-        elif outcome.conditions is not None:
+        # What another thread has kept meanwhile is most likely the same, and captures are few.
+        elif outcome.conditions is not None and len(region.entries) <= known:
             self._captures.keep(region, outcome, cause)
         counters.captures += has_recorded
         counters.eager_calls += not has_recorded
