@@ -80,6 +80,7 @@ class Machine:
         self.addresses: dict[int, Any] = {}  # objects whose ids the program holds, unguarded
         self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
         self.is_hashing = False
+        self.birthplaces: dict[int, Any] = {}  # by id
         self.repeats_warnings = False  # that C code gave
         self.memo: dict[Any, Any] = {}  # for models that must remember something
         self.models: dict[Any, Model] = {}  # of the C functions called so far
