@@ -13,14 +13,14 @@ from firstlight.runtime import building
 
 SCRIPT = """
     import sys, torch
-    from firstlight.runtime import driver
+    from firstlight.runtime import routines
 
-    def miscompiled(kernel, *rest, tile=driver.tile):
+    def miscompiled(kernel, *rest, tile=routines.tile):
         body = [s._replace(op="cos") if s.op == "sin" else s for s in kernel.body]
         return tile(kernel._replace(body=tuple(body)), *rest)
 
     if "--break" in sys.argv:
-        driver.tile = miscompiled
+        routines.tile = miscompiled
 
     @torch.compile
     def fn(x, total):

@@ -26,9 +26,9 @@ def shuffled(tensor):
     return twin(tensor, tensor.flatten().roll(1).view(tensor.shape))
 
 
-def build(fn, *tensors, target=None):
+def build(fn, *tensors, target=None, frozen=()):
     graph = trace(fn, *map(twin, tensors))
-    return graph, build_program(graph, Phases(), target)
+    return graph, build_program(graph, Phases(), target, frozen)
 
 
 def eager(fn, tensors):

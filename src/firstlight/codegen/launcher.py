@@ -59,10 +59,10 @@ def entries_of(table: bytes) -> list[Entry]:
     return entries
 
 
-def is_idle(entry: Entry, bases: bytes) -> bool:
-    """Whether the launcher passes over a step."""
+def words_of(entry: Entry, bases: bytes) -> list[int]:
+    """What each of a step's pairs stands for."""
     words, pairs = array("q", bases), entry.pairs
-    return any(words[pairs[2 * i]] + pairs[2 * i + 1] <= 0 for i in (_ITEMS, _WORTH))
+    return [words[base] + offset for base, offset in zip(pairs[::2], pairs[1::2], strict=True)]
 
 
 def write_launcher(module: Module, name: str) -> None:

@@ -14,6 +14,8 @@ from firstlight.codegen.text import Function, Integer, Module
 from firstlight.codegen.tiles import panel_columns
 from firstlight.codegen.vectors import BOOL, F64, I32, Vectors
 
+SQUARE = 8  # packing may fill the depth of a panel up to a multiple of this
+
 
 class _Panel(NamedTuple):
     matrix: Integer
@@ -48,7 +50,7 @@ def write_column_packing(module: Module, name: str, dtype: torch.dtype) -> None:
     """For a matrix whose columns are runs of memory. Squares of it are turned in registers."""
     function, panel = _define(module, name)
     size, width = dtype.itemsize, panel_columns(module.target, dtype)
-    v = Vectors(function, min(module.target.vector_bytes // size, 8))
+    v = Vectors(function, min(module.target.vector_bytes // size, SQUARE))
     distance = read_arguments(function).right_column
     source = panel.matrix + panel.column * distance + panel.start * size
     with function.loop(0, panel.columns.over(v.lanes)) as across:

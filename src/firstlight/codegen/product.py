@@ -3,7 +3,8 @@
 An item of work is one panel, a few vectors wide, of one block of rows. For each slice of the depth
 the panel of the right operand is packed on the stack, where it stays in the first cache, and tiles
 of rows pass over it. A tile reads the left operand an element at a time, so that needs no packing
-unless its rows run across memory. Nothing packed outlives the call.
+unless its rows run across memory. Nothing packed outlives the call, but a right operand may come
+packed already.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Arguments(NamedTuple):
     right_column: Any
     addend_row: Any
     result_row: Any
-    routine: Any  # packs a panel, or is BLAS
+    routine: Any  # packs a panel, or is BLAS; 0 if the right operand is packed
     block_rows: Any = 0
     block_depth: Any = 0
     tall_tile: Any = 0
@@ -92,6 +93,24 @@ def batch_matrices(function: Function, args: Arguments, number: Integer) -> list
 
 def write_product(module: Module, name: str, dtype: torch.dtype) -> None:
     _Loops(module.define(name, KERNEL_PARAMETERS), dtype).write()
+
+
+def write_whole_packing(module: Module, name: str, dtype: torch.dtype) -> None:
+    """Packs each panel of ``right`` in its whole depth. They lie ``result_row`` apart."""
+    function = module.define(name, KERNEL_PARAMETERS)
+    args, width = read_arguments(function), panel_columns(module.target, dtype)
+    with function.loop("%begin", "%end") as panels:
+        column, target = panels.index * width, args.result + panels.index * args.result_row
+        operands = [
+            args.right,
+            0,
+            args.depth,
+            column,
+            (args.columns - column).at_most(width),
+            target,
+        ]
+        function.call_address(args.routine, ("ptr", "%args"), *[("i64", x) for x in operands])
+    function.do("ret void")
 
 
 class _Slice(NamedTuple):
@@ -159,7 +178,8 @@ class _Loops:
         with function.when(is_packed):
             self._pack_left(part.left, part.rows, part.depth)
         # Each tile prefetches a piece of the next panel, which is some columns or some rows.
-        is_turned = args.right_column > size
+        packs = args.routine > 0
+        is_turned = choose(packs, args.right_column, 0) > size
         step = choose(is_turned, CACHE_LINE, args.right_step)
         some_columns = args.right_column * panel_lines(self._target)
         piece = choose(is_turned, some_columns, step * part.depth.over(line))
@@ -181,7 +201,11 @@ class _Loops:
             column = panels.index * self._width
             columns = (args.columns - column).at_most(self._width)
             operands = [part.right, part.start, part.depth, column, columns, self._panel]
-            function.call_address(args.routine, ("ptr", "%args"), *[("i64", x) for x in operands])
+            with function.when(packs):
+                words = [("i64", x) for x in operands]
+                function.call_address(args.routine, ("ptr", "%args"), *words)
+            in_place = part.right + column * args.right_column + part.start * args.right_step
+            panel = choose(packs, self._panel, in_place)
             wraps = panels.index + 1 >= end
             next_column = choose(wraps, begin, panels.index + 1) * self._width
             next_start = choose(wraps, part.start + part.depth, part.start)
@@ -195,7 +219,7 @@ class _Loops:
             tall = choose(is_edge, args.last_tall_tile, args.tall_tile)
             short = choose(is_edge, args.last_short_tile, args.short_tile)
             with function.when(thin > 0):
-                self._turn_columns(wide, thin, part.depth)
+                self._turn_columns(panel, wide, thin, part.depth)
             with self._tiles(part.rows) as (number, row, height):
                 packed = self._block + self._tile_offset(number, part.depth)
                 ahead = next_left + (row + next_row) * args.left_row
@@ -206,7 +230,7 @@ class _Loops:
                     next_left=choose(args.columns > _MANY_PANELS * self._width, self._panel, ahead),
                 )
                 tile = choose(height > SHORT_TILE_ROWS, tall, short)
-                self._call(tile, part, row, column, wide, self._panel)
+                self._call(tile, part, row, column, wide, panel)
                 self._call(args.thin_tile, part, row, column + wide, thin, self._thin_panel)
 
     @contextlib.contextmanager
@@ -246,11 +270,11 @@ class _Loops:
             place = self._function.element("i64", self._parameters, Tile._fields.index(name))
             self._function.do(f"store i64 {value}, ptr {place}")
 
-    def _turn_columns(self, first: Integer, count: Integer, depth: Integer) -> None:
+    def _turn_columns(self, panel: Integer, first: Integer, count: Integer, depth: Integer) -> None:
         function, dtype, size = self._function, self._dtype, self._dtype.itemsize
         one = Vectors(function, 1)
         with function.loop(0, count) as columns, function.loop(0, depth) as steps:
-            source = self._panel + (steps.index * self._width + first + columns.index) * size
+            source = panel + (steps.index * self._width + first + columns.index) * size
             target = self._thin_panel + (columns.index * depth + steps.index) * size
             one.store(dtype, one.load(dtype, source), target)
 

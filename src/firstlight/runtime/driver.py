@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from firstlight.codegen import jit
-from firstlight.codegen.kernel import write_kernel
 from firstlight.codegen.target import Target
-from firstlight.codegen.tiling import Tiled, tile
 from firstlight.diagnostics import Phases, log
 from firstlight.ir.graph import Graph, Node
-from firstlight.ir.loops import Kernel, format_kernel
 from firstlight.ir.op import Op
-from firstlight.ir.sizes import hint, proves, smallest
+from firstlight.ir.sizes import hint, proves
 from firstlight.ir.types import Size
 from firstlight.ops import room_of
 from firstlight.runtime import building
-from firstlight.runtime.driver_lines import RoutineNumber
 from firstlight.runtime.driver_text import DriverWriter
+from firstlight.runtime.frozen import Preparations
 from firstlight.runtime.library import lower_call
-from firstlight.runtime.products import launch_product, leaves_to_aten, placed
+from firstlight.runtime.products import leaves_to_aten, packing_for
+from firstlight.runtime.routines import Routines
 from firstlight.runtime.stages import Stages, run_stages
 from firstlight.schedule.fuse import fuse
+from firstlight.schedule.hoisting import hoist
 from firstlight.schedule.lower import lower
 from firstlight.schedule.memory import plan_memory
 from firstlight.schedule.reroll import reroll
-from firstlight.schedule.steps import Call, Deferred, Launch, Multiply, Require, Step
+from firstlight.schedule.steps import Call, Launch, Plan, Ref, Require
 from firstlight.schedule.templates import Template
 
 
@@ -50,51 +49,93 @@ class Program:
         return self.run(*inputs)
 
 
-def build_program(graph: Graph, phases: Phases, target: Target | None = None) -> Program:
-    """``target`` is the host unless given; the host must be able to run it."""
-    return run_stages(program_stages(graph, phases, target))
+class _Options(NamedTuple):
+    target: Target
+    frozen: Collection[int]
+    avoided: frozenset[Op]  # these stay with ATen wherever they might outgrow their lowerings
+
+
+def build_program(
+    graph: Graph, phases: Phases, target: Target | None = None, frozen: Collection[int] = ()
+) -> Program:
+    """``target`` is the host unless given; the host must be able to run it.
+
+    ``frozen`` has the positions of the inputs that seldom change, which may be packed and folded.
+    """
+    return run_stages(program_stages(graph, phases, target, frozen))
 
 
 def program_stages(
-    graph: Graph, phases: Phases, target: Target | None = None, avoided: frozenset[Op] = frozenset()
+    graph: Graph, phases: Phases, target: Target | None = None, frozen: Collection[int] = ()
 ) -> Stages[Program]:
-    """The ``avoided`` ops stay with ATen wherever they might outgrow their lowerings."""
     if not jit.has_started():
         yield functools.partial(jit.start, phases)
-    cpu = target or jit.host_target()
-    rooms = _Rooms(cpu, avoided)
+    options = _Options(target or jit.host_target(), frozen, frozenset())
+    return (yield from _stages(graph, phases, options))
+
+
+def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
+    target, rooms, routines = options.target, _Rooms(options), Routines(options.target)
     with phases.timing("re-roll"):
         rolled = reroll(graph, _template)
     with phases.timing("lower"):
         plan = lower(rolled, lower_call, rooms.prefers_library)
     with phases.timing("fuse"):
-        fused = fuse(plan)
-    with phases.timing("plan memory"):
-        memory = plan_memory(fused)
+        fused, hoisted = fuse(plan), None
+        if options.frozen:
+            hoisted = hoist(plan, fused, options.frozen, lambda step: packing_for(step, target))
+            fused = hoisted.remaining
     with phases.timing("emit"):
-        steps, routines = _choose_routines(fused, cpu)
-    codes = yield jit.prepare(routines, cpu, phases)
+        steps, early = routines.choose(fused), routines.choose(hoisted.steps if hoisted else [])
+        log("loops", routines.describe)
+    codes = yield jit.prepare(routines.distinct, target, phases)
+
+    launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
+    if hoisted and hoisted.plan.outputs:
+        prepare, _, _ = _drive(hoisted.plan, early, codes, phases)
+        steps.insert(0, _preparing(hoisted.plan, prepare))
+    detours = [
+        (list(room), _Detour(graph, phases, options._replace(avoided=options.avoided | {op})))
+        for op, room in rooms.needed.items()
+    ]
+    run, source, arena_bytes = _drive(plan, steps, codes, phases, detours)
+    by_address = {code.address: x for code, x in zip(codes, routines.distinct, strict=True)}
+    return Program(run, source, len(codes), launches, calls, arena_bytes, by_address)
+
+
+def _drive(
+    plan: Plan,
+    steps: Sequence[Call | Launch | Require],
+    codes: Sequence[jit.Code],
+    phases: Phases,
+    detours: Sequence[Any] = (),
+) -> tuple[Callable[..., Sequence[torch.Tensor]], str, int]:
+    """The function that runs some steps, its source, and the size of its arena."""
+    with phases.timing("plan memory"):
+        memory = plan_memory(steps)
     with phases.timing("driver"):
         writer = DriverWriter(plan, memory, codes)
-        detours = [
-            (list(room), _Detour(graph, phases, cpu, avoided | {op}))
-            for op, room in rooms.needed.items()
-        ]
         source = writer.write(steps, detours)
         log("driver", lambda: source)
         exec(compile(source, "<firstlight driver>", "exec"), writer.namespace)
-    launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
     # Taken out of its own globals, the function is in no cycle and goes with the program.
-    run = writer.namespace.pop("run")
-    by_address = {code.address: routine for code, routine in zip(codes, routines, strict=True)}
-    return Program(run, source, len(codes), launches, calls, memory.hinted_size, by_address)
+    return writer.namespace.pop("run"), source, memory.hinted_size
+
+
+def _preparing(plan: Plan, prepare: Callable[..., Sequence[torch.Tensor]]) -> Call:
+    """A step that fetches what ``prepare`` made of the weights. The others take that as given."""
+    for ref in plan.outputs:
+        ref.buffer.origin = "given"
+    weights = [Ref(buffer, buffer.type) for buffer in plan.inputs]
+    results = tuple(ref.buffer for ref in plan.outputs)
+    return Call(Node(Op("prepared"), (), None), Preparations(prepare), weights, results)
 
 
 class _Rooms:
     """Decides which heavy ops are lowered, and notes the sizes up to which that holds."""
 
-    def __init__(self, target: Target, avoided: frozenset[Op]) -> None:
-        self._target, self._avoided = target, avoided
+    def __init__(self, options: _Options) -> None:
+        self._target, self._avoided = options.target, options.avoided
         self.needed: dict[Op, dict[Size, None]] = {}
 
     def prefers_library(self, node: Node) -> bool:
@@ -112,10 +153,8 @@ class _Rooms:
 class _Detour:
     """The program for sizes at which some op is too large to lower, built if they ever come."""
 
-    def __init__(
-        self, graph: Graph, phases: Phases, target: Target, avoided: frozenset[Op]
-    ) -> None:
-        self._stages = functools.partial(program_stages, graph, phases, target, avoided)
+    def __init__(self, graph: Graph, phases: Phases, options: _Options) -> None:
+        self._stages = functools.partial(_stages, graph, phases, options)
         self._program: Program | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
@@ -127,66 +166,3 @@ class _Detour:
 def _template(graph: Graph) -> Template | None:
     plan = lower(graph, lower_call, lambda _: True)
     return Template.of(plan, fuse(plan))
-
-
-def _choose_routines(
-    fused: Sequence[Step], target: Target
-) -> tuple[list[Call | Launch | Require], list[jit.Routine]]:
-    """The distinct routines, and the steps with the number of a routine wherever one is needed."""
-    numbers: dict[jit.Routine, RoutineNumber] = {}
-    forms: dict[Kernel, list[Launch]] = {}  # without their pointers
-    products: dict[Any, Launch] = {}
-
-    def numbered(word: Any) -> Any:
-        if isinstance(word, jit.Routine):
-            return numbers.setdefault(word, RoutineNumber(len(numbers), word.kind))
-        if isinstance(word, Deferred):
-            return Deferred(word.function, tuple(map(numbered, word.args)), word.index)
-        return word
-
-    steps: list[Call | Launch | Require] = []
-    for step in fused:
-        if isinstance(step, Multiply):
-            if (signature := step.signature) not in products:
-                launch = products[signature] = launch_product(step, target)
-                launch.code, launch.args = numbered(launch.code), list(map(numbered, launch.args))
-            steps.append(placed(products[signature], step))
-        elif isinstance(step, Launch):
-            launches = forms.get(step.code)
-            if launches is None:
-                launches = forms[step.code] = _launches(tile(step.code, target))
-                for launch in launches:
-                    launch.code = numbered(launch.code)
-            steps += [
-                Launch(x.code, [*x.args, *step.args], step.writes, x.items, x.threads)
-                for x in launches
-            ]
-        else:
-            steps.append(step)
-    log("loops", lambda: "\n".join(_described(*pair) for pair in forms.items()))
-    return steps, list(numbers)
-
-
-def _launches(forms: Sequence[Tiled]) -> list[Launch]:
-    """One for each form of a kernel. In any run, all but one are worth no thread."""
-    threads: list[Any] = [form.threads for form in forms]
-    if len(forms) > 1:
-        slack = [functools.reduce(smallest, form.needs or [0]) for form in forms]
-        threads = [Deferred(_first_that_serves, (*threads, *slack), i) for i in range(len(forms))]
-    return [
-        Launch(jit.Routine(write_kernel, form.tiling), form.numbers, (), form.items, worth)
-        for form, worth in zip(forms, threads, strict=True)
-    ]
-
-
-def _first_that_serves(*numbers: int) -> list[int]:
-    count, chosen = len(numbers) // 2, 0
-    while numbers[count + chosen] < 0:
-        chosen += 1
-    threads = [0] * count
-    threads[chosen] = numbers[chosen]
-    return threads
-
-
-def _described(kernel: Kernel, launches: Sequence[Launch]) -> str:
-    return f"{', '.join(str(launch.code) for launch in launches)}:\n{format_kernel(kernel)}"

@@ -262,6 +262,7 @@ class DriverWriter:
         targets = f"[{names}]" if isinstance(step.results, tuple) else names
         self._lines.add(f"{targets} = {call}  # {step.node.op}")
         made = [result for result in results if isinstance(result, Buffer)]
+        made = [buffer for buffer in made if buffer.origin != "given"]
         for buffer in made:
             # The shape of a result that nothing reads may still be one that the program saw.
             name, node = self._names[buffer], self._global("node", step.node)

@@ -19,11 +19,11 @@ from firstlight.codegen.blas import write_blas_bridge
 from firstlight.codegen.jit import Routine
 from firstlight.codegen.target import Target, torch_symbol
 from firstlight.diagnostics import CheckFailedError
-from firstlight.ir.expressions import HALF_TYPES
+from firstlight.ir.expressions import HALF_TYPES, Buffer
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, exact_quotient, hint, largest
-from firstlight.ir.types import Size
-from firstlight.schedule.steps import Deferred, Launch, Multiply, Ref
+from firstlight.ir.types import Size, TensorType
+from firstlight.schedule.steps import Deferred, Launch, Multiply, Pack, Ref
 
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
 _MAX_BLAS_INTEGER = 2**31 - 1
@@ -52,12 +52,47 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
 
 def launch_product(step: Multiply, target: Target) -> Launch:
     """It serves every product with this signature, once ``placed``."""
-    is_small = hint(math.prod(step.sizes)) < _SMALL and target.vector_bytes >= 32
-    if target.favours_blas and not is_small:
+    if _suits_blas(step, target):
         launch = _blas(step)
         if launch is not None:
             return launch
     return _generated(step, target)
+
+
+def _suits_blas(step: Multiply, target: Target) -> bool:
+    is_small = hint(math.prod(step.sizes)) < _SMALL and target.vector_bytes >= 32
+    return target.favours_blas and not is_small
+
+
+def packing_for(step: Multiply, target: Target) -> Pack | None:
+    """How a right operand that never changes is best kept, if not as it is."""
+    type = step.right.type
+    if step.patches or type.is_symbolic or any(type.strides[:-2]) or _suits_blas(step, target):
+        return None
+    (depth, columns), width = type.shape[-2:], tiles.panel_columns(target, type.dtype)
+    rows = _even_share(depth, 1, packing.SQUARE)
+    buffer = Buffer(TensorType(type.dtype, (_even_share(columns, 1, width) * rows,)))
+    strides = (*type.strides[:-2], width, rows)
+    return Pack(step.right, Ref(buffer, TensorType(type.dtype, type.shape, strides)))
+
+
+def launch_packing(step: Pack) -> Launch:
+    type, (width, rows) = step.source.type, step.result.type.strides[-2:]
+    (depth, columns), (right_step, right_column) = type.shape[-2:], _byte_strides(step.source)[-2:]
+    words = product.Arguments._make([0] * len(product.Arguments._fields))._replace(
+        columns=columns,
+        depth=depth,
+        right=step.source.pointer,
+        right_step=right_step,
+        right_column=right_column,
+        result=step.result.pointer,
+        result_row=width * rows * type.dtype.itemsize,
+        routine=_matrix_packing(type),
+    )
+    panels = -(-columns // width)
+    return Launch(
+        Routine(product.write_whole_packing, type.dtype), words, step.writes, panels, panels
+    )
 
 
 def placed(launch: Launch, step: Multiply) -> Launch:
@@ -169,11 +204,15 @@ def _even_share(total: int, parts: int, unit: int) -> int:
     return -(-total // (parts * unit)) * unit
 
 
+def _matrix_packing(type: TensorType) -> Routine:
+    write = packing.write_row_packing if type.strides[-1] == 1 else packing.write_column_packing
+    return Routine(write, type.dtype)
+
+
 def _packing(step: Multiply, width: int) -> tuple[Any, list[Size]]:
     type, patches = step.right.type, step.patches
     if patches is None:
-        write = packing.write_row_packing if type.strides[-1] == 1 else packing.write_column_packing
-        return Routine(write, type.dtype), []
+        return 0 if step.is_packed else _matrix_packing(type), []
     images, (image, row, column) = type.shape[-3], type.strides[-3:]
     rows, columns = patches.result
     across, down = patches.stride[1] * column, patches.stride[0] * row

@@ -44,28 +44,36 @@ def profiler_range(name: str) -> AbstractContextManager[Any]:
 
 def run(
     program: Any,
-    inputs: Sequence[torch.Tensor],
+    inputs: Sequence[Any],
     around: Callable[[str], AbstractContextManager[Any]],
 ) -> Sequence[torch.Tensor]:
     """Call the program, with each of its kernels inside ``around(name)``."""
     names = kernel_names(program)
-    if not names:
+    return run_launches(program, inputs, lambda address, _: around(names[address]))
+
+
+def run_launches(
+    program: Any,
+    inputs: Sequence[Any],
+    around: Callable[[int, list[int]], AbstractContextManager[Any]],
+) -> Sequence[torch.Tensor]:
+    """The same, where ``around`` takes a routine's address, and its items and then arguments."""
+    if not getattr(program, "routines", None):
         return program(*inputs)
-    from firstlight.codegen.launcher import entries_of, is_idle, table_of
+    from firstlight.codegen.launcher import entries_of, table_of, words_of
 
     namespace = program.run.__globals__
     launch_all = namespace["launch"]
 
     def launch(table: bytes, bases: bytes) -> int:
         for number, entry in enumerate(entries_of(table), 1):
-            if is_idle(entry, bases):
-                continue
-            step = table_of([entry])
-            if entry.function:
-                with around(names[entry.function]):
+            step, (items, threads, *arguments) = table_of([entry]), words_of(entry, bases)
+            if not entry.function:
+                if launch_all(step, bases):
+                    return number
+            elif items and threads:
+                with around(entry.function, [items, *arguments]):
                     launch_all(step, bases)
-            elif launch_all(step, bases):
-                return number
         return 0
 
     return types.FunctionType(program.run.__code__, namespace | {"launch": launch})(*inputs)

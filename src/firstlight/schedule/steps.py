@@ -117,6 +117,7 @@ class Multiply:
     addend: Ref | None
     result: Ref
     patches: Patches | None
+    is_packed: bool = False  # whether ``right`` is the result of a Pack
 
     @property
     def batch(self) -> Shape:
@@ -134,7 +135,7 @@ class Multiply:
     @property
     def signature(self) -> Hashable:
         """All but where the matrices lie."""
-        return *[ref and ref.type for ref in self.matrices], self.patches
+        return *[ref and ref.type for ref in self.matrices], self.patches, self.is_packed
 
     @property
     def writes(self) -> Sequence[Buffer]:
@@ -145,7 +146,26 @@ class Multiply:
         return [ref.buffer for ref in self.matrices if ref]
 
 
-Step: TypeAlias = Call | Launch | Multiply | Require
+@dataclass
+class Pack:
+    """Puts a matrix in the panels that products read.
+
+    The strides of ``result`` are between the rows of a panel, and between panels for each column.
+    """
+
+    source: Ref
+    result: Ref
+
+    @property
+    def writes(self) -> Sequence[Buffer]:
+        return [self.result.buffer]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.source.buffer, self.result.buffer]
+
+
+Step: TypeAlias = Call | Launch | Multiply | Pack | Require
 
 
 @dataclass

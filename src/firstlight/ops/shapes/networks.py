@@ -100,11 +100,15 @@ def _convolution(
     groups, (first, second, *window) = a.pin(groups), weight.shape
     inputs, outputs = (first, second * groups) if transposed else (second * groups, first)
     same(a, x.shape[1], inputs)
-    options = [map(a.pin, _each(n, len(window))) for n in (stride, padding, dilation, output_padding)]
+    options = [
+        map(a.pin, _each(n, len(window))) for n in (stride, padding, dilation, output_padding)
+    ]
     sizes = []
     for size, taps, step, pad, gap, extra in zip(x.shape[2:], window, *options, strict=True):
         reach = gap * (taps - 1) + 1 - 2 * pad
-        sizes.append((size - 1) * step + reach + extra if transposed else (size - reach) // step + 1)
+        sizes.append(
+            (size - 1) * step + reach + extra if transposed else (size - reach) // step + 1
+        )
     return x.shape[0], *_fit(a, outputs, bias), *sizes
 
 

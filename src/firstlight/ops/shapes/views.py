@@ -16,7 +16,9 @@ from firstlight.ops.shapes.table import NoRuleError, at_least, same, shapes, wit
 _ENDLESS = 1 << 62  # an open slice ends past this
 
 
-def _view(x: TensorType, shape: Sequence[Size], strides: Sequence[Size], at: Size = 0) -> TensorType:
+def _view(
+    x: TensorType, shape: Sequence[Size], strides: Sequence[Size], at: Size = 0
+) -> TensorType:
     return TensorType(x.dtype, shape, strides, x.offset + at, x.device)
 
 
@@ -198,7 +200,10 @@ def _diagonal(a: Assumptions, x: TensorType, offset: int, dim1: int, dim2: int) 
     length = columns if a.at_least(rows, columns) else rows
     at_least(a, length, 1)
     rest = _permute(a, x, [dim for dim in range(len(x.shape)) if dim not in dims])
-    step, start = x.strides[dim1] + x.strides[dim2], down * x.strides[dim1] + across * x.strides[dim2]
+    step, start = (
+        x.strides[dim1] + x.strides[dim2],
+        down * x.strides[dim1] + across * x.strides[dim2],
+    )
     return _view(x, (*rest.shape, a.extent(length)), (*rest.strides, step), start)
 
 
