@@ -106,6 +106,7 @@ def with_bases(tensors: list[torch.Tensor], is_old: Any) -> list[torch.Tensor]:
 class Planner:
     def __init__(self, host: TorchHost, visible: list[torch.Tensor]) -> None:
         self.assembly = Assembly(len(host.olds), len(host.olds))
+        self.part_starts: set[int] = set()
         self._host = host
         self._recorder = host.recorder
         self._visible = visible
@@ -229,6 +230,7 @@ class Planner:
     # History
 
     def attach(self, parts: list[Part], backwards: dict[Part, Backward]) -> None:
+        self.part_starts = {part.start for part in parts}
         for number, part in reversed(list(enumerate(parts))):
             if is_custom(part.root):
                 self._attach_function(part)

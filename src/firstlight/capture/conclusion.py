@@ -31,9 +31,15 @@ from firstlight.ir.graph import Graph, Node
 _MAX_SNAPSHOT_BYTES = 1 << 14
 
 
-def conclude(outcome: Capture, host: TorchHost, roots: dict[Slot, str], is_resumed: bool) -> None:
+def conclude(
+    outcome: Capture,
+    host: TorchHost,
+    roots: dict[Slot, str],
+    now: ambient.Ambient,
+    is_resumed: bool,
+) -> None:
     """Give the outcome its conditions, and either a recording or, on the machine, a refusal."""
-    vm, recorder, state, now = host.vm, host.recorder, host.state, ambient.snapshot()
+    vm, recorder, state = host.vm, host.recorder, host.state
     if now.inference_mode != state.inference_mode:
         vm.refuse(Reason.TORCH_STATE, f"after the call, {ambient.difference(state, now)}")
     for change in host.state_changes:
@@ -136,6 +142,7 @@ def _rerun(host: TorchHost, planner: Planner, shown: list[torch.Tensor]) -> Reru
         [(old.requires_grad, old.edge is not None) for old in olds],
         {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},
         [tape.ref(tensor) for tensor in shown if edge_of(tensor) is not None],
+        planner.part_starts,
     )
 
 
@@ -158,7 +165,7 @@ def _plan_history(
     if any(edge_of(tensor) != edge for tensor, edge in notes.hooked):
         raise TangledGraphError("a tensor changes in place after it has got a hook")
     entries = {old.edge for old in host.olds.values() if old.edge is not None}
-    parts = autograd_graph.split(visible, notes.functions, entries)
+    parts = autograd_graph.split(visible, notes.functions, entries, starts=None)
     mirrors_eager = host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS
     if mirrors_eager:
         is_plain = all(type(p.value) is Node and p.is_the_callers for p in notes.packed)

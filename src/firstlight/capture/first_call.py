@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
     Location,
     Reason,
+    Refusal,
 )
 from firstlight.interpreter.numbers import History
 from firstlight.interpreter.regions import Breaks, Resumption, Splitter
@@ -39,6 +40,7 @@ class Options:
     skips_set_up: bool = False
     history: History | None = None  # without it, no number that is read varies
     breaks: Breaks | None = None  # without them, the call is one region
+    on_overflow: Callable[[Refusal], None] | None = None  # hears at once of a call that is too long
 
 
 def capture(
@@ -55,7 +57,8 @@ def capture(
     forgetter = Forgetter(host) if options.spares_memory and can_forget else None
     hooks = forgetter and (forgetter.pack, forgetter.unpack)
     torch.clear_autocast_cache()  # a cast from it would have no origin
-    with outcome.phases.timing("record"), collector_off(), contextlib.closing(host):
+    with outcome.phases.timing("record"), contextlib.closing(host):
+        _prepare_for_stop(host, options)
         with outcome.phases.timing("capture"), host.listening():
             roots = {vm.ledger.add_root(target): "self"}
             *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs)
@@ -78,20 +81,37 @@ def capture(
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True
             return outcome
+        now, outcome.warns = ambient.snapshot(), vm.repeats_warnings
         try:
-            conclude(outcome, host, roots, is_resumed=type(target) is Resumption)
+            with _torch.DisableFunctions():  # the program must not see us look at its tensors
+                conclude(outcome, host, roots, now, is_resumed=type(target) is Resumption)
         except Exception as error:
             outcome.fault = error
             vm.refuse(Reason.COMPILER_FAULT, f"capture raised {error!r}")
         outcome.refusal = vm.refusal
         if forgetter is not None and vm.is_recording and _can_undo(host, outcome):
-            forgetter.undo()
+            with _torch.DisableFunctions():
+                forgetter.undo()
             outcome.result, outcome.is_undone = None, True
     if outcome.refusal is not None:
         outcome.recording = None
         if outcome.refusal.location == UNKNOWN_LOCATION:
             outcome.refusal = dataclasses.replace(outcome.refusal, location=options.origin)
     return outcome
+
+
+def _prepare_for_stop(host: TorchHost, options: Options) -> None:
+    """A call may run for long after its recording has stopped."""
+    while_recording = contextlib.ExitStack()
+    while_recording.enter_context(collector_off())
+
+    def on_stop() -> None:
+        while_recording.close()
+        refusal = host.vm.refusal
+        if options.on_overflow and refusal and refusal.reason is Reason.TOO_MANY_OPS:
+            options.on_overflow(refusal)
+
+    host.on_stop.append(on_stop)
 
 
 class _SetUpWatch:
@@ -122,8 +142,8 @@ def _can_undo(host: TorchHost, outcome: Capture) -> bool:
 @contextlib.contextmanager
 def collector_off() -> Iterator[None]:
     """Collections would double the time, and run finalizers under the tripwire."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # if not, another thread may be about to enable it
+        gc.disable()
     try:
         yield
     finally:

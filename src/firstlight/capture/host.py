@@ -30,6 +30,7 @@ _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 _TRUSTED_FILES = (
     os.path.join(_TORCH_FILES, "_ops.py"),
     os.path.join(_TORCH_FILES, "_library", "simple_registry.py"),
+    os.path.join(_TORCH_FILES, "_library", "autograd.py"),
     warnings.__file__,
 )
 
@@ -131,7 +132,11 @@ class TorchHost:
     def nodes_of(self, tensor: torch.Tensor) -> list[Node | None]:
         """The values of a tensor: several for a wrapper subclass, and None for one unknown."""
         if type(tensor) in subclasses.PLAIN_TYPES:
-            return [self.recorder.value_of(tensor)]
+            while (node := self.recorder.value_of(tensor)) is None and _torch.is_transformed(
+                tensor
+            ):
+                tensor = _torch.unwrap_once(tensor)  # ops reach the recorder below torch.func
+            return [node]
         return [self.recorder.value_of(part) for part in subclasses.plain_parts(tensor)]
 
     # The Host protocol
@@ -142,7 +147,7 @@ class TorchHost:
             return
         if self.on_old_tensor is not None:
             self.on_old_tensor()
-        with self.pause():
+        with self.pause(), _torch.DisableFunctions():
             fault = _fault(value)
             if fault is not None:
                 ledger.expect(fault, _fault, value)

@@ -70,6 +70,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self.on_check: Callable[[Any], None] = lambda outcome: None
+        self.vouched_for: set[str] = set()  # other libraries' ops that may be recorded
         self._locate = locate
         self.refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
@@ -143,7 +144,8 @@ class Recorder(_torch.TorchDispatchMode):
         sys.settrace(None)  # it watches the user's C call, and would only slow us down
         self.open_ops += 1
         try:
-            return self._dispatch(func, args, kwargs)
+            with _torch.DisableFunctions():
+                return self._dispatch(func, args, kwargs)
         finally:
             self.open_ops -= 1
             sys.settrace(tripwire)
@@ -209,7 +211,7 @@ class Recorder(_torch.TorchDispatchMode):
         return arg
 
     def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
-        if not _is_recordable(op):
+        if not _is_recordable(op) and op.name not in self.vouched_for:
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} may do more than compute tensors")
         if len(self.graph.nodes) > MAX_NODES:
             raise _RefusedError(Reason.TOO_MANY_OPS, f"the call runs over {MAX_NODES:,} ops")

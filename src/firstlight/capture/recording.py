@@ -63,6 +63,7 @@ class Rerun:
     flags: list[tuple[bool, bool]]  # whether each old tensor required grad, and had history
     numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
     visible: list[Ref]
+    part_starts: set[int]
 
 
 @dataclass
@@ -94,6 +95,7 @@ class Capture:
     end: Place | None = None  # where it does
     spoiled_at: Place | None = None  # a break there would have avoided the refusal
     checks: list[Any] = field(default_factory=list)
+    warns: bool = False  # its effects repeat a warning that torch gave
     was_set_up: bool = False  # the recording was dropped, as no later call would fit it
     is_undone: bool = False  # the call has left no trace, and is still to be made
     fault: Exception | None = None  # of our own

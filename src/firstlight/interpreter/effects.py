@@ -13,6 +13,7 @@ from firstlight.interpreter.ledger import Ledger, Slot, elements
 from firstlight.interpreter.values import MISSING, is_constant, native_base, slot_descriptors
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_set_class = vars(object)["__class__"].__set__
 _SCALARS = (int, float, complex, str, bytes)
 
 
@@ -76,7 +77,7 @@ class Effects:
         if slot is not None:
             return f"old[{self._position(slot)}]"
         numbers = self._ledger.numbers
-        if id(value) in numbers.varying:
+        if id(value) in numbers.varying and id(value) not in self._ledger.makers:
             self.computed.append(value)
             return f"new[{len(self.computed) - 1}]"
         if is_constant(value) and not (numbers.varying and numbers.holds(value)):
@@ -146,6 +147,8 @@ class Effects:
     def _fill(self, value: Any) -> None:
         kind = type(value)
         base: Any = native_base(kind)
+        if issubclass(kind, self._computed_types) and kind not in self._computed_types:
+            self._fill_attributes.append(self._call(_set_class, value, kind))
         self._fill_fields(value, kind)
         if base in _MAPPINGS:
             for key in elements(value):

@@ -95,7 +95,7 @@ class Guards:
     def _path(self, read: Read) -> str:
         names = [self.name(x) if type(x) is Slot else describe(x) for x in read.operands]
         function = getattr(read.function, "__name__", "call")
-        if read.function is operator.pos:  # a number that was pinned
+        if read.function in (operator.pos, str):  # a value that was pinned
             return names[0]
         if function == "_cell_contents":
             return f"{names[0]}.cell_contents"

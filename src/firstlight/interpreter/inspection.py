@@ -32,6 +32,7 @@ VIEWS: tuple[type, ...] = tuple(
 _SCALARS = (int, float, complex, str, bytes)
 # C compares and hashes these by address alone.
 _BY_ADDRESS = (object, types.FunctionType, types.ModuleType, functools.partial, property)
+_BY_ADDRESS += (types.MethodWrapperType,)  # type: ignore[assignment]
 
 
 def guard_contents(vm: Machine, value: Any) -> Any:
@@ -107,7 +108,7 @@ def as_key(vm: Machine, key: Any) -> Any:
     """For C code that hashes the key. Comparing it in Python is still a hidden callback."""
     kind = type(key)
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES or not vm.is_recording:
-        return key if kind is str else vm.numbers.pin(key)
+        return vm.numbers.pin(key)
     hasher = vm.lookup(kind, "__hash__")
     if type(hasher) is types.FunctionType:
         # Following the method once guards all that it reads.

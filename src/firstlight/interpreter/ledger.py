@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from firstlight.interpreter.faults import gate, relay
-from firstlight.interpreter.numbers import Numbers, own_copy
+from firstlight.interpreter.numbers import Numbers, can_vary, own_copy
 from firstlight.interpreter.values import MISSING, describe, is_constant, same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
-_MAY_VARY = {int, float, tuple}
+_MAY_VARY = {int, float, str, tuple}
 _SCALAR_BASES = (int, float, complex, str, bytes)
 
 
@@ -205,8 +205,8 @@ class Ledger:
             return self.location(owner, key, function, *args)
         value = relay(function, owner, *args)
         kind = type(value)
-        is_numeric = kind is float or kind is int or (kind is tuple and _all_floats(value))
-        if is_numeric and key not in contents.written:
+        may_vary = _all_floats(value) if kind is tuple else can_vary(kind)
+        if may_vary and key not in contents.written:
             if contents.read.get(key, contents) is value:
                 return contents.varying.get(key, value)
             path = (self._path(contents.slot), key if type(key) in (str, int) else type(key))
@@ -221,6 +221,7 @@ class Ledger:
         twin = tuple(map(own_copy, value)) if type(value) is tuple else own_copy(value)
         if twin is not None:
             self.derive(twin, function, *operands)
+            self.numbers.originals[id(twin)] = value
             if type(twin) is not tuple:
                 return self.numbers.adopt(twin)
             self.read(tuple.__len__, twin)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from firstlight.interpreter.faults import relay
-from firstlight.interpreter.values import same_value
+from firstlight.interpreter.values import is_number_type, same_value
 
 if TYPE_CHECKING:
     from firstlight.interpreter.ledger import Ledger
@@ -36,10 +36,19 @@ class Calculator(Protocol):
     def pin(self, number: Any) -> None: ...
 
 
+def can_vary(kind: type) -> bool:
+    """Strings and an array library's scalars vary too, but only to be passed on or printed."""
+    return kind in (int, float, str) or (is_number_type(kind) and hasattr(kind, "__copy__"))
+
+
 def own_copy(value: Any) -> Any:
     """An equal number that is no other object, or None. Small ints are shared unless loaded so."""
     if type(value) is float:
         return value * 1.0
+    if type(value) is str:
+        return f"{value} "[:-1] if len(value) > 1 else None
+    if type(value) is not int:
+        return None if (twin := value.__copy__()) is value else twin
     if abs(value) > 256:
         return operator.neg(-value)
     digits = abs(value).to_bytes(2, "little") if value else b""
@@ -52,6 +61,7 @@ def own_copy(value: Any) -> Any:
 class Numbers:
     def __init__(self, ledger: Ledger) -> None:
         self.varying: dict[int, Any] = {}  # by id
+        self.originals: dict[int, Any] = {}  # by id, the old values of which these are copies
         self.history: History | None = None  # without one, what is read is constant
         self.calculator: Calculator | None = None
         self._ledger = ledger
@@ -82,7 +92,9 @@ class Numbers:
                 self.pin(part)
         elif self.varying.pop(id(value), None) is not None:
             if self._ledger.is_old(value):
-                self._ledger.require(value, operator.pos, value)
+                self._ledger.require(value, str if type(value) is str else operator.pos, value)
+            elif type(value) is str:
+                self.pin(self._ledger.makers.pop(id(value)).args)
             elif self.calculator is not None:
                 self.calculator.pin(value)
         return value

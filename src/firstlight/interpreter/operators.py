@@ -81,7 +81,7 @@ def binary(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     if not vm.is_recording:
         return vm.native(op.function, (left, right))
     first, second = type(left), type(right)
-    if first in _SCALARS and second in _SCALARS and not vm.addresses:
+    if first in _SCALARS and second in _SCALARS and first is not str and not vm.addresses:
         return vm.numbers.apply(op.function, left, right)
 
     attempts = [(vm.lookup(first, op.method), left, right)]
@@ -199,6 +199,11 @@ def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
     vm.numbers.pin((left, right))
     if kind is int and left in _SHARED_INTS:
         return left == right  # one that varied is a copy
+    originals = vm.numbers.originals
+    if kind is str and vm.is_recording and (id(left) in originals or id(right) in originals):
+        is_same = originals.get(id(left), left) is originals.get(id(right), right)
+        vm.ledger.require(is_same, operator.is_, left, right)
+        return is_same
     if is_constant(left) and same_value(left, right):
         vm.ledger.exact.update({id(left): left, id(right): right})
     return identical(vm, left, right)
@@ -210,7 +215,7 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if type(owner) is tuple and type(key) is int:
         return relay(operator.getitem, owner, vm.numbers.pin(key))
     if type(owner) is dict and type(key) is str:
-        value = vm.ledger.item(owner, key)
+        value = vm.ledger.item(owner, vm.numbers.pin(key))
         return fail(operator.getitem, owner, key) if value is MISSING else value
     method = attributes.special(vm, owner, "__getitem__")
     if method is MISSING and issubclass(type(owner), type):
@@ -222,7 +227,7 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
 
 def set_item(vm: Machine, owner: Any, key: Any, value: Any) -> None:
     if type(owner) is dict and type(key) is str:
-        vm.ledger.store(owner, key, dict.__setitem__, owner, key, value)
+        vm.ledger.store(owner, vm.numbers.pin(key), dict.__setitem__, owner, key, value)
     else:
         _call_special(vm, operator.setitem, "__setitem__", owner, key, value)
 

@@ -50,6 +50,9 @@ class AtenOp(Op):
         self.tags = frozenset(overload.tags)
         self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
         self.is_random = torch.Tag.nondeterministic_seeded in self.tags
+        if overload.namespace != "aten":
+            # No rule of ATen's applies to it. As it may draw, it runs just once, and in its place.
+            self.base_name, self.is_random = f"{overload.namespace}.{self.base_name}", True
         self.is_composite = _torch.is_composite(overload)
         self.changes_layout = torch.Tag.inplace_view in self.tags
         if not self.changes_layout:

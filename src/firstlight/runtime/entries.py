@@ -30,6 +30,8 @@ class Entry:
     checks: list[Any]  # the place and the outcome of each check on a tensor's values
     end: Place | None = None
     op_count: int = 0
+    warns: bool = False  # its effects repeat what its ops warn of, so those are to keep quiet
+    has_effects: bool = False  # on tensors or on Python objects
     replay: Replay | None = None
     calls: int = 0
     failed_checks: int = 0
@@ -73,10 +75,10 @@ class Region:
     def wavering_check(self, newest: Entry) -> Any:
         """Once values have led several ways, the place of the check at which the last two part."""
         failed = [entry for entry in self.entries if entry.failed_checks]
-        if len(failed) < 3:
-            return None
-        pairs = zip(failed[-1].checks, newest.checks, strict=False)
-        return next((ours[0] for theirs, ours in pairs if ours != theirs), None)
+        pairs = zip(failed[-1].checks if failed else (), newest.checks, strict=False)
+        place, outcome = next((ours for theirs, ours in pairs if ours != theirs), (None, None))
+        # A branch has two ways. A number that has changed once is likely to go on changing.
+        return None if type(outcome) is bool and len(failed) < 3 else place
 
 
 class Captures:
@@ -131,6 +133,9 @@ class Captures:
             outcome.checks,
             outcome.end,
             op_count=len(recording.graph.nodes) if recording else 0,
+            warns=outcome.warns,
+            has_effects=outcome.conditions.tensor_check.watches_memory
+            or bool(recording and recording.effect_count),
         )
         place = region.wavering_check(entry)
         region.entries.append(entry)

@@ -77,7 +77,7 @@ class Run:
             customs = self._rerun.tape.run(tensors)
         shown = [tensors[ref] for ref in self._rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)
-        return autograd_graph.split(visible, customs, entries)
+        return autograd_graph.split(visible, customs, entries, self._rerun.part_starts)
 
     def _twin(self, position: int, requires_grad: bool, has_history: bool) -> torch.Tensor:
         twin = self._olds[position].detach()

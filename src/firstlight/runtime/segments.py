@@ -92,6 +92,13 @@ class Segment:
             for number in recorded.unpacked:
                 del run.packed[number]
 
+        with _torch.DisableFunctions():  # eager's nodes never call a `__torch_function__`
+            return self._gradients(ctx, run, sources, kept, saved, tangents)
+
+    def _gradients(
+        self, ctx: Any, run: Run | None, sources: Any, kept: Any, saved: Any, tangents: Any
+    ) -> Sequence[Any]:
+        recorded = self.step.backward
         if not (torch.is_grad_enabled() or ambient.interception()):
             gradients = self._compiled_backward(saved, tangents)
             if gradients is not None:

@@ -164,7 +164,7 @@ def _new_set(vm: Machine, values: Any = (), /) -> Any:
         return set(guard_contents(vm, values))
     members: set[Any] = set()
     for value in iteration.native_iterator(vm, values):
-        key = value if type(value) is str else stored_key(vm, members, value)
+        key = vm.numbers.pin(value) if type(value) is str else stored_key(vm, members, value)
         vm.native(set.add, (members, key))
     return members
 

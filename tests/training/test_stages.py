@@ -1,0 +1,85 @@
+"""A long backward runs in stages."""
+
+import pytest
+import torch
+from public import counting
+from side_by_side import compare, training_step
+from sweeps import fuzz
+from torch import nn
+
+import firstlight
+from firstlight.capture import autograd_graph
+
+
+@pytest.fixture
+def tiny_stages(monkeypatch):
+    monkeypatch.setattr(autograd_graph, "_STAGE_BYTES", 1)
+    monkeypatch.setattr(autograd_graph, "_MANY_LEAVES", 1)
+
+
+def test_late_layers_get_their_gradients_before_early_ones_are_computed():
+    model = nn.Sequential(
+        *[f() for _ in range(6) for f in (lambda: nn.Linear(1024, 1024), nn.Tanh)]
+    )
+    compiled, replays_so_far = firstlight.compile(model), []
+    compiled(torch.randn(2, 1024))
+    for layer in model[::2]:
+        layer.weight.register_post_accumulate_grad_hook(
+            lambda _: replays_so_far.append(firstlight.stats().replays - before)
+        )
+    loss = compiled(torch.randn(2, 1024)).sum()
+    before = firstlight.stats().replays
+    loss.backward()
+    assert replays_so_far == [1, 1, 2, 2, 3, 3]
+
+
+def test_weights_that_a_loop_shares_start_no_stage():
+    layer = nn.Linear(1500, 1500)
+
+    def loop(x):
+        for _ in range(4):
+            x = layer(x).tanh()
+        return x
+
+    compiled = firstlight.compile(loop)
+    with counting() as counts:
+        for _ in range(2):
+            compiled(torch.randn(2, 1500)).sum().backward()
+    assert counts.replays == 2
+
+
+def transformer():
+    return nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
+
+
+@pytest.mark.parametrize("memory_budget", [1.0, 0.3])
+def test_stages_give_eagers_gradients(tiny_stages, memory_budget):
+    def setup(compile):
+        model = transformer()
+        return training_step(compile(lambda x: model(x, x.flip(1))), model, 2, 3, 8)
+
+    with counting() as counts:
+        compare(setup, memory_budget=memory_budget)
+    assert counts.replays > 20
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_second_gradient_passes_through_stages(tiny_stages):
+    def setup(compile):
+        layers = [f() for _ in range(4) for f in (lambda: nn.Linear(5, 5), nn.Tanh)]
+        model = nn.Sequential(*layers)
+        compiled, parameters = compile(model), list(model.parameters())
+
+        def step():
+            loss = compiled(torch.randn(3, 5)).sum()
+            gradients = torch.autograd.grad(loss, parameters, create_graph=True)
+            return torch.autograd.grad(sum(g.square().sum() for g in gradients), parameters)
+
+        return step
+
+    compare(setup)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_programs_in_stages(tiny_stages):
+    assert sum(fuzz.check(seed)["backwards"] for seed in range(1000, 1020)) >= 20
