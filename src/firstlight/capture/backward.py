@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, shapes
+from firstlight.capture import ambient, shapes, sharding
 from firstlight.capture.autograd_graph import Part, TangledGraphError, is_custom
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import leaves_of, map_leaves, rebuild, structure
@@ -48,7 +48,7 @@ class DryRun:
         self._forward = {*host.recorder.graph.inputs, *host.recorder.graph.nodes}
         # The layouts that gradients are expected in.
         self._expected: dict[Edge | None, Any] = {
-            edge_of(tensor): structure(tensor, _dense) for tensor in visible
+            edge_of(tensor): sharding.as_tangent(structure(tensor, _dense)) for tensor in visible
         }
         self._current = Backward([])
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, autograd_graph
+from firstlight.capture import ambient, autograd_graph, sharding
 from firstlight.capture.assembly import Planner, with_bases
 from firstlight.capture.autograd_graph import TangledGraphError
 from firstlight.capture.backward import DryRun
@@ -51,6 +51,7 @@ def conclude(
         for old in olds if host.is_differentiable else ():
             if old.requires_grad:
                 vm.ledger.read(_gradient_dtype, old.tensor)
+        sharding.await_inputs(host)
         guards = Guards(vm.ledger, roots)
         with ambient.restored(state.grad_mode, state.inference_mode, state.autocast):
             check = TensorCheck(olds, written, recorder.offset_dependent)
@@ -97,7 +98,14 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
         if outcome.split is not None:
             result = with_recipes(result, vm.ledger.is_old)
         returned = (result, *notes.functions)
-        effects = Effects(vm.ledger, returned, host.computed_types, guards.position, vm.addresses)
+        effects = Effects(
+            vm.ledger,
+            returned,
+            host.computed_types,
+            guards.position,
+            vm.addresses,
+            _torch.is_sharded_type,
+        )
         log("effects", lambda: effects.source)
     graph = Graph([*recorder.graph.inputs, *host.scalars.close_input()], list(recorder.graph.nodes))
     host.forward_length, recorder.before_op = len(graph.nodes), None

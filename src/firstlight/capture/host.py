@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, bindings, subclasses, tensor_calls
+from firstlight.capture import ambient, bindings, sharding, subclasses, tensor_calls
 from firstlight.capture.differentiation import AutogradNotes
 from firstlight.capture.inputs import OldTensor, edge_of
 from firstlight.capture.recorder import Recorder, unsupported_kind
@@ -174,6 +174,8 @@ class TorchHost:
         return self._overrides.get(code)
 
     def trusts(self, code: types.CodeType) -> bool:
+        if self._open_calls and sharding.is_its_code(self, code):
+            return True
         # Only the recorder and wrapper subclasses get this far with a `__torch_dispatch__`.
         return code.co_name == "__torch_dispatch__" or code.co_filename in _TRUSTED_FILES
 

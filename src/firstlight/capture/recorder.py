@@ -67,6 +67,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.change_counts: Counter[Node] = Counter()  # the writes that autograd knows of
         self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
         self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
+        self.awaited: set[Node] = set()  # owners that a collective may still have been filling
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self.on_check: Callable[[Any], None] = lambda outcome: None
@@ -136,7 +137,7 @@ class Recorder(_torch.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self.is_active:
+        if not self.is_active or _torch.is_faking():
             return func(*args, **kwargs)
         if types and any(kind not in PLAIN_TYPES for kind in types):
             return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
@@ -167,6 +168,9 @@ class Recorder(_torch.TorchDispatchMode):
             self.refuse(refused.reason, refused.detail)
             return func(*args, **kwargs)
 
+        if op.name == _torch.WAIT:
+            self.awaited.add(node_args[0].owner)
+            return func(*args, **kwargs)
         if self.before_op is not None:
             self.before_op(op, node_args)
         try:

@@ -102,6 +102,8 @@ def _strategy(func: Any) -> Callable[..., Any] | None:
     op = aten_op(func)
     if func in _RULES:
         return _RULES[func]
+    if "c10d" in func.namespace:  # the other ranks may not be capturing
+        return _needs_data
     if op.is_random or not op.tags.isdisjoint(_DATA_TAGS):
         return _needs_data
     if op.changes_layout or func.is_view or func in (_aten._unsafe_view.default, LAZY_ZEROS):

@@ -36,12 +36,14 @@ class Effects:
         computed: tuple[type, ...],
         position: Callable[[Slot], int],
         addresses: Container[int],
+        comes_with_slots: Callable[[type], bool] = lambda kind: False,
     ) -> None:
         self.computed: list[Any] = []
         self._ledger = ledger
         self._computed_types = computed
         self._position = position
         self._addresses = addresses
+        self._comes_with_slots = comes_with_slots  # of a computed value, which the host has filled
         self._constants: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._alive: list[Any] = []
@@ -164,7 +166,7 @@ class Effects:
         if isinstance(value, functools.partial):
             state = (value.func, value.args, value.keywords, None)
             lines.append(self._call(vars(functools.partial)["__setstate__"], value, state))
-        for descriptor in _field_descriptors(kind):
+        for descriptor in () if self._comes_with_slots(kind) else _field_descriptors(kind):
             try:
                 content = descriptor.__get__(value)
             except (AttributeError, ValueError):

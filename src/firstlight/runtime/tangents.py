@@ -14,13 +14,13 @@ import torch
 from firstlight import _torch
 from firstlight.capture import shapes
 from firstlight.capture.recorder import unsupported_kind
-from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper
+from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, flatten
 from firstlight.ir.evaluator import copy
 from firstlight.ir.types import TensorType
 
 
 def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor] | None]:
-    scope: dict[str, Any] = {"coerce": _coerce_wrapper, "conform": _conform}
+    scope: dict[str, Any] = {"coerce": _coerce_wrapper, "conform": _conform, "flatten": flatten}
     parameters = [f"t{i}" for i in range(len(trees))]
     lines, plain, types = [f"def unpack({', '.join(parameters)}):"], [], []
     pending = list(zip(parameters, trees, strict=True))[::-1]
@@ -31,9 +31,10 @@ def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tenso
             types.append(tree.tensor)
             continue
         scope |= {f"{name}_is": tree, f"{name}_kind": tree.kind}
-        scope[f"{name}_flat"] = (tree.names, tree.metadata)
+        scope[f"{name}_flat"] = (tree.names, tree.metadata, *filter(None, [tree.others]))
+        flat = f"flatten({name})" if tree.others else f"{name}.__tensor_flatten__()"
         lines += (
-            f"if type({name}) is not {name}_kind or {name}.__tensor_flatten__() != {name}_flat:",
+            f"if type({name}) is not {name}_kind or {flat} != {name}_flat:",
             f"    if ({name} := coerce({name}, {name}_is)) is None: return None",
         )
         parts = [f"{name}_{i}" for i in range(len(tree.parts))]
@@ -51,7 +52,8 @@ def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tenso
 
 def _coerce_wrapper(tangent: Any, expected: Wrapper) -> Any:
     coerce = getattr(tangent, "__coerce_same_metadata_as_tangent__", None)
-    if coerce is None:
+    # Resharding is a collective, which a rank on eager's nodes would not join.
+    if coerce is None or _torch.is_sharded_type(type(tangent)):
         return None
     is_same_kind = type(tangent) is expected.kind
     tangent = (
@@ -59,12 +61,18 @@ def _coerce_wrapper(tangent: Any, expected: Wrapper) -> Any:
     )
     if type(tangent) is not expected.kind:
         return None
-    return tangent if tangent.__tensor_flatten__() == (expected.names, expected.metadata) else None
+    return (
+        tangent
+        if flatten(tangent) == (expected.names, expected.metadata, expected.others)
+        else None
+    )
 
 
 def _conform(tensors: Sequence[Any], types: list[TensorType]) -> list[torch.Tensor] | None:
     conformed = []
     for tensor, expected in zip(tensors, types, strict=True):
+        if _torch.is_pending_type(type(tensor)):
+            tensor = tensor.wait()
         if type(tensor) not in PLAIN_TYPES or not _torch.has_storage(tensor):
             return None
         if unsupported_kind(tensor) or _torch.is_functorch_wrapper(tensor):
