@@ -14,6 +14,22 @@ from firstlight.ops import (  # noqa: F401  (importing a family enters it in the
     products,
     reductions,
 )
-from firstlight.ops.table import fits_kernels, is_fusible, is_heavy, lower_op, result_types, room_of
+from firstlight.ops.table import (
+    fits_kernels,
+    has_lowering,
+    is_fusible,
+    is_heavy,
+    lower_op,
+    result_types,
+    room_of,
+)
 
-__all__ = ["fits_kernels", "is_fusible", "is_heavy", "lower_op", "result_types", "room_of"]
+__all__ = [
+    "fits_kernels",
+    "has_lowering",
+    "is_fusible",
+    "is_heavy",
+    "lower_op",
+    "result_types",
+    "room_of",
+]

@@ -79,6 +79,10 @@ def _entry_for_op(op: AtenOp) -> _Entry | None:
     return _Entry(lowering, len(positional), keywords)
 
 
+def has_lowering(op: AtenOp) -> bool:
+    return _entry_for_op(op) is not None
+
+
 def _entry(node: Node) -> _Entry | None:
     entry = _entry_for_op(node.op) if isinstance(node.op, AtenOp) else None
     return entry if entry and _has_kernel_types(node, entry.lowering.takes_empty) else None
