@@ -7,18 +7,30 @@ import re
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from public import firstlight_command, python
 
 
-def weights(folder):
-    if not (folder / "model.ckpt").exists():
-        return safetensors.torch.load_file(folder / "model.safetensors")
-    return torch.load(folder / "model.ckpt", weights_only=True)["state_dict"]
+# Each library's own way to read the tensors that it saved.
+LOADERS = {
+    "trainer": "transformers.GPT2LMHeadModel.from_pretrained(folder).state_dict()",
+    "accelerate": "accelerate.utils.load_state_dict(f'{folder}/model.safetensors')",
+    "lightning": "torch.load(f'{folder}/model.ckpt', weights_only=False)['state_dict']",
+    "sentence_transformers": "sentence_transformers.SentenceTransformer(folder).state_dict()",
+}
+WITHOUT_FIRSTLIGHT = """
+import sys
+sys.modules["firstlight"] = None  # importing it now fails
+import torch, {}
+states = []
+for folder in sys.argv[1:]:
+    states.append(dict({}))
+assert states[0]
+torch.testing.assert_close(*states)
+"""
 
 
-@pytest.mark.parametrize("library", ["trainer", "accelerate", "lightning", "sentence_transformers"])
+@pytest.mark.parametrize("library", LOADERS)
 def test_it_replays_and_gives_eagers_results_and_checkpoint(library, tmp_path):
     script = Path(__file__).parent / "scripts" / f"with_{library}.py"
     eager, ours = tmp_path / "eager", tmp_path / "ours"
@@ -28,6 +40,7 @@ def test_it_replays_and_gives_eagers_results_and_checkpoint(library, tmp_path):
     counts = re.search(r"calls 8, captures 1, replays (\d+), eager calls 0", summary)
     assert counts and int(counts[1]) >= 7, summary
     torch.testing.assert_close(torch.load(ours / "result.pt"), torch.load(eager / "result.pt"))
-    torch.testing.assert_close(weights(ours), weights(eager))
+    package = "transformers" if library == "trainer" else library
+    python("-c", WITHOUT_FIRSTLIGHT.format(package, LOADERS[library]), ours, eager)
     saved = [path for path in ours.rglob("*") if path.is_file()]
     assert not [path for path in saved if b"firstlight" in path.read_bytes()]

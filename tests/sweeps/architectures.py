@@ -1,19 +1,11 @@
-"""Small models of many architectures, compiled and compared with eager.
+"""Small models of many architectures. Each comes with a function that makes its arguments."""
 
-python tests/semantics/architectures.py [name ...]
-"""
-
-import copy
+import functools
 import inspect
-import sys
-import warnings
 
 import torch
 import transformers
 from torch import nn
-from torch.utils._pytree import tree_leaves
-
-import firstlight
 
 TRANSFORMERS = """
 albert bart bert big_bird bloom camembert codegen cohere convbert convnext deberta deberta-v2 deit
@@ -107,38 +99,53 @@ TORCH_MODULES = {
 }
 
 
-def build(name):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return TORCH_MODULES[name]() if name in TORCH_MODULES else _transformer(name)
+def _lora():
+    import peft
+
+    model, make_inputs = _transformer("llama")
+    options = {"r": 2, "lora_dropout": 0.1, "init_lora_weights": False}
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "up_proj"], **options)
+    return peft.get_peft_model(model, config), make_inputs
 
 
-def compare(model, make_inputs, is_training):
-    """Why calls ran eagerly, and how many of them replayed. Raises if a result differs."""
-    twin = copy.deepcopy(model).train(is_training)
-    compiled = firstlight.compile(model.train(is_training), backend="aten")
-    replays = firstlight.stats().replays
-    for seed in range(3):
-        args, kwargs = make_inputs()
-        results = []
-        for function in (compiled, twin):
-            transformers.set_seed(seed)
-            with torch.set_grad_enabled(is_training), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                leaves = tree_leaves(function(*args, **kwargs))
-            results.append([x for x in leaves if torch.is_tensor(x)] + list(function.buffers()))
-        torch.testing.assert_close(*results)
-        torch.manual_seed(100 + seed)
-    fallbacks = firstlight.explain(compiled).fallbacks
-    return sorted({fallback.detail for fallback in fallbacks}), firstlight.stats().replays - replays
+class Forces(nn.Module):
+    """An equivariant network's energy, and its gradient by the positions of the atoms."""
+
+    def __init__(self, atoms):
+        import e3nn.nn
+
+        super().__init__()
+        e3nn.set_optimization_defaults(jit_mode="eager")
+        o3, hidden = e3nn.o3, "4x0e + 4x1o + 2x2e"
+        self.harmonics = o3.SphericalHarmonics([0, 1, 2], normalize=True)
+        self.products = nn.ModuleList(
+            o3.FullyConnectedTensorProduct(a, self.harmonics.irreps_out, b, shared_weights=False)
+            for a, b in (("1x0e", hidden), (hidden, "1x0e"))
+        )
+        self.radial = nn.ModuleList(
+            e3nn.nn.FullyConnectedNet([4, 8, product.weight_numel], nn.functional.silu)
+            for product in self.products
+        )
+        self.register_buffer("edges", (1 - torch.eye(atoms)).nonzero().T.contiguous())
+
+    def forward(self, positions):
+        with torch.enable_grad():
+            positions = positions.detach().requires_grad_()
+            sources, targets = self.edges
+            vectors = positions[sources] - positions[targets]
+            basis = (vectors.norm(dim=1, keepdim=True) - torch.arange(4)).square().neg().exp()
+            features, harmonics = positions.new_ones(len(positions), 1), self.harmonics(vectors)
+            for product, radial in zip(self.products, self.radial, strict=True):
+                messages = product(features[sources], harmonics, radial(basis))
+                features = messages.new_zeros(len(positions), messages.shape[1])
+                features = features.index_add(0, targets, messages) / len(positions)
+            energy = features.sum()
+            return energy, -torch.autograd.grad(energy, positions, create_graph=self.training)[0]
 
 
-if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
-    for name in sys.argv[1:] or (*TORCH_MODULES, *TRANSFORMERS):
-        for is_training in (False, True):
-            try:
-                outcome = compare(*build(name), is_training)
-            except Exception as error:
-                outcome = f"{type(error).__name__}: {str(error)[:200]!r}"
-            print(name, "training" if is_training else "inference", outcome)
+BUILDERS = {
+    **TORCH_MODULES,
+    **{name: functools.partial(_transformer, name) for name in TRANSFORMERS},
+    "peft LoRA on llama": _lora,
+    "e3nn forces": lambda: (Forces(6), lambda: ((torch.randn(6, 3),), {})),
+}

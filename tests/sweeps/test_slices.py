@@ -1,0 +1,33 @@
+"""Quick seeded slices of the long sweeps."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+from sweeps import fuzz, samples, zoo
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ARCHITECTURES = ("GRU", "Transformer", "Normalizations", "gpt2", "t5", "llama", "vit")
+
+
+def test_random_programs_with_gradients():
+    tally = sum(map(fuzz.check, range(60)), Counter())
+    assert tally["replayed"] >= 100 and tally["backwards"] >= 60
+
+
+@pytest.mark.parametrize("dtype", [*samples.DTYPES, None], ids=str)
+def test_samples_of_ops_and_modules(dtype):
+    known, rng = samples.entries(), random.Random(str(dtype))
+    names = rng.sample(sorted(known), 60 if dtype in (torch.float32, None) else 20)
+    found = {name: samples.worst(samples.verdicts(name, known[name], dtype, 2)) for name in names}
+    found = {name: verdict for name, verdict in found.items() if verdict}
+    assert not {name: verdict for name, verdict in found.items() if verdict.startswith("WRONG")}
+    assert sum(":" not in verdict for verdict in found.values()) >= 0.8 * len(found) > 0
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_replays_whole(name, is_training):
+    row = zoo.measure(name, is_training)
+    assert (row.regions, row.eager_because) == (1, None)
