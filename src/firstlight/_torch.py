@@ -31,6 +31,8 @@ operator.attrgetter(
     *("_C._current_graph_task_id", "autograd.function._SingleLevelFunction"),
     *("_C._FunctionBase._input_metadata", "_C._FunctionBase._sequence_nr"),
     *("Tensor._is_zerotensor", "Tensor._cdata", "Tensor._base", "UntypedStorage._cdata"),
+    *("_C._meta_in_tls_dispatch_include", "_C._set_meta_in_tls_dispatch_include"),
+    *("_C._DisableTorchDispatch", "Tensor._make_wrapper_subclass"),
     *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
     *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
@@ -370,6 +372,28 @@ def is_faking() -> bool:
 
 
 _mode_of_kind, _FAKE = _C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE
+
+
+# Tensors with symbolic sizes.
+DYNAMIC_MARKS = tuple(f"_dynamo_{kind}_indices" for kind in ("dynamic", "weak_dynamic", "unbacked"))
+STATIC_MARK = "_dynamo_static_indices"
+
+
+def make_wrapper(kind: Any, shape: Any, strides: Any, offset: Any, dtype: Any, device: Any) -> Any:
+    """A tensor with no memory, whose sizes may be SymInts."""
+    return TensorBase._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=device
+    )
+
+
+def set_wrapper_layout(wrapper: torch.Tensor, shape: Any, strides: Any, offset: Any) -> None:
+    was_included = _C._meta_in_tls_dispatch_include()
+    with _C._DisableTorchDispatch():
+        _C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.as_strided_.default(wrapper, shape, strides, offset)
+        finally:
+            _C._set_meta_in_tls_dispatch_include(was_included)
 
 
 # torch.compile's side of things. Only `compile_backend` imports Dynamo.
