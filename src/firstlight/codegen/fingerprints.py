@@ -41,7 +41,7 @@ class _Places(NamedTuple):
     data: int
 
 
-def _find_places() -> _Places | None:
+def find_places() -> _Places | None:
     example = torch.empty(999, dtype=torch.float32, device="cpu").as_strided((3, 5), (41, 7), 13)
     storage, tensor = example.untyped_storage(), _torch.address_of(example)
 
@@ -108,7 +108,7 @@ def can_compare(tensor: torch.Tensor) -> bool:
 @functools.cache
 def comparer() -> Callable[[tuple[torch.Tensor, ...], Any, int], int] | None:
     """The function, or None if this build of torch is laid out in a way that we do not know."""
-    places, requires_grad = _find_places(), torch_symbol(_REQUIRES_GRAD)
+    places, requires_grad = find_places(), torch_symbol(_REQUIRES_GRAD)
     if places is None or requires_grad is None:
         return None
     module = Module(jit.host_target())

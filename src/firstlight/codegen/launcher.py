@@ -61,7 +61,7 @@ def entries_of(table: bytes) -> list[Entry]:
 
 def words_of(entry: Entry, bases: bytes) -> list[int]:
     """What each of a step's pairs stands for."""
-    words, pairs = array("q", bases), entry.pairs
+    words, pairs = array("q", bytes(bases)), entry.pairs
     return [words[base] + offset for base, offset in zip(pairs[::2], pairs[1::2], strict=True)]
 
 

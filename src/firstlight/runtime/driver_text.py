@@ -17,6 +17,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.codegen import jit
+from firstlight.codegen.addresses import address_appender
 from firstlight.codegen.launcher import Entry, table_of
 from firstlight.diagnostics import CheckFailedError, Location
 from firstlight.ir.evaluator import conform, view
@@ -28,6 +29,8 @@ from firstlight.runtime.driver_lines import Lines, RoutineNumber
 from firstlight.schedule.early_writes import roll_back
 from firstlight.schedule.memory import ALIGNMENT, MemoryPlan
 from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Step, Variable
+
+_MANY_TENSORS = 500  # in one launch; for fewer, a native loop would not repay its build
 
 
 class _ArenaTensors:
@@ -210,14 +213,8 @@ class DriverWriter:
         count = len(bases)
         for _, words in entries:
             words[::2] = [base % count for base in words[::2]]  # type: ignore[index]
-        self.namespace.setdefault(f"pack{count}", struct.Struct(f"{count}q").pack)
-
-        addresses = list(bases.numbers)
-        if bases.tensors:  # one call site, as thousands would each be cold
-            tensors = ", ".join(map(self._tensor, reversed(bases.tensors)))
-            addresses.append(f"*map(address_of, ({tensors},))")
         table_name = self._global("table", table_of(entries))
-        call = f"launch({table_name}, pack{count}({', '.join(addresses)}))"
+        call = f"launch({table_name}, {self._packed(bases)})"
         names = [str(launch.code or "check") for launch in launches]
         comment = "  # " + ", ".join(
             name if (count := len(list(run))) == 1 else f"{count} x {name}"
@@ -232,6 +229,21 @@ class DriverWriter:
             lines.add(f"if failed := {call}:{comment}")
             lines.add(f"    fail({self._global('locations', locations)}, failed)")
         return list(bases.tensors)
+
+    def _packed(self, bases: _Bases) -> str:
+        def pack(count: int) -> str:
+            self.namespace.setdefault(f"pack{count}", struct.Struct(f"{count}q").pack)
+            return f"pack{count}"
+
+        numbers = ", ".join(bases.numbers)
+        if not bases.tensors:
+            return f"{pack(len(bases))}({numbers})"
+        tensors = f"({', '.join(map(self._tensor, reversed(bases.tensors)))},)"
+        if len(bases.tensors) >= _MANY_TENSORS and (append := address_appender()):
+            self.namespace["with_addresses"] = append
+            return f"with_addresses({pack(len(bases.numbers))}({numbers}), {tensors})"
+        # One call site, as hundreds would each be cold.
+        return f"{pack(len(bases))}({numbers}, *map(address_of, {tensors}))"
 
     def _pair(self, word: Any, bases: _Bases) -> tuple[int, int]:
         """A word of a table, as a base and an offset."""

@@ -75,6 +75,7 @@ def _is_literal(node: Node) -> bool:
     return not node.inputs and _name(node.op) == "full" and node.tensor.numel == 1
 
 
+@functools.cache
 def _name(op: Op) -> str:
     return op.base_name.removesuffix("_") if isinstance(op, AtenOp) else ""
 
@@ -100,6 +101,14 @@ def _chains(graph: Graph) -> list[_Chain]:
             leader[node] = node = leader[leader[node]]
         return node
 
+    fusible: dict[Any, bool] = {}
+
+    def fuses(node: Node) -> bool:
+        signature = (node.op, node.type, *[operand.type for operand in node.inputs])
+        if signature not in fusible:
+            fusible[signature] = is_fusible(node)
+        return fusible[signature]
+
     needed_elsewhere: set[Node] = set()
     members = []
     for node in reversed(graph.nodes):
@@ -113,7 +122,7 @@ def _chains(graph: Graph) -> list[_Chain]:
         elif node in needed_elsewhere or readers[node] > _MAX_READERS or _is_literal(node):
             belongs = False
         else:
-            belongs = node.op is REQUIRE or (_is_elementwise(node.op) and is_fusible(node))
+            belongs = node.op is REQUIRE or (_is_elementwise(node.op) and fuses(node))
         if belongs:
             members.append(node)
             leader[node] = node
@@ -135,6 +144,7 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
     numbers: dict[Node, Any] = {}
     layouts = set()
 
+    @functools.cache
     def type_key(type: Any) -> Any:
         if type is None:
             return None
@@ -142,6 +152,11 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
             return type.dtype, bool(type.shape)
         layouts.add(type.at(0) if type.dtype is torch.float32 else _as_float32(type))
         return type.dtype
+
+    def argument(arg: Any) -> Any:
+        if type(arg) is Node:
+            return numbers[arg]
+        return tuple(map(argument, arg)) if type(arg) is tuple else argument_key(arg)
 
     key: list[Any] = []
     for node in chain.nodes:
@@ -158,7 +173,7 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
                 key.append(type_key(operand.type))
         numbers[node] = f"%{len(numbers)}"
         args = node.args[1:2] if _name(node.op) == "full" else node.args
-        shown = argument_key(map_nodes(args, numbers.__getitem__))
+        shown = tuple(map(argument, args))
         key.append((node.op, type_key(node.type), node in outputs, shown))
         if node in outputs:
             chain.outputs.append(node)
