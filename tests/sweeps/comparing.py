@@ -7,7 +7,7 @@ def assert_rounds_alike(actual, expected, exact):
     """Close to eager, or no further from `exact()`, a float64 run, than twice eager's distance."""
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True)
-    except AssertionError:
+    except AssertionError as error:
         is_comparable = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         if not (is_comparable and expected.is_floating_point()):
             raise
@@ -15,8 +15,7 @@ def assert_rounds_alike(actual, expected, exact):
         torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)
         truth = exact().double()[finite]
         ours, eagers = ((x[finite] - truth).abs().max() for x in (actual, expected))
-        if not ours <= 2 * eagers:
-            raise
+        assert ours <= 2 * eagers, f"{ours:.2g} from float64, and eager {eagers:.2g}. {error}"
 
 
 def assert_all_alike(actual, expected, exact):

@@ -1,6 +1,6 @@
 """Random programs of views, writes, aliased inputs, promotion and reductions, with gradients.
 
-PYTHONPATH=tests python -m sweeps.fuzz --minutes 60
+scripts/sweep fuzz --minutes 60
 """
 
 import argparse

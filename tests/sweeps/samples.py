@@ -1,6 +1,6 @@
 """PyTorch's own OpInfo and ModuleInfo samples: capture on one set of values, replay on another.
 
-PYTHONPATH=tests python -m sweeps.samples [name ...]
+scripts/sweep samples [name ...]
 """
 
 import argparse

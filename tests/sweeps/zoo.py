@@ -1,6 +1,6 @@
 """Runs and trains each architecture beside an eager twin, and prints a table in Markdown.
 
-PYTHONPATH=tests python -m sweeps.zoo [name ...]
+scripts/sweep zoo [name ...]
 """
 
 import copy

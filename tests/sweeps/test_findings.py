@@ -1,0 +1,39 @@
+"""Faults that the sweeps found, each in its smallest form."""
+
+import pytest
+import torch
+from public import counting
+from side_by_side import as_in_eager, failure_of, leaf
+
+import firstlight
+
+pytestmark = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+
+
+@as_in_eager(replays=False)
+def test_a_chunk_whose_base_has_changed_still_refuses_a_gradient(compile):
+    @compile
+    def function(x):
+        base = x * 2
+        chunk = base.chunk(2)[1]
+        base.neg_()
+        return chunk
+
+    return lambda: failure_of(lambda: function(leaf()).sum().item())
+
+
+def test_a_profiler_range_may_stay_open_across_a_split(capsys):
+    def function(x):
+        with torch.profiler.record_function("both halves"):
+            y = x.sin()
+            print("half")
+            return y.cos()
+
+    compiled = firstlight.compile(function)
+    compiled(torch.randn(3))
+    x = torch.randn(3)
+    with counting() as counts, torch.profiler.profile() as profile:
+        result = compiled(x)
+    torch.testing.assert_close(result, x.sin().cos())
+    assert (counts.replays, counts.captures, capsys.readouterr().out) == (2, 0, "half\nhalf\n")
+    assert [event.name for event in profile.events()].count("both halves") == 1
