@@ -32,6 +32,7 @@ operator.attrgetter(
     *("_C._FunctionBase._input_metadata", "_C._FunctionBase._sequence_nr"),
     *("Tensor._is_zerotensor", "Tensor._cdata", "Tensor._base", "UntypedStorage._cdata"),
     *("_C._meta_in_tls_dispatch_include", "_C._set_meta_in_tls_dispatch_include"),
+    *("_C._autograd._get_creation_meta", "_C._autograd.CreationMeta.NO_GRAD_MODE"),
     *("_C._DisableTorchDispatch", "Tensor._make_wrapper_subclass"),
     *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
@@ -308,6 +309,10 @@ def dispatch_keys_of(tensor: torch.Tensor) -> int:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def was_viewed_without_grad(view: torch.Tensor) -> bool:
+    return _C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.NO_GRAD_MODE
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture.inputs import Edge, edge_of
-from firstlight.capture.subclasses import PLAIN_TYPES
+from firstlight.capture.subclasses import is_wrapper_type
 
 _Leading = list[tuple[Edge, Any]]  # edges, each with the node that must wait for it, or None
 _STAGE_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
@@ -99,7 +99,7 @@ def is_custom(node: Any) -> bool:
 
 def is_root(tensor: torch.Tensor) -> bool:
     """Whether a tensor with history gets it from a part, rather than by being made as a view."""
-    is_plain_view = _torch.base_of(tensor) is not None and type(tensor) in PLAIN_TYPES
+    is_plain_view = _torch.base_of(tensor) is not None and not is_wrapper_type(type(tensor))
     return not is_plain_view or is_custom((edge_of(tensor) or (None,))[0])
 
 
@@ -234,8 +234,7 @@ def _is_spoiled_view(tensor: torch.Tensor) -> bool:
     try:
         tensor.grad_fn  # noqa: B018
     except RuntimeError:
-        base = _torch.base_of(tensor)
-        return base is not None and edge_of(base) is not None
+        return not _torch.was_viewed_without_grad(tensor)  # that one never had a history
     return False
 
 
