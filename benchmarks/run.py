@@ -10,6 +10,7 @@ import compileall
 import contextlib
 import datetime
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -24,7 +25,7 @@ from typing import Any
 
 import tables
 import torch
-from workloads import WORKLOADS
+from workloads import USUAL, WORKLOADS
 
 import firstlight
 
@@ -33,6 +34,11 @@ ROUNDS = 7
 SCALING_OPS = (900, 9000)
 SCALING_RUNS = 3
 OUR_TIMEOUT = 600  # for eager and firstlight, which only a fault would reach
+PEER_TIMEOUTS = {"diamonds": 30}  # its time doubles with each round, so waiting tells nothing
+MAIN_ENGINES = ("firstlight", "inductor")
+# These workloads also run with frozen weights, with symbolic sizes, and a kernel at a time.
+FROZEN = ("bert", "resnet")
+IN_DETAIL = ("bert", "resnet", "llama_training")
 
 Figures = dict[str, Any]
 
@@ -64,9 +70,9 @@ class Worker:
             raise ChildProcessError(f"a worker failed: {self._process.args}")
         return json.loads(line)
 
-    def burst(self) -> Figures:
-        self._process.stdin.write(b"\n")
-        return self.report(OUR_TIMEOUT)
+    def ask(self, request: str, timeout: float = OUR_TIMEOUT) -> Figures:
+        self._process.stdin.write(f"{request}\n".encode())
+        return self.report(timeout)
 
     def close(self) -> None:
         if self._process.returncode is None:
@@ -80,28 +86,36 @@ def measure(name: str, timeouts: dict[str, float], also_warm: bool) -> dict[str,
     figures: dict[str, Figures] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
-        def start(engine: str) -> tuple[Worker, list[float]]:
-            worker = Worker(name, engine, Path(scratch, engine))
-            stack.callback(worker.close)
+        def launched(engines: list[str]) -> dict[str, Worker]:
+            """They load together, and then wait."""
+            workers = {engine: Worker(name, engine, Path(scratch, engine)) for engine in engines}
+            for worker in workers.values():
+                stack.callback(worker.close)
+            for worker in workers.values():
+                worker.report(OUR_TIMEOUT)
+            return workers
+
+        def start(engine: str, worker: Worker) -> list[float]:
             try:
-                return worker, worker.report(timeouts.get(engine, OUR_TIMEOUT))["first_steps"]
+                return worker.ask("start", timeouts.get(engine, OUR_TIMEOUT))["first_steps"]
             except OSError:
                 worker.close()
                 raise
 
         workers, first_steps = {}, {}
-        for engine in ("eager", *timeouts):
+        for engine, worker in launched(["eager", *timeouts]).items():
             try:
-                workers[engine], first_steps[engine] = start(engine)
+                first_steps[engine], workers[engine] = start(engine, worker), worker
             except (TimeoutError, ChildProcessError) as error:
-                if engine != "inductor":
+                if engine == "eager" or engine.startswith("firstlight"):
                     raise
                 is_late = isinstance(error, TimeoutError)
                 figures[engine] = {"timeout": timeouts[engine]} if is_late else {"failed": True}
 
         # In turns, so that a busy machine slows all alike.
-        rounds = [{engine: w.burst() for engine, w in workers.items()} for _ in range(ROUNDS)]
+        rounds = [{engine: w.ask("burst") for engine, w in workers.items()} for _ in range(ROUNDS)]
         steps = {engine: statistics.median(r[engine]["step"] for r in rounds) for engine in workers}
+        kernels = workers["firstlight"].ask("kernels") if name in IN_DETAIL else {}
         for worker in workers.values():
             worker.close()
 
@@ -110,10 +124,27 @@ def measure(name: str, timeouts: dict[str, float], also_warm: bool) -> dict[str,
             if engine != "eager":
                 row["compile"] = excess(first_steps[engine], steps[engine])
                 row["error"] = error_of(worker.result_file, workers["eager"].result_file)
-                if also_warm:
-                    with contextlib.suppress(TimeoutError):
-                        row["warm"] = excess(start(engine)[1], steps[engine])
+        figures["firstlight"] |= kernels
+        again = [engine for engine in MAIN_ENGINES if also_warm and engine in workers]
+        for engine, worker in launched(again).items():
+            with contextlib.suppress(TimeoutError):
+                figures[engine]["warm"] = excess(start(engine, worker), steps[engine])
     return figures
+
+
+def timeouts_for(name: str, peer_timeout: float | None) -> dict[str, float]:
+    """The engines that a workload runs on. With no timeout, the peers are left out."""
+    ours, peers = ["firstlight"], ["inductor"]
+    if name in IN_DETAIL:
+        ours.append("firstlight-symbolic")
+    if name in FROZEN:
+        ours.append("firstlight-frozen")
+        peers.append("inductor-frozen")
+        peers += ["onnxruntime"] if importlib.util.find_spec("onnxruntime") else []
+    timeouts: dict[str, float] = dict.fromkeys(ours, OUR_TIMEOUT)
+    if peer_timeout is not None:
+        timeouts |= dict.fromkeys(peers, min(peer_timeout, PEER_TIMEOUTS.get(name, peer_timeout)))
+    return timeouts
 
 
 def excess(first_steps: list[float], steady: float) -> float:
@@ -153,10 +184,12 @@ def describe_machine() -> str:
 
 def main() -> None:
     choices = [*WORKLOADS, "scaling"]
+    usual = [*(build.__name__ for build in USUAL), "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(choices)}")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for torch.compile")
-    parser.add_argument("--no-peer", action="store_true", help="leave out torch.compile")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(choices)}")
+    parser.add_argument("--all", action="store_true", help="also the further vision models")
+    parser.add_argument("--timeout", type=float, default=200, help="seconds for each peer")
+    parser.add_argument("--no-peer", action="store_true", help="leave out the peers")
     parser.add_argument("--no-warm", action="store_true", help="leave out the second processes")
     parser.add_argument("--print", action="store_true", help="print the tables; write nothing")
     args = parser.parse_args()
@@ -169,13 +202,13 @@ def main() -> None:
     if results.get("machine") != machine:
         results = {"machine": machine, "workloads": {}}
     results["date"] = datetime.date.today().isoformat()
-    timeouts = {"firstlight": OUR_TIMEOUT} | ({} if args.no_peer else {"inductor": args.timeout})
 
-    for name in args.names or choices:
+    for name in args.names or (choices if args.all else usual):
         print(f"measuring {name}", file=sys.stderr)
         if name == "scaling":
             results["scaling"] = measure_scaling()
         else:
+            timeouts = timeouts_for(name, None if args.no_peer else args.timeout)
             results["workloads"][name] = measure(name, timeouts, not args.no_warm)
         if not args.print:  # at once, so that an interrupted run keeps what it has
             store.write_text(json.dumps(results, indent=1) + "\n")

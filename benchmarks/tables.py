@@ -14,7 +14,14 @@ Results = dict[str, Any]
 
 # Beyond this, a row's speed means nothing, and the table says so.
 MAX_ERROR = 1e-4
+KERNELS_SHOWN = 6
 PICTURE = "docs/compile-time.svg"
+_FROZEN_ENGINES = {
+    "firstlight": "firstlight",
+    "firstlight-frozen": "firstlight with `freeze=True`",
+    "inductor-frozen": "torch.compile with freezing",
+    "onnxruntime": "ONNX Runtime",
+}
 
 
 def write(results: Results, root: Path) -> None:
@@ -133,6 +140,9 @@ def full(results: Results) -> str:
             ["", f"Error: {both[0]}", both[1], "Unfinished", "Peak: eager", *both], checking
         ),
     }
+    sections["Inference with frozen weights"] = _frozen(results)
+    sections["Symbolic sizes against constant ones"] = _symbolic(results)
+    sections["The kernels that take longest"] = _kernels(results)
     if "scaling" in results:
         least = next(iter(results["scaling"].values()))
         sections["Compile time by the size of the graph"] = _table(
@@ -142,4 +152,45 @@ def full(results: Results) -> str:
                 for ops, seconds in results["scaling"].items()
             ],
         )
-    return "\n\n".join([_machine(results), *[f"### {k}\n\n{v}" for k, v in sections.items()]])
+    filled = [f"### {title}\n\n{text}" for title, text in sections.items() if text.count("\n") > 1]
+    return "\n\n".join([_machine(results), *filled])
+
+
+def _frozen(results: Results) -> str:
+    rows = []
+    for name, figures in results["workloads"].items():
+        ours = figures.get("firstlight-frozen")
+        for engine, title in _FROZEN_ENGINES.items() if ours else ():
+            if each := figures.get(engine):
+                times = [_cell(each, "compile", "s"), _cell(each, "step", "ms", 1e3)]
+                ratio = "" if each is ours else _ratio(each, ours, "step")
+                error = f"{each['error']:.0e}" if "error" in each else "-"
+                rows.append([f"`{name}`, {title}", *times, ratio, error, _cell(each, "peak", "MB")])
+    return _table(["", "Compile", "Step", "`freeze=True` is faster by", "Error", "Peak"], rows)
+
+
+def _symbolic(results: Results) -> str:
+    rows = [
+        [
+            f"`{name}`",
+            *[_cell(each, "step", "ms", 1e3) for each in (figures["firstlight"], symbolic)],
+            _ratio(figures["firstlight"], symbolic, "step"),
+            *[_cell(each, "compile", "s") for each in (figures["firstlight"], symbolic)],
+        ]
+        for name, figures in results["workloads"].items()
+        if (symbolic := figures.get("firstlight-symbolic"))
+    ]
+    return _table(
+        ["", "Step: constant", "symbolic", "speed", "Compile: constant", "symbolic"], rows
+    )
+
+
+def _kernels(results: Results) -> str:
+    rows = []
+    for name, _, _, ours in _rows(results):
+        total = sum(kernel["seconds"] for kernel in ours.get("kernels", ()))
+        for kernel in ours.get("kernels", [])[:KERNELS_SHOWN]:
+            shares = [kernel["seconds"] / total, kernel["limit"] / kernel["seconds"]]
+            cells = [str(kernel["count"]), _cell(kernel, "seconds", "ms", 1e3)]
+            rows.append([f"`{name}`: `{kernel['name']}`", *cells, *[f"{x:.0%}" for x in shares]])
+    return _table(["", "Launches", "Time", "Share of all kernels", "Share of the limit"], rows)

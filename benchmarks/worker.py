@@ -1,6 +1,7 @@
 """One engine on one workload, in a process of its own.
 
-It reports its first steps, and then a burst of steady steps for each line that it reads.
+It reports once it has its workload. Then it answers each line that it reads: the first with its
+first steps, and the others with a burst of steady steps or the times of its kernels.
 """
 
 from __future__ import annotations
@@ -11,23 +12,14 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import workloads
+from engines import ENGINES
 
 WARM_UP_STEPS = 5
 BURST_SECONDS = 0.25
-
-
-def compiler_of(engine: str) -> Callable[[Any], Any]:
-    if engine == "firstlight":
-        import firstlight
-
-        return firstlight.compile
-    return torch.compile if engine == "inductor" else lambda target: target
 
 
 def compiler_work() -> int:
@@ -55,9 +47,11 @@ def main(name: str, engine: str, result_file: str) -> None:
     torch.manual_seed(0)
     program = workloads.distinct_ops(int(name)) if name.isdigit() else workloads.WORKLOADS[name]()
     batches = itertools.cycle([program.new_batch() for _ in range(WARM_UP_STEPS)])
+    print("{}", file=reports)
+    sys.stdin.readline()
 
     marks = [time.perf_counter()]
-    compiled = compiler_of(engine)(program.target)
+    compiled = ENGINES[engine](program.target)
     for _ in range(WARM_UP_STEPS):
         results = None  # freed before the step, as in the steady ones
         results = program.step(compiled, next(batches))  # on a batch that is new to the compiler
@@ -67,7 +61,13 @@ def main(name: str, engine: str, result_file: str) -> None:
     print(json.dumps({"first_steps": intervals(marks)}), file=reports)
 
     work = compiler_work()
-    for _ in sys.stdin:
+    for request in sys.stdin:
+        if request.strip() == "kernels":
+            import kernel_shares
+
+            rows = kernel_shares.measure(lambda: program.step(compiled, next(batches)))
+            print(json.dumps({"kernels": rows}), file=reports)
+            continue
         marks = [time.perf_counter()]
         while marks[-1] - marks[0] < BURST_SECONDS:
             program.step(compiled, next(batches))

@@ -113,18 +113,96 @@ def gpt2_training() -> Program:
     )
 
 
-def llama_training() -> Program:
-    """Llama of 12 layers, width 256, 4x128 tokens, forward and backward"""
+def _small_llama() -> Any:
     import transformers
 
     sizes = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 4096}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=12, use_cache=False)
+    config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=12)
+    return transformers.LlamaForCausalLM(config)
+
+
+def llama_training() -> Program:
+    """Llama of 12 layers, width 256, 4x128 tokens, forward and backward"""
+    model = _small_llama()
     return _training(
-        transformers.LlamaForCausalLM(config),
-        lambda: torch.randint(config.vocab_size, (4, 128)),
-        lambda f, tokens: f(input_ids=tokens, labels=tokens).loss,
+        model,
+        lambda: torch.randint(model.config.vocab_size, (4, 128)),
+        lambda f, tokens: f(input_ids=tokens, labels=tokens, use_cache=False).loss,
     )
+
+
+def llama_generation() -> Program:
+    """Llama of 12 layers, width 256, generating 24 tokens after 16"""
+    model = _small_llama().eval()
+    lengths = {"min_new_tokens": 24, "max_new_tokens": 24}
+
+    def step(compiled: Any, prompt: Tensor) -> Sequence[Tensor]:
+        model.forward = compiled
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(prompt, **lengths, **options).logits
+
+    return Program(model.forward, lambda: torch.randint(3, model.config.vocab_size, (1, 16)), step)
+
+
+def _on_images(model: nn.Module, count: int, size: int) -> Program:
+    """One image is for inference, and more are for training."""
+    shape = (count, 3, size, size)
+    if count == 1:
+        return _inference(model, lambda: {"pixel_values": torch.randn(shape)})
+    return _training(
+        model,
+        lambda: {"pixel_values": torch.randn(shape), "labels": torch.randint(2, (count,))},
+        lambda f, batch: f(**batch).loss,
+    )
+
+
+def _vit(width: int) -> nn.Module:
+    import transformers
+
+    sizes = {"num_attention_heads": width // 64, "intermediate_size": 4 * width}
+    return transformers.ViTForImageClassification(
+        transformers.ViTConfig(hidden_size=width, **sizes)
+    )
+
+
+def _mobilenet() -> nn.Module:
+    import transformers
+
+    config = transformers.MobileNetV2Config(classifier_dropout_prob=0.0, initializer_range=0.2)
+    return transformers.MobileNetV2ForImageClassification(config)
+
+
+def _convnext() -> nn.Module:
+    import transformers
+
+    config = transformers.ConvNextConfig(layer_scale_init_value=0.1)
+    return transformers.ConvNextForImageClassification(config)
+
+
+def vit() -> Program:
+    """ViT small, inference, one 224x224 image"""
+    return _on_images(_vit(384), 1, 224)
+
+
+def vit_training() -> Program:
+    """ViT tiny, four 224x224 images, forward and backward"""
+    return _on_images(_vit(192), 4, 224)
+
+
+def mobilenet() -> Program:
+    """MobileNetV2, inference, one 224x224 image"""
+    return _on_images(_mobilenet(), 1, 224)
+
+
+def convnext() -> Program:
+    """ConvNeXt tiny, inference, one 224x224 image"""
+    return _on_images(_convnext(), 1, 224)
+
+
+def convnext_training() -> Program:
+    """ConvNeXt tiny, four 128x128 images, forward and backward"""
+    return _on_images(_convnext(), 4, 128)
 
 
 def adam() -> Program:
@@ -154,17 +232,9 @@ def distinct_ops(count: int) -> Program:
     return _function(chain, (64, 64))
 
 
-WORKLOADS = {
-    build.__name__: build
-    for build in (
-        small_products,
-        diamonds,
-        harmonics,
-        bert,
-        resnet,
-        mlp_training,
-        gpt2_training,
-        llama_training,
-        adam,
-    )
-}
+USUAL = (
+    *(small_products, diamonds, harmonics, bert, resnet),
+    *(mlp_training, gpt2_training, llama_training, llama_generation, adam),
+)
+FURTHER = (vit, mobilenet, convnext, vit_training, convnext_training)
+WORKLOADS = {build.__name__: build for build in (*USUAL, *FURTHER)}

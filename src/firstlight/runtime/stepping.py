@@ -20,7 +20,7 @@ def kernel_names(program: Any) -> dict[int, str]:
     """By address. The numbers are those in the logs. A program that is not native has none."""
     routines = getattr(program, "routines", {}).items()
     return {
-        address: f"{routine.kind}{number}{_summary(routine)}"
+        address: f"{routine.kind}{number}{summary(routine)}"
         for number, (address, routine) in enumerate(routines)
     }
 
@@ -30,7 +30,8 @@ def loop_nest(routine: Routine) -> Any:
     return getattr(routine.options, "kernel", None)
 
 
-def _summary(routine: Routine) -> str:
+def summary(routine: Routine) -> str:
+    """The first few ops of a loop nest."""
     kernel = loop_nest(routine)
     if kernel is None:
         return ""
