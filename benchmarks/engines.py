@@ -15,7 +15,8 @@ def _firstlight(**options: Any) -> Callable[[Any], Any]:
 
 
 def _frozen_inductor(target: Any) -> Any:
-    return torch.compile(target, options={"freezing": True})
+    importlib.import_module("torch._inductor.config").freezing = True
+    return torch.compile(target)
 
 
 class _OnnxRuntime:
