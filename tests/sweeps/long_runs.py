@@ -31,9 +31,9 @@ def training_step():
 
 
 def train_and_drop(number):
-    """Each number gives other sizes, and so other kernels."""
+    """Each number gives other sizes, and so other kernels. (GELU would fill oneDNN's cache.)"""
     width = 3 + number
-    model = firstlight.compile(nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.LayerNorm(width)))
+    model = firstlight.compile(nn.Sequential(nn.Linear(4, width), nn.SiLU(), nn.LayerNorm(width)))
     for _ in range(2):
         model(torch.randn(2, 4)).square().sum().backward()
 

@@ -29,11 +29,12 @@ def test_a_profiler_range_may_stay_open_across_a_split(capsys):
             print("half")
             return y.cos()
 
+    function(torch.randn(3))  # torch sets a flag in its first range
     compiled = firstlight.compile(function)
     compiled(torch.randn(3))
     x = torch.randn(3)
     with counting() as counts, torch.profiler.profile() as profile:
         result = compiled(x)
     torch.testing.assert_close(result, x.sin().cos())
-    assert (counts.replays, counts.captures, capsys.readouterr().out) == (2, 0, "half\nhalf\n")
+    assert (counts.replays, counts.captures, capsys.readouterr().out) == (2, 0, "half\n" * 3)
     assert [event.name for event in profile.events()].count("both halves") == 1
