@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from firstlight.capture.first_call import Variation
 from firstlight.capture.recording import Recording
 from firstlight.diagnostics import Phases, is_strict, log, warn_once
 from firstlight.ir.evaluator import Evaluator
@@ -30,7 +31,17 @@ class Pipeline:
     backend: Any  # "native", "aten", or a function from an FX graph and inputs to a callable
     memory_budget: float
     background: bool
-    lets_numbers_vary: bool = True
+    dynamic: bool | None = None
+
+    @property
+    def lets_numbers_vary(self) -> bool:
+        return self.dynamic is not False
+
+    @property
+    def variation(self) -> Variation:
+        varies = self.dynamic is not False
+        # Another backend would need torch's own symbols, and sympy with them.
+        return Variation(varies, varies and not callable(self.backend), bool(self.dynamic))
 
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]:
         """From a recording to functional graphs: the forward, and a backward for each segment."""

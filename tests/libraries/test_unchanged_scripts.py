@@ -10,7 +10,6 @@ import pytest
 import torch
 from public import firstlight_command, python
 
-
 # Each library's own way to read the tensors that it saved.
 LOADERS = {
     "trainer": "transformers.GPT2LMHeadModel.from_pretrained(folder).state_dict()",

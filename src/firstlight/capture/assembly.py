@@ -17,10 +17,10 @@ from firstlight.capture.backward import Backward
 from firstlight.capture.custom_functions import Signature
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.recorder import ViewCall
-from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, structure
+from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, is_wrapper_type, structure
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
-from firstlight.ir.types import TensorType
+from firstlight.ir.types import Shape, Size, TensorType
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
@@ -48,6 +48,11 @@ class MakePlaceholder(NamedTuple):
 class ReadNumber(NamedTuple):
     target: int
     source: int
+
+
+class ComputeSize(NamedTuple):
+    target: int
+    size: Size
 
 
 class SetVersion(NamedTuple):
@@ -89,6 +94,7 @@ class Assembly:
     steps: list[Any] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)  # what the effects take
     numbers: int | None = None  # the input that holds the old numbers which vary
+    sizes: int | None = None  # the values of the symbols, if the graph takes them
     packed: list[int] = field(default_factory=list)  # what eager gives to the caller's hook
 
     @property
@@ -98,7 +104,7 @@ class Assembly:
 
 def with_bases(tensors: list[torch.Tensor], is_old: Any) -> list[torch.Tensor]:
     """Whoever sees a view sees its base too. Bases come first."""
-    plain = [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES]
+    plain = [tensor for tensor in tensors if not is_wrapper_type(type(tensor))]
     bases = [base for base in map(_torch.base_of, plain) if base is not None and not is_old(base)]
     return list({id(tensor): tensor for tensor in (*bases, *tensors)}.values())
 
@@ -126,11 +132,16 @@ class Planner:
             if id(tensor) in host.olds or is_root(tensor):
                 for node in filter(None, host.nodes_of(tensor)):
                     self._sharers.setdefault(node.owner, []).append(tensor)
+        self._edge_shapes: dict[Edge, Shape] = {}
         if host.scalars.olds:
             self.assembly.numbers = self._new()
         for position, old in enumerate(olds):
             if old.tensor.requires_grad and not old.requires_grad and old.tensor.is_leaf:
                 self.assembly.steps.append(RequireGrad(position))
+
+    def take_sizes(self, edge_shapes: dict[Edge, Shape], is_symbolic: bool) -> None:
+        self._edge_shapes = edge_shapes
+        self.assembly.sizes = self._new() if is_symbolic else None
 
     def copy_before_writes(self, tensor: torch.Tensor) -> None:
         position = self._by_identity[id(tensor)]
@@ -148,11 +159,15 @@ class Planner:
     def position(self, value: Any) -> int:
         """Where a visible tensor or a context is, planning how to make it if need be."""
         if id(value) not in self._by_identity:
-            is_number = type(value) is float
+            is_number = type(value) in (int, float)
             self._by_identity[id(value)] = (self._read if is_number else self._make)(value)
         return self._by_identity[id(value)]
 
     def _read(self, number: Any) -> int:
+        if type(number) is int:
+            size = self._host.sizes.numbers.size_of(number)
+            self.assembly.steps.append(ComputeSize(position := self._new(), size))
+            return position
         source = self.position_of_node(self._host.scalars.node_of(number))
         self.assembly.steps.append(ReadNumber(position := self._new(), source))
         return position
@@ -266,7 +281,7 @@ class Planner:
             if application.signature.is_differentiable[slot]:
                 outputs.append(self._output((node, slot)))
             else:
-                outputs.append(None if tensor is None else self._placeholder(TensorType.of(tensor)))
+                outputs.append(tensor if tensor is None else self._placeholder(self._type(tensor)))
         kept = [None if tensor is None else self.position(tensor) for tensor in application.saved]
         context = self._by_identity[id(node)] = self._new()
         self.assembly.steps.append(
@@ -276,7 +291,7 @@ class Planner:
     def _output(self, edge: Edge) -> int:
         tensor = self._shown.get(edge)
         if tensor is None or not is_root(tensor):
-            position = self._placeholder(_type_at(edge))
+            position = self._placeholder(self._type_at(edge))
         else:
             position = self.position(tensor)
             self._unattached.discard(self._recorder.value_of(tensor))
@@ -295,7 +310,7 @@ class Planner:
             return self.position(leaf)
         if None in self._host.nodes_of(leaf):
             raise TangledGraphError("a gradient goes to a tensor that the call never saw")
-        position = self._by_edge[edge] = self._placeholder(_type_at(edge))
+        position = self._by_edge[edge] = self._placeholder(self._type_at(edge))
         self.assembly.steps.append(RequireGrad(position))
         return position
 
@@ -304,7 +319,10 @@ class Planner:
         self.assembly.steps.append(MakePlaceholder(position := self._new(), blank))
         return position
 
+    def _type(self, tensor: torch.Tensor) -> TensorType:
+        node = self._recorder.value_of(tensor)
+        return TensorType.of(tensor) if node is None else node.tensor
 
-def _type_at(edge: Edge) -> TensorType:
-    slot = _torch.gradient_slots(edge[0])[edge[1]]
-    return TensorType(slot.dtype, slot.shape, device=slot.device)
+    def _type_at(self, edge: Edge) -> TensorType:
+        slot = _torch.gradient_slots(edge[0])[edge[1]]
+        return TensorType(slot.dtype, self._edge_shapes.get(edge, slot.shape), device=slot.device)

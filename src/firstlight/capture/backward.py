@@ -33,6 +33,7 @@ class Backward:
     tangents: list[Any]
     gradients: list[Any] = field(default_factory=list)  # by exit; None where eager gives None
     nodes: list[Node] = field(default_factory=list)
+    span: range = range(0)  # its part of the recorder's log
     reads: set[Node] = field(default_factory=set)  # owners in the forward, which eager saved
     unpacked: dict[int, Node] = field(default_factory=dict)  # inputs, by number of the packing
     saves_tensors: bool = False
@@ -69,7 +70,7 @@ class DryRun:
             trees = [map_leaves(tree, self._new_input) for tree in trees]
             tangents = [rebuild(tree, lambda tensor: tensor) for tree in trees]
         backward = self._current = Backward([map_leaves(t, recorder.value_of) for t in trees])
-        first_node = len(recorder.graph.nodes)
+        first_node, first_op = len(recorder.graph.nodes), len(recorder.log)
         recorder.reached.clear()
         try:
             gradients = part.propagate(tangents)
@@ -80,6 +81,7 @@ class DryRun:
             return backward
 
         backward.nodes = recorder.graph.nodes[first_node:]
+        backward.span = range(first_op, len(recorder.log))
         backward.reads = {node.owner for node in recorder.reached} & self._forward
         backward.saves_tensors = any(map(_saves_tensors, part.nodes))
         with self._host.pause():

@@ -9,13 +9,15 @@ import torch
 from firstlight import _torch
 from firstlight.capture import ambient, autograd_graph, sharding
 from firstlight.capture.assembly import Planner, with_bases
-from firstlight.capture.autograd_graph import TangledGraphError
-from firstlight.capture.backward import DryRun
+from firstlight.capture.autograd_graph import Part, TangledGraphError
+from firstlight.capture.backward import Backward, DryRun
 from firstlight.capture.differentiation import effect_count
 from firstlight.capture.host import TorchHost
 from firstlight.capture.inputs import OldTensor, TensorCheck, edge_of
+from firstlight.capture.recorder import sizes_by_data
 from firstlight.capture.recording import Capture, Conditions, Recording, Rerun
 from firstlight.capture.shapes import DataNeededError
+from firstlight.capture.sizes.settling import settle
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
     Reason,
@@ -120,7 +122,14 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
 
     planner = Planner(host, visible)
     with outcome.phases.timing("dry backward"):
-        needs_rerun = _plan_history(host, planner, visible, changed)
+        parts, backwards = _record_backward(host, visible)
+    with outcome.phases.timing("sizes"):
+        settled = settle(host, graph, shown, parts, backwards)
+        assert outcome.conditions is not None
+        outcome.conditions.size_guard = settled.guard(guards.position)
+    outcome.sizes_by_data = any(sizes_by_data(node.op, node.args) for node in graph.nodes)
+    planner.take_sizes(settled.edge_shapes, graph.sizes is not None)
+    needs_rerun = _plan_history(host, planner, parts, backwards, changed)
     assembly = planner.assembly
     assembly.computed = [planner.position(value) for value in effects.computed]
 
@@ -151,6 +160,7 @@ def _rerun(host: TorchHost, planner: Planner, shown: list[torch.Tensor]) -> Reru
         {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},
         [tape.ref(tensor) for tensor in shown if edge_of(tensor) is not None],
         planner.part_starts,
+        host.sizes.annotations.assumptions.resolved,
     )
 
 
@@ -162,13 +172,9 @@ def _bumps(host: TorchHost, old: OldTensor) -> int:
     return count - 1 if old.has_new_history else count  # autograd adds one for a new history
 
 
-def _plan_history(
-    host: TorchHost,
-    planner: Planner,
-    visible: list[torch.Tensor],
-    changed: list[OldTensor],
-) -> bool:
-    """Says whether the call has a backward that can run."""
+def _record_backward(
+    host: TorchHost, visible: list[torch.Tensor]
+) -> tuple[list[Part], dict[Part, Backward]]:
     notes = host.autograd
     if any(edge_of(tensor) != edge for tensor, edge in notes.hooked):
         raise TangledGraphError("a tensor changes in place after it has got a hook")
@@ -183,7 +189,18 @@ def _plan_history(
         if not is_plain or any(application.saved for application in notes.functions.values()):
             raise TangledGraphError("a checkpoint holds another, a subclass or a custom Function")
     with host.listening():
-        backwards = DryRun(host, visible, mirrors_eager).record(parts) if parts else {}
+        return parts, DryRun(host, visible, mirrors_eager).record(parts) if parts else {}
+
+
+def _plan_history(
+    host: TorchHost,
+    planner: Planner,
+    parts: list[Part],
+    backwards: dict[Part, Backward],
+    changed: list[OldTensor],
+) -> bool:
+    """Says whether the call has a backward that can run."""
+    notes = host.autograd
     can_run = any(backward.failure is None for backward in backwards.values())
     if can_run and notes.accumulates:
         # The tape cannot run again, as it would add to `.grad`. Behind a freed node none needs it.
@@ -199,7 +216,7 @@ def _plan_history(
             if old.node is not None and old.node not in saved and _is_cheap_to_copy(old.tensor):
                 planner.snapshot(old.tensor)
     planner.attach(parts, backwards)
-    if mirrors_eager:
+    if host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS:
         planner.assembly.packed = [planner.position_of_node(p.value) for p in notes.packed]
     return can_run
 

@@ -6,9 +6,9 @@ import contextlib
 import dataclasses
 import gc
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,17 +19,33 @@ from firstlight.capture.differentiation import watching_hooks
 from firstlight.capture.forgetting import Forgetter
 from firstlight.capture.host import TorchHost
 from firstlight.capture.recording import Capture
+from firstlight.capture.sizes.inputs import SizeHistory
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
     Location,
     Reason,
     Refusal,
 )
-from firstlight.interpreter.numbers import History
 from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
 
 _MANY_STATES = 32
+
+
+class Variation(NamedTuple):
+    """What may become a symbol once it has changed, and whether an argument need not change."""
+
+    numbers: bool = True
+    sizes: bool = False
+    at_once: bool = False
+
+
+@dataclass
+class History:
+    """What the earlier captures of a region have found."""
+
+    numbers: dict[Hashable, Any] = field(default_factory=dict)  # by their paths
+    sizes: SizeHistory = field(default_factory=SizeHistory)
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,8 @@ class Options:
     origin: Location = UNKNOWN_LOCATION  # blamed for what no one line has caused
     spares_memory: bool = False
     skips_set_up: bool = False
-    history: History | None = None  # without it, no number that is read varies
+    history: History | None = None  # without it, nothing varies
+    variation: Variation = field(default_factory=Variation)
     breaks: Breaks | None = None  # without them, the call is one region
     on_overflow: Callable[[Refusal], None] | None = None  # hears at once of a call that is too long
 
@@ -48,7 +65,7 @@ def capture(
 ) -> Capture:
     outcome, host = Capture(), TorchHost(options.overrides)
     vm, state = host.vm, host.state
-    vm.numbers.history = options.history
+    _allow_variation(host, options)
     breaks = options.breaks
     splitter = vm.splitter = Splitter(vm, breaks, host.can_suspend) if breaks else None
     host.on_old_tensor = _SetUpWatch(host) if options.skips_set_up else None
@@ -61,6 +78,7 @@ def capture(
         _prepare_for_stop(host, options)
         with outcome.phases.timing("capture"), host.listening():
             roots = {vm.ledger.add_root(target): "self"}
+            host.first_argument = len(vm.ledger.slots)
             *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs)
             roots.update(zip(slots, ("args", "kwargs"), strict=True))
             try:
@@ -112,6 +130,15 @@ def _prepare_for_stop(host: TorchHost, options: Options) -> None:
             options.on_overflow(refusal)
 
     host.on_stop.append(on_stop)
+
+
+def _allow_variation(host: TorchHost, options: Options) -> None:
+    history, variation = options.history, options.variation
+    if history is not None and variation.numbers:
+        host.vm.numbers.history = history.numbers
+        host.vm.numbers.varies_at_once = variation.at_once
+    if history is not None and variation.sizes:
+        host.sizes.allow(history.sizes, variation.at_once)
 
 
 class _SetUpWatch:

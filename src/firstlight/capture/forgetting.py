@@ -17,6 +17,7 @@ from firstlight.capture.subclasses import leaves_of, rebuild
 from firstlight.ir import evaluator
 from firstlight.ir.graph import Node, leaves, map_nodes
 from firstlight.ir.op import CONSTANT, INPUT, AtenOp
+from firstlight.ir.types import concrete
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
@@ -103,7 +104,7 @@ class Forgetter:
         self._originals.clear()
 
     def _run_again(self) -> dict[Node, Any]:
-        host = self._host
+        host, sizes = self._host, self._host.sizes.values
         values: dict[Node, Any] = self._olds() | self._originals
         values[host.scalars.input] = torch.tensor(host.scalars.olds, dtype=torch.float64)
         for node in host.recorder.graph.nodes[: host.forward_length]:
@@ -111,8 +112,8 @@ class Forgetter:
             if node.op is CONSTANT:
                 values[node] = evaluator.private_copy(args[0])
             elif isinstance(node.op, AtenOp) and node.op.writes:
-                results = evaluator.fresh_results(node.op, node.op(*args))
+                results = evaluator.fresh_results(node.op, node.op(*concrete(args, sizes)))
                 values[node] = results if isinstance(node.type, tuple) else results[0]
             else:
-                values[node] = evaluator.evaluate(node, args)
+                values[node] = evaluator.evaluate(node, args, sizes)
         return values

@@ -17,6 +17,7 @@ from firstlight.capture.differentiation import AutogradNotes
 from firstlight.capture.inputs import OldTensor, edge_of
 from firstlight.capture.recorder import Recorder, unsupported_kind
 from firstlight.capture.scalars import Scalars
+from firstlight.capture.sizes.tracker import SizeTracker
 from firstlight.capture.tape import Tape
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
 from firstlight.interpreter.frame import Frame
@@ -47,8 +48,10 @@ class TorchHost:
         self.checks: list[Any] = []  # the place and the outcome of each check on values
         self.state_changes: list[Write] = []  # needed only if the region leaves them in force
         self.is_differentiable = False  # some tensor has been given a history
-        self.tape = Tape()
         self.olds: dict[int, OldTensor] = {}  # by id, in the order found
+        self.tape = Tape(self.recorder, self.olds, self._follow_sizes)
+        self.sizes = SizeTracker(self)
+        self.first_argument = 0  # the slot of the call's `args`, which that of `kwargs` follows
         self.autograd = AutogradNotes()
         self.scalars = self.vm.numbers.calculator = Scalars(self)
         self.on_old_tensor: Callable[[], None] | None = None
@@ -116,6 +119,10 @@ class TorchHost:
         """An inference mode that the call has entered would bring the recorder back on its exit."""
         return torch.is_inference_mode_enabled() == self.state.inference_mode
 
+    def _follow_sizes(self) -> None:
+        if self.sizes.second_run is not None and self.vm.is_recording:
+            self.sizes.second_run.catch_up()
+
     def _note_check(self, outcome: Any) -> None:
         if self.vm.splitter is not None:
             self.checks.append((self.vm.splitter.outermost_place(), outcome))
@@ -125,6 +132,7 @@ class TorchHost:
         self.vm.stop()
         self.vm.forget()
         self.tape.close()
+        self.sizes.second_run = None
         self.olds.clear()
         self._library_frame = None
         self.autograd.forget()
@@ -154,9 +162,10 @@ class TorchHost:
                 self.vm.refuse(Reason.UNSUPPORTED_TENSOR, f"the call reaches {fault}")
                 return
             node = self.recorder.add_input(value) if kind in subclasses.PLAIN_TYPES else None
-            self.olds[id(value)] = OldTensor(
+            old = self.olds[id(value)] = OldTensor(
                 value, slot, node, _torch.version_of(value), value.requires_grad, edge_of(value)
             )
+            self.sizes.first_sight(old)
             if node is None:
                 self.vm.lookup(kind, "__torch_dispatch__")
                 flattens = subclasses.Flattens(value)

@@ -31,6 +31,7 @@ class OldTensor:
     version: int
     requires_grad: bool
     edge: Edge | None  # None for a leaf
+    symbolic: TensorType | None = None  # its type, if that has symbols
 
     @property
     def has_new_history(self) -> bool:
@@ -57,9 +58,7 @@ class TensorCheck:
 
     def __init__(self, olds: Sequence[OldTensor], written: set[Node], anchored: set[Node]) -> None:
         tensors = [old.as_found() for old in olds]
-        self._layouts = _torch.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
+        self._layouts = _layout_guard(tensors, [old.symbolic for old in olds])
         self._offsets = [
             (i, old.tensor.storage_offset()) for i, old in enumerate(olds) if old.node in anchored
         ]
@@ -69,6 +68,8 @@ class TensorCheck:
         ]
         spans = itertools.compress(zip(olds, types, strict=True), self._has_memory)
         self._extents = [(_extent(type), old.node in written) for old, type in spans]
+        with_memory = itertools.compress(olds, self._has_memory)
+        self._resizable = [i for i, old in enumerate(with_memory) if old.symbolic]
         self.watches_memory = any(is_written for _, is_written in self._extents)
         self.overlaps = self.watches_memory and self._overlap(tensors)
 
@@ -91,11 +92,16 @@ class TensorCheck:
 
     def _overlap(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a written tensor shares memory with another."""
-        starts = list(map(torch.Tensor.data_ptr, itertools.compress(tensors, self._has_memory)))
-        if len(starts) > _MANY:
+        tensors, extents = list(itertools.compress(tensors, self._has_memory)), self._extents
+        starts = list(map(torch.Tensor.data_ptr, tensors))
+        if self._resizable:
+            extents = extents[:]
+            for i in self._resizable:
+                extents[i] = _bytes_spanned(tensors[i]), extents[i][1]
+        elif len(starts) > _MANY:
             return self._overlap_of_many(starts)
         reach = written_reach = 0
-        for start, (extent, is_written) in sorted(zip(starts, self._extents, strict=True)):
+        for start, (extent, is_written) in sorted(zip(starts, extents, strict=True)):
             if start < (reach if is_written else written_reach):
                 return True
             reach = max(reach, start + extent)
@@ -113,6 +119,29 @@ class TensorCheck:
     @functools.cached_property
     def _extent_table(self) -> torch.Tensor:
         return torch.tensor(self._extents, dtype=torch.int64, device="cpu").t()
+
+
+def _layout_guard(tensors: list[torch.Tensor], types: list[TensorType | None]) -> Any:
+    """What is symbolic is left to the guard on sizes."""
+    sizes = strides = None
+    if any(types):
+        known = [type or tensor for type, tensor in zip(types, tensors, strict=True)]
+        sizes = [_constants(x.shape) for x in known]
+        strides = [
+            _constants(x.strides if isinstance(x, TensorType) else x.stride()) for x in known
+        ]
+    return _torch.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+
+
+def _constants(sizes: Sequence[Any]) -> list[int | None]:
+    return [size if type(size) is int else None for size in sizes]
+
+
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum([(size - 1) * stride for size, stride in steps])) * tensor.itemsize
 
 
 def _extent(type: TensorType | None) -> int:

@@ -44,6 +44,15 @@ class ViewCall(NamedTuple):
     is_data: bool = False  # `.data` shows as a detach, but has a version counter of its own
 
 
+class Dispatched(NamedTuple):
+    """One op as the dispatcher saw it, with nodes for its tensors."""
+
+    func: Any
+    args: tuple[Any, ...]
+    results: Any
+    node: Node  # the op's own, or that of its first view
+
+
 class _RefusedError(Exception):
     def __init__(self, reason: Reason, detail: str) -> None:
         self.reason, self.detail = reason, detail
@@ -60,6 +69,7 @@ class Recorder(_torch.TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
+        self.log: list[Dispatched] = []
         self.is_active = True
         self.open_ops = 0
         self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
@@ -152,7 +162,7 @@ class Recorder(_torch.TorchDispatchMode):
             sys.settrace(tripwire)
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        expand = _expansion(func)
+        expand = expansion(func)
         if expand is not None:
             return self._expand(expand, func, args, kwargs)
 
@@ -180,12 +190,23 @@ class Recorder(_torch.TorchDispatchMode):
             self.refuse(Reason.UNSUPPORTED_OP, f"{op} raised {type(error).__name__}")
             raise
         try:
+            nodes, start = self.graph.nodes, len(self.graph.nodes)
             self._record(op, bound, node_args, returned)
+            if len(nodes) > start:
+                node = nodes[-1] if nodes[-1].op is op else nodes[start]
+                self.log.append(Dispatched(func, node_args, self._nodes_in(returned), node))
         except _RefusedError as refused:
             self.refuse(refused.reason, refused.detail)
         except Exception as error:
             self.refuse(Reason.COMPILER_FAULT, f"recording {op} raised {error!r}")
         return returned
+
+    def _nodes_in(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._values[id(value)][1] if id(value) in self._values else None
+        if isinstance(value, (tuple, list)):
+            return (list if type(value) is list else tuple)(map(self._nodes_in, value))
+        return value
 
     def _expand(self, expand: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _torch.push_dispatch_mode(self)
@@ -372,12 +393,20 @@ def _is_recordable(op: AtenOp) -> bool:
 
 
 @functools.cache
-def _expansion(func: Any) -> Callable[..., Any] | None:
+def expansion(func: Any) -> Callable[..., Any] | None:
     """How to run an op that is only other ops, so that those are recorded in its place."""
     if _torch.has_elementwise_loop(func):
         return _torch.run_elementwise_loop
     # Composites arrive whole where autograd is off altogether, as under inference mode.
     return _torch.run_composite if aten_op(func).is_composite else None
+
+
+def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
+    """Whether the size of a result depends on the values of operands."""
+    if torch.Tag.dynamic_output_shape not in getattr(op, "tags", ()):
+        return False
+    masks = (x.tensor.dtype in (torch.bool, torch.uint8) for x in leaves(args[1:], Node))
+    return op.overload is not _aten.index.Tensor or any(masks)
 
 
 def _as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:

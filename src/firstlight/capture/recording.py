@@ -9,6 +9,7 @@ from typing import Any
 from firstlight.capture import ambient
 from firstlight.capture.assembly import Assembly
 from firstlight.capture.inputs import TensorCheck
+from firstlight.capture.sizes.guard import SizeGuard
 from firstlight.capture.tape import Ref, Tape
 from firstlight.diagnostics import (
     Phases,
@@ -28,29 +29,44 @@ class Conditions:
     guards: Guards
     tensor_slots: list[Slot]
     tensor_check: TensorCheck
+    size_guard: SizeGuard | None = None
 
     def __post_init__(self) -> None:
         self._pick_tensors = self.guards.picker(self.tensor_slots)
         self.passes: Callable[[Any], bool] = self.tensor_check  # or a quicker form of it
 
-    def match(self, *roots: Any) -> tuple[list[Any], Any] | None:
-        """The old objects of this call, and the tensors among them. The caller checks ``state``."""
+    def match(self, *roots: Any) -> tuple[list[Any], Any, list[int] | None] | None:
+        """The old objects of this call, the tensors among them, and the values of the symbols.
+
+        The caller checks ``state``.
+        """
         found = self.guards.check(*roots)
         if found is None:
             return None
         tensors = self._pick_tensors(found)
-        return (found, tensors) if self.passes(tensors) else None
+        if not self.passes(tensors):
+            return None
+        if self.size_guard is None:
+            return found, tensors, None
+        sizes = self.size_guard(found, tensors)
+        return None if sizes is None else (found, tensors, sizes)
 
-    def mismatch(self, state: ambient.Ambient, *roots: Any) -> str:
+    def mismatch(self, state: ambient.Ambient, *roots: Any) -> tuple[int, Callable[[], str]]:
+        """How many of the guards hold, and what says why the next does not."""
         if state != self.state:
-            return ambient.difference(self.state, state)
+            return 0, lambda: ambient.difference(self.state, state)
         found = self.guards.check(*roots)
         if found is None:
-            return self.guards.first_failure(*roots)
-        tensors = self._pick_tensors(found)
-        if self.tensor_check(tensors):
-            return "the tensors' values lead another way"
-        return self.tensor_check.failure(tensors, lambda i: self.guards.name(self.tensor_slots[i]))
+            return 1, lambda: self.guards.first_failure(*roots)
+        tensors, size_guard = self._pick_tensors(found), self.size_guard
+        if not self.tensor_check(tensors):
+            return 2, lambda: self.tensor_check.failure(tensors, self._name)
+        if size_guard is not None and size_guard(found, tensors) is None:
+            return 3, lambda: size_guard.failure(found, tensors, self._name)
+        return 4, lambda: "the tensors' values lead another way"
+
+    def _name(self, old: Slot | int) -> str:
+        return self.guards.name(self.tensor_slots[old] if isinstance(old, int) else old)
 
 
 @dataclass
@@ -64,6 +80,7 @@ class Rerun:
     numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
     visible: list[Ref]
     part_starts: set[int]
+    resolved: Callable[[Any], Any]  # for the sizes on the tape
 
 
 @dataclass
@@ -96,6 +113,7 @@ class Capture:
     spoiled_at: Place | None = None  # a break there would have avoided the refusal
     checks: list[Any] = field(default_factory=list)
     warns: bool = False  # its effects repeat a warning that torch gave
+    sizes_by_data: bool = False  # whether the size of some op's result depends on values
     was_set_up: bool = False  # the recording was dropped, as no later call would fit it
     is_undone: bool = False  # the call has left no trace, and is still to be made
     fault: Exception | None = None  # of our own

@@ -29,11 +29,14 @@ _SCALINGS = {"mul", "div", "truediv", "true_divide"}
 _OTHERS = {"add", "sub", "rsub", "lt", "le", "gt", "ge", "eq", "ne", "lerp", "fill", "masked_fill"}
 _OTHERS |= {"clamp_min", "clamp_max"}
 _SCALED_OPERANDS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_COPIERS = {"tensor", "as_tensor"}
 _FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1}
 
 
 def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """The model of every torch function on tensors."""
+    if function is torch.nn.functional.one_hot:
+        return _one_hot(vm, function, args, kwargs)
     for keyword in ("alpha", "value") if kwargs else ():
         scalar = kwargs.get(keyword)
         is_number = type(scalar) is _Tensor and not scalar.dim() and not scalar.requires_grad
@@ -45,11 +48,29 @@ def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
         name = getattr(function, "__name__", "")
         if name.startswith("_foreach_") and (tensors := _loop_over(vm, args, kwargs)):
             return _one_by_one(vm, name.removeprefix("_foreach_"), tensors, args, kwargs)
-        if any(id(value) in varying for value in (*args, *kwargs.values())):
+        sizes = host_of(vm).sizes.numbers
+        # An op takes a size as it is, but `torch.tensor` would read it at once.
+        numbers = [value for value in (*args, *kwargs.values()) if id(value) in varying]
+        if numbers and (name in _COPIERS or not all(number in sizes for number in numbers)):
             substitute = _substitute(vm, function, args, kwargs)
             if substitute is not None:
                 return substitute()
     return tensor_calls.call(vm, function, args, kwargs)
+
+
+def _one_hot(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Its C++ reads the least and the greatest class to check them. A scatter checks them too."""
+    classes = (*args[1:], kwargs.get("num_classes"))[0]
+    if not args or type(args[0]) not in PLAIN_TYPES or type(classes) is not int:
+        return tensor_calls.call(vm, function, args, kwargs)
+    if vm.numbers.apply(operator.le, classes, 0):
+        return tensor_calls.call(vm, function, args, kwargs)
+    with vm.aside("one_hot"):
+        function(*args, **kwargs)
+    index = tensor_calls.call(vm, _Tensor.unsqueeze, (args[0], -1), {})
+    shape = (*tensor_calls.read_metadata(vm, _Tensor.size, args[:1], {}), classes)
+    zeros = tensor_calls.call(vm, _Tensor.new_zeros, (index, shape), {})
+    return tensor_calls.call(vm, _Tensor.scatter_, (zeros, -1, index, 1), {})
 
 
 def _name(function: Any) -> str:
@@ -104,8 +125,14 @@ def _fits(vm: Machine, number: Any, dtype: torch.dtype) -> bool:
     return dtype is not torch.float16 or apply(operator.le, apply(abs, number), 65504.0)
 
 
-def _is_like(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    return type(tensor) in PLAIN_TYPES and tensor.dtype is dtype and tensor.device == CPU
+def _is_like(tensor: Any, dtype: torch.dtype) -> bool:
+    if _torch.is_sharded_type(type(tensor)):
+        # A partial sum may need a collective for a tensor operand, and none for a number.
+        if any(placement.is_partial() for placement in tensor.placements):
+            return False
+    elif type(tensor) not in PLAIN_TYPES:
+        return False
+    return tensor.dtype is dtype and tensor.device == CPU
 
 
 def _scaled(vm: Machine, function: Any, name: str, args: _Args, factor: Any) -> Any:
@@ -132,21 +159,31 @@ def _filled(
     vm: Machine, function: Any, args: _Args, kwargs: _Kwargs, numbers: list[Any]
 ) -> Callable[[], Any] | None:
     position, number = _FACTORIES[function.__name__], numbers[0]
-    is_plain = len(numbers) == 1 and type(number) is float and not kwargs.get("requires_grad")
-    if not is_plain or len(args) <= position or args[position] is not number:
+    is_integer = type(number) is int and function.__name__ in _COPIERS
+    is_plain = len(numbers) == 1 and (type(number) is float or is_integer)
+    if (
+        kwargs.get("requires_grad")
+        or not is_plain
+        or len(args) <= position
+        or args[position] is not number
+    ):
         return None
 
     def make() -> Any:
-        stale = (*args[:position], own_copy(number), *args[position + 1 :])
+        stale = (
+            *args[:position],
+            number + 0 if is_integer else own_copy(number),
+            *args[position + 1 :],
+        )
         tensor = tensor_calls.call(vm, function, stale, kwargs)
-        if not (
+        if not is_integer and not (
             tensor.dtype.is_floating_point
             and _is_like(tensor, tensor.dtype)
             and _fits(vm, number, tensor.dtype)
         ):
             vm.numbers.pin(number)
         elif vm.is_recording:
-            fill = host_of(vm).scalars.tensor_for(number, tensor.dtype)
+            fill = number if is_integer else host_of(vm).scalars.tensor_for(number, tensor.dtype)
             tensor_calls.call(vm, _Tensor.fill_, (tensor, fill), {})
             if not tensor.is_inference():
                 _torch.set_versions((tensor,), (0,))

@@ -76,7 +76,7 @@ class Scalars:
         is_varying = id(number) in self._host.vm.numbers.varying
         key = id(number) if is_varying else float(number).hex()
         if key not in self._nodes:
-            if is_varying:
+            if is_varying and number not in self._host.sizes.numbers:
                 slot = self._host.vm.ledger.slot_of(number)
                 assert slot is not None
                 node = self._add(VIEW, (self.input,), _NUMBER.at(len(self.olds)))
@@ -85,6 +85,9 @@ class Scalars:
             else:
                 options = (torch.float64, None, CPU, None)
                 node = self._add(_op("full.default"), ((), float(number), *options), _NUMBER)
+                if is_varying:
+                    size = self._host.sizes.numbers.size_of(number)
+                    self._host.sizes.annotations.arguments[node] = ((), size, *options)
             self._nodes[key] = node, number
         return self._nodes[key][0]
 
@@ -92,7 +95,10 @@ class Scalars:
         """Follow the float that the program takes from a tensor with one element."""
         type = source.tensor
         if type.shape:
+            annotations = self._host.sizes.annotations
+            offset = annotations.type_of(source).offset
             source = self._add(VIEW, (source.owner,), TensorType(type.dtype, (), (), type.offset))
+            annotations.assign(source, source.tensor.at(offset))
         self._nodes[id(value)] = self._cast(source, torch.float64), value
         return self._host.vm.numbers.adopt(value)
 
@@ -108,7 +114,12 @@ class Scalars:
     # The Calculator protocol
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
-        if not all(map(self.can_hold, operands)):
+        sizes = self._host.sizes.numbers
+        if type(result) is float:
+            sizes.note_float(function, operands, result)
+        elif sizes.compute(function, operands, result):
+            return True
+        if type(result) is int or not all(map(self.can_hold, operands)):
             return False
         if function is bool:
             function, operands = operator.ne, (*operands, 0.0)
@@ -143,6 +154,9 @@ class Scalars:
         return True
 
     def pin(self, number: Any) -> None:
+        if type(number) is int:
+            self._host.sizes.numbers.pin(number)
+            return
         contents = self._add(CONTENTS, (self._nodes[id(number)][0],), float)
         self._host.recorder.check(contents, number)
 

@@ -15,6 +15,10 @@ import torch
 
 from firstlight.capture import ambient
 from firstlight.capture.autograd_graph import is_custom
+from firstlight.capture.inputs import OldTensor
+from firstlight.capture.recorder import Recorder
+from firstlight.ir.graph import Node
+from firstlight.ir.sizes import Sym
 
 
 class Ref(NamedTuple):
@@ -23,46 +27,82 @@ class Ref(NamedTuple):
     number: int
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
+    """Among its arguments a Ref stands for each tensor, and a Sym for each number that varies."""
+
     function: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
     results: list[Ref]
     state: tuple[bool, bool, ambient.Autocast]
+    nodes: list[Node | None]  # of the results; None for a wrapper subclass
+    span: range  # its part of the recorder's log
+    has_history: bool  # whether an operand or a result requires grad
 
 
 class Tape:
-    """Holds no tensor."""
+    """Once closed, it holds no tensor."""
 
-    def __init__(self) -> None:
-        self._calls: list[_Call] = []
+    def __init__(
+        self, recorder: Recorder, olds: dict[int, OldTensor], on_call: Callable[[], None]
+    ) -> None:
+        self.calls: list[Call] = []
+        self.first_nodes: dict[Ref, Node | None] = {}
+        self.olds: dict[Ref, OldTensor] = {}
+        self._capture: Any = recorder, olds, on_call
         self._refs: dict[int, tuple[weakref.ref[torch.Tensor], Ref]] = {}
-        self._numbers = itertools.count()
+
+    @staticmethod
+    def state() -> tuple[bool, bool, ambient.Autocast]:
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), ambient.autocast_state()
 
     def ref(self, tensor: torch.Tensor) -> Ref:
         known = self._refs.get(id(tensor))
-        if known is None or known[0]() is not tensor:
-            known = self._refs[id(tensor)] = weakref.ref(tensor), Ref(next(self._numbers))
-        return known[1]
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        recorder, olds, _ = self._capture
+        ref = Ref(len(self.first_nodes))
+        self._refs[id(tensor)] = weakref.ref(tensor), ref
+        self.first_nodes[ref] = recorder.value_of(tensor)
+        if id(tensor) in olds:
+            self.olds[ref] = olds[id(tensor)]
+        return ref
 
     def add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        state = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), ambient.autocast_state()
-        args = _mapped(args, torch.Tensor, self.ref)
-        kwargs = kwargs and _mapped(kwargs, torch.Tensor, self.ref)
-        results = [self.ref(tensor) for tensor in tensors_in(result)]
-        self._calls.append(_Call(function, args, kwargs, results, state))
+        recorder, _, on_call = self._capture
+        has_history = False
+
+        def note(tensor: torch.Tensor) -> Ref:
+            nonlocal has_history
+            has_history = has_history or tensor.requires_grad
+            return self.ref(tensor)
+
+        args = mapped(args, torch.Tensor, note)
+        kwargs = kwargs and mapped(kwargs, torch.Tensor, note)
+        tensors = tensors_in(result)
+        results, nodes = list(map(note, tensors)), list(map(recorder.value_of, tensors))
+        span = range(self.calls[-1].span.stop if self.calls else 0, len(recorder.log))
+        state = self.state()
+        self.calls.append(Call(function, args, kwargs, results, state, nodes, span, has_history))
+        on_call()
 
     def close(self) -> None:
-        self._refs.clear()
+        self._capture = None
+        for table in (self._refs, self.first_nodes, self.olds):
+            table.clear()
 
-    def run(self, tensors: dict[Ref, torch.Tensor]) -> list[Any]:
+    def run(self, tensors: dict[Ref, torch.Tensor], value_of: Callable[[Sym], int]) -> list[Any]:
         """Add to ``tensors``, which starts with the old ones. Returns the custom nodes made."""
+
+        def operand(value: Ref | Sym) -> Any:
+            return value_of(value) if isinstance(value, Sym) else tensors[value]
+
         customs: dict[Any, None] = {}
         with ambient.keeping_autocast_cache():
-            for state, calls in itertools.groupby(self._calls, key=lambda call: call.state):
+            for state, calls in itertools.groupby(self.calls, key=lambda call: call.state):
                 with ambient.restored(*state):
                     for call in calls:
-                        args, kwargs = _mapped((call.args, call.kwargs), Ref, tensors.__getitem__)
+                        args, kwargs = mapped((call.args, call.kwargs), (Ref, Sym), operand)
                         results = tensors_in(call.function(*args, **kwargs))
                         tensors.update(zip(call.results, results, strict=True))
                         customs.update({t.grad_fn: None for t in results if is_custom(t.grad_fn)})
@@ -80,15 +120,15 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 _ATOMS = {int, float, bool, str, type(None)}
 
 
-def _mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
     kind = type(value)
     if issubclass(kind, wanted):
         return convert(value)
     if issubclass(kind, (tuple, list)) and kind is not torch.Size:
-        items = [x if type(x) in _ATOMS else _mapped(x, wanted, convert) for x in value]
+        items = [x if type(x) in _ATOMS else mapped(x, wanted, convert) for x in value]
         return tuple(items) if issubclass(kind, tuple) else items
     if kind is dict:
-        return {key: _mapped(item, wanted, convert) for key, item in value.items()}
+        return {key: mapped(item, wanted, convert) for key, item in value.items()}
     if kind is slice:
-        return slice(*_mapped((value.start, value.stop, value.step), wanted, convert))
+        return slice(*mapped((value.start, value.stop, value.step), wanted, convert))
     return value

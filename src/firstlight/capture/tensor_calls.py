@@ -13,6 +13,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import ambient
+from firstlight.capture.sizes import reads
 from firstlight.capture.subclasses import PLAIN_TYPES, is_wrapper_type
 from firstlight.capture.tape import tensors_in
 from firstlight.diagnostics import Reason
@@ -42,6 +43,7 @@ _TAKE_METADATA_OF_SELF = {"new", "new_tensor"}
 _READ_ELEMENTS = {"tolist", "tensor", "as_tensor", "asarray", "new_tensor", "new", "tensor_split"}
 _MAKES_EMPTY = re.compile("empty|^new$")
 _MAX_CHECKED_ELEMENTS = 4096
+SIZE_MODELS = reads.MODELS
 
 
 def register_constants() -> None:
@@ -56,14 +58,22 @@ def host_of(vm: Machine) -> TorchHost:
 
 def read_metadata(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     gather(vm, (args, *kwargs.values()), [])
-    return host_of(vm).call(function, args, kwargs)
+    host = host_of(vm)
+    result = host.call(function, args, kwargs)
+    return reads.follow(host.sizes, function.__name__, args, kwargs, result)
+
+
+def read_field(vm: Machine, descriptor: Any, tensor: torch.Tensor) -> Any:
+    value = descriptor.__get__(tensor)
+    return reads.follow(host_of(vm).sizes, descriptor.__name__, (tensor,), {}, value)
 
 
 def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     host = host_of(vm)
     recorder = host.recorder
     operands: list[torch.Tensor] = []
-    gather(vm, (*args, *kwargs.values()), operands)
+    integers: list[int] = []
+    gather(vm, (*args, *kwargs.values()), operands, integers)
     nodes = [host.nodes_of(tensor) for tensor in operands]  # before any change in place
     first_node = len(recorder.graph.nodes)
     recorder.reached.clear()
@@ -77,12 +87,21 @@ def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
             _account_for(host, function, tensor, args, results)
     _check_result(host, function, result, results, first_node)
     if results or len(recorder.graph.nodes) > first_node:
+        if integers:
+            args, kwargs = host.sizes.numbers.with_sizes((args, kwargs))
         host.tape.add(function, args, kwargs, result)
+    else:
+        vm.numbers.pin(tuple(integers))
     return result
 
 
-def gather(vm: Machine, value: Any, tensors: list[torch.Tensor]) -> None:
-    """Guard the arguments of a call, and find the tensors among them."""
+def gather(
+    vm: Machine, value: Any, tensors: list[torch.Tensor], integers: list[int] | None = None
+) -> None:
+    """Guard the arguments of a call, and find the tensors among them.
+
+    Integers that vary are pinned, unless there is a list to take them.
+    """
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         tensors.append(value)
@@ -91,13 +110,15 @@ def gather(vm: Machine, value: Any, tensors: list[torch.Tensor]) -> None:
             if type(item) in PLAIN_TYPES:
                 tensors.append(item)
             elif item is not None:
-                gather(vm, item, tensors)
-    elif issubclass(kind, (tuple, list)) and kind is not torch.Size:
+                gather(vm, item, tensors, integers)
+    elif issubclass(kind, (tuple, list)):
         base: Any = tuple if issubclass(kind, tuple) else list
         for item in base.__iter__(guard_contents(vm, value)):
-            gather(vm, item, tensors)
+            gather(vm, item, tensors, integers)
     elif kind is slice:
-        gather(vm, (value.start, value.stop, value.step), tensors)
+        gather(vm, (value.start, value.stop, value.step), tensors, integers)
+    elif kind is int and integers is not None and id(value) in vm.numbers.varying:
+        integers.append(value)
     else:
         inspect(vm, value)
 
@@ -184,7 +205,7 @@ def storage_offset(
     host = host_of(vm)
     for tensor in tensors_in(args):
         host.recorder.offset_dependent.update(node.owner for node in host.nodes_of(tensor) if node)
-    return host.call(function, args, kwargs)
+    return read_metadata(vm, function, args, kwargs)
 
 
 def has_torch_function(

@@ -78,7 +78,7 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
         value = pending.pop()
         kind = type(value)
         if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
-            if id(value) in vm.numbers.varying:
+            if id(value) in vm.numbers.varying or issubclass(kind, tuple):
                 vm.numbers.pin(value)
             elif kind is int and value in vm.addresses:
                 pin_address(vm, vm.addresses[value])

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 
 from firstlight.interpreter.faults import gate, relay
 from firstlight.interpreter.numbers import Numbers, can_vary, own_copy
-from firstlight.interpreter.values import MISSING, describe, is_constant, same_value
+from firstlight.interpreter.values import MISSING, VALUE_TYPES, describe, is_constant, same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
-_MAY_VARY = {int, float, str, tuple}
+_NUMBERS = {int, float}
+_MAY_VARY = {*_NUMBERS, str}
 _SCALAR_BASES = (int, float, complex, str, bytes)
 
 
@@ -204,42 +205,35 @@ class Ledger:
         if contents is None or self.numbers.history is None:
             return self.location(owner, key, function, *args)
         value = relay(function, owner, *args)
-        kind = type(value)
-        may_vary = _all_floats(value) if kind is tuple else can_vary(kind)
-        if may_vary and key not in contents.written:
+        parts = _numbers_in(value)
+        if parts and key not in contents.written:
             if contents.read.get(key, contents) is value:
                 return contents.varying.get(key, value)
-            path = (self._path(contents.slot), key if type(key) in (str, int) else type(key))
-            if self.numbers.has_changed(path, value) and not contents.is_whole:
-                twin = self._vary(value, function, owner, *args)
-                if twin is not None:
-                    contents.read[key], contents.varying[key] = value, twin
-                    return twin
+            numbers, slot = self.numbers, contents.slot
+            path = (path_of(slot), key if type(key) in (str, int) else type(key), len(parts))
+            changed = [numbers.has_changed((path, i), part) for i, part in enumerate(parts)]
+            if numbers.varies_at_once and slot.origin is None and slot not in self.pinned:
+                changed = [True] * len(parts) if type(parts[0]) in _NUMBERS else changed
+            twins = [own_copy(x) if varies else x for x, varies in zip(parts, changed, strict=True)]
+            if any(changed) and not contents.is_whole and None not in twins:
+                twin = type(value)(twins) if issubclass(type(value), tuple) else twins[0]
+                self.derive(twin, function, owner, *args)
+                self._vary(twin, changed)
+                numbers.originals[id(twin)] = value
+                contents.read[key], contents.varying[key] = value, twin
+                return twin
         return self.location(owner, key, function, *args)
 
-    def _vary(self, value: Any, function: Callable[..., Any], *operands: Any) -> Any:
-        twin = tuple(map(own_copy, value)) if type(value) is tuple else own_copy(value)
-        if twin is not None:
-            self.derive(twin, function, *operands)
-            self.numbers.originals[id(twin)] = value
-            if type(twin) is not tuple:
-                return self.numbers.adopt(twin)
-            self.read(tuple.__len__, twin)
-            for index, part in enumerate(twin):
+    def _vary(self, twin: Any, changed: list[bool]) -> None:
+        if not issubclass(type(twin), tuple):
+            self.numbers.adopt(twin)
+            return
+        self.read(tuple.__len__, twin)
+        for index, part in enumerate(twin):
+            if changed[index]:
                 self.derive(self.numbers.adopt(part), tuple.__getitem__, twin, index)
-        return twin
-
-    def _path(self, slot: Slot) -> Hashable:
-        pending = [slot]
-        while pending:
-            last = pending[-1]
-            operands = () if last.origin is None or last.path is not None else last.origin.operands
-            unnamed = [x for x in operands if type(x) is Slot and x.path is None]
-            pending += unnamed
-            if not unnamed and pending.pop().path is None:
-                parts = [x.path if type(x) is Slot else describe(x) for x in operands]
-                last.path = hash((last.kind, *parts)) if last.origin else last.index
-        return slot.path
+            else:
+                self.require(part, tuple.__getitem__, twin, index)
 
     @gate
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
@@ -257,7 +251,7 @@ class Ledger:
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
         """A dict's value for the key, or MISSING."""
         value = dict.get(mapping, key, MISSING)
-        if type(value) in _MAY_VARY:
+        if type(value) in _MAY_VARY or issubclass(type(value), tuple):
             return self.variable(mapping, key, dict.get, key, MISSING)
         contents = self._olds.get(id(mapping))
         if contents is not None and contents.read.get(key, contents) is not value:
@@ -469,8 +463,32 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (is_constant(new) and same_value(old, new))
 
 
-def _all_floats(values: tuple[Any, ...]) -> bool:
-    return 0 < len(values) <= 8 and all(type(value) is float for value in values)
+def _numbers_in(value: Any) -> tuple[Any, ...]:
+    """A number, or the numbers in a short tuple or shape that holds nothing else."""
+    kind = type(value)
+    if kind is not tuple and not (kind in VALUE_TYPES and issubclass(kind, tuple)):
+        return (value,) if can_vary(kind) else ()
+    return tuple(value) if len(value) <= 8 and _NUMBERS.issuperset(map(type, value)) else ()
+
+
+def path_of(slot: Slot) -> Hashable:
+    pending = [slot]
+    while pending:
+        last = pending[-1]
+        operands = () if last.origin is None or last.path is not None else last.origin.operands
+        unnamed = [x for x in operands if type(x) is Slot and x.path is None]
+        pending += unnamed
+        if not unnamed and pending.pop().path is None:
+            parts = [x.path if type(x) is Slot else describe(x) for x in operands]
+            last.path = hash((last.kind, *parts)) if last.origin else last.index
+    return slot.path
+
+
+def root_of(slot: Slot) -> Slot:
+    """Where the way to an old object starts."""
+    while slot.origin and slot.origin.operands and type(slot.origin.operands[0]) is Slot:
+        slot = slot.origin.operands[0]
+    return slot
 
 
 def proxied(proxy: Any) -> Any:

@@ -4,7 +4,7 @@ Such a number is an ordinary int or float, known by its identity. Arithmetic on 
 Any other use *pins* it: from then on a guard or a check holds it to its present value.
 
 One that comes from old state has a slot in the ledger, and the guards do its arithmetic. One that
-comes from a tensor belongs to the host, which does its arithmetic in the graph.
+comes from a tensor, as a value or as a size, belongs to the host, which does its arithmetic.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from firstlight.interpreter.ledger import Ledger
 
 NUMBER_TYPES = (int, float, bool)
-History = dict[Hashable, Any]  # by its path, each number that earlier captures read
 _VARIES = object()
 # A guard does these before it knows that the call would, and they can take for ever.
 _UNBOUNDED = {operator.pow, operator.ipow, operator.lshift, operator.ilshift}
@@ -31,7 +30,7 @@ class Calculator(Protocol):
     """The host's side."""
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
-        """Make each replay compute a float, or check a bool. False if it cannot."""
+        """Make each replay compute a number, or check a bool. False if it cannot."""
 
     def pin(self, number: Any) -> None: ...
 
@@ -62,13 +61,15 @@ class Numbers:
     def __init__(self, ledger: Ledger) -> None:
         self.varying: dict[int, Any] = {}  # by id
         self.originals: dict[int, Any] = {}  # by id, the old values of which these are copies
-        self.history: History | None = None  # without one, what is read is constant
+        # By its path, each number that earlier captures read. Without it all are constant.
+        self.history: dict[Hashable, Any] | None = None
+        self.varies_at_once = False  # whether an argument varies before it has changed
         self.calculator: Calculator | None = None
         self._ledger = ledger
         self._results: dict[Any, Any] = {}
 
     def has_changed(self, path: Hashable, value: Any) -> bool:
-        """Whether an earlier capture found another number, or tuple of floats, at this place."""
+        """Whether an earlier capture found another number at this place."""
         assert self.history is not None
         earlier = self.history.setdefault(path, value)
         if earlier is not _VARIES and same_value(earlier, value):
@@ -84,11 +85,13 @@ class Numbers:
         """Whether a number varies, or any part of a tuple or slice."""
         if type(value) is slice:
             value = (value.start, value.stop, value.step)
-        return any(map(self.holds, value)) if type(value) is tuple else id(value) in self.varying
+        if issubclass(type(value), tuple):
+            return any(map(self.holds, tuple.__iter__(value)))
+        return id(value) in self.varying
 
     def pin(self, value: Any) -> Any:
-        if type(value) is tuple:
-            for part in value:
+        if issubclass(type(value), tuple):
+            for part in tuple.__iter__(value):
                 self.pin(part)
         elif self.varying.pop(id(value), None) is not None:
             if self._ledger.is_old(value):
@@ -105,7 +108,8 @@ class Numbers:
         if not varying:
             return relay(function, *operands)
         kinds = set(map(type, operands))
-        if not kinds.issubset(NUMBER_TYPES) or (function in _UNBOUNDED and float not in kinds):
+        is_unbounded = function in _UNBOUNDED and float not in kinds and self.holds(operands[1])
+        if is_unbounded or not kinds.issubset(NUMBER_TYPES):
             return relay(function, *self.pin(operands))
         key = (
             function,

@@ -81,7 +81,7 @@ def binary(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     if not vm.is_recording:
         return vm.native(op.function, (left, right))
     first, second = type(left), type(right)
-    if first in _SCALARS and second in _SCALARS and first is not str and not vm.addresses:
+    if first in _SCALARS and second in _SCALARS and first is not str and _no_ids(vm, left, right):
         return vm.numbers.apply(op.function, left, right)
 
     attempts = [(vm.lookup(first, op.method), left, right)]
@@ -110,7 +110,7 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     if first in _SCALARS and second in _SCALARS:
         # Two ids are equal just when their objects are one, which is guarded.
         compares_ids = is_equality and left in vm.addresses and right in vm.addresses
-        if compares_ids or not vm.addresses:
+        if compares_ids or _no_ids(vm, left, right):
             return vm.numbers.apply(op.function, left, right)
 
     attempts = [(vm.lookup(first, op.method), left, right)]
@@ -123,6 +123,10 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
         return identical(vm, left, right) == (op.symbol == "==")
     names = f"'{first.__name__}' and '{second.__name__}'"
     raise TypeError(f"'{op.symbol}' not supported between instances of {names}")
+
+
+def _no_ids(vm: Machine, left: Any, right: Any) -> bool:
+    return left not in vm.addresses and right not in vm.addresses
 
 
 def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
@@ -153,7 +157,7 @@ def truth(vm: Machine, value: Any) -> bool:
     if method is None:
         fail(bool, value)
     if method is MISSING:
-        return vm.lookup(kind, "__len__") is MISSING or length(vm, value) > 0
+        return vm.lookup(kind, "__len__") is MISSING or truth(vm, varying_length(vm, value))
     result = vm.call(method)
     if type(result) is not bool:
         raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
@@ -161,10 +165,19 @@ def truth(vm: Machine, value: Any) -> bool:
 
 
 def length(vm: Machine, value: Any) -> int:
+    return vm.numbers.pin(varying_length(vm, value))
+
+
+def varying_length(vm: Machine, value: Any) -> int:
     method = attributes.special(vm, value, "__len__")
     if method is MISSING:
         fail(len, value)
-    result = index(vm, vm.call(method))
+    result = vm.call(method)
+    if type(result) is int and id(result) in vm.numbers.varying:
+        is_negative = vm.numbers.apply(operator.lt, result, 0)
+        if not is_negative and vm.numbers.apply(operator.le, result, sys.maxsize):
+            return result
+    result = index(vm, result)
     if result < 0:
         raise ValueError("__len__() should return >= 0")
     if result > sys.maxsize:
@@ -194,16 +207,22 @@ def identical(vm: Machine, left: Any, right: Any) -> bool:
 def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
     """``left is right``, which alone can tell equal constants apart."""
     kind = type(left)
+    originals = vm.numbers.originals  # one that varies is a copy
+    if (
+        kind is type(right)
+        and vm.is_recording
+        and (id(left) in originals or id(right) in originals)
+    ):
+        is_named = all(vm.ledger.is_old(x) or not vm.numbers.holds(x) for x in (left, right))
+        if kind is not int and is_named and vm.ledger.can_name((left, right)):
+            is_same = originals.get(id(left), left) is originals.get(id(right), right)
+            vm.ledger.require(is_same, operator.is_, left, right)
+            return is_same
     if kind is not type(right) or kind not in _EQUAL_WHEN_ALIKE:
         return identical(vm, left, right)
     vm.numbers.pin((left, right))
     if kind is int and left in _SHARED_INTS:
-        return left == right  # one that varied is a copy
-    originals = vm.numbers.originals
-    if kind is str and vm.is_recording and (id(left) in originals or id(right) in originals):
-        is_same = originals.get(id(left), left) is originals.get(id(right), right)
-        vm.ledger.require(is_same, operator.is_, left, right)
-        return is_same
+        return left == right
     if is_constant(left) and same_value(left, right):
         vm.ledger.exact.update({id(left): left, id(right): right})
     return identical(vm, left, right)

@@ -56,6 +56,7 @@ class Assumptions:
 
     def __init__(self) -> None:
         self.algebra = Algebra()
+        self.symbols: list[Sym] = []
         self.location = UNKNOWN_LOCATION  # blamed for what is assumed next
         self._equations: list[Condition] = []  # those that were solved, as they stood
         self._others: dict[tuple[Size, str], Location] = {}
@@ -70,6 +71,7 @@ class Assumptions:
 
     def symbol(self, value: int, least: int, name: str, is_late: bool = False) -> Sym:
         symbol = self.algebra.symbol(value, least, name, is_late)
+        self.symbols.append(symbol)
         self._others[symbol - least, ">="] = self.location
         return symbol
 
@@ -94,6 +96,15 @@ class Assumptions:
         elif not proves(difference - 1 if difference.hint > 0 else -difference - 1):
             self._others.setdefault((difference, "!="), self.location)
         return difference.hint == 0
+
+    def compare(self, function: Callable[[int, int], bool], first: Size, second: Size) -> None:
+        """Assume that one of the six comparisons comes out as it does now."""
+        if function in (operator.eq, operator.ne):
+            self.equal(first, second)
+        elif function in (operator.ge, operator.lt):
+            self.at_least(first, second)
+        else:
+            self.at_least(second, first)
 
     def pin(self, size: Size) -> int:
         self.equal(size, hint(size))

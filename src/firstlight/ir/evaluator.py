@@ -56,7 +56,7 @@ def evaluate(node: Node, args: Sequence[Any], sizes: Any = None) -> Any:
     """The value of one node, given those of its arguments and, if it has any, of its symbols."""
     op = node.op
     if op is ASSUME:
-        return _assume(args, sizes)
+        return _assume(args[1:], sizes)
     if sizes is not None:
         args = concrete(args, sizes)
     if not isinstance(op, AtenOp):

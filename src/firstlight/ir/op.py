@@ -154,9 +154,9 @@ That is a bool, or None for any finite number.
 """
 
 ASSUME = Op("assume")
-"""``assume(*conditions)``: stop the run unless these Conditions on late symbols hold.
+"""``assume(result, *conditions)``: stop the run unless these Conditions on late symbols hold.
 
-It stands right after the op that gives the last of their symbols, and later nodes rely on it.
+It stands right after the result that gives the last of their symbols, and later nodes rely on it.
 """
 
 WRITE = Op("write")

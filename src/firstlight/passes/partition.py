@@ -11,7 +11,8 @@ import torch
 from firstlight.capture.backward import Backward
 from firstlight.capture.subclasses import leaves_of
 from firstlight.ir.graph import Graph, Node
-from firstlight.ir.op import INPUT, VIEW, aten_op
+from firstlight.ir.op import ASSUME, INPUT, VIEW, aten_op
+from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
 from firstlight.passes.functionalize import Functionalizer
 from firstlight.passes.rewrite import close
@@ -22,7 +23,7 @@ _CAST = aten_op(torch.ops.aten._to_copy.default)
 
 @dataclass
 class BackwardGraph:
-    """Its inputs are the saved values, the unpacked ones, and the tangents' plain tensors."""
+    """Its inputs are the saved values, the unpacked ones, the tangents' tensors, and sizes."""
 
     graph: Graph
     saved: list[int]  # places among the forward's inputs, followed by its outputs
@@ -75,6 +76,7 @@ def partition(
                 private.setdefault(node, len(visible) + len(private))
         where = [free[node] if node in free else private[node] for node in saved]
         graph, views = _extract(saved, body)
+        graph.inputs += filter(None, [recorded.sizes])
         graphs.append(BackwardGraph(graph, where, views))
     return close(recorded.inputs, forward_nodes, [*outputs, *private]), graphs
 
@@ -102,7 +104,7 @@ def _functional_backward(joint: Functionalizer, backward: Backward) -> Graph:
     gradients = [joint.read(leaf) for tree in backward.gradients for leaf in leaves_of(tree)]
     live, body = {node.owner for node in gradients}, []
     for node in reversed(joint.graph.nodes[start:]):
-        if node in live:
+        if node in live or node.op is ASSUME:
             live.update(operand.owner for operand in node.inputs)
             body.append(node)
     return Graph(inputs, body[::-1], gradients)
@@ -130,7 +132,9 @@ def _extract(saved: list[Node], body: Graph) -> tuple[Graph, list[TensorType | N
     outputs, views = [], list[TensorType | None]()
     for gradient in map(twins.__getitem__, body.outputs):
         owner = gradient.owner.tensor
-        is_whole = owner.numel <= gradient.tensor.span and owner.dtype == gradient.tensor.dtype
+        is_whole = (
+            hint(owner.numel - gradient.tensor.span) <= 0 and owner.dtype == gradient.tensor.dtype
+        )
         is_viewed = gradient.op is VIEW and is_whole
         outputs.append(gradient.owner if is_viewed else gradient)
         views.append(gradient.tensor if is_viewed else None)

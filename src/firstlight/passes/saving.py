@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from firstlight.ir.graph import Node
 from firstlight.ir.op import CONSTANT, INPUT, PICK, AtenOp
+from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
 from firstlight.ops import is_fusible, is_heavy
 from firstlight.passes.min_cut import SINK, SOURCE, Network
@@ -32,7 +33,7 @@ def choose_saved(savers: Sequence[Saver], memory_budget: float) -> list[list[Nod
         choices = [saver.cut(price_of_work, through_heavy) for saver in savers]
         pairs = zip(savers, choices, strict=True)
         costly = {node for saver, saved in pairs for node in saved if node not in saver.free}
-        return choices, sum(node.tensor.nbytes for node in costly)
+        return choices, sum(_bytes(node.tensor) for node in costly)
 
     best, size = cuts(1.0, through_heavy=False)
     if memory_budget >= 1:
@@ -102,17 +103,22 @@ class Saver:
         if not isinstance(node.type, TensorType) or node.op is CONSTANT:
             return _NEVER
         penalty = _CHECKPOINT_PENALTY if node in self.checkpointed else 1
-        return max(node.type.nbytes, 1) * _SAVED_BYTE * penalty
+        return max(_bytes(node.type), 1) * _SAVED_BYTE * penalty
+
+
+def _bytes(type: TensorType) -> int:
+    return hint(type.nbytes)
 
 
 def _work(node: Node) -> float:
-    operands = [value.type for value in node.inputs if isinstance(value.type, TensorType)]
+    operands = [x.type.converted(hint) for x in node.inputs if isinstance(x.type, TensorType)]
     if node.op is PICK or not operands:
         return 0
     result = node.type[0] if isinstance(node.type, tuple) and node.type else node.type
     largest = max(operands, key=lambda type: type.nbytes)
     if not isinstance(result, TensorType):
         return largest.nbytes
+    result = result.converted(hint)
     if isinstance(node.op, AtenOp) and (is_heavy(node) or not is_fusible(node)):
         # An m by k by n product has operands and a result whose sizes multiply to (mkn) squared.
         sizes = sorted(type.numel for type in operands)[-2:]

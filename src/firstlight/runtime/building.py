@@ -14,7 +14,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import ambient
-from firstlight.capture.first_call import collector_off
+from firstlight.capture.first_call import Variation, collector_off
 from firstlight.capture.recording import Recording
 from firstlight.diagnostics import Phases, Reason, UnsupportedError, is_strict, warn_once
 from firstlight.ir.evaluator import Evaluator
@@ -38,6 +38,9 @@ class Compiler(Protocol):
 
     @property
     def lets_numbers_vary(self) -> bool: ...
+
+    @property
+    def variation(self) -> Variation: ...
 
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]: ...
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.capture import ambient
+from firstlight.capture.first_call import History
 from firstlight.capture.recording import Capture, Conditions, Recording
 from firstlight.diagnostics import Location, Phases, Reason, Refusal
 from firstlight.interpreter.machine import idle_machine
-from firstlight.interpreter.numbers import History
 from firstlight.interpreter.regions import Breaks, Resumption
 from firstlight.interpreter.suspension import Key, Place, line_at
 from firstlight.runtime.replay import Replay
@@ -32,6 +32,7 @@ class Entry:
     op_count: int = 0
     warns: bool = False  # its effects repeat what its ops warn of, so those are to keep quiet
     has_effects: bool = False  # on tensors or on Python objects
+    sizes_by_data: bool = False  # whether the size of some op's result depends on values
     replay: Replay | None = None
     calls: int = 0
     failed_checks: int = 0
@@ -42,7 +43,7 @@ class Region:
     resumption: Resumption | None = None  # None for the region that a call starts with
     entries: list[Entry] = field(default_factory=list)  # in the order of capture
     to_try: tuple[Entry, ...] = ()  # those that replay first, the latest used at the front
-    history: History = field(default_factory=dict)
+    history: History = field(default_factory=History)
 
     @property
     def is_full(self) -> bool:
@@ -65,12 +66,15 @@ class Region:
 
     def note_failed_check(self, entry: Entry) -> None:
         entry.failed_checks += 1
+        self.history.sizes.data_sizes_vary |= entry.sizes_by_data
         # Each try costs most of a call, so a graph that keeps failing goes once no other can come.
         if self.is_full and entry.failed_checks > 4 * entry.calls:
             self.to_try = tuple(other for other in self.to_try if other is not entry)
 
     def why_none_serves(self, state: ambient.Ambient, *roots: Any) -> str | None:
-        return self.to_try[0].conditions.mismatch(state, *roots) if self.to_try else None
+        """By the capture that comes nearest."""
+        mismatches = [entry.conditions.mismatch(state, *roots) for entry in self.to_try]
+        return max(mismatches, key=lambda mismatch: mismatch[0])[1]() if mismatches else None
 
     def wavering_check(self, newest: Entry) -> Any:
         """Once values have led several ways, the place of the check at which the last two part."""
@@ -136,6 +140,7 @@ class Captures:
             warns=outcome.warns,
             has_effects=outcome.conditions.tensor_check.watches_memory
             or bool(recording and recording.effect_count),
+            sizes_by_data=outcome.sizes_by_data,
         )
         place = region.wavering_check(entry)
         region.entries.append(entry)

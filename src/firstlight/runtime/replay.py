@@ -16,6 +16,8 @@ from firstlight.capture.recording import Recording
 from firstlight.diagnostics import CheckFailedError, Phases
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
+from firstlight.ir.sizes import value_of
+from firstlight.ir.types import concrete, is_symbolic
 from firstlight.runtime import building
 from firstlight.runtime.building import Compiler
 from firstlight.runtime.run import Run
@@ -38,9 +40,8 @@ class Replay:
         self._version_bumps = recording.version_bumps
         self._generators = _generators(forward)
         self._numbers = recording.number_positions
-        self._inputs = recording.input_positions
-        if assembly.numbers is not None:
-            self._inputs = [*self._inputs, assembly.numbers]
+        extras = [place for place in (assembly.numbers, assembly.sizes) if place is not None]
+        self._inputs = [*recording.input_positions, *extras]
         private = len(forward.outputs) - len(assembly.owners)
         self._outputs = [*assembly.owners.values(), *range(assembly.size, assembly.size + private)]
         self._blank = [None] * (assembly.size + private - assembly.old_count)
@@ -67,10 +68,10 @@ class Replay:
         return getattr(self.program.program, "kernels", 0) > 0
 
     def compute(
-        self, found: list[Any], olds: Sequence[torch.Tensor]
+        self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None
     ) -> tuple[list[Any], list[torch.Tensor]]:
         """Run the graph. If this raises, nothing has changed."""
-        values: list[Any] = [*olds, *self._blank]
+        values: list[Any] = [*olds, *self._blank, sizes]  # the steps find the sizes at the end
         if self._assembly.copies:
             with torch.enable_grad():
                 for old, copy in self._assembly.copies.items():
@@ -78,6 +79,9 @@ class Replay:
         if self._assembly.numbers is not None:
             values[self._assembly.numbers] = _number_tensor([found[i] for i in self._numbers])
             olds = (*olds, values[self._assembly.numbers])
+        if self._assembly.sizes is not None:
+            values[self._assembly.sizes] = sizes
+            olds = (*olds, sizes)
         inputs = olds if self._takes_all else [values[i] for i in self._inputs]
         seeds = [generator.get_state() for generator in self._generators]
         _torch.set_grad_enabled(False)
@@ -110,7 +114,7 @@ class Replay:
                 olds[old] = values[old].detach().clone()
             draws = list(zip(self._generators, seeds, strict=True))
             numbers = {ref: values[i] for ref, i in self._rerun.numbers.items()}
-            run = Run(self._rerun, olds, numbers, assembly.copies, draws)
+            run = Run(self._rerun, olds, numbers, assembly.copies, draws, values[-1])
         if self.segments and not self._state.grad_mode:
             with torch.enable_grad():
                 self._assemble(values, run)
@@ -146,26 +150,31 @@ def _generators(graph: Graph) -> list[torch.Generator]:
 
 def _prepare(step: Any, state: ambient.Ambient) -> Step:
     target = step.target
+    is_sized = type(step) is plan.MakeView and is_symbolic(step.call.args)
 
     def make_view(values: list[Any], _: Run | None) -> None:
         call = step.call
+        args = concrete(call.args[1:], values[-1]) if is_sized else call.args[1:]
         if call.is_data:
             result = values[step.parent].data
         elif (
             call.grad_enabled == torch.is_grad_enabled()
             and call.inference_mode == state.inference_mode
         ):
-            result = call.op(values[step.parent], *call.args[1:])
+            result = call.op(values[step.parent], *args)
         else:
             with ambient.restored(call.grad_enabled, call.inference_mode, ()):
-                result = call.op(values[step.parent], *call.args[1:])
+                result = call.op(values[step.parent], *args)
         values[target] = result if step.which is None else result[step.which]
 
     def make_wrapper(values: list[Any], _: Run | None) -> None:
         values[target] = step.wrapper.wrap(*[values[part] for part in step.wrapper.parts])
 
     def make_placeholder(values: list[Any], _: Run | None) -> None:
-        values[target] = shapes.empty(step.type)
+        values[target] = shapes.empty(concrete(step.type, values[-1]))
+
+    def compute_size(values: list[Any], _: Run | None) -> None:
+        values[target] = value_of(step.size, values[-1])
 
     def read_number(values: list[Any], _: Run | None) -> None:
         values[target] = values[step.source].item()
@@ -192,6 +201,7 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
         plan.MakeWrapper: make_wrapper,
         plan.MakePlaceholder: make_placeholder,
         plan.ReadNumber: read_number,
+        plan.ComputeSize: compute_size,
         plan.SetVersion: set_version,
         plan.RequireGrad: require_grad,
         plan.AttachFunction: attach_function,

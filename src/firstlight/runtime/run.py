@@ -13,6 +13,7 @@ from firstlight.capture.inputs import edge_of
 from firstlight.capture.recording import Rerun
 from firstlight.capture.tape import Ref
 from firstlight.ir.evaluator import drawing_again
+from firstlight.ir.sizes import Sym, value_of
 
 
 class Run:
@@ -24,6 +25,7 @@ class Run:
         "_rerun",
         "_written",
         "packed",
+        "sizes",
         "versions",
     )
 
@@ -34,6 +36,7 @@ class Run:
         numbers: dict[Ref, torch.Tensor],
         written: Collection[int],
         draws: list[tuple[torch.Generator, torch.Tensor]],
+        sizes: list[int],
     ) -> None:
         """``draws`` has the generators as the call found them.
 
@@ -42,6 +45,7 @@ class Run:
         """
         self.packed: dict[int, Callable[[], torch.Tensor]] = {}
         self.versions = _torch.versions_of(olds)
+        self.sizes = sizes
         self._rerun = rerun
         self._olds = olds
         self._numbers = numbers
@@ -74,10 +78,13 @@ class Run:
         tensors = dict(zip(self._rerun.olds, olds, strict=True)) | self._numbers
 
         with drawing_again(self._draws), ambient.choosing_as(self._rerun.state):
-            customs = self._rerun.tape.run(tensors)
+            customs = self._rerun.tape.run(tensors, self._value_of)
         shown = [tensors[ref] for ref in self._rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)
         return autograd_graph.split(visible, customs, entries, self._rerun.part_starts)
+
+    def _value_of(self, size: Sym) -> int:
+        return value_of(self._rerun.resolved(size), self.sizes)
 
     def _twin(self, position: int, requires_grad: bool, has_history: bool) -> torch.Tensor:
         twin = self._olds[position].detach()

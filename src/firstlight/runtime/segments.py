@@ -19,6 +19,7 @@ from firstlight.capture.subclasses import Wrapper, rebuild
 from firstlight.diagnostics import CheckFailedError, Phases, counters, is_strict, warn_once
 from firstlight.ir import evaluator
 from firstlight.ir.graph import Node
+from firstlight.ir.types import concrete
 from firstlight.passes.partition import BackwardGraph
 from firstlight.runtime import building, higher_order
 from firstlight.runtime.building import Compiler, Executable
@@ -74,6 +75,7 @@ class Segment:
 
     def forward(self, ctx: Any, values: list[Any]) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
+        ctx.sizes = values[-1]
         ctx.to_save = tuple([values[i] for i in self._kept])
         if self.step.dirty:
             ctx.mark_dirty(*[values[i] for i in self.step.dirty])
@@ -100,7 +102,7 @@ class Segment:
     ) -> Sequence[Any]:
         recorded = self.step.backward
         if not (torch.is_grad_enabled() or ambient.interception()):
-            gradients = self._compiled_backward(saved, tangents)
+            gradients = self._compiled_backward(saved, tangents, ctx.sizes)
             if gradients is not None:
                 return gradients
         if all(tangent is None for tangent in tangents):
@@ -140,13 +142,15 @@ class Segment:
                     )
             raise
 
-    def _compiled_backward(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        plain = self._unpack(*tangents)
+    def _compiled_backward(self, saved: Sequence[Any], tangents: Sequence[Any], sizes: Any) -> Any:
+        plain = self._unpack(sizes, *tangents)
         if plain is None:
             return None
         if self._is_hooked:  # a hook may give back any layout
             pairs = zip(self._graph.inputs, saved, strict=False)
-            saved = [evaluator.conform(node, tensor, node.type) for node, tensor in pairs]
+            saved = [evaluator.conform(node, x, node.type, sizes) for node, x in pairs]
+        if self._graph.sizes:
+            plain = (*plain, sizes)
         program = self.program or self.build()
         try:
             with _torch.DisableAutocast():
@@ -155,6 +159,7 @@ class Segment:
             return None
         counters.replays += 1
         for i, type in self._views:
+            type = concrete(type, sizes) if type.is_symbolic else type
             results[i] = _torch.reinterpret_tensor(
                 results[i], type.shape, type.strides, type.offset
             )

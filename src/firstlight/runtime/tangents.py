@@ -16,13 +16,13 @@ from firstlight.capture import shapes
 from firstlight.capture.recorder import unsupported_kind
 from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, flatten
 from firstlight.ir.evaluator import copy
-from firstlight.ir.types import TensorType
+from firstlight.ir.types import TensorType, concrete, is_symbolic
 
 
 def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor] | None]:
     scope: dict[str, Any] = {"coerce": _coerce_wrapper, "conform": _conform, "flatten": flatten}
     parameters = [f"t{i}" for i in range(len(trees))]
-    lines, plain, types = [f"def unpack({', '.join(parameters)}):"], [], []
+    lines, plain, types = [f"def unpack(sizes, {', '.join(parameters)}):"], [], []
     pending = list(zip(parameters, trees, strict=True))[::-1]
     while pending:
         name, tree = pending.pop()
@@ -41,11 +41,15 @@ def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tenso
         lines += [f"{p} = getattr({name}, {n!r})" for p, n in zip(parts, tree.names, strict=True)]
         pending += list(zip(parts, tree.parts, strict=True))[::-1]
 
-    examples = [shapes.empty(type) for type in types]
-    guard = _torch.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    scope |= {"fits": guard.check, "types": types}
     listed = "".join(f"{name}, " for name in plain)
-    lines.append(f"return ({listed}) if fits({listed}) else conform(({listed}), types)")
+    if is_symbolic(types):
+        scope |= {"concrete": concrete, "types": types}
+        lines.append(f"return conform(({listed}), concrete(types, sizes))")
+    else:
+        examples = [shapes.empty(type) for type in types]
+        guard = _torch.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        scope |= {"fits": guard.check, "types": types}
+        lines.append(f"return ({listed}) if fits({listed}) else conform(({listed}), types)")
     exec(compile("\n    ".join(lines), "<firstlight tangents>", "exec"), scope)
     return scope.pop("unpack")
 

@@ -33,7 +33,8 @@ def _matches(vm: Machine, candidates: Any, value: Any) -> Any:
 
 
 def _contains(vm: Machine, function: Any, sequence: Any, value: Any, /) -> bool:
-    if is_data(vm, (sequence, value)):
+    varies = vm.numbers.varying and vm.numbers.holds((value, *items(vm, sequence)))
+    if not varies and is_data(vm, (sequence, value)):
         return relay(function, sequence, value)
     return any(_matches(vm, items(vm, sequence), value))
 
@@ -54,9 +55,9 @@ def _compare_sequences(vm: Machine, function: Any, left: Any, right: Any, /) -> 
     kind, op = function.__objclass__, _BY_METHOD[function.__name__]
     if not issubclass(type(right), kind):
         return NotImplemented
-    if is_data(vm, (left, right)):
-        return relay(function, left, right)
     first, second = items(vm, left), items(vm, right)
+    if not (vm.numbers.varying and vm.numbers.holds(first + second)) and is_data(vm, (left, right)):
+        return relay(function, left, right)
     is_equality = op.method == op.reflected
     # Tuples compare their common part even if their lengths differ.
     if kind is tuple or not is_equality or len(first) == len(second):

@@ -53,6 +53,12 @@ def _drained_data(vm: Machine, value: Any) -> Any:
     return inspect(vm, iteration.drain(vm, value))
 
 
+def _product(vm: Machine, values: Any, /, *, start: Any = 1) -> Any:
+    for value in iteration.native_iterator(vm, values):
+        start = operators.binary(vm, operators.BINARY["*"], start, value)
+    return start
+
+
 def _number(method_name: str) -> Model:
     def convert(vm: Machine, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) == 1 and not kwargs and type(args[0]) not in VALUE_TYPES:
@@ -103,7 +109,8 @@ MODELS: dict[Any, Model] = {
     **{op.function: _binary(operators.binary, op) for op in _BINARY},
     **{op.function: _binary(operators.compare, op) for op in operators.COMPARISONS.values()},
     **dict.fromkeys((complex, bytes, range, chr, ord, bin, oct, hex, sys.intern), PURE),
-    **dict.fromkeys((math.prod, math.fsum), rule(_drained_data, inspect)),
+    math.fsum: rule(_drained_data, inspect),
+    math.prod: spelled_out(_product),
     **methods(
         re.Match,
         "__getitem__ group groups groupdict start end span",
@@ -119,7 +126,7 @@ MODELS: dict[Any, Model] = {
     operator.setitem: spelled_out(operators.set_item),
     operator.delitem: spelled_out(operators.delete_item),
     operator.contains: spelled_out(iteration.contains),
-    len: spelled_out(operators.length),
+    len: spelled_out(operators.varying_length),
     pow: spelled_out_with_function(_power),
     round: _by_method("__round__"),
     math.floor: _by_method("__floor__"),

@@ -79,7 +79,7 @@ def elementwise(a: Assumptions, args: Sequence[Any]) -> Shape:
 
 
 def same(a: Assumptions, first: Size, *others: Size) -> Size:
-    if not all([a.equal(first, other) for other in others]):
+    if not all(a.equal(first, other) for other in others):
         raise NoRuleError
     return first
 

@@ -33,16 +33,14 @@ shapes(
 @shapes(
     "_to_copy lift_fresh_copy clone zero empty_like zeros_like ones_like full_like rand_like "
     "randn_like randint_like uniform random exponential flip roll tril triu cumsum cumprod "
-    "logcumsumexp _softmax _safe_softmax _log_softmax scatter scatter_add scatter_reduce "
-    "index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce "
+    "logcumsumexp _softmax _safe_softmax _log_softmax index_fill "
     "masked_scatter slice_scatter select_scatter bucketize isin.Tensor_Tensor isin.Tensor_Scalar"
 )
 def _unchanged(a: Assumptions, x: TensorType) -> Shape:
-    """Those that take indices stay ATen calls, which check their operands themselves."""
     return x.shape
 
 
-@shapes("sort cummax cummin native_dropout")
+@shapes("sort cummax cummin native_dropout frexp")
 def _pair(a: Assumptions, x: TensorType) -> list[Shape]:
     return [x.shape, x.shape]
 
@@ -202,6 +200,36 @@ def _index(a: Assumptions, x: TensorType, indices: Sequence[TensorType | None]) 
     rest = [size for d, size in enumerate(x.shape) if d not in dims]
     place = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     return [(*rest[:place], *middle, *rest[place:])]
+
+
+@shapes("index_put _index_put_impl _unsafe_index_put")
+def _index_put(
+    a: Assumptions, x: TensorType, indices: Sequence[TensorType | None], values: TensorType
+) -> Shape:
+    masks = [index for index in indices if index and index.dtype in (torch.bool, torch.uint8)]
+    if not masks:
+        broadcast(a, [_index(a, x, indices)[0], values.shape])
+    elif len(indices) == 1:  # ATen checks the values against the count
+        same_shape(a, x.shape[: len(masks[0].shape)], masks[0].shape)
+    return x.shape
+
+
+@shapes("index_add index_copy index_reduce")
+def _index_update(
+    a: Assumptions, x: TensorType, dim: int, index: TensorType, source: TensorType
+) -> Shape:
+    same_shape(a, source.shape, _index_select(a, x, dim, index))
+    return x.shape
+
+
+@shapes("scatter scatter_add scatter_reduce")
+def _scatter(
+    a: Assumptions, x: TensorType, dim: int, index: TensorType, src: TensorType | None = None
+) -> Shape:
+    _gather(a, x, dim, index)
+    for size, taken in zip(src.shape if src else (), index.shape, strict=False):
+        at_least(a, size, taken)
+    return x.shape
 
 
 @shapes("nonzero")

@@ -1,0 +1,125 @@
+"""The symbolic types and arguments of a recorded graph's nodes, kept aside until the call ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from firstlight.ir.assumptions import Assumptions, Condition
+from firstlight.ir.graph import Node
+from firstlight.ir.op import ASSUME, PICK
+from firstlight.ir.sizes import Sym, Symbol, hint
+from firstlight.ir.types import Shape, Size, TensorType, map_sizes
+
+
+class MismatchError(Exception):
+    """The run on shadows has not gone as the real one did."""
+
+
+class Annotations:
+    def __init__(self) -> None:
+        self.assumptions = Assumptions()
+        self.arguments: dict[Node, tuple[Any, ...]] = {}  # for a view, those of its ATen call
+        self.late: dict[tuple[Node, int], Sym] = {}  # by result and dimension
+        self._types: dict[Node, TensorType] = {}
+        self._resolved: dict[TensorType, TensorType] = {}
+        self._solved = 0
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._types
+
+    def resolved(self, type: TensorType) -> TensorType:
+        if not type.is_symbolic:
+            return type
+        if self._solved != self.assumptions.solved:
+            self._resolved, self._solved = {}, self.assumptions.solved
+        if type not in self._resolved:
+            self._resolved[type] = type.converted(self.assumptions.resolved)
+        return self._resolved[type]
+
+    def type_of(self, node: Node) -> TensorType:
+        return self.resolved(self._types.get(node) or node.tensor)
+
+    def assign(self, node: Node, type: TensorType) -> None:
+        """If the node has another type already, the two are assumed to be equal."""
+        known = self._types.get(node)
+        if known is type:
+            return
+        if not is_instance(node.tensor, type):
+            raise MismatchError(f"{node.tensor} is not {type}")
+        if known is None:
+            self._types[node] = type
+        elif self.resolved(known) is not self.resolved(type):
+            for sizes in zip(_numbers(known), _numbers(type), strict=True):
+                self.assumptions.equal(*sizes)
+
+    def late_symbol(self, node: Node, dim: int) -> Size:
+        size = node.tensor.shape[dim]
+        if size >= 2 and (node, dim) not in self.late:
+            name = f"the size that {node.location} gives"
+            self.late[node, dim] = self.assumptions.symbol(size, 2, name, is_late=True)
+        return self.assumptions.resolved(self.late[node, dim]) if size >= 2 else size
+
+    def pin(self, value: Any) -> None:
+        map_sizes(value, self.assumptions.pin)
+
+    def apply(self) -> None:
+        """Give the nodes, which nothing has read yet, their symbolic types."""
+        for node in self._types:
+            node.type = self.type_of(node)
+            if node.op is PICK:
+                source, index = node.args
+                source.type = (*source.type[:index], node.type, *source.type[index + 1 :])
+
+    def with_checks(self, nodes: Iterable[Node], conditions: Sequence[Condition]) -> list[Node]:
+        """The nodes, each that gives a late symbol followed by the conditions that it completes."""
+        due: dict[Symbol, list[Condition]] = {}
+        for condition in conditions:
+            last = max(condition.size.symbols, key=lambda symbol: (symbol.is_late, symbol.number))
+            due.setdefault(last, []).append(condition)
+        checks: dict[Node, list[Condition]] = {}
+        for (node, _), size in self.late.items():
+            checks.setdefault(node, []).extend(due.get(next(iter(size.symbols)), ()))
+        checked = []
+        for node in nodes:
+            checked.append(node)
+            if node in checks:
+                checked.append(Node(ASSUME, (node, *checks[node]), None, node.location))
+        return checked
+
+
+def _numbers(type: TensorType) -> Shape:
+    return *type.shape, *type.strides, type.offset
+
+
+def is_instance(real: TensorType, type: TensorType) -> bool:
+    if not type.is_symbolic:
+        return real is type
+    return real.dtype is type.dtype and _numbers(real) == tuple(map(hint, _numbers(type)))
+
+
+def laid_out_like(real: TensorType, shape: Shape, others: Iterable[Size] = ()) -> TensorType:
+    """A symbolic shape in the order of a real dense tensor's dimensions.
+
+    A stride that no element uses may be anything. Mostly it is one of an operand's ``others``.
+    """
+    if tuple(map(hint, shape)) != real.shape:
+        raise MismatchError(f"{real} has not the shape {shape}")
+    if Sym not in map(type, shape):
+        return real
+    strides = dense_strides(real, shape)
+    for dim in (dim for dim, stride in enumerate(strides) if stride is None):
+        if shape[dim] != 1 and real.numel:
+            raise MismatchError(f"{real} is not dense")
+        strides[dim] = next((n for n in others if hint(n) == real.strides[dim]), real.strides[dim])
+    return TensorType(real.dtype, shape, strides, real.offset, real.device)
+
+
+def dense_strides(real: TensorType, shape: Shape) -> list[Size]:
+    """Each stride as the product of the sizes inside it, or None where it is not that."""
+    products: dict[int, Size] = {1: 1}
+    for dim in sorted(range(len(shape)), key=real.strides.__getitem__):
+        if real.strides[dim] in products and real.shape[dim] > 1:
+            product = products[real.strides[dim]] * shape[dim]
+            products.setdefault(hint(product), product)
+    return [products.get(stride) for stride in real.strides]

@@ -1,0 +1,248 @@
+"""Makes each call on the tape again, on shadows, and then the backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient, autograd_graph, recorder
+from firstlight.capture.assembly import with_bases
+from firstlight.capture.autograd_graph import Part, is_custom
+from firstlight.capture.backward import Backward
+from firstlight.capture.inputs import Edge, OldTensor, edge_of
+from firstlight.capture.sizes.annotations import MismatchError, laid_out_like
+from firstlight.capture.sizes.shadows import Matcher, Shadow
+from firstlight.capture.sizes.spellings import for_shadows
+from firstlight.capture.sizes.symints import from_torch, to_torch
+from firstlight.capture.tape import Call, Ref, mapped, tensors_in
+from firstlight.diagnostics import log
+from firstlight.ir.graph import Node, leaves
+from firstlight.ir.sizes import Sym
+from firstlight.ir.types import Shape, TensorType
+
+if TYPE_CHECKING:
+    from firstlight.capture.host import TorchHost
+
+_MAX_RESTARTS = 8
+
+
+class SecondRun:
+    def __init__(self, host: TorchHost, follows_data: bool) -> None:
+        self._host, self._tape = host, host.tape
+        self._annotations = host.sizes.annotations
+        self._assumptions = self._annotations.assumptions
+        self._matcher = Matcher(self._annotations, host.recorder.log)
+        self._matcher.follows_data = follows_data
+        self._restarts = 0
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._done = 0
+        self._solved_before = self._assumptions.solved
+        self._shadows: dict[Ref, Any] = {}
+        self._nodes: dict[Ref, Node | None] = {}
+        self._customs: dict[Any, None] = {}
+        self._earlier: set[Any] = set()  # the edges that lead out of the call
+
+    def catch_up(self) -> None:
+        calls = self._tape.calls
+        self._host.sizes.blame()
+        with self._apart_from_the_program(is_behind=self._done < len(calls) - 1):
+            while self._done < len(calls) and self._host.sizes.second_run is self:
+                call = calls[self._done]
+                try:
+                    self._follow(call)
+                    self._nodes.update(zip(call.results, call.nodes, strict=True))
+                    self._done += 1
+                except Exception as error:
+                    if self._recover(call, error):
+                        break
+        if self._done < len(calls) and self._host.sizes.second_run is self:
+            self.catch_up()
+
+    def _recover(self, call: Call, error: Exception) -> bool:
+        """Pin what the call could not take as symbols. Says whether the run starts over."""
+        name = getattr(call.function, "__name__", call.function)
+        log("captures", lambda: f"{self._host.location()}: {name} pins its sizes, as {error!r}")
+        numbers, types = self._operands(call)
+        made = [
+            size for (node, _), size in self._annotations.late.items() if self._made(call, node)
+        ]
+        for sizes in (numbers, [*types, *made]):
+            before = self._assumptions.solved
+            self._annotations.pin(sizes)
+            if self._assumptions.solved > before:
+                break
+        if call.has_history:
+            # Its operands' shadows still have symbolic sizes, and their history is needed.
+            self._restarts += 1
+            if self._restarts > _MAX_RESTARTS or self._assumptions.solved == self._solved_before:
+                self._host.sizes.give_up(error)
+            self._rewind()
+        elif self._assumptions.solved == before:
+            if None in types:
+                self._host.sizes.give_up(error)
+            self._skip(call)
+            self._nodes.update(zip(call.results, call.nodes, strict=True))
+            self._done += 1
+        return call.has_history
+
+    def _made(self, call: Call, node: Node) -> bool:
+        entries = (self._host.recorder.log[i] for i in call.span)
+        return any(entry.node in (node, *node.args[:1]) for entry in entries)
+
+    def _operands(self, call: Call) -> tuple[list[Any], list[TensorType | None]]:
+        """The symbolic numbers that a call takes, and its tensors' types: None for a subclass."""
+        found: list[Any] = []
+        mapped((call.args, call.kwargs), (Ref, Sym), found.append)
+        numbers = [self._assumptions.resolved(x) for x in found if type(x) is Sym]
+        nodes = [self._node(x) for x in found if type(x) is Ref]
+        return leaves(numbers, Sym), [
+            self._annotations.type_of(node) if node else None for node in nodes
+        ]
+
+    def _node(self, ref: Ref) -> Node | None:
+        return self._nodes.get(ref) or self._tape.first_nodes[ref]
+
+    def _follow(self, call: Call) -> None:
+        if not call.has_history and not self._is_symbolic(call):
+            self._skip(call)
+            return
+        args, kwargs = mapped((call.args, call.kwargs), (Ref, Sym), self._operand)
+        is_in_state = call.state == self._tape.state()
+        state = contextlib.nullcontext() if is_in_state else ambient.restored(*call.state)
+        with state, self._matcher.expecting(call.span):
+            results = tensors_in(for_shadows(call.function)(*args, **kwargs))
+        for ref, node, shadow in zip(call.results, call.nodes, results, strict=True):
+            if node is None or type(shadow) is not Shadow:
+                raise MismatchError("a result has no shadow")
+            self._annotations.assign(node, shadow.symbolic)
+            self._shadows[ref] = shadow
+            if call.has_history and is_custom(shadow.grad_fn):
+                self._customs[shadow.grad_fn] = None
+
+    def _skip(self, call: Call) -> None:
+        for ref, node in zip(call.results, call.nodes, strict=True):
+            if ref in self._shadows and node is not self._node(ref):
+                del self._shadows[ref]  # its layout has changed in place
+
+    def _is_symbolic(self, call: Call) -> bool:
+        numbers, types = self._operands(call)
+        if numbers or any(type is not None and type.is_symbolic for type in types):
+            return True
+        entries = [self._host.recorder.log[i] for i in call.span]
+        if None in types:  # a subclass shows its parts to the dispatcher alone
+            operands = [x for entry in entries for x in leaves(entry.args, Node)]
+            return any(self._annotations.type_of(x).is_symbolic for x in operands)
+        return self._matcher.follows_data and any(
+            recorder.sizes_by_data(entry.node.op, entry.args) for entry in entries
+        )
+
+    def _operand(self, value: Ref | Sym) -> Any:
+        if isinstance(value, Sym):
+            return to_torch(self._assumptions, value)
+        if value not in self._shadows:
+            node = self._node(value)
+            if node is None:
+                raise MismatchError("a tensor subclass has no shadow")
+            shadow = self._matcher.shadow(self._annotations.type_of(node))
+            old = self._tape.olds.get(value)
+            self._shadows[value] = shadow if old is None else self._as_found(shadow, old)
+        return self._shadows[value]
+
+    def _as_found(self, shadow: Shadow, old: OldTensor) -> torch.Tensor:
+        if old.requires_grad:
+            shadow.requires_grad_()
+        if old.edge is None:
+            return shadow
+        with ambient.restored(True, False, ()):
+            result = _torch.apply_function(_Earlier, shadow, self._matcher.shadow(shadow.symbolic))
+        self._earlier.add(edge_of(result))
+        return result
+
+    @contextlib.contextmanager
+    def _apart_from_the_program(self, is_behind: bool = False) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._host.pause())
+            if _torch.function_mode_count():
+                stack.enter_context(_torch.DisableFunctions())
+            if _torch.saved_tensor_hooks(False) is not None:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_kept, _kept))
+            if is_behind:
+                stack.enter_context(ambient.keeping_autocast_cache())
+                stack.enter_context(ambient.choosing_as(self._host.state))
+            yield
+
+    def is_contiguous(self, type: TensorType, args: Any, kwargs: dict[str, Any]) -> None:
+        """Assume what the answer rests on."""
+        with self._apart_from_the_program(), self._matcher.expecting(range(0)):
+            self._matcher.shadow(type).is_contiguous(*args, **kwargs)
+
+    def backward(
+        self, shown: Sequence[torch.Tensor], parts: list[Part], backwards: dict[Part, Backward]
+    ) -> dict[Edge, Shape]:
+        """Type the dry backward. Returns the shape of the gradient at each end of a part."""
+        with self._apart_from_the_program():
+            twins = self._parts(shown, {part.start for part in parts})
+            if list(map(_outline, parts)) != list(map(_outline, twins)):
+                raise MismatchError("the shadows have another autograd graph")
+            shapes = {}
+            for part, twin in zip(parts, twins, strict=True):
+                edges = zip((*part.entries, *part.exits), (*twin.entries, *twin.exits), strict=True)
+                shapes.update({edge: _shape_at(other) for edge, other in edges})
+                if part in backwards and backwards[part].failure is None:
+                    self._propagate(twin, backwards[part])
+        return shapes
+
+    def check_views(self, shown: Sequence[torch.Tensor]) -> None:
+        """A view that outlives the call is made again by its own op, whose sizes we must know."""
+        view_calls = self._host.recorder.view_calls
+        for node in (node for tensor in shown for node in self._host.nodes_of(tensor)):
+            while node in view_calls:
+                if node in self._matcher.unmatched_views:
+                    raise MismatchError("the shadows have made a view another way")
+                node = view_calls[node][0].args[0]
+
+    def _parts(self, shown: Sequence[torch.Tensor], starts: set[int]) -> list[Part]:
+        olds = {id(self._shadows[ref]) for ref in self._tape.olds if ref in self._shadows}
+        visible = [self._shadows[self._tape.ref(t)] for t in shown if edge_of(t) is not None]
+        visible = with_bases(visible, lambda tensor: id(tensor) in olds)
+        return autograd_graph.split(visible, self._customs, self._earlier, starts)
+
+    def _propagate(self, twin: Part, backward: Backward) -> None:
+        annotations, tangents = self._annotations, []
+        for edge, node in zip(twin.entries, backward.tangents, strict=True):
+            annotations.assign(node, laid_out_like(node.tensor, _shape_at(edge)))
+            tangents.append(self._matcher.shadow(annotations.type_of(node)))
+        with ambient.restored(False, False, ()), self._matcher.expecting(backward.span):
+            gradients = twin.propagate(tangents)
+        for node, gradient in zip(backward.gradients, gradients, strict=True):
+            if (node is None) != (gradient is None):
+                raise MismatchError("the shadows have other gradients")
+            if isinstance(gradient, Shadow):
+                annotations.assign(node, gradient.symbolic)
+
+
+class _Earlier(torch.autograd.Function):
+    """Stands for the history that an old tensor came with."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+
+def _kept(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _outline(part: Part) -> tuple[int, int, bool]:
+    return len(part.entries), len(part.exits), is_custom(part.root)
+
+
+def _shape_at(edge: Edge) -> Shape:
+    return tuple(map(from_torch, _torch.gradient_slots(edge[0])[edge[1]].shape))

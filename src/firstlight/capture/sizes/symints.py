@@ -1,0 +1,183 @@
+"""Lets torch's C++ compute with our sizes, as ``torch.SymInt``s.
+
+A question that it asks gets the answer of the real call, so it takes the same path. The answer is
+assumed only once it branches on it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firstlight.ir.assumptions import Assumptions
+from firstlight.ir.sizes import Size, Sym, hint, largest, smallest
+
+_ENDLESS = 1 << 62  # no size comes near this
+
+
+def to_torch(assumptions: Assumptions, size: Size) -> Any:
+    size = assumptions.resolved(size)
+    return torch.SymInt(_Integer(assumptions, size)) if isinstance(size, Sym) else size
+
+
+def from_torch(value: Any) -> Any:
+    """A size for a SymInt. A float or a bool made from sizes is held to its value."""
+    kind = type(value)
+    if kind is torch.SymInt:
+        return value.node.assumptions.resolved(value.node.size)
+    if kind is torch.SymFloat or kind is torch.SymBool:
+        return value.node.decide()
+    return value
+
+
+class _Node:
+    """What torch asks of the object inside any of its symbolic numbers."""
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        self.assumptions = assumptions
+
+    def is_int(self) -> bool:
+        return type(self) is _Integer
+
+    def is_float(self) -> bool:
+        return type(self) is _Float
+
+    def is_bool(self) -> bool:
+        return type(self) is _Truth
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    is_constant = is_nested_int
+
+    def has_hint(self) -> bool:
+        return True
+
+    is_symbolic = has_hint
+
+    def wrap_int(self, number: int) -> _Node:
+        return _Integer(self.assumptions, number)
+
+    def wrap_float(self, number: float) -> _Node:
+        return _Float(self.assumptions, lambda: number)
+
+    def wrap_bool(self, truth: bool) -> _Node:
+        return _Truth(self.assumptions, truth)
+
+    def clone(self) -> _Node:
+        return self
+
+    def decide(self) -> Any:
+        raise NotImplementedError
+
+    def _guard(self, *_: Any) -> Any:
+        return self.decide()
+
+    guard_int = guard_float = guard_bool = int_ = bool_ = expect_true = _guard
+    guard_size_oblivious = guard_or_false = guard_or_true = statically_known_true = _guard
+
+    def _graph_repr(self) -> str:
+        return type(self).__name__
+
+    str = _graph_repr
+
+
+def _arithmetic(function: Callable[[Any, Any], Size]) -> Callable[[_Integer, _Integer], _Integer]:
+    return lambda self, other: _Integer(self.assumptions, function(self.size, other.size))
+
+
+def _division(function: Callable[[Any, Any], Size]) -> Callable[[_Integer, _Integer], _Integer]:
+    def divide(self: _Integer, other: _Integer) -> _Integer:
+        assumptions = self.assumptions
+        assumptions.equal(other.size, 0)
+        operands = map(assumptions.resolved, (self.size, other.size))
+        return _Integer(assumptions, function(*operands))
+
+    return divide
+
+
+def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[_Integer, _Integer], _Truth]:
+    def compare(self: _Integer, other: _Integer) -> _Truth:
+        first, second = self.size, other.size
+        truth = function(hint(first), hint(second))
+        if not isinstance(first - second, Sym) or abs(hint(first - second)) > _ENDLESS:
+            return _Truth(self.assumptions, truth)
+        return _Truth(self.assumptions, truth, ((function, first, second),))
+
+    return compare
+
+
+class _Integer(_Node):
+    def __init__(self, assumptions: Assumptions, size: Size) -> None:
+        self.assumptions, self.size = assumptions, size
+
+    def decide(self) -> int:
+        return self.assumptions.pin(self.size)
+
+    def maybe_as_int(self) -> int | None:
+        return None if isinstance(self.size, Sym) else self.size
+
+    def neg(self) -> _Integer:
+        return _Integer(self.assumptions, -self.size)
+
+    def sym_float(self) -> _Float:
+        return _Float(self.assumptions, lambda: float(self.decide()))
+
+    add, sub, mul = map(_arithmetic, (operator.add, operator.sub, operator.mul))
+    sym_min, sym_max = _arithmetic(smallest), _arithmetic(largest)
+    floordiv = int_floordiv = _division(operator.floordiv)
+    mod = _division(operator.mod)
+    eq, ne = _comparison(operator.eq), _comparison(operator.ne)
+    lt, le, gt, ge = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+
+
+class _Truth(_Node):
+    def __init__(self, assumptions: Assumptions, truth: bool, grounds: Any = ()) -> None:
+        self.assumptions, self.truth = assumptions, truth
+        self.grounds = grounds  # the comparisons that must come out as they did
+
+    def decide(self) -> bool:
+        for ground in self.grounds:
+            self.assumptions.compare(*ground)
+        return self.truth
+
+    def sym_not(self) -> _Truth:
+        return _Truth(self.assumptions, not self.truth, self.grounds)
+
+    def sym_and(self, other: _Truth) -> _Truth:
+        if self.truth and other.truth:
+            return _Truth(self.assumptions, True, self.grounds + other.grounds)
+        return min((x for x in (self, other) if not x.truth), key=lambda x: len(x.grounds))
+
+    def sym_or(self, other: _Truth) -> _Truth:
+        return self.sym_not().sym_and(other.sym_not()).sym_not()
+
+    and_, or_ = sym_and, sym_or
+
+    def sym_ite(self, if_true: _Node, if_false: _Node) -> _Node:
+        return if_true if self.decide() else if_false
+
+
+def _on_floats(function: Callable[[float, float], Any]) -> Callable[[_Float, _Float], _Node]:
+    def apply(self: _Float, other: _Float) -> _Node:
+        result = function(self.decide(), other.decide())
+        return self.wrap_bool(result) if type(result) is bool else self.wrap_float(result)
+
+    return apply
+
+
+class _Float(_Node):
+    def __init__(self, assumptions: Assumptions, decide: Callable[[], float]) -> None:
+        self.assumptions, self._decide = assumptions, decide
+
+    def decide(self) -> float:
+        return self._decide()
+
+    add, sub, mul = map(_on_floats, (operator.add, operator.sub, operator.mul))
+    truediv = float_truediv = _on_floats(operator.truediv)
+    pow = float_pow = _on_floats(operator.pow)
+    eq, ne = _on_floats(operator.eq), _on_floats(operator.ne)
+    lt, le, gt, ge = map(_on_floats, (operator.lt, operator.le, operator.gt, operator.ge))
