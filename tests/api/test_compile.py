@@ -97,23 +97,24 @@ def test_fullgraph_raises_with_the_file_line_and_reason():
 
 
 def test_a_callable_that_keeps_running_eagerly_says_so_once(capsys):
-    @torch.inference_mode()  # no region can end inside this
     def chatty(x):
-        return prints(x)
+        try:
+            return prints(x)
+        except* ValueError:  # which only CPython can run
+            pass
 
     compiled = firstlight.compile(chatty)
-    for _ in range(3):  # it tries a break at each depth first
-        compiled(torch.tensor(0))
+    compiled(torch.tensor(0))
     capsys.readouterr()
     with (
-        pytest.warns(firstlight.FallbackWarning, match="OPAQUE_CALL") as caught,
+        pytest.warns(firstlight.FallbackWarning, match="UNSUPPORTED_CODE") as caught,
         counting() as counts,
     ):
         results = [compiled(torch.tensor(n)).item() for n in range(4)]
     assert (results, len(caught), counts.eager_calls) == ([1, 2, 3, 4], 1, 4)
     assert capsys.readouterr().out == "side effect\n" * 4
     (fallback,) = firstlight.explain(compiled).fallbacks
-    assert (fallback.reason, fallback.file, fallback.calls) == ("OPAQUE_CALL", __file__, 4)
+    assert (fallback.reason, fallback.file, fallback.calls) == ("UNSUPPORTED_CODE", __file__, 5)
 
 
 def test_explain_gives_the_cause_of_each_recapture():

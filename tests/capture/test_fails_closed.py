@@ -175,4 +175,4 @@ def test_an_error_of_an_op_that_the_program_catches_is_no_fault_of_ours():
         step = setup(compile)
         runs.append([step() for _ in range(10)])
     torch.testing.assert_close(*runs)
-    assert firstlight.stats().replays >= before + 3
+    assert firstlight.stats().replays == before + 2  # the second call, and the last

@@ -163,6 +163,7 @@ def with_closures_and_keywords(x):
         (through_numpy, 3),
         (with_python_random, None),
         (with_logging, 2),
+        (under_a_generator, None),
         (with_a_context_variable, 3),
         (with_closures_and_keywords, None),
     ],
@@ -170,11 +171,6 @@ def with_closures_and_keywords(x):
 def test_the_code_around_a_break_is_compiled(program, ops):
     compare(feeding(program), calls=8, compiled_ops=ops)
     assert variable.get() == 1.0
-
-
-def test_a_function_whose_frames_cannot_be_saved_runs_whole_and_says_so():
-    with pytest.warns(firstlight.FallbackWarning, match="part of under_a_generator"):
-        compare(feeding(under_a_generator), calls=8, compiled_ops=2, eager_calls=1)
 
 
 def test_a_disabled_function_runs_in_its_place():

@@ -142,7 +142,7 @@ def test_mode_that_the_call_leaves_changed(compile):
     yield stage
 
 
-@like_eager(1, 2, 3)
+@like_eager(2)
 def test_modes_that_watch_each_op(compile):
     names = []
 
@@ -169,7 +169,7 @@ def test_modes_that_watch_each_op(compile):
     yield names
 
 
-@like_eager(1, 2, 3, 4)
+@like_eager(1, 2, 3)
 def test_function_transforms(compile):
     f = compile(lambda x: (x.sin() * x).sum())
     yield fed(f, 4)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -31,10 +32,43 @@ class Ambient(NamedTuple):
     default_dtype: torch.dtype
     saved_tensor_hooks: Hooks
     kernel_choices: tuple[Any, ...]
+    function_modes: int  # guards find the modes themselves
+    function_overrides: tuple[bool, bool]  # whether subclasses are heard, and whether none is
     interception: str | None
 
 
+_KERNEL_CHOICES = (
+    *[get for get, _ in _torch.attention_flags],
+    *(_torch.is_onednn_enabled, _torch.is_deterministic),
+    functools.partial(_torch.matmul_precision, "mkldnn", "matmul"),
+)
+# While neither of the first two is on, these decide all of the state.
+_SIGNS = (
+    _torch.is_any_autocast_enabled,
+    functools.partial(_torch.saved_tensor_hooks, False),
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype),
+    *_KERNEL_CHOICES,
+    *(_torch.function_mode_count, _torch.dispatch_mode_count),
+    *(_torch.is_torch_function_enabled, _torch.are_all_functions_disabled),
+    *(_torch.are_transforms_active, _torch.is_forward_ad_active),
+    *(_torch.is_jit_tracing, torch.is_anomaly_enabled),
+)
+_read_signs = eval(  # straight-line calls take half the time of a loop
+    f"lambda: ({', '.join([f'sign{i}()' for i in range(len(_SIGNS))])})",
+    {f"sign{i}": sign for i, sign in enumerate(_SIGNS)},
+)
+_known: dict[tuple[Any, ...], Ambient] = {}
+
+
 def snapshot() -> Ambient:
+    """Every call pays for this."""
+    signs = _read_signs()
+    if signs[0] or signs[1]:
+        return _read_all()
+    return _known.get(signs) or _known.setdefault(signs, _read_all())
+
+
+def _read_all() -> Ambient:
     hooks = _torch.saved_tensor_hooks(False)
     return Ambient(
         torch.is_grad_enabled(),
@@ -42,12 +76,9 @@ def snapshot() -> Ambient:
         autocast_state(),
         torch.get_default_dtype(),
         Hooks.NONE if hooks is None else _kind_of_hook(hooks[0]),
-        (
-            *[get() for get, _ in _torch.attention_flags],
-            _torch.is_onednn_enabled(),
-            _torch.is_deterministic(),
-            _torch.matmul_precision("mkldnn", "matmul"),
-        ),
+        tuple([read() for read in _KERNEL_CHOICES]),
+        _torch.function_mode_count(),
+        (_torch.is_torch_function_enabled(), _torch.are_all_functions_disabled()),
         interception(),
     )
 
@@ -62,8 +93,8 @@ def autocast_state() -> Autocast:
 
 def interception() -> str | None:
     """Name what is watching each op, if anything is. It must see the ops that eager runs."""
-    if _torch.dispatch_mode_count() or _torch.function_mode_count():
-        return "a torch function or dispatch mode"
+    if _torch.dispatch_mode_count():
+        return "a torch dispatch mode"
     if _torch.are_transforms_active() or _torch.is_forward_ad_active():
         return "a torch.func transform or forward-mode AD"
     if _torch.is_jit_tracing():
@@ -121,3 +152,15 @@ def keeping_autocast_cache() -> Iterator[None]:
     finally:
         if not torch.autocast_decrement_nesting():
             torch.clear_autocast_cache()
+
+
+def with_python_warnings(function: Callable[..., Any], *args: Any) -> Any:
+    """Kernels print their warnings themselves, unless a torch function is open to take them."""
+    results = []
+
+    def work(element: float) -> float:
+        results.append(function(*args))
+        return element
+
+    torch.zeros(1, device="cpu").apply_(work)
+    return results.pop()

@@ -10,14 +10,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import collectives, differentiation, scalar_calls, tensor_calls
+from firstlight.capture import (
+    collectives,
+    custom_functions,
+    custom_ops,
+    differentiation,
+    overriding,
+    scalar_calls,
+    scripts,
+    tensor_calls,
+    transforms,
+)
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, iteration
 from firstlight.interpreter.inspection import inspect, pin_address
 from firstlight.interpreter.ledger import Write
+from firstlight.interpreter.models import arrays
 from firstlight.interpreter.models.state import query
-from firstlight.interpreter.rules import Model, methods, rule, unseen
+from firstlight.interpreter.rules import Model, rule, unseen
 from firstlight.interpreter.values import MISSING, describe
 
 if TYPE_CHECKING:
@@ -30,7 +41,7 @@ _PURE = rule(inspect)
 _OP_MODULES = {f"torch._C.{name}" for name in ("_nn", "_linalg", "_fft", "_special")}
 _QUERY = re.compile(r"_?(is|are|has|get)_\w+|_\w+_(enabled|available)|_len_torch_\w+|_check_\w+")
 # Although they dispatch, these hand out memory or take it in.
-_SHARE_MEMORY = {"numpy", "from_numpy", "frombuffer", "_make_subclass", "as_subclass"}
+_SHARE_MEMORY = {"numpy", "from_numpy", "frombuffer"}
 _GUARDED_FIELDS = re.compile(r"shape|dtype|layout|device|ndim|nbytes|itemsize|is_(?!leaf)\w+")
 _VIEW_FIELDS = {"T", "H", "mT", "mH", "real", "imag", "data"}
 
@@ -38,22 +49,53 @@ _VIEW_FIELDS = {"T", "H", "mT", "mH", "real", "imag", "data"}
 def model_of(function: Any) -> Model | None:
     if type(function) is types.GetSetDescriptorType:
         return _field_model(function) if function.__objclass__ is _torch.TensorBase else None
-    return _MODELS.get(function) or _family_model(function)
+    model = overriding.MODELS.get(function) or _MODELS.get(function) or _family_model(function)
+    if model is not None and function not in overriding.MODELS and _takes_tensors(function):
+        return overriding.overridable(model)
+    return model
+
+
+def _takes_tensors(function: Any) -> bool:
+    if isinstance(function, type):
+        return function is torch.Tensor or type(function) is type(torch.FloatTensor)
+    module = getattr(function, "__module__", None) or ""
+    return getattr(function, "__objclass__", None) is _torch.TensorBase or _is_op(function, module)
 
 
 def _family_model(function: Any) -> Model | None:
     if isinstance(function, type):
-        if function is torch.Tensor or type(function) is type(torch.FloatTensor):
-            return tensor_calls.call
-        return None
+        return tensor_calls.call if _takes_tensors(function) else None
     name, module = function.__name__, getattr(function, "__module__", None) or ""
-    if getattr(function, "__objclass__", None) is _torch.TensorBase or _is_op(function, module):
+    if _takes_tensors(function):
         if name in tensor_calls.METADATA:
             return tensor_calls.read_metadata
-        return None if name in _SHARE_MEMORY else scalar_calls.call
+        return None if name in _SHARE_MEMORY else _call_op
     if (module == "torch" or module.startswith("torch._C")) and _QUERY.fullmatch(name):
         return query
-    return differentiation.node_method(function)
+    return differentiation.node_method(function) or custom_functions.native_apply(function)
+
+
+def _call_op(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if args and type(args[0]) not in (torch.Tensor, list) and arrays.is_array(args[0]):
+        vm.split_or_refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(args[0])}")
+    if vm.numbers.varying:
+        args = tuple([arrays.as_python_float(vm, arg) for arg in args])
+    return scalar_calls.call(vm, function, args, kwargs)
+
+
+def _read_list(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Floats are hardly ever the same again, so a check on them would only fail."""
+    if args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
+        vm.split_if_possible(Reason.DATA_DEPENDENT, "a tensor's values become a list")
+    return tensor_calls.call(vm, function, args, kwargs)
+
+
+def _opaque(reason: Reason, detail: str) -> Model:
+    def model(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+        vm.split_or_refuse(reason, detail)
+        return vm.native(function, args, kwargs)
+
+    return model
 
 
 def _is_op(function: Any, module: str) -> bool:
@@ -68,7 +110,7 @@ def _is_op(function: Any, module: str) -> bool:
 def _field_model(descriptor: Any) -> Model:
     name = descriptor.__name__
     if name in differentiation.FIELDS:
-        return differentiation.FIELDS[name]
+        return overriding.overridable(differentiation.FIELDS[name])
 
     def access(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
         if len(args) == 1 and _GUARDED_FIELDS.fullmatch(name):
@@ -87,7 +129,7 @@ def _field_model(descriptor: Any) -> Model:
             return descriptor.__get__(*args)
         return descriptor.__delete__(args[0]) if args[1] is MISSING else descriptor.__set__(*args)
 
-    return access
+    return overriding.overridable(access)
 
 
 def _is_same_memory(vm: Machine, tensor: torch.Tensor, other: Any) -> bool:
@@ -95,18 +137,22 @@ def _is_same_memory(vm: Machine, tensor: torch.Tensor, other: Any) -> bool:
     return bool(first and second and first.owner is second.owner and first.type is second.type)
 
 
+@overriding.overridable
 def _call_operator(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """``torch.ops.namespace.name(...)``."""
     operator, args = args[0], args[1:]
-    pin_address(vm, operator)
-    if str(operator).startswith("profiler."):
+    if (key := (_call_operator, id(operator))) not in vm.memo:
+        pin_address(vm, operator)
+        vm.memo[key] = str(operator).partition(".")[0]
+    namespace = vm.memo[key]
+    if namespace == "profiler":
         with vm.aside():
             result = operator(*args, **kwargs)  # a replay shows in a profile as a whole
         if result is not None:  # a range that is still open at a split is opened by each replay
             vm.ledger.makers[id(result)] = Write(operator, args)
             vm.memo[operator, id(result)] = result
         return result
-    return tensor_calls.call(vm, operator, args, kwargs)
+    return (tensor_calls if namespace == "aten" else custom_ops).call(vm, operator, args, kwargs)
 
 
 def _find_operator(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -132,8 +178,15 @@ def _clear_autocast_cache(vm: Machine, function: Any, args: _Args, kwargs: _Kwar
     host_of(vm).tape.add(function, (), {}, None)
 
 
+def _enter_inference_mode(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Leaving it puts back the dispatch keys of this moment, the recorder's among them."""
+    vm.raise_fence()
+    return vm.native(function, (iteration.require_new(vm, args[0]),))
+
+
 def _leave_inference_mode(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     iteration.require_new(vm, args[0])
+    vm.lower_fence()
     return host_of(vm).call(function, args, kwargs)
 
 
@@ -150,9 +203,8 @@ def _set_state(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
 # The call may use these freely: the state is guarded on entry, and a change to it is an effect.
 _AMBIENT = [
     *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled),
-    *(torch.get_default_dtype, _torch.is_any_autocast_enabled, _torch.is_torch_function_enabled),
+    *(torch.get_default_dtype, _torch.is_any_autocast_enabled, _torch.InferenceMode),
     *(getter for getter, _ in _torch.attention_flags),
-    *(_torch.InferenceMode, _torch.DisableSubclassFunctions),
 ]
 _SETTERS = [
     *(_torch.set_grad_enabled, torch.set_autocast_enabled),
@@ -160,6 +212,7 @@ _SETTERS = [
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
     *(setter for _, setter in _torch.attention_flags),
 ]
+_READS_METADATA = overriding.overridable(tensor_calls.read_metadata)
 _ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__")
 
 _MODELS: dict[Any, Model] = {
@@ -169,23 +222,37 @@ _MODELS: dict[Any, Model] = {
     **dict.fromkeys((torch.device, torch.finfo, torch.iinfo), _PURE),
     **dict.fromkeys((torch.promote_types, torch.can_cast), _PURE),
     **dict.fromkeys(_torch.torch_function_tests, tensor_calls.has_torch_function),
-    **methods(_torch.DisableSubclassFunctions, "__enter__ __exit__", rule(unseen)),
+    **transforms.MODELS,
+    **scripts.MODELS,
+    torch.Tensor.tolist: _read_list,
     **differentiation.MODELS,
     torch.Size: rule(lambda vm, sizes: inspect(vm, iteration.drain(vm, sizes))),
-    vars(type(torch.FloatTensor))["__instancecheck__"]: tensor_calls.read_metadata,
+    vars(type(torch.FloatTensor))["__instancecheck__"]: _READS_METADATA,
     torch.Tensor.item: scalar_calls.read_number,
     torch.Tensor.__float__: scalar_calls.read_number,
     _torch.current_accelerator: query,
     torch.Tensor.storage_offset: tensor_calls.storage_offset,
-    _torch.InferenceMode.__enter__.__func__: rule(unseen),
+    _torch.InferenceMode.__enter__.__func__: _enter_inference_mode,
     _torch.InferenceMode.__exit__.__func__: _leave_inference_mode,
     _torch.dispatch_mode_count: lambda *_: 0,  # the recorder is none of the program's business
     _torch.unwrap_if_dead: rule(unseen),
     _torch.log_api_usage: _nothing,
-    _torch.group_by_device_and_dtype: tensor_calls.read_metadata,
+    _torch.group_by_device_and_dtype: _READS_METADATA,
     torch.clear_autocast_cache: _clear_autocast_cache,
-    _torch.parse_to: tensor_calls.read_metadata,
+    _torch.parse_to: _READS_METADATA,
 }
+
+# Each would be cut into many regions, to no gain.
+_WITHOUT_OPS = (
+    *(("random.py", name) for name in ("manual_seed", "seed")),
+    *(("serialization.py", name) for name in ("save", "load")),
+    ("_tensor.py", "Tensor.__deepcopy__"),
+)
+_SELF_COMPILING = (
+    *((f"_higher_order_ops/{x}.py", x) for x in ("cond", "while_loop", "scan", "associative_scan")),
+    ("nn/attention/flex_attention.py", "flex_attention"),
+    ("_ops.py", "HigherOrderOperator.__call__"),
+)
 
 # By file and name, so that nothing has to be imported.
 OVERRIDES: dict[tuple[str, str], Model] = {
@@ -199,6 +266,13 @@ OVERRIDES: dict[tuple[str, str], Model] = {
     ("_compile.py", "_disable_dynamo.<locals>.inner"): _through_wrapper,
     ("_dynamo/mutation_guard.py", "GenerationTracker.tag"): _nothing,
     ("fx/experimental/symbolic_shapes.py", "expect_true"): lambda vm, _, args, kwargs: args[0],
+    ("_tensor_str.py", "_str"): _opaque(Reason.DATA_DEPENDENT, "a tensor's values become text"),
+    **dict.fromkeys(_WITHOUT_OPS, lambda vm, *call: vm.opaque(*call)),
+    # These compile themselves, with Dynamo.
+    **dict.fromkeys(
+        _SELF_COMPILING, _opaque(Reason.UNSUPPORTED_OP, "no graph holds a higher-order op")
+    ),
     **differentiation.OVERRIDES,
     **collectives.OVERRIDES,
+    **transforms.OVERRIDES,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -11,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
+from firstlight.capture import overriding
 from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
+from firstlight.interpreter.rules import Model
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -45,6 +48,7 @@ class Signature:
     shim: Shim
     is_differentiable: tuple[bool, ...]  # by output
     materializes_grads: bool
+    dirty: tuple[int, ...]  # the outputs that have a history already, which the node continues
 
     def attach(self, args: Sequence[Any], outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
         """Returns the node and its outputs."""
@@ -56,6 +60,7 @@ class Signature:
             ctx.set_materialize_grads(self.materializes_grads)
             marked = zip(outputs, self.is_differentiable, strict=True)
             ctx.mark_non_differentiable(*[t for t, flag in marked if t is not None and not flag])
+            ctx.mark_dirty(*[outputs[i] for i in self.dirty])
             return tuple(outputs)
 
         results = self.shim.apply(forward, args)
@@ -79,6 +84,11 @@ class Application:
 
 def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     host, cls = host_of(vm), args[0]
+    if _torch.are_transforms_active() or _torch.is_forward_ad_active():
+        vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} has rules of its own for transforms")
+        return vm.native(function, args, kwargs)
+    if overriding.rejects(vm, (args, kwargs)):
+        return vm.native(function, args, kwargs)
     forward, setup = (attributes.get(vm, cls, name) for name in ("forward", "setup_context"))
     has_setup = setup is not _torch.default_setup_context()
     if kwargs or (has_setup and len(args) - 1 < len(inspect.signature(forward).parameters)):
@@ -93,17 +103,28 @@ def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         result = vm.call(forward, *inputs) if has_setup else vm.call(forward, ctx, *inputs)
         if has_setup:
             vm.call(setup, ctx, inputs, result)
-        if ctx.dirty_tensors:
-            vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} changes an argument in place")
-        runs.append((ctx, result, list(ctx.to_save or ())))
+        dirty = ctx.dirty_tensors or ()
+        with _torch.DisableFunctions():
+            if any(_torch.base_of(tensor) is not None for tensor in tensors_in(dirty)):
+                vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} changes a view in place")
+        runs.append((ctx, result, list(ctx.to_save or ()), dirty))
         return result
 
     shim = vm.memo.get((Shim, cls)) or vm.memo.setdefault((Shim, cls), Shim(cls))
     with host.inside_torch():
         result = shim.apply(run_forward, args[1:])
     if vm.is_recording:
-        _note(vm, shim, args[1:], result, *runs.pop())
+        with _torch.DisableFunctions():
+            _note(vm, shim, args[1:], result, *runs.pop())
     return result
+
+
+def native_apply(function: Any) -> Model | None:
+    """From torch 2.14 ``apply`` is written in C, and comes bound to its class."""
+    cls = getattr(function, "__self__", None)
+    if function.__name__ != "apply" or not isinstance(cls, torch.autograd.function.FunctionMeta):
+        return None
+    return lambda vm, bound, args, kwargs: apply(vm, _torch.apply_function, (cls, *args), kwargs)
 
 
 def _bound_arguments(vm: Machine, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -124,7 +145,14 @@ def set_materialize_grads(
 
 
 def _note(
-    vm: Machine, shim: Shim, args: Any, result: Any, ctx: Any, returned: Any, saved: list[Any]
+    vm: Machine,
+    shim: Shim,
+    args: Any,
+    result: Any,
+    ctx: Any,
+    returned: Any,
+    saved: list[Any],
+    dirty: Any,
 ) -> None:
     host = host_of(vm)
     outputs, originals = (
@@ -134,14 +162,22 @@ def _note(
     if any(None in host.nodes_of(tensor) for tensor in tensors_in([outputs, saved])):
         vm.refuse(Reason.AUTOGRAD, "a custom Function gives a tensor of unknown origin")
     flags = tuple(tensor is not None and tensor.grad_fn is ctx for tensor in outputs)
-    signature = Signature(shim, flags, vm.memo[apply, id(ctx)])
+    changed = [i for i, tensor in enumerate(outputs) if any(tensor is other for other in dirty)]
+    old = tuple([i for i in changed if flags[i] and id(outputs[i]) in host.olds])
+    for node in (n for tensor in tensors_in(dirty) for n in host.nodes_of(tensor) if n):
+        host.recorder.write_counts[node.owner] += 1  # marking it raises its version once more
+    signature = Signature(shim, flags, vm.memo[apply, id(ctx)], old)
     is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
     versions = [_torch.version_of(tensor) for tensor in tensors_in(saved)]
     application = Application(signature, is_tensor, outputs, saved, versions)
     if any(flags):
         host.autograd.functions[ctx] = application
     tensor_args = [arg if flag else None for arg, flag in zip(args, is_tensor, strict=True)]
-    host.tape.add(signature.outputs_of, (tensor_args, originals), {}, outputs)
+    taped = dataclasses.replace(signature, dirty=tuple(changed))
+    host.tape.add(taped.outputs_of, (tensor_args, originals), {}, outputs)
+    for tensor in tensors_in(saved) if any(flags) else ():
+        if type(tensor) is not torch.Tensor and id(tensor) not in host.olds:
+            vm.ledger.repeat(id, tensor)  # only the effects give a tensor its class and attributes
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from firstlight import _torch
-from firstlight.capture import custom_functions, tensor_calls
+from firstlight.capture import custom_functions, overriding, tensor_calls
 from firstlight.capture.ambient import Hooks
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import structure
@@ -22,6 +22,7 @@ from firstlight.interpreter.rules import Model, rule, spelled_out_with_function,
 from firstlight.interpreter.values import MISSING
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
+from firstlight.ir.types import CPU
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
@@ -173,6 +174,7 @@ def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> A
     outputs, targets = args[0], args[4]
     operands: list[torch.Tensor] = []
     tensor_calls.gather(vm, args, operands)
+    overriding.rejects(vm, operands)
     accumulates = kwargs["accumulate_grad"]
     leaves = _guard_reach(host, outputs, targets, accumulates) if vm.is_recording else []
     before = [vm.ledger.field(leaf, "grad") for leaf in leaves] if accumulates else []
@@ -257,7 +259,7 @@ def watching_hooks(host: TorchHost, is_the_callers: bool, hooks: Any = None) -> 
 def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor) -> Any:
     notes, recorder = host.autograd, host.recorder
     number = len(notes.packed)
-    with host.vm.aside("a saved-tensor hook"):
+    with host.vm.aside("a saved-tensor hook"), _torch.DisableFunctions():
         if host.vm.is_recording:
             nodes = host.nodes_of(tensor)
             if None in nodes:
@@ -286,12 +288,11 @@ def effect_count(host: TorchHost) -> int:
 def _checkpoint(vm: Machine, checkpoint: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """Torch's checkpoint runs for real, around a function that comes back to the interpreter."""
     host = host_of(vm)
-    if (
-        not args
-        or kwargs.get("use_reentrant") is not False
-        or {"context_fn", "debug"} & set(kwargs)
-    ):
-        _refuse(vm, "a checkpoint is reentrant, or has a context of its own")
+    if kwargs.get("use_reentrant") is True:
+        return vm.interpret(checkpoint, args, kwargs)  # it is an ordinary custom Function
+    is_plain = bool(args) and kwargs.get("use_reentrant") is False
+    if not is_plain or {"context_fn", "debug"} & set(kwargs) or _torch.is_function_mode_on():
+        _refuse(vm, "a checkpoint has a context of its own, or does not say if it is reentrant")
         return vm.native(checkpoint, args, kwargs)
     function, pending = args[0], [host]
 
@@ -326,6 +327,23 @@ def _checkpointed(
     return result
 
 
+@functools.cache
+def _generator_state_op() -> Any:
+    """As an op, a look at the generator keeps its place among the draws."""
+    name = "firstlight::generator_state"
+    torch.library.define(name, "(Device device) -> Tensor")
+    torch.library.impl(name, "default", lambda device: torch.default_generator.get_state())
+    return torch.ops.firstlight.generator_state.default
+
+
+def _generator_state(vm: Machine, function: Any) -> Any:
+    with vm.aside():
+        op = _generator_state_op()
+    host_of(vm).recorder.vouched_for.add(str(op))
+    with _torch.DisableFunctions():
+        return tensor_calls.call(vm, op, (CPU,), {})
+
+
 FIELDS: dict[str, Model] = {
     "requires_grad": _requires_grad,
     "grad": _grad,
@@ -339,7 +357,9 @@ MODELS: dict[Any, Model] = {
     _torch.FunctionBase.register_prehook: spelled_out_with_function(_hook_node),
 }
 OVERRIDES: dict[tuple[str, str], Model] = {
-    ("_tensor.py", "Tensor.register_hook"): spelled_out_with_function(_register_hook),
+    ("_tensor.py", "Tensor.register_hook"): overriding.unless_overridden(
+        spelled_out_with_function(_register_hook)
+    ),
     ("utils/hooks.py", "RemovableHandle.remove"): _remove_hook,
     ("autograd/graph.py", "_engine_run_backward"): _run_backward,
     ("autograd/function.py", "Function.apply"): custom_functions.apply,
@@ -347,4 +367,5 @@ OVERRIDES: dict[tuple[str, str], Model] = {
         custom_functions.set_materialize_grads
     ),
     ("utils/checkpoint.py", "checkpoint"): _checkpoint,
+    ("random.py", "get_rng_state"): spelled_out_with_function(_generator_state),
 }

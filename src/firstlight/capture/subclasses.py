@@ -9,7 +9,24 @@ import torch
 
 from firstlight import _torch
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# A class that replaces one of these would mislead the recorder.
+_TRUSTED_MEMBERS = ("shape", "stride", "storage_offset", "dtype", "device", "data", "requires_grad")
+
+
+class _PlainTypes:
+    """The classes whose instances hold their own elements, and leave each op to ATen."""
+
+    def __contains__(self, kind: Any) -> bool:
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            return True
+        if not issubclass(kind, torch.Tensor):
+            return False
+        if kind.__torch_dispatch__ is not _torch.disabled_torch_dispatch:
+            return False
+        return all(getattr(kind, name) is getattr(torch.Tensor, name) for name in _TRUSTED_MEMBERS)
+
+
+PLAIN_TYPES = _PlainTypes()
 
 
 class Wrapper(NamedTuple):
@@ -29,11 +46,7 @@ class Wrapper(NamedTuple):
 
 
 def is_wrapper_type(kind: Any) -> bool:
-    return (
-        hasattr(kind, "__tensor_flatten__")
-        and hasattr(kind, "__tensor_unflatten__")
-        and kind.__torch_function__ is _torch.disabled_torch_function
-    )
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
 
 
 def flatten(tensor: Any) -> tuple[list[str], Any, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -108,6 +109,8 @@ def _unwind(
     """The frame that handles the error, ready to go on."""
     if faults.is_interruption(error):
         vm.refuse(Reason.OPAQUE_CALL, f"{type(error).__name__} was raised")
+    if vm.is_recording and not is_reraised and error is not sys.exception():
+        vm.raised_at = vm.outermost_place()
     while True:
         if not is_reraised:
             standins.add_to_traceback(error, frame)
@@ -128,20 +131,24 @@ def _unwind(
 
 
 @faults.gate  # for what is thrown in before the start
-def generate(vm: Machine, frame: Frame) -> Generator[Any, Any, Any]:
+def generate(vm: Machine, frame: Frame, pause: Pause | None = None) -> Generator[Any, Any, Any]:
     """A real generator around an interpreted frame, so that any code can use it."""
     thrown: list[BaseException] = []
-    while (pause := run(vm, frame, thrown.pop() if thrown else None)) is not Pause.RETURN:
+    pause = pause or run(vm, frame)
+    while pause is not Pause.RETURN:
         if vm.is_recording and frame.at in frame.code.handlers:
             vm.unfinished.add(frame)
         try:
             if pause is Pause.YIELD:
-                frame.stack.append((yield frame.stack.pop()))
+                sent = yield frame.stack.pop()
                 frame.at += 1
             else:
-                frame.stack.append((yield from frame.stack.pop()))
+                sent = yield from frame.stack.pop()
                 frame.at = frame.code.instructions[frame.at][1]
+            frame.stack.append(sent)
+            del sent
         except BaseException as error:
             thrown.append(error)
         vm.unfinished.discard(frame)
+        pause = run(vm, frame, thrown.pop() if thrown else None)
     return frame.stack.pop()

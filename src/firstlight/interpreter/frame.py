@@ -35,13 +35,13 @@ class Code:
     offsets: list[int]  # of each instruction, in the bytecode
     handlers: dict[int, Handler]  # by the instruction that raises
     names: tuple[str, ...]  # locals, then cells, then free variables
-    _lines: Sequence[tuple[int, int, int | None]] = ()
+    lines: Sequence[tuple[int, int, int | None]] = ()
 
     def line(self, index: int) -> int:
-        if not self._lines:
-            self._lines = list(self.source.co_lines())
-        entry = bisect.bisect(self._lines, self.offsets[index], key=operator.itemgetter(0)) - 1
-        return self._lines[entry][2] or self.source.co_firstlineno
+        if not self.lines:
+            self.lines = list(self.source.co_lines())
+        entry = bisect.bisect(self.lines, self.offsets[index], key=operator.itemgetter(0)) - 1
+        return self.lines[entry][2] or self.source.co_firstlineno
 
 
 class Frame:

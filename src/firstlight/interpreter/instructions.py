@@ -343,7 +343,10 @@ def jump_if_false_or_pop(vm: Machine, frame: Frame, target: int) -> int | None:
 
 
 def get_iterator(vm: Machine, frame: Frame, _: int) -> None:
-    frame.stack.append(iteration.iterator(vm, frame.stack.pop()))
+    iterable = frame.stack.pop()
+    frame.stack.append(iterator := iteration.iterator(vm, iterable))
+    if vm.is_recording and iterator is not iterable:
+        vm.note_birth(iterator)
 
 
 def next_or_jump(vm: Machine, frame: Frame, target: int) -> int | None:
@@ -369,8 +372,8 @@ def call(vm: Machine, frame: Frame, count: int) -> Frame | None:
         kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True))
     args = frame.pop_many(count - len(kwargs) + 2)
     if args[0] is NULL or args[1] is NULL:
-        return _deliver(frame, vm.dispatch(_callee(args[0], args[1]), tuple(args[2:]), kwargs))
-    return _deliver(frame, vm.dispatch(args[0], tuple(args[1:]), kwargs))
+        return _deliver(vm, frame, vm.dispatch(_callee(args[0], args[1]), tuple(args[2:]), kwargs))
+    return _deliver(vm, frame, vm.dispatch(args[0], tuple(args[1:]), kwargs))
 
 
 def call_unpacked(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
@@ -379,7 +382,7 @@ def call_unpacked(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
     args = iteration.starred(vm, args, callee)
     if not all(issubclass(type(name), str) for name in kwargs):
         raise TypeError("keywords must be strings")
-    return _deliver(frame, vm.dispatch(callee, args, kwargs))
+    return _deliver(vm, frame, vm.dispatch(callee, args, kwargs))
 
 
 def call_super(vm: Machine, frame: Frame, has_arguments: int) -> None:
@@ -392,9 +395,11 @@ def _callee(first: Any, second: Any) -> Any:
     return second if first is NULL else first
 
 
-def _deliver(frame: Frame, outcome: Any) -> Frame | None:
+def _deliver(vm: Machine, frame: Frame, outcome: Any) -> Frame | None:
     if type(outcome) is Frame:
         return outcome
+    if vm.is_recording:
+        vm.note_birth(outcome)
     frame.stack.append(outcome)
     return None
 

@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import attributes, exceptions, operators
+from firstlight.interpreter import attributes, exceptions, old_iterators, operators
 from firstlight.interpreter.faults import fail, relay
+from firstlight.interpreter.old_iterators import UNKNOWN
 from firstlight.interpreter.values import MISSING, describe
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def advance(vm: Machine, source: Any) -> Any:
     """The next value, or MISSING."""
     if not vm.is_recording:
         return vm.native(next, (source, MISSING))
+    if vm.ledger.is_old(source) and (value := old_iterators.advance(vm, source)) is not UNKNOWN:
+        return value
     if _is_native(vm, source):
         return relay(next, source, MISSING)
     try:

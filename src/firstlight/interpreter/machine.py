@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
+from weakref import WeakKeyDictionary
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason, Refusal
 from firstlight.interpreter import attributes, decoding, execution, models, standins
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
 from firstlight.interpreter.ledger import Ledger, Slot
+from firstlight.interpreter.models import warning
+from firstlight.interpreter.overhearing import overhearing
 from firstlight.interpreter.regions import Splitter
 from firstlight.interpreter.rules import Model
+from firstlight.interpreter.suspension import RECIPE_KINDS, Place, chain_of, place_of
 from firstlight.interpreter.tripwire import Tripwire
 from firstlight.interpreter.values import (
     MISSING,
@@ -24,6 +29,7 @@ from firstlight.interpreter.values import (
     is_constant,
     is_immutable_class,
     is_standard_library,
+    native_base,
 )
 
 SUPPORTED_VERSIONS = decoding.SUPPORTED_VERSIONS
@@ -66,12 +72,13 @@ class Machine:
     for the frames that are open, and ``refusal`` says why there is no recording.
     """
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, host: Host | None) -> None:
+        """Without a host it records nothing, and only runs frames that are open already."""
+        self.is_recording = host is not None
+        self.host = host = host or _NO_HOST
         self.ledger = Ledger(host.first_sight, self._refuse_unguardable)
         self.numbers = self.ledger.numbers
         self.refusal: Refusal | None = None
-        self.is_recording = True
         self.frame: Frame | None = None
         self.outer_frame: Frame | None = None  # in a nested run, the top of the outermost one
         self.actions_before = 0  # the ledger's count when the running instruction began
@@ -79,21 +86,29 @@ class Machine:
         self.entry_exception = sys.exception()
         self.addresses: dict[int, Any] = {}  # objects whose ids the program holds, unguarded
         self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
+        self.trusts_library = 0  # while positive, C may call the host's Python too
+        self.untouchable: dict[int, str] = {}  # by id, old objects that may only be passed on
         self.is_hashing = False
-        self.birthplaces: dict[int, Any] = {}  # by id
         self.repeats_warnings = False  # that C code gave
         self.memo: dict[Any, Any] = {}  # for models that must remember something
         self.models: dict[Any, Model] = {}  # of the C functions called so far
         self.routes: dict[tuple[int, str], Any] = {}  # where instances of a class keep a name
         self.unfinished: set[Frame] = set()  # of generators that wait inside a `try` or `with`
+        self.birthplaces: dict[int, Place] = {}  # by id
+        self.raised_at: Place = ()  # of the latest exception
+        self.fences: list[Place] = []  # where the call entered each state that no region can
         self.depth = self.nesting = 0  # of interpreted frames, and of runs of them
         self._class_attributes: dict[tuple[int, str], Any] = {}
         self._ancestries: dict[int, tuple[type, ...]] = {}
         self._codes: dict[int, Code | str] = {}
         self._overrides: dict[int, tuple[Model | None, types.CodeType]] = {}
         self._steps = 0
-        self._depth_limit = sys.getrecursionlimit() - _stack_depth() - 50
-        self._tripwire = Tripwire(self._on_callback)
+        if self.is_recording:
+            self.generators: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()  # the call's own
+            self._depth_limit = sys.getrecursionlimit() - _stack_depth() - 50
+            self._tripwire = Tripwire(self._on_callback)
+        else:
+            self.ledger.close()
 
     def refuse(self, reason: Reason, detail: str, location: Location | None = None) -> None:
         if self.is_recording:
@@ -106,14 +121,45 @@ class Machine:
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
         """For a caller that may be left by an exception, with its work half done."""
+        self.split_if_possible(reason, detail, location)
+        self.refuse(reason, detail, location)
+
+    def split_if_possible(
+        self, reason: Reason, detail: str, location: Location | None = None
+    ) -> None:
         if self.is_recording and self.splitter is not None and self.splitter.can_split_now():
             raise execution.SplitRequest(Refusal(reason, detail, location or self.location()))
-        self.refuse(reason, detail, location)
+
+    def outermost_place(self) -> Place:
+        return place_of(chain_of(self.outer_frame or self.frame))
+
+    def note_birth(self, value: Any) -> None:
+        """If effects cannot make this again, a break here lets it be made natively."""
+        kind: Any = type(value)
+        if self.splitter is not None and _is_exotic(kind, self.host.computed_types):
+            self.birthplaces[id(value)] = self.outermost_place()
+
+    def raise_fence(self, outside_library: bool = False) -> None:
+        """No region can start in the state just entered, so a split takes the entering with it."""
+        place = self.outermost_place()
+        while outside_library and place and self.is_library(place[-1][0].co_filename):
+            place = place[:-1]
+        self.fences.append(place)
+
+    def lower_fence(self) -> None:
+        if self.fences:
+            self.fences.pop()
+        else:
+            self.refuse(Reason.TORCH_STATE, "the call leaves a state that it has not entered")
+
+    def is_library(self, file: str) -> bool:
+        return is_standard_library(file) or file.startswith(self.host.library_files)
 
     def stop(self) -> None:
         self.is_recording = False
         self.ledger.close()
         self.unfinished.clear()
+        self.generators.clear()
         self.routes.clear()
         self._tripwire.close()
         self.host.stop()
@@ -128,6 +174,8 @@ class Machine:
 
     def finish(self) -> None:
         """The call has returned."""
+        if self.fences:
+            self.refuse(Reason.TORCH_STATE, "the call does not leave a state that it has entered")
         for frame in list(self.unfinished):
             location = Location(frame.code.source.co_filename, frame.line)
             self.refuse(Reason.ESCAPING_OBJECT, "a generator has yet to clean up", location)
@@ -138,7 +186,7 @@ class Machine:
         while frame is not None:
             file = frame.code.source.co_filename
             if not file.startswith(_OWN_FILES):
-                if not is_standard_library(file) and not file.startswith(self.host.library_files):
+                if not self.is_library(file):
                     return Location(file, frame.line)
                 fallback = fallback or frame
             frame = frame.caller
@@ -223,7 +271,12 @@ class Machine:
         """Call C code that has been cleared, and refuse if it calls Python code that has not."""
         self.ledger.actions += 1
         if self.is_recording:
-            return self._tripwire.call(function, args, kwargs or {})
+            heard: list[tuple[str, type]] = []
+            try:
+                return overhearing(heard, self._tripwire.call, function, args, kwargs or {})
+            finally:
+                for text, category in heard:
+                    warning.pass_on(self, text, category)
         if self.frame is None:
             return relay(function, *args, **kwargs or {})
         return standins.call_from(self.frame, function, args, kwargs or {})
@@ -251,6 +304,8 @@ class Machine:
             raise
 
     def _on_callback(self, code: types.CodeType) -> None:
+        if self.trusts_library > 0 and code.co_filename.startswith(self.host.library_files):
+            return
         if code not in self.trusted and not self.host.trusts(code):
             self.refuse(Reason.HIDDEN_CALLBACK, f"C code calls {code.co_qualname}")
 
@@ -294,6 +349,7 @@ class Machine:
             return frame
         generator: Any = execution.generate(self, frame)
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
+        self.generators[generator] = frame
         return generator
 
 
@@ -303,14 +359,22 @@ class _NoHost:
 
     def first_sight(self, value: Any, slot: Slot) -> None: ...
 
-    def stop(self) -> None: ...
+
+_NO_HOST = cast("Host", _NoHost())
 
 
 def idle_machine() -> Machine:
-    """A machine that records nothing, to run the open frames of a call."""
-    vm = Machine(cast("Host", _NoHost()))
-    vm.stop()
-    return vm
+    return Machine(None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_exotic(kind: Any, computed: tuple[type, ...]) -> bool:
+    common = (*computed, int, float, str, tuple, list, dict, type, types.NoneType)
+    return (
+        not issubclass(kind, common)
+        and kind not in RECIPE_KINDS
+        and native_base(kind) is not object
+    )
 
 
 _get_mro = vars(type)["__mro__"].__get__

@@ -16,11 +16,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason, Refusal
-from firstlight.interpreter import execution, instructions, suspension
+from firstlight.interpreter import bystanders, execution, instructions, revival, suspension
 from firstlight.interpreter.frame import Code, Frame
 from firstlight.interpreter.instructions import Pause
+from firstlight.interpreter.ledger import Expect, Read
 from firstlight.interpreter.suspension import Key, Place, Suspension
-from firstlight.interpreter.values import is_standard_library
+from firstlight.interpreter.values import same_value
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -39,13 +40,15 @@ class Breaks:
 
     def __init__(self) -> None:
         self.causes: dict[Key, tuple[Refusal, Place]] = {}  # the place keeps the key's ids taken
+        # For the next capture, the reads of the last one, whose guards keep failing.
+        self.unsettled: list[Read] | None = None
         self._sites: dict[int, set[int]] = {}  # by the id of the code, its instructions
 
     def depth_for(self, place: Place) -> int:
-        """How many of these frames a new break needs. The standard library runs whole."""
+        """How many of these frames a new break needs. A bystander runs whole."""
         for depth in range(len(place) * (len(self.causes) < MAX_BREAKS), 0, -1):
             is_known = suspension.key_of(place[:depth]) in self.causes
-            if not is_known and not is_standard_library(place[depth - 1][0].co_filename):
+            if not is_known and not bystanders.is_bystander(place[depth - 1][0]):
                 return depth
         return 0
 
@@ -74,6 +77,8 @@ class Splitter:
         self._vm = vm
         self._can_suspend = can_suspend
         self._suspension: Suspension | None = None
+        if breaks.unsettled is not None:
+            vm.ledger.reads, breaks.unsettled = _ComparedReads(vm, breaks.unsettled), None
 
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Like ``vm.call``, but it may give a Suspension."""
@@ -85,9 +90,9 @@ class Splitter:
             return outcome
         return self._run(frames)
 
-    def _run(self, frames: list[Frame]) -> Any:
+    def _run(self, frames: list[Frame], error: BaseException | None = None) -> Any:
         base = frames[0]
-        if execution.run(self._vm, base, opened=frames) is Pause.RETURN:
+        if execution.run(self._vm, base, error, frames) is Pause.RETURN:
             return base.stack.pop()
         result, self._suspension = self._suspension, None
         return result
@@ -97,6 +102,12 @@ class Splitter:
         frames = suspension.resume(state.place, state.values, lambda code: code)
         _stop_after_this(frames[-1])
         return self._run(frames)
+
+    def throw(self, state: Suspension, error: BaseException) -> Any:
+        """The same, but the instruction raises in place of running."""
+        frames = suspension.resume(state.place, state.values, lambda code: code)
+        _stop_after_this(frames[-1])
+        return self._run(frames, error)
 
     def step_to(self, end: Place | None, state: Any) -> Any:
         """Run natively up to the break that ``end`` is, or for a while if it does not come."""
@@ -110,11 +121,12 @@ class Splitter:
         return state
 
     def outermost_place(self) -> Place:
-        vm = self._vm
-        return suspension.place_of(suspension.chain_of(vm.outer_frame or vm.frame))
+        return self._vm.outermost_place()
 
     def can_suspend(self) -> bool:
         vm = self._vm
+        if vm.fences:
+            return False
         return vm.nesting == 1 and sys.exception() is vm.entry_exception and self._can_suspend()
 
     def can_split_now(self) -> bool:
@@ -122,22 +134,53 @@ class Splitter:
         vm = self._vm
         if vm.frame is None or vm.ledger.actions != vm.actions_before or not self.can_suspend():
             return False
-        return not is_standard_library(vm.frame.code.source.co_filename)
+        bystanders.look_at(vm.frame, vm.host.library_files)
+        return not bystanders.is_bystander(vm.frame.code.source)
 
     def suspend(self, cause: Refusal | None) -> Pause:
         self.cause = cause
         frames = suspension.chain_of(self._vm.frame)
         self._suspension = suspension.suspend(frames, is_before_break=cause is not None)
+        if self._vm.is_recording:
+            self._suspension.originals = self._vm.numbers.originals
+            revival.arrange(self._vm, self._suspension)
         return Pause.SPLIT
 
     def note_refusal(self, refusal: Refusal) -> None:
         """Arrange to stop once the instruction that is to be a break has run."""
-        place = self.outermost_place()
+        vm = self._vm
+        for frame in suspension.chain_of(vm.frame):
+            bystanders.look_at(frame, vm.host.library_files)
+        # A region cannot end in these states, so the break is where the call entered them.
+        entered = vm.fences[:1] or [vm.raised_at] * (sys.exception() is not vm.entry_exception)
+        here = self.outermost_place()
+        place = entered[0] if entered else here
         depth = 0 if refusal.reason in _UNSPLITTABLE else self.breaks.depth_for(place)
         if depth:
             self.spoiled_at = place[:depth]
-            vm = self._vm
+        if depth and place is here:
             _stop_after_this(suspension.chain_of(vm.outer_frame or vm.frame)[depth - 1])
+
+
+class _ComparedReads(list[Read]):
+    """Refuses the first read that gives another constant than it gave in the last capture."""
+
+    def __init__(self, vm: Machine, earlier: list[Read]) -> None:
+        self._vm: Machine | None = vm
+        self._earlier = earlier
+
+    def append(self, read: Read) -> None:
+        vm, count = self._vm, len(self)
+        super().append(read)
+        if vm is None:
+            return
+        was = self._earlier[count] if count < len(self._earlier) else None
+        if was is None or was.expect is not read.expect:
+            self._vm = None
+        elif read.expect is Expect.CONSTANT and not same_value(read.expected, was.expected):
+            self._vm = None
+            if vm.frame is not None:
+                vm.refuse(Reason.TOO_MANY_CAPTURES, "a value that is used here keeps changing")
 
 
 class _Stopping:
@@ -153,7 +196,8 @@ class _Stopping:
 
 def _stop_after_this(frame: Frame) -> None:
     stopping: Any = _Stopping(frame.code, frame.at)
-    frame.code = dataclasses.replace(frame.code, instructions=stopping)
+    code = frame.code
+    frame.code = Code(code.source, stopping, code.offsets, code.handlers, code.names, code.lines)
 
 
 def _at_break(vm: Machine, frame: Frame, original: Any) -> Any:

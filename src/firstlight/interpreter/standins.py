@@ -73,6 +73,18 @@ def add_to_traceback(error: BaseException, frame: Frame) -> None:
     error.__traceback__ = rest
 
 
+def drop_own_frames(error: BaseException) -> None:
+    """Those that lead to the program's first frame say nothing to the user."""
+    rest = error.__traceback__
+    while rest is not None and is_own_code(rest.tb_frame.f_code):
+        rest = rest.tb_next
+    error.__traceback__ = rest or error.__traceback__
+
+
 def _is_ours(entry: types.TracebackType) -> bool:
     code = entry.tb_frame.f_code
-    return code.co_code == CALL.co_code or code.co_filename.startswith(_PACKAGE)
+    return code.co_code == CALL.co_code or is_own_code(code)
+
+
+def is_own_code(code: types.CodeType) -> bool:
+    return code.co_filename.startswith((_PACKAGE, "<firstlight"))

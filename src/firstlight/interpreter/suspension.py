@@ -22,13 +22,19 @@ Key = tuple[int, ...]
 class Suspension:
     """A call that has stopped between two instructions."""
 
-    __slots__ = ("has_recipes", "is_before_break", "place", "values")
+    __slots__ = ("has_recipes", "is_before_break", "originals", "place", "values")
 
     def __init__(self, place: Place, values: tuple[Any, ...], is_before_break: bool) -> None:
         self.place = place
         self.values = values
         self.is_before_break = is_before_break  # its next instruction must run natively
         self.has_recipes = False
+        self.originals: dict[int, Any] | None = None  # by id, for the values that are copies
+
+    def drop_copies(self) -> None:
+        """A capture follows what varies through a copy, which ``is`` could tell apart later."""
+        if originals := self.originals:
+            self.values = tuple([originals.get(id(value), value) for value in self.values])
 
 
 def key_of(place: Place) -> Key:
@@ -102,43 +108,65 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "dict": lambda view, mapping, count: _advanced(iter(view(mapping)), count),
     "enumerate": enumerate,
     "zip": lambda is_strict, *sources: zip(*sources, strict=is_strict),
+    "view": operator.call,
 }
-_SEQUENCE_ITERATORS = {type(make(s)) for make in (iter, reversed) for s in ([0], (0,), range(1))}
+_SEQUENCE_ITERATORS: set[type] = {
+    type(make(s)) for make in (iter, reversed) for s in ([0], (0,), range(1))
+}
+_SEQUENCE_ITERATORS |= {type(iter(s)) for s in ("a", "\u0100")}
 _DICT_ITERATORS: dict[type, Any] = {
     type(iter(view({}))): view for view in (dict.keys, dict.values, dict.items)
 }
 
 
-def with_recipes(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspension:
-    """The same, with a recipe in the place of each new iterator of a kind that we know."""
-    recipes: dict[int, Any] = {}
+_DICT_VIEWS: dict[type, Any] = {
+    type(view(kind())): view
+    for kind in (dict, collections.OrderedDict)
+    for view in (kind.keys, kind.values, kind.items)
+}
+RECIPE_KINDS = {*_SEQUENCE_ITERATORS, *_DICT_ITERATORS, *_DICT_VIEWS}
 
-    def convert(value: Any) -> Any:
+
+class Recipes:
+    """Puts a recipe in the place of each new iterator of a kind that we know."""
+
+    def __init__(self, is_old: Callable[[Any], bool]) -> None:
+        self.made: dict[int, _Recipe] = {}  # by the id of the iterator
+        self._is_old = is_old
+
+    def convert(self, value: Any) -> Any:
         value = followed_source(value)
-        if id(value) not in recipes:
-            recipes[id(value)] = value if is_old(value) else describe(value)
-        return recipes[id(value)]
+        if id(value) not in self.made:
+            recipe = None if self._is_old(value) else self._describe(value)
+            if recipe is None:
+                return value
+            self.made[id(value)] = recipe
+        return self.made[id(value)]
 
-    def describe(value: Any) -> Any:
+    def _describe(self, value: Any) -> _Recipe | None:
         kind = type(value)
         if kind in _SEQUENCE_ITERATORS:
             make, args, *index = value.__reduce__()
-            return _Recipe("sequence", (make, *args, *index))
+            return _Recipe("sequence", (make, *args, *index[:1]))
         if kind in _DICT_ITERATORS:
             mapping = next((x for x in gc.get_referents(value) if isinstance(x, dict)), {})
             done = dict.__len__(mapping) - operator.length_hint(value)
             return _Recipe("dict", (_DICT_ITERATORS[kind], mapping, done))
         if kind is enumerate:
             source, count = value.__reduce__()[1]
-            return _Recipe("enumerate", (convert(source), count))
+            return _Recipe("enumerate", (self.convert(source), count))
         if kind is zip:
             _, sources, *is_strict = value.__reduce__()
-            return _Recipe("zip", (any(is_strict), *map(convert, sources)))
-        return value
+            return _Recipe("zip", (any(is_strict), *map(self.convert, sources)))
+        if kind in _DICT_VIEWS:
+            return _Recipe("view", (_DICT_VIEWS[kind], gc.get_referents(value)[0]))
+        return None
 
-    result = Suspension(suspension.place, tuple(map(convert, suspension.values)), True)
-    recipes.clear()  # these closures form a cycle, which must hold none of the program's objects
-    result.has_recipes = any(type(value) is _Recipe for value in result.values)
+
+def with_recipes(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspension:
+    recipes = Recipes(is_old)
+    result = Suspension(suspension.place, tuple(map(recipes.convert, suspension.values)), True)
+    result.has_recipes = bool(recipes.made)
     return result
 
 

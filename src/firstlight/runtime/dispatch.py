@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.capture.first_call import Options, capture
 from firstlight.diagnostics import (
@@ -24,19 +25,27 @@ from firstlight.diagnostics import (
     is_strict,
     log,
 )
+from firstlight.interpreter import standins
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
+from firstlight.interpreter.overhearing import overhearing
 from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.suspension import Suspension, cook, key_of
 from firstlight.runtime import building, stances
 from firstlight.runtime.building import Compiler
 from firstlight.runtime.entries import MAX_CAPTURES, Captures, Entry, Region
+from firstlight.runtime.interrupts import Interrupts
 from firstlight.runtime.replay import Replay
 
 # Entering a region costs more than a few ops save. A call cut finer than this is better left whole.
-_FREE_REGIONS, _OPS_PER_REGION = 32, 3
+_FREE_REGIONS, _OPS_PER_REGION = 32, 4
 _WITHOUT_OPS = {Reason.OPAQUE_CALL, Reason.OPAQUE_OBJECT, Reason.HIDDEN_CALLBACK}
-_WITHOUT_OPS |= {Reason.UNSUPPORTED_CODE, Reason.DATA_DEPENDENT}
+_WITHOUT_OPS |= {Reason.UNSUPPORTED_CODE, Reason.DATA_DEPENDENT, Reason.ESCAPING_OBJECT}
+_WITHOUT_OPS |= {Reason.TOO_MANY_CAPTURES}
+_CALLS_UNTIL_HOT, _FEW_GUARDS = 8, 1000  # then so many guards repay being written out as Python
+_UNSETTLED = 4  # captures in a row that never replay, after which their cause becomes a break
+_LONGEST_REST = 1024  # in calls
+_UNDONE = object()  # what a capture gives if it has left no trace, and the call is still to be made
 _MANY_TENSORS = 300  # fewer do not repay building the native guard
 
 # How the interpreter calls the wrappers that the API hands out.
@@ -62,35 +71,52 @@ class Dispatcher:
         self.standing_refusals = {}
         self._captures = Captures(may_split=not self.fullgraph)
         self._has_set_up = self._has_warned = False
+        self._misses = self._rest = 0  # calls past the capture limit, and those to run unchecked
 
     @property
     def entries(self) -> list[Entry]:
         return self._captures.entries
 
     def build_pending(self) -> None:
-        for region in self._captures.regions:
-            for entry in region.to_try:
-                replay = entry.replay or self._build(region, entry)
-                for segment in replay.segments if replay else ():
-                    segment.build()
+        with _torch.DisableFunctions():
+            for region in self._captures.regions:
+                for entry in region.to_try:
+                    replay = entry.replay or self._build(region, entry)
+                    for segment in replay.segments if replay else ():
+                        segment.build()
 
     def call(self, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
         counters.calls += 1
-        result = self._run(self._captures.start, target, args, kwargs)
-        return self._go_on(result) if type(result) is Suspension else result
+        if self._rest > 0:
+            self._rest -= 1
+            counters.eager_calls += 1
+            return target(*args, **kwargs)
+        state, interrupts = ambient.snapshot(), Interrupts()
+        try:
+            result = self._run(self._captures.start, state, interrupts, target, args, kwargs)
+            return self._go_on(result, interrupts) if type(result) is Suspension else result
+        except KeyboardInterrupt:
+            interrupts.put_back(state)
+            raise
+        finally:
+            if interrupts.is_engaged:
+                interrupts.disengage()
 
-    def _go_on(self, result: Any) -> Any:
+    def _go_on(self, result: Any, interrupts: Interrupts) -> Any:
         """Run the break and the region after it, by turns, until the call returns."""
+        interrupts.hold()
         vm, captures, region = idle_machine(), self._captures, self._captures.start
         stepper = vm.splitter = Splitter(vm, Breaks(), lambda: True)
         credit, recorded, ran_ops = _FREE_REGIONS * _OPS_PER_REGION, counters.captures, False
         while type(result) is Suspension:
             if result.has_recipes:
                 cook(result)
-            key = key_of(result.place)
-            if result.is_before_break or captures.is_break(key):
+            if interrupts.is_pending:
+                result = _interrupted(stepper, result, interrupts)
+                continue
+            if result.is_before_break or captures.is_break(key := key_of(result.place)):
                 ran_ops |= self._note_break(region)
-                result = stepper.step(result)
+                result = interrupts.during(stepper.step, result)
                 continue
             region = captures.region_at(key, result.place)
             assert region.resumption is not None
@@ -98,12 +124,13 @@ class Dispatcher:
                 captures.stop_splitting()
             if captures.breaks is None:
                 counters.eager_calls += 1
-                return region.resumption(*result.values)
+                return interrupts.during(region.resumption, *result.values)
             if region.is_idle:
-                result = stepper.step_to(region.entries[-1].end, result)
+                result = interrupts.during(stepper.step_to, region.entries[-1].end, result)
                 continue
-            result = self._run(region, region.resumption, result.values, {})
-            credit += sum(entry.op_count for entry in region.to_try[:1]) - _OPS_PER_REGION
+            state = ambient.snapshot()
+            result = self._run(region, state, interrupts, region.resumption, result.values, {})
+            credit += (region.to_try[0].op_count if region.to_try else 0) - _OPS_PER_REGION
         if ran_ops and counters.captures == recorded:
             counters.eager_calls += 1
         return result
@@ -117,43 +144,62 @@ class Dispatcher:
             self._warn(cause, "part of ")
         return True
 
-    def _run(self, region: Region, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        state, failed = ambient.snapshot(), None
-        for entry in region.to_try:
-            if entry.conditions.state != state:
-                continue
-            match = entry.conditions.match(target, args, kwargs)
-            if match is None:
-                continue
-            replay = entry.replay or self._build(region, entry)
-            if replay is None:
-                assert entry.refusal is not None
+    def _run(
+        self, region: Region, state: ambient.Ambient, interrupts: Interrupts, *roots: Any
+    ) -> Any:
+        """``roots`` are the callable, its arguments and its keywords."""
+        failed, refusal = None, None
+        with _torch.DisableFunctions():  # a graph holds what the overrides did
+            for entry in region.to_try:
+                conditions = entry.conditions
+                if conditions.state is not state and conditions.state != state:
+                    continue
+                match = conditions.match(*roots)
+                if match is None:
+                    continue
+                if entry.has_effects or entry.recording is not None:
+                    interrupts.hold()
+                replay = entry.replay or self._build(region, entry)
+                if replay is None:
+                    refusal = entry.refusal
+                    entry.calls += 1
+                    break
+                try:
+                    if entry.warns:
+                        computed = overhearing(
+                            [], ambient.with_python_warnings, replay.compute, *match
+                        )
+                    else:
+                        computed = replay.compute(*match)
+                except CheckFailedError:
+                    region.note_failed_check(entry)
+                    continue
+                except Exception as error:
+                    failed = entry, error.with_traceback(None)  # which would hold the tensors
+                    continue
                 entry.calls += 1
-                return self._run_eagerly(entry.refusal, target, args, kwargs)
-            try:
-                values, seeds = replay.compute(*match)
-            except CheckFailedError:
-                region.note_failed_check(entry)
-                continue
-            except Exception as error:
-                failed = entry, error.with_traceback(None)  # which would hold the tensors
-                continue
-            entry.calls += 1
-            if entry.op_count or (entry.split is None and region.resumption is None):
-                counters.replays += 1
-            if entry.calls == 1 and len(match[1]) >= _MANY_TENSORS and replay.is_native:
-                self._guard_in_bulk(entry, match[1])
-            if entry is not region.to_try[0]:
-                region.put_first(entry)
-            return replay.commit(match[0], values, seeds)
-        return self._capture(region, state, failed, target, args, kwargs)
+                self._misses = 0
+                if entry.op_count or (entry.split is None and region.resumption is None):
+                    counters.replays += 1
+                if entry.calls <= _CALLS_UNTIL_HOT:
+                    self._quicken_guards(entry, replay, match[1])
+                if entry is not region.to_try[0]:
+                    region.put_first(entry)
+                return replay.commit(match[0], *computed)
+        if refusal is not None:
+            return interrupts.during(self._run_eagerly, refusal, *roots)
+        result = interrupts.during(self._capture, region, state, failed, *roots)
+        return self._run(region, state, interrupts, *roots) if result is _UNDONE else result
 
-    def _guard_in_bulk(self, entry: Entry, tensors: Any) -> None:
-        if not self.compiler.background:  # there no call may wait for LLVM
+    def _quicken_guards(self, entry: Entry, replay: Replay, tensors: Any) -> None:
+        conditions = entry.conditions
+        # In the background no call may wait for LLVM.
+        is_bulky = len(tensors) >= _MANY_TENSORS and replay.is_native
+        if entry.calls == 1 and is_bulky and not self.compiler.background:
             from firstlight.runtime.bulk_guard import in_bulk
 
             with entry.phases.timing("guards"):
-                entry.conditions.passes = in_bulk(entry.conditions.tensor_check, tensors)
+                conditions.passes = in_bulk(conditions.tensor_check, tensors)
 
     def _build(self, region: Region, entry: Entry) -> Replay | None:
         def work() -> None:
@@ -200,24 +246,32 @@ class Dispatcher:
         refusal = self._obstacle(region, state)
         if refusal is not None:
             self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
+            if refusal.reason is Reason.TOO_MANY_CAPTURES and region.resumption is None:
+                self._note_miss()
             return self._run_eagerly(refusal, target, args, kwargs)
 
-        cause = region.why_none_serves(state, *roots)
+        with _torch.DisableFunctions():
+            cause = region.why_none_serves(state, *roots)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
+        breaks = self._captures.breaks
         options = Options(
             OVERRIDES,
             self.origin,
             spares_memory=self.compiler.memory_budget < 1 and failed is None,
             skips_set_up=not self._has_set_up,
             history=region.history if self.compiler.lets_numbers_vary else None,
-            breaks=self._captures.breaks,
+            breaks=breaks,
+            on_overflow=None if self.fullgraph else self._warn,
         )
         outcome = capture(target, args, kwargs, options)
         self._has_set_up |= outcome.was_set_up
+        if type(outcome.result) is Suspension:
+            outcome.result.drop_copies()
         has_recorded = outcome.recording is not None or outcome.was_set_up
         if failed is not None and outcome.recording and outcome.end == failed[0].end:
             self._fault(region, *failed)
-        elif outcome.error is None and self._captures.learn_from(outcome):
+        # An op that fails on some data only is no cause for a break.
+        elif outcome.error is None and failed is None and self._captures.learn_from(outcome):
             has_recorded = True
         # What another thread has kept meanwhile is most likely the same, and captures are few.
         elif outcome.conditions is not None and len(region.entries) <= known:
@@ -235,7 +289,14 @@ class Dispatcher:
                 raise CaptureError(outcome.refusal)
             if outcome.split is not None:  # no later call comes this way to the next region
                 return Resumption(outcome.result.place, idle_machine)(*outcome.result.values)
-        return self._run(region, *roots) if outcome.is_undone else outcome.result
+        return _UNDONE if outcome.is_undone else outcome.result
+
+    def _note_miss(self) -> None:
+        """While no capture fits call after call, the guards are tried ever more rarely."""
+        self._misses += 1
+        if self._misses > MAX_CAPTURES and not self.fullgraph:
+            self._rest = min(2 ** (self._misses - MAX_CAPTURES), _LONGEST_REST)
+            self._misses = min(self._misses, MAX_CAPTURES + _LONGEST_REST.bit_length())
 
     def _obstacle(self, region: Region, state: ambient.Ambient) -> Refusal | None:
         if sys.version_info[:2] not in SUPPORTED_VERSIONS:
@@ -264,9 +325,19 @@ class Dispatcher:
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
 
 
+def _interrupted(stepper: Splitter, state: Suspension, interrupts: Interrupts) -> Any:
+    """An interrupt that has waited strikes in the program's frames, which can then clean up."""
+    try:
+        interrupts.deliver()
+    except BaseException as error:
+        return interrupts.during(stepper.throw, state, error)
+    return state
+
+
 def _reraise(outcome: Any) -> None:
     error, outcome.error = outcome.error, None
     context = error.__context__
+    standins.drop_own_frames(error)
     try:
         raise error
     finally:

@@ -17,7 +17,7 @@ from firstlight.interpreter.frame import Code, Handler, Instruction
 
 SUPPORTED_VERSIONS = {(3, 11), (3, 12), (3, 13)}
 
-_FRAME_READERS = {"_getframe", "currentframe"}
+_FRAME_READERS = {"_getframe", "currentframe", "breakpoint", "set_trace"}
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 

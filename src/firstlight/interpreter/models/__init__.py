@@ -21,6 +21,7 @@ from firstlight.interpreter.models import (
     scalars,
     state,
     text,
+    warning,
 )
 from firstlight.interpreter.models.frames import frame_reader
 from firstlight.interpreter.numbers import NUMBER_TYPES
@@ -40,7 +41,7 @@ OVERRIDES = state.OVERRIDES | caches.OVERRIDES
 _MODELS: dict[Any, Model] = {}
 for _family in (
     *(scalars, text, callables, caches, classes, copying),
-    *(containers, comparisons, mappings, iterators, state),
+    *(containers, comparisons, mappings, iterators, state, warning),
 ):
     _MODELS |= _family.MODELS
 
@@ -68,6 +69,8 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
         callee, args = getattr(types.NoneType, callee.__name__), (None, *args)
     if vm.numbers.varying and not kwargs and _is_arithmetic(vm, callee, args):
         return vm.numbers.apply(callee, *args)
+    if vm.numbers.varying and not kwargs and arrays.is_arithmetic(vm, callee, args):
+        return arrays.compute(vm, callee, *args)
     model = vm.models.get(callee)
     if model is None:
         model = vm.models[callee] = (
@@ -115,7 +118,10 @@ def _family_model(callee: Any) -> Model | None:
         if name == "__iter__" and hasattr(owner, "__next__"):
             return iterators.itself
     return (
-        scalars.family_model(callee) or classes.family_model(callee) or arrays.family_model(callee)
+        text.family_model(callee)
+        or scalars.family_model(callee)
+        or classes.family_model(callee)
+        or arrays.family_model(callee)
     )
 
 

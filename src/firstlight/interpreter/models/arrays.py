@@ -9,12 +9,56 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
+from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import is_data, pin_address
+from firstlight.interpreter.numbers import NUMBER_TYPES, can_vary, own_copy
 from firstlight.interpreter.rules import Model, spelled_out_with_function
-from firstlight.interpreter.values import describe, is_constant
+from firstlight.interpreter.values import describe, is_constant, is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
+
+
+_ARITHMETIC = {"item", "__float__", "__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__"}
+_ARITHMETIC |= {f"__{r}{name}__" for r in ("", "r") for name in ("add", "sub", "mul", "truediv")}
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array_interface__") and not is_constant(value)
+
+
+def _is_array_scalar(value: Any) -> bool:
+    return type(value) not in (*NUMBER_TYPES, complex) and is_number_type(type(value))
+
+
+def is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
+    """Whether this is a scalar's own arithmetic, on numbers that guards can find."""
+    if not args or not _is_array_scalar(args[0]) or callee.__name__ not in _ARITHMETIC:
+        return False
+    return _vary_in_guards(vm, args)
+
+
+def _vary_in_guards(vm: Machine, args: tuple[Any, ...]) -> bool:
+    varying = [arg for arg in args if id(arg) in vm.numbers.varying]
+    are_numbers = not vm.addresses and all(is_number_type(type(arg)) for arg in args)
+    return bool(varying) and are_numbers and all(map(vm.ledger.is_old, varying))
+
+
+def compute(vm: Machine, function: Any, *operands: Any) -> Any:
+    """Leave a step of arithmetic to the guards."""
+    result = relay(function, *operands)
+    twin = own_copy(result) if can_vary(type(result)) else None
+    if twin is None:
+        vm.ledger.require(result, function, *operands)
+        return result
+    vm.ledger.derive(twin, function, *operands)
+    return vm.numbers.adopt(twin)
+
+
+def as_python_float(vm: Machine, value: Any) -> Any:
+    """For a host that takes the one for the other, and can follow only a float that varies."""
+    is_varying = id(value) in vm.numbers.varying and _is_array_scalar(value)
+    return compute(vm, float, value) if is_varying and type(value.item()) is float else value
 
 
 def family_model(callee: Any) -> Model | None:
@@ -27,6 +71,8 @@ def family_model(callee: Any) -> Model | None:
 
 
 def _universal(vm: Machine, method: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs and vm.ledger.is_old(function) and _vary_in_guards(vm, args):
+        return compute(vm, method, function, *args)
     if not is_data(vm, (args, kwargs)):
         return vm.opaque(method, (function, *args), kwargs)
     pin_address(vm, function)

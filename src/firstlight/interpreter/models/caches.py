@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes, operators
@@ -14,12 +15,14 @@ from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import as_key, inspect
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.values import MISSING, describe
+from firstlight.interpreter.values import IDENTITY_TYPES, MISSING, describe
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
 _CACHE = type(functools.cache(id))
+_CALLABLE_ALIAS: Any = type(vars(Callable)["__class_getitem__"].__func__(Callable, ([], None)))
+IDENTITY_TYPES.add(_CALLABLE_ALIAS)
 
 
 def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +50,13 @@ def _compile_pattern(vm: Machine, function: Any, pattern: Any, flags: Any) -> An
         return function(pattern, flags)
 
 
+def _make_alias(vm: Machine, function: Any, *args: Any) -> Any:
+    """``Callable[...]``, as in the annotations of a nested function. It is a constant."""
+    inspect(vm, args)
+    with vm.aside("a type alias"):
+        return function(*args)
+
+
 def _is_level_enabled(vm: Machine, function: Any, logger: Any, level: Any) -> Any:
     with vm.aside("a logger"):
         function(logger, level)
@@ -72,6 +82,7 @@ MODELS: dict[Any, Model] = {
 }
 OVERRIDES: dict[types.CodeType, Model] = {
     vars(re)["_compile"].__code__: spelled_out_with_function(_compile_pattern),
+    _CALLABLE_ALIAS.__new__.__code__: spelled_out_with_function(_make_alias),
     logging.getLogger.__code__: query,
     logging.Logger.isEnabledFor.__code__: spelled_out_with_function(_is_level_enabled),
 }

@@ -130,6 +130,7 @@ MODELS: dict[Any, Model] = {
     **methods(types.FunctionType, "__call__", _CALL),
     **methods(types.BuiltinFunctionType, "__call__", _CALL),
     **methods(types.BuiltinFunctionType, "__eq__ __ne__ __hash__", rule(inspect)),
+    **methods(types.MethodWrapperType, "__eq__ __ne__ __hash__", rule(inspect)),
     **methods(types.MethodType, "__call__", _CALL),
     **methods(types.MethodType, "__eq__ __ne__", spelled_out_with_function(_same_method)),
     **methods(staticmethod, "__call__", spelled_out(_call_wrapped)),

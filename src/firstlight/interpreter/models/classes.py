@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, iteration, operators, standins
+from firstlight.interpreter.bystanders import is_installed
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.inspection import as_key, inspect, pin_address, require_data
 from firstlight.interpreter.rules import (
@@ -35,8 +36,10 @@ _EMPTY_AT_FIRST += (property, staticmethod, classmethod)  # type: ignore[assignm
 
 
 def construct(vm: Machine, cls: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    if vm.lookup(cls, "__del__") is not MISSING:
-        vm.refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
+    if (finalizer := vm.lookup(cls, "__del__")) is not MISSING:
+        if type(finalizer) is types.FunctionType and not is_installed(finalizer.__code__):
+            vm.splitter = None  # a region would keep it alive to its end
+        vm.split_or_refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
         return vm.native(type.__call__, (cls, *args), kwargs)
     instance = vm.call(
         attributes.bind(vm, vm.lookup(cls, "__new__"), MISSING, cls), cls, *args, **kwargs

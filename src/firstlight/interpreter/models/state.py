@@ -8,16 +8,14 @@ import os
 import sys
 import threading
 import types
-import warnings
 from typing import TYPE_CHECKING, Any
 
-from firstlight.diagnostics import Reason
-from firstlight.interpreter import imports, operators, standins
+from firstlight.interpreter import imports
 from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import require_data
 from firstlight.interpreter.ledger import Write
 from firstlight.interpreter.rules import Model, methods, spelled_out, spelled_out_with_function
-from firstlight.interpreter.values import MISSING, is_constant
+from firstlight.interpreter.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -89,36 +87,6 @@ def _handled_exception(vm: Machine, function: Any) -> Any:
     return function()
 
 
-def _warn(
-    vm: Machine, function: Any, message: Any, category: Any = None, stacklevel: Any = 1
-) -> None:
-    """A warning that cannot raise is an effect, issued again from the same line."""
-    frame = vm.frame
-    for _ in range(operators.index(vm, stacklevel) - 1):
-        frame = frame and frame.caller
-    is_plain = type(message) is str and is_constant(category)
-    if frame is None or not is_plain or vm.ledger.read(_can_raise, category or UserWarning):
-        vm.refuse(Reason.OPAQUE_CALL, "this warning cannot be issued again")
-    if frame is None:
-        relay(function, message, category, stacklevel)
-        return
-    call: tuple[Any, ...] = (
-        standins.position(frame),
-        frame.globals,
-        function,
-        (message, category),
-        {},
-    )
-    with vm.aside("a warning"):
-        standins.call_at(*call)
-    vm.ledger.repeat(standins.call_at, *call)
-
-
-def _can_raise(category: type) -> bool:
-    filters = warnings.filters
-    return any(action == "error" and issubclass(category, kind) for action, _, kind, *_ in filters)
-
-
 def _import_module(vm: Machine, function: Any, name: Any, package: Any = None) -> Any:
     return imports.load(vm, function, *require_data(vm, (name, package)))
 
@@ -130,7 +98,6 @@ MODELS: dict[Any, Model] = {
     sys.exception: spelled_out_with_function(_handled_exception),
     sys.exc_info: spelled_out_with_function(_handled_exception),
     **dict.fromkeys((threading.get_ident, os.getpid, os.cpu_count, sys.getrecursionlimit), query),
-    warnings.warn: spelled_out_with_function(_warn),
 }
 OVERRIDES: dict[types.CodeType, Model] = {
     importlib.import_module.__code__: spelled_out_with_function(_import_module),

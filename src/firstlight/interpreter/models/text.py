@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, operators
+from firstlight.interpreter import attributes, iteration, operators, wording
 from firstlight.interpreter.faults import fail
 from firstlight.interpreter.inspection import VIEWS, inspect, is_data, require_data
 from firstlight.interpreter.models.comparisons import items
@@ -16,7 +16,7 @@ from firstlight.interpreter.rules import (
     spelled_out,
     spelled_out_with_function,
 )
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.values import MISSING, is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -126,6 +126,42 @@ def _format_object(vm: Machine, value: Any, specification: Any, /) -> Any:
     return _text(vm, value, "__str__")
 
 
+def _is_scalar(vm: Machine, value: Any) -> bool:
+    kind = type(value)
+    is_address = kind is int and value in vm.addresses
+    return not is_address and (kind in (int, float, str, bool, type(None)) or is_number_type(kind))
+
+
+def _wording(otherwise: Model, template: int | None = None) -> Model:
+    """For a method that turns scalars into text. One of its arguments may be a format."""
+
+    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        has_tuple = function is str.__mod__ and len(args) == 2 and type(args[1]) is tuple
+        parts = (args[0], *args[1]) if has_tuple else args
+        if kwargs or not vm.numbers.holds(parts) or not all(_is_scalar(vm, x) for x in parts):
+            return otherwise(vm, function, args, kwargs)
+        if template is not None and len(args) > template and type(args[template]) is str:
+            wording.admit(vm, args[template], parts)
+        return wording.compose(vm, function, *args)
+
+    return model
+
+
+def _join(vm: Machine, function: Any, separator: Any, parts: Any, /) -> Any:
+    parts = iteration.drain(vm, parts)
+    if all(type(part) is str for part in (separator, *parts)):
+        return wording.compose(vm, wording.joined, separator, *parts)
+    return vm.native(function, inspect(vm, (separator, parts)))
+
+
+def family_model(callee: Any) -> Model | None:
+    owner = getattr(callee, "__objclass__", None)
+    is_scalar = owner is str or (isinstance(owner, type) and is_number_type(owner))
+    if is_scalar and callee.__name__ in ("__format__", "__str__", "__repr__"):
+        return _wording(_PRINTS, template=1)
+    return None
+
+
 _REPR = spelled_out(lambda vm, value, /: _text(vm, value, "__repr__"))
 
 MODELS: dict[Any, Model] = {
@@ -135,8 +171,10 @@ MODELS: dict[Any, Model] = {
     ascii: rule(_operand),
     format: spelled_out(_format),
     object.__format__: spelled_out(_format_object),
-    str.__mod__: rule(inspect, _operands),
-    str.format: rule(inspect, _field),
+    str.__add__: _wording(rule(inspect)),
+    str.join: spelled_out_with_function(_join),
+    str.__mod__: _wording(rule(inspect, _operands), template=0),
+    str.format: _wording(rule(inspect, _field), template=0),
     str.format_map: rule(inspect, _field),
 }
 for _kind in (tuple, list, dict):

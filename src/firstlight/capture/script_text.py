@@ -1,0 +1,280 @@
+"""Writes the Python function that does what a TorchScript graph does.
+
+The graph is used even where torch keeps a Python original, because the two can differ: a script
+has frozen the functions that it calls, converts its arguments, and has arithmetic of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+
+# What the dispatcher never sees, by "name" or by "name.overload".
+_SPELLINGS = {
+    **{f"aten::{x}": f"{{0}}.{x}()" for x in ("dim", "numel", "is_floating_point", "is_complex")},
+    **{
+        f"aten::{x}": f"{{0}}.{x}({{1}})" for x in ("type_as", "expand_as", "view_as", "reshape_as")
+    },
+    **{
+        f"prim::{x}": f"{{0}}.{x}" for x in ("device", "requires_grad", "data", "is_cuda", "is_cpu")
+    },
+    **dict.fromkeys(("aten::size.", "prim::shape"), "[*{0}.shape]"),
+    **dict.fromkeys(("aten::Int.Tensor", "aten::IntImplicit"), "int({0})"),
+    **dict.fromkeys(("aten::Float.Tensor", "aten::FloatImplicit", "aten::Float.int"), "float({0})"),
+    **dict.fromkeys(("aten::item", "aten::ScalarImplicit"), "{0}.item()"),
+    **dict.fromkeys(("aten::__getitem__.t", "aten::__getitem__.Dict_str"), "{0}[{1}]"),
+    **dict.fromkeys(("aten::__getitem__.Dict_int", "prim::TupleIndex"), "{0}[{1}]"),
+    **dict.fromkeys(("prim::unchecked_cast", "prim::unchecked_unwrap_optional"), "{0}"),
+    **{
+        f"aten::{name}.{kind}": f"{{0}} {symbol} {{1}}"
+        for name, symbol in zip(
+            ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge"),
+            ("+", "-", "*", "==", "!=", "<", "<=", ">", ">="),
+            strict=True,
+        )
+        for kind in ("int", "float")
+    },
+    "aten::floordiv.int": "{0} // {1}",
+    "aten::mul.Scalar": "{0}.mul({1})",
+    "aten::add.Scalar": "{0}.add({1}, alpha={2})",
+    "aten::size.int": "{0}.size({1})",
+    "aten::stride.int": "{0}.stride({1})",
+    "aten::is_contiguous.": "{0}.is_contiguous()",
+    "aten::is_grad_enabled": "torch.is_grad_enabled()",
+    "aten::Bool.Tensor": "bool({0})",
+    "aten::len": "len({0})",
+    "aten::list.t": "[*{0}]",
+    "aten::add.t": "{0} + {1}",
+    "aten::slice.t": "{0}[{1}:{2}:{3}]",
+    "aten::append.t": "{0}.append({1}) or {0}",
+    "aten::_set_item": "{0}.__setitem__({1}, {2}) or {0}",
+    "aten::__is__": "{0} is {1}",
+    "aten::__isnot__": "{0} is not {1}",
+    "aten::__not__": "not {0}",
+    "aten::warn": "warnings.warn({0})",
+    "prim::dtype": "dtype_codes[{0}.dtype]",
+    "prim::NumToTensor": "number_tensor({0})",
+    "prim::Uninitialized": "None",
+}
+_TAKE_NUMBERS = {f"aten::{x}" for x in ("add", "sub", "mul", "div", "true_divide", "floor_divide")}
+_CHANGE_LISTS = {"aten::append", "aten::_set_item"}
+
+
+class UntranslatableError(Exception):
+    """Names what the graph uses."""
+
+
+def translate(script: Any) -> Any:
+    """The function takes all the script's arguments but ``self``, by position."""
+    writer, graph = _Writer(), script.inlined_graph
+    parameters = list(graph.inputs())
+    if isinstance(script, _torch.ScriptMethod):
+        writer.name_module(parameters.pop(0), script.owner)
+    header = f"def script({', '.join(map(writer.define, parameters))}):"
+    body = writer.body(graph)
+    lines = [header, " try:", *[f"  {line}" for line in body], " except Exception as error:"]
+    lines.append("  raise as_torch_raises(error) from None")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of `is` with a literal
+            code = compile("\n".join(lines), f"<TorchScript {script.name}>", "exec")
+    except SyntaxError as error:
+        raise UntranslatableError("blocks that nest too deeply") from error
+    exec(code, writer.namespace)
+    return writer.namespace.pop("script")
+
+
+def _as_torch_raises(error: Exception) -> Exception:
+    if isinstance(error, (RuntimeError, torch.jit.Error)):
+        return error
+    return RuntimeError(f"An operation failed in TorchScript: {error}")
+
+
+def _number_tensor(number: Any) -> torch.Tensor:
+    dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[type(number)]
+    return torch.full((), number, dtype=dtype, device="cpu")
+
+
+@functools.cache
+def _dtype_codes() -> dict[torch.dtype, int]:
+    return {_torch.dtype_of_code(code): code for code in (*range(8), 9, 10, 11, 15)}
+
+
+def _inputs(node: Any) -> list[Any]:
+    """By index, as each of torch's iterators ends in a C++ exception, which is slow."""
+    return [node.inputsAt(i) for i in range(node.inputsSize())]
+
+
+def _outputs(node: Any) -> list[Any]:
+    return [node.outputsAt(i) for i in range(node.outputsSize())]
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {
+            "torch": torch,
+            "warnings": warnings,
+            "as_torch_raises": _as_torch_raises,
+            "number_tensor": _number_tensor,
+            "dtype_codes": _dtype_codes(),
+            "read": _torch.script_readers[0],
+        }
+        self._texts: dict[int, str] = {}  # of each value, by its number
+        self._numbers: set[str] = set()  # the constants that a trace has kept as tensors
+        self._modules: dict[int, Any] = {}
+        self._templates: dict[str, str] = {}  # by schema
+        self._last_use: dict[str, int] = {}  # the outermost node that reads each variable
+        self._position = 0
+        self._reads_lists = self._changes_lists = False
+
+    def name_module(self, value: Any, module: Any) -> None:
+        self._modules[value.unique()] = module
+        self._texts[value.unique()] = self._global(module)
+
+    def define(self, value: Any) -> str:
+        name = self._texts[value.unique()] = f"v{value.unique()}"
+        return name
+
+    def body(self, graph: Any) -> list[str]:
+        """Tensors are let go after their last use, as in TorchScript."""
+        statements, own = [], set()
+        for self._position, node in enumerate(graph.nodes()):
+            statements.append(self._statement(node))
+            if statements[-1]:
+                own.update([self._texts[value.unique()] for value in _outputs(node)])
+        self._position = len(statements)
+        statements.append([f"return {self._listed(graph.outputs()) or None}"])
+        if self._reads_lists and self._changes_lists:
+            raise UntranslatableError("a list that it may keep and change")
+        for name, position in self._last_use.items():
+            if name in own and position < self._position:
+                statements[position].append(f"del {name}")
+        return [line for statement in statements for line in statement]
+
+    def _global(self, value: Any) -> str:
+        self.namespace[name := f"c{len(self.namespace)}"] = value
+        return name
+
+    def _use(self, value: Any) -> str:
+        text = self._texts[value.unique()]
+        self._last_use[text] = self._position
+        return text
+
+    def _listed(self, values: Any) -> str:
+        return ", ".join(map(self._use, values))
+
+    def _statement(self, node: Any) -> list[str]:
+        kind = node.kind()
+        if kind == "prim::Constant":
+            self._texts[node.output().unique()] = self._constant(node.output())
+            return []
+        targets = [self.define(value) for value in _outputs(node)]
+        if kind == "prim::If":
+            first, second = (self._block(block, targets) for block in node.blocks())
+            return [f"if {self._listed(_inputs(node))}:", *first, "else:", *second]
+        if kind == "prim::Loop":
+            return self._loop(node, targets)
+        if kind == "prim::RaiseException":
+            return [f"raise torch.jit.Error({self._use(node.inputsAt(0))})"]
+        if kind in ("prim::TupleUnpack", "prim::ListUnpack"):
+            return [f"[{', '.join(targets)}] = {self._listed(_inputs(node))}"]
+        assignment = f"{', '.join(targets)} = " if targets else ""
+        return [assignment + self._expression(kind, node)]
+
+    def _block(self, block: Any, targets: list[str]) -> list[str]:
+        lines = [line for node in block.nodes() for line in self._statement(node)]
+        lines.append(
+            f"{', '.join(targets)} = {self._listed(block.outputs())}" if targets else "pass"
+        )
+        return [f" {line}" for line in lines]
+
+    def _loop(self, node: Any, targets: list[str]) -> list[str]:
+        (block,) = node.blocks()
+        limit, *initial = _inputs(node)
+        turn, *carried = map(self.define, block.inputs())
+        state = [f"go_{turn}", *carried]
+        return [
+            f"{', '.join(state)} = {self._listed(initial)}",
+            f"for {turn} in range({self._use(limit)}):",
+            f" if not {state[0]}: break",
+            *self._block(block, state),
+            *[f"{target} = {source}" for target, source in zip(targets, carried, strict=True)],
+        ]
+
+    def _constant(self, value: Any) -> str:
+        if value.type().kind() == "FunctionType":
+            return "None"  # its calls have been inlined
+        content = value.toIValue()
+        if value.type().kind() == "TensorType" and isinstance(content, (int, float)):
+            self._numbers.add(text := f"({self._literal(content)})")  # unlike any plain number's
+            return text
+        return self._literal(content)
+
+    def _literal(self, value: Any) -> str:
+        kind = type(value)
+        if kind in (int, bool, str, type(None)) or (kind is float and math.isfinite(value)):
+            return f"({value!r})"
+        if kind is list or kind is tuple:
+            parts = "".join([f"{self._literal(part)}, " for part in value])
+            return f"[{parts}]" if kind is list else f"({parts})"
+        if not isinstance(value, (float, complex, torch.device, torch.Tensor)):
+            raise UntranslatableError(f"a constant {kind.__name__}")
+        return self._global(value)
+
+    def _expression(self, kind: str, node: Any) -> str:
+        operands = [self._use(value) for value in _inputs(node)]
+        if kind == "prim::ListConstruct":
+            return f"[{', '.join(operands)}]"
+        if kind == "prim::TupleConstruct" and node.output().type().annotation_str[:6] == "Tuple[":
+            return f"({''.join([f'{operand}, ' for operand in operands])})"
+        if kind == "prim::DictConstruct":
+            pairs = zip(operands[::2], operands[1::2], strict=True)
+            return f"{{{', '.join([f'{key}: {value}' for key, value in pairs])}}}"
+        if kind == "prim::GetAttr":
+            self._note_attribute(node)
+            return f"read({operands[0]}, {node.s('name')!r})"
+        self._changes_lists |= kind in _CHANGE_LISTS
+        if kind.removesuffix("_") not in _TAKE_NUMBERS:
+            operands = [f"number_tensor({x})" if x in self._numbers else x for x in operands]
+        if kind in _SPELLINGS:
+            return _SPELLINGS[kind].format(*operands)
+        key = node.schema()
+        if key == "(no schema)":
+            raise UntranslatableError(kind)
+        if key not in self._templates:
+            self._templates[key] = self._template(kind, _torch.parse_schema(key))
+        return self._templates[key].format(*operands, every=", ".join(operands))
+
+    def _note_attribute(self, node: Any) -> None:
+        owner = self._modules.get(node.input().unique())
+        value = None if owner is None else owner.getattr(node.s("name"))
+        is_module = isinstance(value, _torch.ScriptObject)
+        if owner is None or (node.output().type().kind() == "ClassType" and not is_module):
+            raise UntranslatableError("an object of its own")
+        if is_module:
+            self._modules[node.output().unique()] = value
+        self._reads_lists |= isinstance(value, (list, dict))
+
+    def _template(self, kind: str, schema: Any) -> str:
+        if (spelling := _SPELLINGS.get(f"{kind}.{schema.overload_name}")) is not None:
+            return spelling
+        namespace, name = kind.split("::")
+        try:
+            packet = getattr(getattr(torch.ops, namespace), name)
+            overload = getattr(packet, schema.overload_name or "default")
+        except AttributeError as error:
+            raise UntranslatableError(kind) from error
+        is_function = schema.arguments and schema.returns and not schema.is_mutable
+        if not is_function and not _torch.is_dispatched(overload.name()):
+            raise UntranslatableError(kind)
+        arguments = [
+            f"{x.name}={{{i}}}" if x.kwarg_only else f"{{{i}}}"
+            for i, x in enumerate(schema.arguments)
+        ]
+        listed = "{every}" if "..." in str(schema) else ", ".join(arguments)
+        return f"{self._global(overload)}({listed})"

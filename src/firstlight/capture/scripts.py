@@ -1,0 +1,111 @@
+"""Calls of TorchScript functions and methods, which are followed as the Python of their graphs."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient, overriding
+from firstlight.capture.script_text import UntranslatableError, translate
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import iteration
+from firstlight.interpreter.inspection import guard_contents, require_data
+from firstlight.interpreter.rules import Model, spelled_out_with_function
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_translations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _translation(script: Any) -> Any:
+    """A Python function that does the same, or what stands in the way of one."""
+    if script not in _translations:
+        try:
+            with _torch.outside_dispatch_modes():  # inlining compares the graph's constants
+                _translations[script] = translate(script)
+        except UntranslatableError as error:
+            _translations[script] = str(error)
+    return _translations[script]
+
+
+def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not vm.ledger.is_old(script):
+        return vm.opaque(call, (script, *args), kwargs)
+    with vm.host.pause(), _torch.DisableFunctions():
+        function = vm.ledger.read(_translation, script)
+        bound = _bound(vm, script, args, kwargs)
+    if ambient.autocast_state() or overriding.is_overridden(vm, args, kwargs):
+        function = "its own rules under autocast, modes and subclasses"
+    elif bound is None:
+        function = "these arguments in its own way"
+    if isinstance(function, str):
+        vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"TorchScript's {script.name} uses {function}")
+        return vm.native(call, (script, *args), kwargs)
+    return vm.dispatch(function, tuple(bound or ()), {})
+
+
+def _bound(vm: Machine, script: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    parameters = script.schema.arguments[isinstance(script, _torch.ScriptMethod) :]
+    named = {parameter.name for parameter in parameters[len(args) :]}
+    if len(args) > len(parameters) or not named.issuperset(kwargs):
+        return None
+    values = list(args)
+    for parameter in parameters[len(args) :]:
+        default = parameter.default_value if parameter.has_default_value() else MISSING
+        values.append(kwargs.get(parameter.name, default))
+    bound = [_converted(vm, x, p.type) for x, p in zip(values, parameters, strict=True)]
+    return None if any(value is MISSING for value in bound) else bound
+
+
+_EXACT_TYPES = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
+_EXACT_TYPES |= {"NoneType": type(None), "DeviceObjType": torch.device}
+
+
+def _converted(vm: Machine, value: Any, declared: Any) -> Any:
+    """The value as the script gets it, or MISSING. Containers are copied."""
+    name, kind = declared.kind(), type(value)
+    if name == "OptionalType":
+        return value if value is None else _converted(vm, value, declared.getElementType())
+    if kind is _EXACT_TYPES.get(name) or (name == "TensorType" and issubclass(kind, torch.Tensor)):
+        return value
+    if name == "FloatType" and kind is int:
+        return vm.numbers.apply(float, value)
+    if name in ("ListType", "TupleType") and kind in (list, tuple, torch.Size):
+        given = iteration.drain(vm, value)
+        types = declared.containedTypes() * (len(given) if name == "ListType" else 1)
+        parts = [_converted(vm, *pair) for pair in zip(given, types, strict=False)]
+        if len(given) == len(types) and not any(part is MISSING for part in parts):
+            return parts if name == "ListType" else tuple(parts)
+    if name == "DictType" and kind is dict:
+        types = declared.containedTypes()
+        pairs = [
+            (_converted(vm, key, types[0]), _converted(vm, item, types[1]))
+            for key, item in guard_contents(vm, value).items()
+        ]
+        if not any(part is MISSING for pair in pairs for part in pair):
+            return dict(pairs)
+    return MISSING
+
+
+def _read(vm: Machine, function: Any, module: Any, name: Any, /) -> Any:
+    """A scripted module keeps its state in C++, where a recorded call cannot change it."""
+    key = (function, id(module), require_data(vm, name))
+    if not vm.ledger.is_old(module):
+        return vm.opaque(function, (module, name))
+    if key not in vm.memo:
+        vm.memo[key] = vm.ledger.read(function, module, name)
+    return vm.memo[key]
+
+
+MODELS: dict[Any, Model] = {
+    **{
+        vars(kind)["__call__"].__func__: spelled_out_with_function(_call)
+        for kind in (_torch.ScriptFunction, _torch.ScriptMethod)
+    },
+    **dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read)),
+}

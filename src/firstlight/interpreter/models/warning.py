@@ -1,0 +1,74 @@
+"""Warnings, which each replay issues again from the line that eager would name."""
+
+from __future__ import annotations
+
+import sys
+import types
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter import operators, standins
+from firstlight.interpreter.inspection import is_data
+from firstlight.interpreter.rules import Model, spelled_out_with_function
+from firstlight.interpreter.values import is_constant
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_heard_before: set[str] = set()
+
+
+def pass_on(vm: Machine, text: str, category: type) -> None:
+    """For a warning of C code's. Some come once in a process, so the first time proves nothing."""
+    if text not in _heard_before:
+        _heard_before.add(text)
+        vm.ledger.expect(False, has_warned_of, text)
+    vm.repeats_warnings = True
+    _warn(vm, warnings.warn, text, category)
+
+
+def has_warned_of(text: str) -> bool:
+    return text in _heard_before
+
+
+def _warn(vm: Machine, warn: Any, message: Any, category: Any = None, stacklevel: Any = 1) -> None:
+    """A warning that cannot raise is an effect."""
+    frame, levels_left = vm.frame, max(operators.index(vm, stacklevel), 1) - 1
+    while frame is not None and levels_left:
+        frame, levels_left = frame.caller, levels_left - 1
+    is_plain = type(message) is str and is_constant(category)
+    if _is_plain_instance(vm, message):
+        is_plain, message, category = True, str(message), type(message)
+    if not is_plain or vm.ledger.read(_can_raise, category or UserWarning):
+        vm.refuse(Reason.OPAQUE_CALL, "this warning cannot be issued again")
+    call: tuple[Any, ...] = (_warn_outside, levels_left, message, category)
+    if frame is not None:
+        place = (standins.position(frame), frame.globals)
+        call = (standins.call_at, *place, warn, (message, category), {})
+    with vm.aside("a warning"):
+        call[0](*call[1:])
+    vm.ledger.repeat(*call)
+
+
+def _is_plain_instance(vm: Machine, message: Any) -> bool:
+    is_built_in = isinstance(message, Warning) and type(message).__module__ == "builtins"
+    return is_built_in and not vm.ledger.is_old(message) and is_data(vm, message.args)
+
+
+def _warn_outside(levels: int, message: Any, category: Any) -> None:
+    """Name a caller of the compiled call, as if no frame of ours lay between."""
+    frame: types.FrameType | None = sys._getframe()
+    stacklevel = 0
+    while frame is not None and levels >= 0:
+        levels -= not standins.is_own_code(frame.f_code)
+        frame, stacklevel = frame.f_back, stacklevel + 1
+    warnings.warn(message, category, stacklevel=stacklevel)
+
+
+def _can_raise(category: type) -> bool:
+    filters = warnings.filters
+    return any(action == "error" and issubclass(category, kind) for action, _, kind, *_ in filters)
+
+
+MODELS: dict[Any, Model] = {warnings.warn: spelled_out_with_function(_warn)}
