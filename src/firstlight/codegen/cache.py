@@ -61,7 +61,10 @@ def store(key: str, code: bytes) -> None:
         shard.mkdir(mode=0o700, exist_ok=True)
         draft.write_bytes(_checksum(key, code) + code)
         draft.replace(shard / key)
-        _trim(shard)
+        # Listing a full shard costs more than a build, so it is done about once in each 64th of
+        # the shard's room. The key stands for a throw of dice.
+        if int(key[-8:], 16) / 16**8 < 64 * len(code) * len(_SHARDS) / MAX_BYTES:
+            _trim(shard)
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
