@@ -46,8 +46,8 @@ def compile(
 
     Args:
         fullgraph: Raise ``CaptureError`` where a call would otherwise run eagerly.
-        dynamic: Unless False, a Python number that changes is read anew on each call. Each new
-            shape is captured anew, whatever this says.
+        dynamic: With None, a size or a number is left open once it has changed. With True it is
+            from the first call, and with False never.
         backend: ``"native"`` generates kernels; ``"aten"`` replays graphs on torch's own. Any
             backend of ``torch.compile``, by name or as a callable, gets the graphs as FX.
         background: Run LLVM on another thread. Until it is done, calls replay on ATen.
@@ -76,8 +76,9 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         raise TypeError(f"target is the class {target.__name__}; compile an instance of it")
     budget = float(options.get("memory_budget", 1))
-    is_dynamic = options.get("dynamic") is not False
-    pipeline = Pipeline(_backend(options), budget, options.get("background", False), is_dynamic)
+    pipeline = Pipeline(
+        _backend(options), budget, options.get("background", False), options.get("dynamic")
+    )
     settings = wrappers.Settings(pipeline, options["fullgraph"], route)
     if isinstance(target, torch.nn.Module):
         return modules.compiled_module(target, settings, again)

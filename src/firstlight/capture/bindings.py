@@ -114,7 +114,7 @@ def _field_model(descriptor: Any) -> Model:
 
     def access(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
         if len(args) == 1 and _GUARDED_FIELDS.fullmatch(name):
-            return descriptor.__get__(*args)
+            return tensor_calls.read_field(vm, descriptor, args[0])
         if len(args) == 1 and name in _VIEW_FIELDS:
             result = tensor_calls.call(vm, descriptor.__get__, args, kwargs)
             if name == "data":
@@ -226,8 +226,8 @@ _MODELS: dict[Any, Model] = {
     **scripts.MODELS,
     torch.Tensor.tolist: _read_list,
     **differentiation.MODELS,
-    torch.Size: rule(lambda vm, sizes: inspect(vm, iteration.drain(vm, sizes))),
     vars(type(torch.FloatTensor))["__instancecheck__"]: _READS_METADATA,
+    **tensor_calls.SIZE_MODELS,
     torch.Tensor.item: scalar_calls.read_number,
     torch.Tensor.__float__: scalar_calls.read_number,
     _torch.current_accelerator: query,

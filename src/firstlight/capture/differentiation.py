@@ -181,6 +181,8 @@ def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> A
     if not vm.is_recording:
         return vm.native(function, args, kwargs)
 
+    for leaf, gradient in zip(leaves, before, strict=False):
+        host.tape.add(_set_grad, (leaf, gradient), {}, None)  # its shadow must accumulate alike
     result = host.call(_torch.run_engine, args, kwargs)  # the tripwire finds hooks on nodes
     if any(None in host.nodes_of(tensor) for tensor in tensors_in(result)):
         _refuse(vm, "a backward gives a gradient of unknown origin")

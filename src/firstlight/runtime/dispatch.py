@@ -259,9 +259,10 @@ class Dispatcher:
             self.origin,
             spares_memory=self.compiler.memory_budget < 1 and failed is None,
             skips_set_up=not self._has_set_up,
-            history=region.history if self.compiler.lets_numbers_vary else None,
             breaks=breaks,
             on_overflow=None if self.fullgraph else self._warn,
+            history=region.history,
+            variation=self.compiler.variation,
         )
         outcome = capture(target, args, kwargs, options)
         self._has_set_up |= outcome.was_set_up

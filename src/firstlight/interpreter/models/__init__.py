@@ -89,10 +89,10 @@ def _opaque(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
     if callee is min or callee is max:
-        return len(args) == 2 and type(args[0]) is type(args[1]) is float
+        return len(args) == 2 and type(args[0]) is type(args[1]) in (int, float)
     if not (callee in (float, int, round) or getattr(callee, "__self__", None) is math):
         return False
-    is_plain = not vm.addresses and all(type(arg) in NUMBER_TYPES for arg in args)
+    is_plain = all(type(arg) in NUMBER_TYPES and arg not in vm.addresses for arg in args)
     return is_plain and callee not in (math.factorial, math.comb, math.perm)
 
 
