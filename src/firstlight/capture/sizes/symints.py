@@ -77,7 +77,7 @@ class _Node:
         return self.decide()
 
     guard_int = guard_float = guard_bool = int_ = bool_ = expect_true = _guard
-    guard_size_oblivious = guard_or_false = guard_or_true = statically_known_true = _guard
+    guard_size_oblivious = guard_or_false = guard_or_true = _guard
 
     def _graph_repr(self) -> str:
         return type(self).__name__
@@ -143,6 +143,10 @@ class _Truth(_Node):
         for ground in self.grounds:
             self.assumptions.compare(*ground)
         return self.truth
+
+    def statically_known_true(self, *_: Any) -> bool:
+        """C++ asks this for a shortcut, whose alternative is right in any case."""
+        return self.truth and self.decide()
 
     def sym_not(self) -> _Truth:
         return _Truth(self.assumptions, not self.truth, self.grounds)
