@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ class Pipeline:
     memory_budget: float
     background: bool
     dynamic: bool | None = None
+    freeze: bool = False
 
     @property
     def lets_numbers_vary(self) -> bool:
@@ -59,7 +61,8 @@ class Pipeline:
         log("graph", functools.partial(format_graph, graph))
         return graph
 
-    def build(self, graph: Graph, phases: Phases) -> Stages[Executable]:
+    def build(self, graph: Graph, phases: Phases, weights: Sequence[int]) -> Stages[Executable]:
+        """``weights`` has the positions of the inputs that ``freeze`` applies to."""
         if callable(self.backend):
             from firstlight.runtime.foreign import ForeignProgram
 
@@ -71,7 +74,7 @@ class Pipeline:
             return Evaluator(graph)
         with phases.timing("import"):
             from firstlight.runtime.driver import program_stages
-        return (yield from program_stages(graph, phases))
+        return (yield from program_stages(graph, phases, frozen=weights if self.freeze else ()))
 
 
 def simplified(graph: Graph, phases: Phases) -> Graph:

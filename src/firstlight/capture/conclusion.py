@@ -136,6 +136,7 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     rerun = _rerun(host, planner, shown) if needs_rerun else None
     graph.outputs = list(assembly.owners)
     bumps = [planner.position(old.tensor) for old in changed for _ in range(_bumps(host, old))]
+    inputs = [old.tensor for old in host.olds.values() if old.node is not None]
     return Recording(
         graph,
         [i for i, old in enumerate(host.olds.values()) if old.node is not None],
@@ -147,6 +148,7 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
         _makes_inference_tensors(host, visible, changed),
         notes.checkpointed,
         rerun,
+        [i for i, tensor in enumerate(inputs) if isinstance(tensor, torch.nn.Parameter)],
     )
 
 

@@ -97,6 +97,7 @@ class Recording:
     makes_inference_tensors: bool
     checkpointed: set[Node]
     rerun: Rerun | None
+    parameters: list[int]  # among the graph's inputs
 
 
 @dataclass

@@ -46,7 +46,7 @@ class Compiler(Protocol):
 
     def simplify(self, graph: Graph, phases: Phases) -> Graph: ...
 
-    def build(self, graph: Graph, phases: Phases) -> Stages[Executable]: ...
+    def build(self, graph: Graph, phases: Phases, weights: Sequence[int]) -> Stages[Executable]: ...
 
 
 _lock = threading.RLock()
@@ -127,10 +127,10 @@ watcher: Callable[[Built, Sequence[torch.Tensor]], Sequence[torch.Tensor]] | Non
 _unfinished: weakref.WeakSet[Built] = weakref.WeakSet()
 
 
-def build(compiler: Compiler, graph: Graph, phases: Phases) -> Built:
+def build(compiler: Compiler, graph: Graph, phases: Phases, weights: Sequence[int] = ()) -> Built:
     with phases.timing("build"):
         graph = compiler.simplify(graph, phases)
-        stages = compiler.build(graph, phases)
+        stages = compiler.build(graph, phases, weights)
         built = Built(graph, stages, phases)
         with _staying_on_aten():
             if compiler.background:

@@ -32,7 +32,8 @@ class Replay:
     ) -> None:
         assembly = recording.assembly
         forward, backwards = compiler.split(recording, phases)
-        self.program = building.build(compiler, forward, phases)
+        weights = () if backwards else recording.parameters
+        self.program = building.build(compiler, forward, phases, weights)
         self._state = state
         self._effects = recording.effects
         self._assembly = assembly
