@@ -36,10 +36,6 @@ class Pipeline:
     freeze: bool = False
 
     @property
-    def lets_numbers_vary(self) -> bool:
-        return self.dynamic is not False
-
-    @property
     def variation(self) -> Variation:
         varies = self.dynamic is not False
         # Another backend would need torch's own symbols, and sympy with them.

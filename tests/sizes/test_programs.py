@@ -48,7 +48,7 @@ def penalty(x):
 
 def scripted_by_shape(x):
     assert x.shape == (len(x), x.size(-1)) and x.shape[1:] != (1,), f"{x.shape}"
-    *_, last = shape = x.shape + (1,)
+    *_, last = shape = x.shape + (1,)  # noqa: RUF005
     return x.reshape(*shape[:-1], last), shape, x.shape.numel(), math.prod(x.shape), x.stride()
 
 

@@ -65,6 +65,7 @@ def conclude(
     try:
         outcome.recording = _record(outcome, host, guards, written)
     except NotRebuildableError as error:
+        outcome.spoiled_at = vm.birthplaces.get(error.culprit)
         vm.refuse(Reason.ESCAPING_OBJECT, f"{error} outlives the call")
     except DataNeededError as error:
         vm.refuse(Reason.AUTOGRAD, f"{error} in the backward depends on values")

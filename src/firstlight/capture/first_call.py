@@ -36,7 +36,7 @@ class Variation(NamedTuple):
     """What may become a symbol once it has changed, and whether an argument need not change."""
 
     numbers: bool = True
-    sizes: bool = False
+    sizes: bool = True
     at_once: bool = False
 
 

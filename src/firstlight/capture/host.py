@@ -19,7 +19,7 @@ from firstlight.capture.recorder import Recorder, unsupported_kind
 from firstlight.capture.scalars import Scalars
 from firstlight.capture.sizes.tracker import SizeTracker
 from firstlight.capture.tape import Tape
-from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.ledger import Slot, Write
 from firstlight.interpreter.machine import Machine
@@ -159,7 +159,7 @@ class TorchHost:
             fault = _fault(value)
             if fault is not None:
                 ledger.expect(fault, _fault, value)
-                self.vm.refuse(Reason.UNSUPPORTED_TENSOR, f"the call reaches {fault}")
+                self.vm.untouchable[id(value)] = fault
                 return
             node = self.recorder.add_input(value) if kind in subclasses.PLAIN_TYPES else None
             old = self.olds[id(value)] = OldTensor(

@@ -81,6 +81,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self.on_check: Callable[[Any], None] = lambda outcome: None
+        self.ignores_meta = False  # forward-mode AD works out the shapes of zeros on that device
         self.vouched_for: set[str] = set()  # other libraries' ops that may be recorded
         self._locate = locate
         self.refuse = refuse
@@ -168,6 +169,8 @@ class Recorder(_torch.TorchDispatchMode):
 
         op = aten_op(func)
         bound = op.bind(args, kwargs)
+        if self.ignores_meta and _is_on_meta(bound):
+            return func(*args, **kwargs)
         try:
             if func is _aten.lift_fresh.default and self.value_of(args[0]) is None:
                 self._add_constant(args[0])
@@ -366,6 +369,11 @@ def _share_elements(first: Node, second: Node) -> bool:
     marks = torch.zeros(first.owner.tensor.span, dtype=torch.bool, device="cpu")
     marks.as_strided(other.shape, other.strides, other.offset).fill_(True)
     return bool(marks.as_strided(one.shape, one.strides, one.offset).any())
+
+
+def _is_on_meta(bound: list[Any]) -> bool:
+    devices = leaves(bound, torch.device) or [x.device for x in leaves(bound, torch.Tensor)]
+    return any(device.type == "meta" for device in devices)
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -40,6 +40,7 @@ def _enter(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     level = _step(vm, function, args, kwargs)
     vm.raise_fence(outside_library=True)
     vm.trusts_library += 1  # some of torch's rules for batches and tangents are written in Python
+    host_of(vm).recorder.ignores_meta = True
     return level
 
 

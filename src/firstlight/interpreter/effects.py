@@ -20,6 +20,8 @@ _SCALARS = (int, float, complex, str, bytes)
 class NotRebuildableError(Exception):
     """An object that the call made outlives it, and we cannot make another like it."""
 
+    culprit = 0  # its id
+
 
 class Effects:
     """The source of ``effects(old, new)``.
@@ -144,7 +146,9 @@ class Effects:
             return self._call(base.__new__, kind, *base.__getnewargs__(value))
         if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
             return self._call(base.__new__, kind)
-        raise NotRebuildableError(f"a {kind.__name__}")
+        error = NotRebuildableError(f"a {kind.__name__}")
+        error.culprit = id(value)
+        raise error
 
     def _fill(self, value: Any) -> None:
         kind = type(value)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from firstlight.interpreter.guard_text import straight_check
 from firstlight.interpreter.ledger import Expect, Ledger, Read, Slot
 from firstlight.interpreter.values import MISSING, describe, same_value
 
@@ -22,8 +23,9 @@ class Guards:
     """
 
     def __init__(self, ledger: Ledger, roots: dict[Slot, str]) -> None:
-        self._reads = ledger.reads
+        self.reads = ledger.reads
         self._roots = roots
+        self._exact = ledger.exact
         self._pinned = ledger.pinned
         self._start = list(ledger.pinned.values())
         self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.pinned))}
@@ -32,7 +34,7 @@ class Guards:
         self._pick_distinct = self.picker(self._distinct) if len(self._distinct) > 1 else None
 
     def __len__(self) -> int:
-        return len(self._reads)
+        return len(self.reads)
 
     def position(self, slot: Slot) -> int:
         """Where ``check`` puts the slot's object."""
@@ -59,10 +61,21 @@ class Guards:
                 return None
         return found
 
+    def straighten(self) -> None:
+        """Write ``check`` out as Python, which costs more to build than tables and less to run."""
+        self.check = straight_check(  # type: ignore[method-assign]
+            self.reads,
+            self._positions,
+            list(self._roots),
+            self._pinned,
+            self._distinct,
+            self._exact,
+        )
+
     def first_failure(self, *roots: Any) -> str:
         """Say in words why ``check`` fails."""
         found = dict(zip(self._roots, roots, strict=True)) | self._pinned
-        for read in self._reads:
+        for read in self.reads:
             try:
                 operands = [found[x] if type(x) is Slot else x for x in read.operands]
                 value = read.function(*operands)
@@ -89,7 +102,7 @@ class Guards:
             return self._roots[slot]
         if slot in self._pinned:
             return "<class or module table>"
-        first_sight = (r for r in self._reads if r.expect is Expect.FIRST_SIGHT)
+        first_sight = (r for r in self.reads if r.expect is Expect.FIRST_SIGHT)
         return self._path(next(read for read in first_sight if read.expected is slot))
 
     def _path(self, read: Read) -> str:

@@ -270,7 +270,7 @@ class Ledger:
 
     def length(self, container: Any, function: Callable[[Any], int]) -> int:
         if self.is_untouched(container):
-            return self.location(container, _SIZE, function)
+            return self.variable(container, _SIZE, function)
         self.whole(container)
         return function(container)
 

@@ -45,7 +45,9 @@ def own_copy(value: Any) -> Any:
     if type(value) is float:
         return value * 1.0
     if type(value) is str:
-        return f"{value} "[:-1] if len(value) > 1 else None
+        # Slicing gives the one shared string of a single character, and changing the case does not.
+        copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
+        return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
     if type(value) is not int:
         return None if (twin := value.__copy__()) is value else twin
     if abs(value) > 256:

@@ -193,6 +193,9 @@ class Dispatcher:
 
     def _quicken_guards(self, entry: Entry, replay: Replay, tensors: Any) -> None:
         conditions = entry.conditions
+        if entry.calls == _CALLS_UNTIL_HOT and len(conditions.guards) <= _FEW_GUARDS:
+            with entry.phases.timing("guards"):
+                conditions.guards.straighten()
         # In the background no call may wait for LLVM.
         is_bulky = len(tensors) >= _MANY_TENSORS and replay.is_native
         if entry.calls == 1 and is_bulky and not self.compiler.background:
@@ -253,7 +256,9 @@ class Dispatcher:
         with _torch.DisableFunctions():
             cause = region.why_none_serves(state, *roots)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
-        breaks = self._captures.breaks
+        recent, breaks = region.entries[-_UNSETTLED:], self._captures.breaks
+        if breaks and len(recent) == _UNSETTLED and not any(entry.calls for entry in recent):
+            breaks.unsettled = recent[-1].conditions.guards.reads
         options = Options(
             OVERRIDES,
             self.origin,

@@ -116,11 +116,13 @@ class Captures:
         breaks, refusal, split = self.breaks, outcome.refusal, outcome.split
         if breaks is None or refusal is None:
             return False
+        if outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal):
+            return True
         if split and outcome.end and refusal.reason is Reason.ESCAPING_OBJECT:
             # These frames cannot be saved, so all of the innermost call must run natively.
             detail = f"{split.detail}, and {refusal.detail}"
             return breaks.learn(outcome.end[:-1], Refusal(refusal.reason, detail, split.location))
-        return outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal)
+        return False
 
     def keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
         assert outcome.conditions is not None

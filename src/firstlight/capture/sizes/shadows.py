@@ -84,8 +84,8 @@ class Matcher(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _CONCRETE_READS:
-            type = args[0].symbolic
-            return map_sizes(getattr(type, _CONCRETE_READS[func]), self._assumptions.pin)
+            sizes = getattr(args[0].symbolic, _CONCRETE_READS[func])
+            return map_sizes(sizes, self._assumptions.pin)
         expand = recorder.expansion(func)
         if expand is not None:
             _torch.push_dispatch_mode(self)
