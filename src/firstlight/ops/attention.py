@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 
-from firstlight.ir.expressions import Value, apply, memory_of, where
+import torch
+
+from firstlight.ir.expressions import Value, apply, constant, memory_of, where
 from firstlight.ir.graph import Node
-from firstlight.ir.sizes import hint
+from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Shape, Size, TensorType
+from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.layout import above_diagonal
 from firstlight.ops.products import multiplied
+from firstlight.ops.promotion import arithmetic_type
 from firstlight.ops.shaping import reshaped, split, transposed
 from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
@@ -33,7 +37,14 @@ def _grouped(x: Value, key: Value) -> Value:
     return split(x, 1, min(key.shape[1], x.shape[1])).widened()
 
 
-def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: float) -> Value:
+def _factor(query: Value, scale: float | None) -> Value:
+    size, dtype = query.shape[-1], arithmetic_type(query.dtype)
+    if scale is None and isinstance(size, Sym):
+        return rsqrt(constant(size, torch.float64)).to(dtype)
+    return constant(size**-0.5 if scale is None else scale, dtype)
+
+
+def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: Value) -> Value:
     scores = multiplied(_grouped(query, key), transposed(_grouped(key, key))) * scale
     if is_causal:
         scores = where(above_diagonal(scores.shape) > 0, -math.inf, scores)
@@ -74,8 +85,7 @@ def attention(
 ) -> tuple[Value, Value] | None:
     if not _is_suitable(query, key, value, dropout):
         return None
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = _scores(query, key, is_causal, attn_mask, scale)
+    scores = _scores(query, key, is_causal, attn_mask, _factor(query, scale))
     # A row that is masked altogether gives zeros.
     top = reduce("amax", scores, [_KEYS])
     top = where(top.equals(-math.inf), 0, top)
@@ -103,11 +113,11 @@ def attention_backward(
 ) -> list[Value] | None:
     if not _is_suitable(query, key, value, dropout):
         return None
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = _scores(query, key, is_causal, attn_mask, scale)
+    factor = _factor(query, scale)
+    scores = _scores(query, key, is_causal, attn_mask, factor)
     weights = apply("exp", scores - reshaped(log_total, (*scores.shape[:_KEYS], 1)))
     weight_grad = multiplied(_grouped(grad, key), transposed(_grouped(value, key)))
-    score_grad = weights * (weight_grad - reduce("sum", weights * weight_grad, [_KEYS])) * scale
+    score_grad = weights * (weight_grad - reduce("sum", weights * weight_grad, [_KEYS])) * factor
     query_grad = _mixed(score_grad, key, key)
     key_grad = reduce("sum", _mixed(transposed(score_grad), query, key), [2])
     value_grad = reduce("sum", _mixed(transposed(weights), grad, key), [2])
