@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from public import counting
+from public import counting, python
 from side_by_side import as_in_eager, failure_of, leaf
 
 import firstlight
@@ -38,3 +38,24 @@ def test_a_profiler_range_may_stay_open_across_a_split(capsys):
     torch.testing.assert_close(result, x.sin().cos())
     assert (counts.replays, counts.captures, capsys.readouterr().out) == (2, 0, "half\n" * 3)
     assert [event.name for event in profile.events()].count("both halves") == 1
+
+
+LONG_CHAIN = """
+import threading, torch, firstlight
+
+def loop(x):
+    for _ in range(8000):
+        x = x.neg()
+    return x
+
+def capture_and_drop():
+    firstlight.compile(loop)(torch.ones(1, requires_grad=True))
+    print(firstlight.stats().captures)
+
+threading.stack_size(1 << 19)
+threading.Thread(target=capture_and_drop).start()
+"""
+
+
+def test_the_autograd_graph_of_a_long_capture_is_freed_on_a_small_stack():
+    assert python("-c", LONG_CHAIN).stdout == "1\n"

@@ -25,6 +25,7 @@ from firstlight.capture.subclasses import is_wrapper_type
 _Leading = list[tuple[Edge, Any]]  # edges, each with the node that must wait for it, or None
 _STAGE_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
 _MANY_LEAVES = 32  # with this many finished, a stage ends even where the graph is wide
+_SAFE_DEPTH, _HELD_TOGETHER = 2000, 250  # in nodes
 
 
 class TangledGraphError(Exception):
@@ -215,14 +216,25 @@ def _in_order(
             waiting.update(targets)
             pending += targets
 
-    ready = sorted(_by_age(node) for node in roots if not waiting[node])
+    ready, order = sorted(_by_age(node) for node in roots if not waiting[node]), []
     while ready:
-        node = heapq.heappop(ready)[-1]
+        order.append(node := heapq.heappop(ready)[-1])
         yield node, edges[node]
         for _, target in edges[node]:
             waiting[target] -= 1
             if target is not None and not waiting[target]:
                 heapq.heappush(ready, _by_age(target))
+    if len(order) > _SAFE_DEPTH:
+        _free_without_recursion(order)
+
+
+def _free_without_recursion(order: list[Any]) -> None:
+    """Torch frees the nodes that Python has seen recursively, and a long chain overflows the stack.
+
+    So some nodes hold those that follow in a list, which lets go of them one by one, from its end.
+    """
+    for start in range(0, len(order), _HELD_TOGETHER):
+        order[start].metadata[__name__] = order[start + 1 : start + 1 + _HELD_TOGETHER][::-1]
 
 
 def _by_age(node: Any) -> tuple[int, int, Any]:
