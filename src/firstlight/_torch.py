@@ -382,6 +382,7 @@ _mode_of_kind, _FAKE = _C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE
 # Tensors with symbolic sizes.
 DYNAMIC_MARKS = tuple(f"_dynamo_{kind}_indices" for kind in ("dynamic", "weak_dynamic", "unbacked"))
 STATIC_MARK = "_dynamo_static_indices"
+DisableDispatch = _C._DisableTorchDispatch
 
 
 def make_wrapper(kind: Any, shape: Any, strides: Any, offset: Any, dtype: Any, device: Any) -> Any:
