@@ -53,7 +53,8 @@ def compile(
         background: Run LLVM on another thread. Until it is done, calls replay on ATen.
         memory_budget: From 0 to 1, the share of the usual saved activations to keep for the
             backward. The rest is computed again.
-        freeze: A promise that the weights stay as they are. Nothing relies on it yet.
+        freeze: A promise that parameters are not changed through `.data`. Calls that need no
+            gradients then keep packed copies of them.
         **torch_options: The other parameters of ``torch.compile``.
     """
     options: dict[str, Any] = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend}
@@ -76,9 +77,8 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         raise TypeError(f"target is the class {target.__name__}; compile an instance of it")
     budget = float(options.get("memory_budget", 1))
-    pipeline = Pipeline(
-        _backend(options), budget, options.get("background", False), options.get("dynamic")
-    )
+    background, freeze = options.get("background", False), options.get("freeze", False)
+    pipeline = Pipeline(_backend(options), budget, background, options.get("dynamic"), freeze)
     settings = wrappers.Settings(pipeline, options["fullgraph"], route)
     if isinstance(target, torch.nn.Module):
         return modules.compiled_module(target, settings, again)
