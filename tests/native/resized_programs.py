@@ -164,7 +164,8 @@ def convolutions(seed):
     def tensors(images, height, width):
         x = whole_numbers(count or min(images, 5), groups * channels, height + 8, width + 8)
         weight = whole_numbers(groups * filters, channels, *window)
-        return [x.requires_grad_() for x in (x, weight, whole_numbers(len(weight)))]
+        # The sizes of parameters stay constants.
+        return [x.requires_grad_(), *map(torch.nn.Parameter, (weight, whole_numbers(len(weight))))]
 
     def fn(*operands):
         result = functional.conv2d(*operands, stride, padding, dilation, groups).clamp(-2, 2)

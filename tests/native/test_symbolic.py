@@ -39,7 +39,13 @@ def fences():
 
 def outcome(fn, tensors, place=lambda x: x):
     """The results, and then the gradients."""
-    tensors = [place(twin(x)).detach().requires_grad_(x.requires_grad) for x in tensors]
+    kinds = [
+        torch.nn.Parameter if isinstance(x, torch.nn.Parameter) else torch.detach for x in tensors
+    ]
+    tensors = [
+        kind(place(twin(x))).requires_grad_(x.requires_grad)
+        for x, kind in zip(tensors, kinds, strict=True)
+    ]
     results = list(fn(*tensors))
     leaves = [x for x in tensors if x.requires_grad]
     if leaves:
