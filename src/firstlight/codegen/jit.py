@@ -34,6 +34,7 @@ if hasattr(os, "register_at_fork"):
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
+_LIBRARIES_A_LINKER = 64
 _library_numbers = itertools.count()
 _built: weakref.WeakValueDictionary[tuple[Target, Routine], Code] = weakref.WeakValueDictionary()
 
@@ -49,14 +50,21 @@ class Routine(NamedTuple):
         return self.write.__name__.removeprefix("write_")
 
 
+class _Library:
+    def __init__(self, tracker: Any, linker: Any) -> None:
+        self.tracker = tracker
+        # The finalizer holds both, so that even the collector frees the linker last.
+        weakref.finalize(self, lambda _: tracker.close(), linker).atexit = False
+
+
 class Code:
     """A native function. Its library is unloaded when the last Code from it goes."""
 
     __slots__ = ("__weakref__", "_library", "address")
 
-    def __init__(self, library: Any, name: str) -> None:
+    def __init__(self, library: _Library, name: str) -> None:
         self._library = library
-        self.address: int = library[name]
+        self.address: int = library.tracker[name]
 
 
 def _unusable(detail: str) -> UnsupportedError:
@@ -102,8 +110,9 @@ def _machine(target: Target) -> Any:
     return family.create_target_machine(target.cpu, target.features, **_MACHINE_OPTIONS)
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some memory for each library that it has had, so a new one takes over."""
     return _llvm().create_lljit_compiler(suppress_errors=True)
 
 
@@ -140,7 +149,9 @@ def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
         builder.export_symbol(name)
     try:
         with _lock:
-            library = builder.link(_linker(), f"firstlight{next(_library_numbers)}")
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_A_LINKER)
+            library = _Library(builder.link(linker, f"firstlight{number}"), linker)
     except RuntimeError as error:
         raise _unusable(f"it does not link ({error})") from error
     return [Code(library, name) for name in names]
