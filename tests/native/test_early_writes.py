@@ -89,3 +89,16 @@ def test_old_and_new_contents_can_both_be_results(write):
 
     tensors = operands()
     assert_runs_alike(fn, *build(fn, *tensors), list(map(shuffled, tensors)))
+
+
+def test_many_equal_caches_are_not_copied():
+    def fn(new, at, *caches):
+        for cache in caches:
+            new = new + cache.index_copy_(2, at, new).amax(2, keepdim=True)
+        return new
+
+    cache, new, at, _ = operands()
+    tensors = [new, at, *[torch.randn_like(cache) for _ in range(6)]]
+    graph, program = build(fn, *tensors)
+    assert program.arena_bytes < cache.nbytes / 8
+    assert_runs_alike(fn, graph, program, list(map(shuffled, tensors)))

@@ -159,3 +159,23 @@ def test_sizes_that_depend_on_data():
             x = torch.randn(length, 6)
             torch.testing.assert_close(compiled(x), fn(x))
     assert (counts.replays, counts.captures) == (3, 0)
+
+
+def test_sizes_and_strides_beyond_32_bits():
+    def fn(x, repeated):
+        return x.flip(0) + 1, x.t().contiguous(), x.amax(0), repeated.argmin() + len(repeated)
+
+    def operands(stride, length):
+        x = torch.empty_strided((20, 3), (stride, 1), dtype=torch.int8)  # of which few pages exist
+        return x.copy_(torch.randint(-9, 9, x.shape)), torch.ones(1, dtype=torch.int8).expand(
+            length
+        )
+
+    compiled = firstlight.compile(fn, dynamic=True)
+    for stride in (7, 9):
+        compiled(*operands(stride, 100 * stride))
+    x, repeated = operands(2**27 + 1, 2**31 + 5)
+    with counting() as counts:
+        *results, length = compiled(x, repeated)
+    torch.testing.assert_close(results, fn(x, repeated[:2])[:3])
+    assert (length, counts.replays, counts.captures) == (2**31 + 5, 1, 0)

@@ -139,10 +139,10 @@ class DriverWriter:
             yield
             return
         end = str(memory.size)
-        for slot, size in enumerate(memory.slot_sizes):
-            padded = lines.number((size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
-            lines.add(f"slot{slot} = {end}")
-            end = f"slot{slot} + {padded}"
+        for slot, sizes in enumerate(memory.slot_sizes):
+            size = ", ".join(map(lines.number, sizes))
+            lines.add(f"slot{slot} = ({end} + {ALIGNMENT - 1}) & -{ALIGNMENT}")
+            end = f"slot{slot} + {f'max({size})' if len(sizes) > 1 else size}"
         lines.add(f"arena = lease({end})")
         lines.add("start = arena.address")
         opening = len(lines.text)

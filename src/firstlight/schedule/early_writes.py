@@ -73,13 +73,17 @@ def roll_back(journal: list[Undo]) -> None:
         undo()
 
 
+def changes_a_part(node: Node) -> bool:
+    return node.op is UPDATE or node.op.name in _SCATTERS
+
+
 def with_early_writes(graph: Graph) -> tuple[Graph, set[Node]]:
     """The graph without the writes that are done early, and the nodes that do them."""
     writes: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.op is WRITE and _is_large(node.args[0].owner):
             writes[node.args[0].owner].append(node)
-    if not writes or not any(n.op is UPDATE or n.op.name in _SCATTERS for n in graph.nodes):
+    if not writes or not any(map(changes_a_part, graph.nodes)):
         return graph, set()
     search = _Search(graph)
     done = {write for owner, each in writes.items() for write in search.follow(owner, each)}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from firstlight.ir.expressions import Buffer
-from firstlight.ir.sizes import Sym, hint, largest, proves
+from firstlight.ir.sizes import Sym, hint, proves
 from firstlight.ir.types import Size
 from firstlight.schedule.steps import Step
 
@@ -19,13 +19,13 @@ class MemoryPlan(NamedTuple):
 
     size: int  # of the first part
     offsets: dict[Buffer, int]
-    slot_sizes: list[Size]
+    slot_sizes: list[list[Size]]  # a slot has the largest of its sizes
     slots: dict[Buffer, int]
     last_use: dict[Buffer, int]  # the number of the last step that touches each buffer
 
     @property
     def hinted_size(self) -> int:
-        return self.size + sum(map(hint, self.slot_sizes))
+        return self.size + sum(max(map(hint, sizes)) for sizes in self.slot_sizes)
 
 
 def plan_memory(steps: Sequence[Step]) -> MemoryPlan:
@@ -68,25 +68,29 @@ class _Slots:
     """Each is as large as the largest buffer that it ever holds."""
 
     def __init__(self) -> None:
-        self.sizes: list[Size] = []
-        self._free: dict[Size, list[int]] = {}  # by their sizes, of which there are few
+        self.sizes: list[list[Size]] = []  # for each, those that may be the largest
+        self._hints: list[int] = []
+        self._free: list[int] = []
 
     def take(self, length: Size) -> int:
-        def misfit(size: Size) -> tuple[bool, bool, int]:
-            spare = hint(size) - hint(length)
-            return spare < 0, not proves(size - length), abs(spare)
+        def misfit(slot: int) -> tuple[bool, bool, int]:
+            spare = self._hints[slot] - hint(length)
+            return spare < 0, spare == 0 and length not in self.sizes[slot], abs(spare)
 
-        free = [size for size, slots in self._free.items() if slots]
-        if not free:
-            self.sizes.append(length)
-            return len(self.sizes) - 1
-        size = length if length in free else min(free, key=misfit)
-        slot = self._free[size].pop()
-        self.sizes[slot] = largest(size, length)
+        if not self._free:
+            self._free.append(len(self.sizes))
+            self.sizes.append([length])
+            self._hints.append(hint(length))
+        slot = min(self._free, key=misfit)
+        self._free.remove(slot)
+        sizes = self.sizes[slot]
+        if length not in sizes and not proves(sizes[0] - length, depth=0):
+            sizes.insert(0 if hint(length) > self._hints[slot] else len(sizes), length)
+            self._hints[slot] = hint(sizes[0])
         return slot
 
     def give_back(self, slot: int) -> None:
-        self._free.setdefault(self.sizes[slot], []).append(slot)
+        self._free.append(slot)
 
 
 class _Heap:

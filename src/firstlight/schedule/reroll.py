@@ -20,6 +20,7 @@ from firstlight.ir.op import INPUT, PICK, REQUIRE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import Size, TensorType
 from firstlight.ops import fits_kernels, is_fusible
 from firstlight.passes.simplify import argument_key, remove_dead_code
+from firstlight.schedule.early_writes import changes_a_part
 from firstlight.schedule.templates import APPLY, LENGTH, Template
 
 _MIN_CHAINS = 4  # of one kind
@@ -113,10 +114,11 @@ def _chains(graph: Graph) -> list[_Chain]:
     members = []
     for node in reversed(graph.nodes):
         if node.op is WRITE:
-            target = node.args[0]
+            target, value = node.args
             belongs = (
                 target.op is INPUT and target not in viewed and readers[target] <= _MAX_READERS
             )
+            belongs = belongs and not changes_a_part(value)  # which is better done early
             if belongs:
                 leader[target] = target  # its readers must be in the chain that writes it
         elif node in needed_elsewhere or readers[node] > _MAX_READERS or _is_literal(node):
