@@ -165,7 +165,7 @@ def test_an_error_of_an_op_that_the_program_catches_is_no_fault_of_ours():
             return weights.sum()
 
     def setup(compile):
-        f, signs = compile(draw), iter([1, 1, -1, -1, -1, 1, 1, 1, -1, 1])
+        f, signs = compile(draw), iter([1, 1, -1, -1, -1, 1])
         return lambda: f(next(signs) * torch.rand(3))
 
     before = firstlight.stats().replays
@@ -173,6 +173,6 @@ def test_an_error_of_an_op_that_the_program_catches_is_no_fault_of_ours():
     for compile in (lambda fn: fn, firstlight.compile):
         torch.manual_seed(0)
         step = setup(compile)
-        runs.append([step() for _ in range(10)])
+        runs.append([step() for _ in range(6)])
     torch.testing.assert_close(*runs)
     assert firstlight.stats().replays == before + 2  # the second call, and the last

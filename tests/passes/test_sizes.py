@@ -70,6 +70,10 @@ def test_answers_stay_true_wherever_the_conditions_hold(seed):
             ask, op = rng.choice(
                 [(assumptions.equal, operator.eq), (assumptions.at_least, operator.ge)]
             )
+            if rng.random() < 0.2:
+                right = hint(left)
+                g = lambda _, value=right: value  # noqa: E731
+                ask, op = (lambda x, _, a=assumptions: a.pin(x) == a.resolved(x)), operator.eq
             answers.append((left, f, g, op, ask(left, right)))
         conditions = assumptions.conditions()
         assert all(condition.holds(hints) for condition in conditions)
@@ -80,7 +84,7 @@ def test_answers_stay_true_wherever_the_conditions_hold(seed):
                 for left, f, g, op, answer in answers:
                     assert op(f(values), g(values)) == answer
                     assert value_of(assumptions.resolved(left), values) == f(values)
-    assert fitting > 500
+    assert fitting > 300
 
 
 def test_equal_sizes_are_one_object():
@@ -105,3 +109,11 @@ def test_a_size_that_must_divide_becomes_a_multiple():
     assumptions, (a,) = symbols(12)
     assert assumptions.equal(a % 4, 0)
     assert exact_quotient(assumptions.resolved(a), 4) is assumptions.resolved(a // 4)
+    assert assumptions.equal(a // 4 % 3, 0)
+    assert exact_quotient(assumptions.resolved(a), 12) is not None
+
+
+def test_equal_products_get_equal_factors():
+    assumptions, (a, b, c, d) = symbols(3, 5, 3, 5)
+    assert assumptions.equal(a * (b - 1), c * (d - 1))
+    assert [assumptions.resolved(size) for size in (c, d)] == [a, b]

@@ -48,7 +48,7 @@ def test_training_on_batches_of_any_size(name):
             inputs, seen = padded(rng.randint(1, 6), rng.randint(3, 40), -1), []
             for candidate in (compiled, model):
                 torch.manual_seed(seed)
-                loss = candidate(**inputs, labels=inputs["input_ids"]).loss
+                loss = candidate(**inputs, labels=inputs["input_ids"].clone()).loss
                 seen.append((loss, torch.autograd.grad(loss, parameters)))
             torch.testing.assert_close(*seen)
     assert counts.captures <= 4 and counts.eager_calls == 0 and counts.replays >= 40

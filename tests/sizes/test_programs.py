@@ -72,6 +72,8 @@ FOLLOWED = [
     lambda x: torch.linalg.inv(x.detach() @ x.detach().t() + torch.eye(len(x))),
     lambda x: checkpoint(lambda y: y.exp().view(-1), x, use_reentrant=False) * 2,
     lambda x: Halve.apply(x.sin()).cos(),
+    lambda x: F.linear(x[None, :, None], TABLE[:3, : x.shape[1]]).relu_(),
+    lambda x: x * len(x[:2, :2].abs().mul(0).tolist()),
     written,
     halves,
     penalty,

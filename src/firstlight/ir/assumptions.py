@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -61,7 +62,6 @@ class Assumptions:
         self._equations: list[Condition] = []  # those that were solved, as they stood
         self._others: dict[tuple[Size, str], Location] = {}
         self._solutions: dict[int, Size] = {}  # by the place of an atom
-        self._frozen: set[int] = set()  # derived atoms that stand in a solution for an operand
         self._resolved: dict[Sym, Size] = {}
 
     @property
@@ -107,8 +107,22 @@ class Assumptions:
             self.at_least(second, first)
 
     def pin(self, size: Size) -> int:
-        self.equal(size, hint(size))
+        """From now on the size resolves to a constant."""
+        now = self.resolved(size)
+        if isinstance(now, Sym):
+            self._solve(now - now.hint)
+        while isinstance(now := self.resolved(size), Sym):
+            place = next(iter(now.terms))[0]
+            atom, part = self.algebra.atoms[place], self.algebra.polynomial({(place,): 1})
+            if not self._solve(part - atom.hint):  # a late symbol lies inside it
+                assert isinstance(atom, Derived)
+                for operand in atom.operands:
+                    self.pin(operand)
         return hint(size)
+
+    def pin_all(self) -> None:
+        for place in range(len(self.algebra.atoms)):
+            self.pin(self.algebra.polynomial({(place,): 1}))
 
     def extent(self, size: Size) -> Size:
         """A dimension is symbolic only from 2 up, as 0 and 1 change what ops do."""
@@ -131,7 +145,7 @@ class Assumptions:
         atom = self.algebra.atoms[place]
         if place in self._solutions:
             return self.resolved(self._solutions[place])
-        if isinstance(atom, Derived) and place not in self._frozen:
+        if isinstance(atom, Derived) and not atom.is_opaque:
             operands = tuple(map(self.resolved, atom.operands))
             if operands != atom.operands:
                 return self.resolved(_BUILDERS[atom.function](*operands))
@@ -155,21 +169,45 @@ class Assumptions:
             self.algebra.facts.append(fact)
 
     def _assume_zero(self, size: Sym) -> None:
+        if self._solve(size):
+            return
+        # Products that must be equal mostly have equal factors, as a batch and its labels do.
+        sides = [
+            [
+                self.algebra.polynomial({(p,): 1})
+                for m, k in size.terms.items()
+                if k * sign > 0
+                for p in m
+            ]
+            for sign in (1, -1)
+        ]
+        degree = max(map(len, size.terms))
+        for first, second in itertools.product(*sides) if degree > 1 else ():
+            if first is not second and hint(first) == hint(second) and self._solve(first - second):
+                self.equal(size, 0)
+                return
+        self._others.setdefault((size, "=="), self.location)
+
+    def _solve(self, size: Size) -> bool:
+        """Assume that the size is 0, if that lets one of its atoms be replaced."""
+        assert isinstance(size, Sym)
         size = self._without_factors(size)
         place = self._unknown_of(size)
         if place is None:
-            self._others.setdefault((size, "=="), self.location)
-            return
+            return False
         if not size.is_late:  # a late symbol gives way in the type of its op, which is checked
             self._equations.append(Condition(size, "==", self.location))
         solution = self.algebra.polynomial({(place,): 1}) - size * size.terms[place,]
-        self._frozen.update(p for m in terms_of(solution) for p in m if self._depends(p, place))
+        for atom in (self.algebra.atoms[p] for monomial in terms_of(solution) for p in monomial):
+            if isinstance(atom, Derived) and not size.is_late:
+                atom.is_opaque = True  # its operands might lead back to what it stands in for
         self._solutions[place] = solution
         self._resolved.clear()
         for (bound, relation), _ in list(self._others.items()):
             now = self.resolved(bound)
             if relation == ">=" and now is not bound and isinstance(now, Sym):
                 self._learn_bound(now)
+        return True
 
     def _without_factors(self, size: Sym) -> Sym:
         """A factor that is never 0 has no say in an equation."""

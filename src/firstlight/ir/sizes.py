@@ -39,10 +39,11 @@ class Symbol:
 class Derived:
     """A function of two sizes that is no polynomial."""
 
-    __slots__ = ("function", "hint", "least", "operands")
+    __slots__ = ("function", "hint", "is_opaque", "least", "operands")
 
     def __init__(self, function: str, operands: tuple[Size, Size], least: float) -> None:
         self.function, self.operands, self.least = function, operands, least
+        self.is_opaque = False  # if so, it is treated as a symbol, and never simplified
         self.hint: int = _FUNCTIONS[function](*map(hint, operands))
 
 
@@ -259,8 +260,8 @@ def _floor_quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
         return whole + ((rest - constant) // common + constant // common) // (divisor // common)
     (monomial, factor), *others = terms_of(rest - constant).items()
     inner = algebra.atoms[monomial[0]]
-    is_nested = not others and factor == len(monomial) == 1 and isinstance(inner, Derived)
-    if is_nested and isinstance(inner, Derived) and inner.function == "//":
+    is_bare = not others and factor == len(monomial) == 1
+    if is_bare and isinstance(inner, Derived) and inner.function == "//" and not inner.is_opaque:
         top, bottom = inner.operands
         if not isinstance(bottom, Sym):
             return whole + (top + constant * bottom) // (bottom * divisor)

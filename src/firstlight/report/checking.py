@@ -7,6 +7,7 @@ import contextlib
 import textwrap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -95,9 +96,9 @@ def _duplicate(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
 
 
-def _nudged(tensor: torch.Tensor) -> torch.Tensor:
-    """Each element moved by about one rounding."""
-    if not tensor.is_floating_point() or TensorType.of(tensor).may_overlap:
+def _nudged(tensor: Any) -> Any:
+    """Each element moved by about one rounding. The list of sizes stays as it is."""
+    if type(tensor) is list or not tensor.is_floating_point() or TensorType.of(tensor).may_overlap:
         return tensor
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)
     return _duplicate(tensor).mul_(1 + noise * torch.finfo(tensor.dtype).eps)

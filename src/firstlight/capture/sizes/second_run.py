@@ -15,7 +15,7 @@ from firstlight.capture.autograd_graph import Part, is_custom
 from firstlight.capture.backward import Backward
 from firstlight.capture.inputs import Edge, OldTensor, edge_of
 from firstlight.capture.sizes.annotations import MismatchError, laid_out_like
-from firstlight.capture.sizes.shadows import Matcher, Shadow
+from firstlight.capture.sizes.shadows import Matcher, type_of
 from firstlight.capture.sizes.spellings import for_shadows
 from firstlight.capture.sizes.symints import from_torch, to_torch
 from firstlight.capture.tape import Call, Ref, mapped, tensors_in
@@ -118,12 +118,16 @@ class SecondRun:
         with state, self._matcher.expecting(call.span):
             results = tensors_in(for_shadows(call.function)(*args, **kwargs))
         for ref, node, shadow in zip(call.results, call.nodes, results, strict=True):
-            if node is None or type(shadow) is not Shadow:
-                raise MismatchError("a result has no shadow")
-            self._annotations.assign(node, shadow.symbolic)
+            self._assign(node, shadow)
             self._shadows[ref] = shadow
             if call.has_history and is_custom(shadow.grad_fn):
                 self._customs[shadow.grad_fn] = None
+
+    def _assign(self, node: Node | None, shadow: torch.Tensor | None) -> None:
+        type = type_of(shadow)
+        if node is None or type is None:
+            raise MismatchError("a tensor has no shadow")
+        self._annotations.assign(node, type)
 
     def _skip(self, call: Call) -> None:
         for ref, node in zip(call.results, call.nodes, strict=True):
@@ -149,18 +153,16 @@ class SecondRun:
             node = self._node(value)
             if node is None:
                 raise MismatchError("a tensor subclass has no shadow")
-            shadow = self._matcher.shadow(self._annotations.type_of(node))
-            old = self._tape.olds.get(value)
-            self._shadows[value] = shadow if old is None else self._as_found(shadow, old)
+            self._shadows[value] = self._as_found(node, self._tape.olds.get(value))
         return self._shadows[value]
 
-    def _as_found(self, shadow: Shadow, old: OldTensor) -> torch.Tensor:
-        if old.requires_grad:
-            shadow.requires_grad_()
-        if old.edge is None:
+    def _as_found(self, node: Node, old: OldTensor | None) -> torch.Tensor:
+        type = self._annotations.type_of(node)
+        shadow = self._matcher.shadow(type).requires_grad_(old is not None and old.requires_grad)
+        if old is None or old.edge is None:
             return shadow
         with ambient.restored(True, False, ()):
-            result = _torch.apply_function(_Earlier, shadow, self._matcher.shadow(shadow.symbolic))
+            result = _torch.apply_function(_Earlier, shadow, self._matcher.shadow(type))
         self._earlier.add(edge_of(result))
         return result
 
@@ -221,10 +223,8 @@ class SecondRun:
         with ambient.restored(False, False, ()), self._matcher.expecting(backward.span):
             gradients = twin.propagate(tangents)
         for node, gradient in zip(backward.gradients, gradients, strict=True):
-            if (node is None) != (gradient is None):
-                raise MismatchError("the shadows have other gradients")
-            if isinstance(gradient, Shadow):
-                annotations.assign(node, gradient.symbolic)
+            if node is not None or gradient is not None:
+                self._assign(node, gradient)
 
 
 class _Earlier(torch.autograd.Function):

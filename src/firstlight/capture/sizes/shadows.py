@@ -30,13 +30,19 @@ _CONCRETE_READS |= {_aten.numel.default: "numel", _aten.storage_offset.default: 
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
-class Shadow(torch.Tensor):
-    symbolic: TensorType
+class _Blank(torch.Tensor):
+    """Only a wrapper subclass can be made with symbolic sizes."""
+
     __torch_function__ = _torch.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise MismatchError(f"{func} has reached a shadow")
+        raise MismatchError(f"{func} has reached a tensor with no memory")
+
+
+def type_of(shadow: Any) -> TensorType | None:
+    """None for anything but a shadow."""
+    return vars(shadow).get("symbolic") if type(shadow) is torch.Tensor else None
 
 
 class Matcher(_torch.TorchDispatchMode):
@@ -67,13 +73,20 @@ class Matcher(_torch.TorchDispatchMode):
         if self._next < self._end:
             raise MismatchError(f"the shadows have not run {self._log[self._next].func}")
 
-    def shadow(self, type: TensorType) -> Shadow:
+    def shadow(self, type: TensorType) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # or it could not be the view of an old tensor
                 return self.shadow(type)
-        shadow = _torch.make_wrapper(Shadow, *self._layout(type), type.dtype, type.device)
-        shadow.symbolic = type
+        # It is a plain tensor, as autograd treats the views of a subclass differently.
+        shadow = _torch.empty_strided_cpu((0,), (1,), type.dtype)
+        self._lay_out(shadow, type)
         return shadow
+
+    def _lay_out(self, shadow: torch.Tensor, type: TensorType) -> None:
+        blank = _torch.make_wrapper(_Blank, *self._layout(type), type.dtype, type.device)
+        with _torch.DisableDispatch():
+            shadow.data = blank
+        vars(shadow)["symbolic"] = type
 
     def _layout(self, type: TensorType) -> tuple[Any, Any, Any]:
         if not type.is_symbolic:
@@ -84,7 +97,7 @@ class Matcher(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _CONCRETE_READS:
-            sizes = getattr(args[0].symbolic, _CONCRETE_READS[func])
+            sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
             return map_sizes(sizes, self._assumptions.pin)
         expand = recorder.expansion(func)
         if expand is not None:
@@ -93,7 +106,7 @@ class Matcher(_torch.TorchDispatchMode):
                 return expand(func, args, kwargs)
             finally:
                 _torch.pop_dispatch_mode(None)
-        if func is _aten.lift_fresh.default and type(args[0]) is not Shadow:
+        if func is _aten.lift_fresh.default and type_of(args[0]) is None:
             return self.shadow(TensorType.of(args[0]))
         op = aten_op(func)
         bound = op.bind(args, kwargs)
@@ -118,8 +131,8 @@ class Matcher(_torch.TorchDispatchMode):
             self._next += 1
 
     def _symbolic(self, arg: Any) -> Any:
-        if type(arg) is Shadow:
-            return self._annotations.resolved(arg.symbolic)
+        if symbolic := type_of(arg):
+            return self._annotations.resolved(symbolic)
         if type(arg) is list or type(arg) is tuple:
             return tuple([self._symbolic(item) for item in arg])
         return TensorType.of(arg) if isinstance(arg, torch.Tensor) else from_torch(arg)
@@ -127,8 +140,8 @@ class Matcher(_torch.TorchDispatchMode):
     def _paired(self, real: Any, arg: Any) -> Any:
         """The argument for the node. Each operand gets the type of its shadow."""
         if type(real) is Node:
-            if type(arg) is Shadow:
-                self._annotations.assign(real, arg.symbolic)
+            if symbolic := type_of(arg):
+                self._annotations.assign(real, symbolic)
             elif real.op is not CONSTANT or not _is_same_constant(real.args[0], arg):
                 raise MismatchError("an operand has no shadow")
             return real
@@ -157,8 +170,7 @@ class Matcher(_torch.TorchDispatchMode):
                     span = annotations.type_of(nodes[0].owner).span
                     self._assumptions.at_least(span, types[0].offset + types[0].span)
         if op.changes_layout:
-            _torch.set_wrapper_layout(bound[0], *self._layout(types[0]))
-            bound[0].symbolic = types[0]
+            self._lay_out(bound[0], types[0])
             return bound[0]
         shadows = list(map(self.shadow, types))
         return shadows if _returns_list(op) else shadows[0]
@@ -225,7 +237,9 @@ class Matcher(_torch.TorchDispatchMode):
 
 
 def _is_same_constant(real: torch.Tensor, other: Any) -> bool:
-    return isinstance(other, torch.Tensor) and repr(real.tolist()) == repr(other.tolist())
+    # A tensor with no memory is a shadow that has lost its type, and must not be read.
+    is_real = isinstance(other, torch.Tensor) and other.untyped_storage().data_ptr() != 0
+    return is_real and repr(real.tolist()) == repr(other.tolist())
 
 
 def _assume_same(annotations: Annotations, first: Shape, second: Shape) -> None:

@@ -22,6 +22,8 @@ def for_shadows(function: Any) -> Callable[..., Any]:
         return functools.partial(_resize, function)
     if function in (_torch.TensorBase.__getitem__, _torch.TensorBase.__setitem__):
         return functools.partial(_index, function)
+    if function is _torch.TensorBase.tolist:
+        return lambda _: None  # the graph checks the whole list, and so its lengths
     return function
 
 

@@ -119,5 +119,5 @@ class SizeTracker:
     def give_up(self, why: object) -> None:
         log("captures", lambda: f"{self._host.location()}: sizes stay constant, as {why!r}")
         self.blame()
-        self.annotations.pin(self.annotations.assumptions.symbols)
+        self.annotations.assumptions.pin_all()
         self.is_allowed, self.second_run = False, None
