@@ -53,7 +53,7 @@ def _rule_for(op: AtenOp) -> Callable[[Assumptions, Sequence[Any]], Any]:
     name = name if name.startswith("__") else name.removesuffix("_")
     rule = _rules.get(f"{name}.{overload}") or _rules.get(name) if namespace == "aten" else None
     if rule is None:
-        return elementwise if _is_pointwise(op, name, overload) else _no_rule
+        return elementwise if _is_pointwise(op, name) else _no_rule
     if rule is elementwise:
         return rule
     wanted = list(inspect.signature(rule).parameters.values())[2:]
@@ -63,11 +63,13 @@ def _rule_for(op: AtenOp) -> Callable[[Assumptions, Sequence[Any]], Any]:
     return lambda a, args: rule(a, args[0], **{key: args[i] for key, i in places.items()})
 
 
-def _is_pointwise(op: AtenOp, name: str, overload: str) -> bool:
-    """Some in-place forms lack the tag of their op."""
+def _is_pointwise(op: AtenOp, name: str) -> bool:
+    """Some forms that write lack the tag of their op."""
     packet = getattr(torch.ops.aten, name, None) if op.name.startswith("aten.") else None
-    twin = getattr(packet, overload, None) if packet is not None else None
-    return torch.Tag.pointwise in (*op.tags, *(twin.tags if twin is not None else ()))
+    forms = packet.overloads() if packet is not None and op.writes else ()
+    tags = {tag for form in forms for tag in getattr(packet, form).tags}
+    is_untagged = torch.Tag.pointwise in tags and torch.Tag.reduction not in tags
+    return is_untagged or torch.Tag.pointwise in op.tags
 
 
 def _no_rule(a: Assumptions, args: Sequence[Any]) -> Any:
