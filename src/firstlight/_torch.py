@@ -31,10 +31,9 @@ operator.attrgetter(
     *("_C._current_graph_task_id", "autograd.function._SingleLevelFunction"),
     *("_C._FunctionBase._input_metadata", "_C._FunctionBase._sequence_nr"),
     *("Tensor._is_zerotensor", "Tensor._cdata", "Tensor._base", "UntypedStorage._cdata"),
-    *("_C._meta_in_tls_dispatch_include", "_C._set_meta_in_tls_dispatch_include"),
     *("_C._autograd._get_creation_meta", "_C._autograd.CreationMeta.NO_GRAD_MODE"),
-    *("_C._DisableTorchDispatch", "Tensor._make_wrapper_subclass"),
-    *("Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
+    *("Tensor._make_wrapper_subclass", "Tensor._backward_hooks"),
+    "Tensor._post_accumulate_grad_hooks",
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
     *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
     *("ops.aten._native_batch_norm_legit", "_TorchCompileInductorWrapper", "_TorchCompileWrapper"),
@@ -43,7 +42,6 @@ operator.attrgetter(
 # Allocation and views that skip the dispatcher.
 empty_strided_cpu = _guards._empty_strided_cpu  # (shape, strides, dtype)
 reinterpret_tensor = _guards._reinterpret_tensor  # (base, shape, strides, offset from base)
-assert_size_stride = _guards.assert_size_stride  # (tensor, shape, strides)
 # It checks class, dispatch keys, dtype, device, gradient flag, sizes and strides, and that no
 # tensor comes twice. It does not see storage offsets. The thread's modes mask the keys.
 TensorGuards = _guards.TensorGuards
@@ -83,13 +81,6 @@ def run_composite(overload: OpOverload, args: Any, kwargs: Any) -> Any:
     return overload._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def decomposition_of(overload: OpOverload) -> Any:
-    """torch's Python definition of an op in terms of others, or None."""
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(overload)
-
-
 def dtype_of_code(code: int) -> torch.dtype:
     """The dtype that a schema's default value stands for."""
     return torch.ops.aten.empty.memory_format((), dtype=code, device="meta").dtype
@@ -120,16 +111,10 @@ disabled_torch_function = _C._disabled_torch_function_impl
 disabled_torch_dispatch = _C._disabled_torch_dispatch_impl
 
 
-def onednn_linear() -> Any:
-    """oneDNN's ``(input, weight, bias, activation, scalars, algorithm)``, if it is built in."""
-    return raw_callable(torch.ops.mkldnn._linear_pointwise.default)
-
-
 # The state of a thread.
 set_grad_enabled = _C._set_grad_enabled
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
-dispatch_mode_at = _C._get_dispatch_stack_at
 function_mode_count = _C._len_torch_function_stack
 is_torch_function_enabled = _C._is_torch_function_enabled
 are_transforms_active = _C._are_functorch_transforms_active
@@ -390,16 +375,6 @@ def make_wrapper(kind: Any, shape: Any, strides: Any, offset: Any, dtype: Any, d
     return TensorBase._make_wrapper_subclass(
         kind, shape, strides, offset, dtype=dtype, device=device
     )
-
-
-def set_wrapper_layout(wrapper: torch.Tensor, shape: Any, strides: Any, offset: Any) -> None:
-    was_included = _C._meta_in_tls_dispatch_include()
-    with _C._DisableTorchDispatch():
-        _C._set_meta_in_tls_dispatch_include(True)
-        try:
-            torch.ops.aten.as_strided_.default(wrapper, shape, strides, offset)
-        finally:
-            _C._set_meta_in_tls_dispatch_include(was_included)
 
 
 # torch.compile's side of things. Only `compile_backend` imports Dynamo.

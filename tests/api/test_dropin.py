@@ -1,6 +1,7 @@
 """`install()`, and what `torch.compiler` asks of any compiler."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -65,7 +66,8 @@ def test_install_does_nothing_when_firstlight_is_turned_off(monkeypatch):
     [
         {},
         {"backend": "inductor", "mode": "max-autotune", "fullgraph": True, "dynamic": True},
-        {"options": {"trace.enabled": True}, "name": "x", "disable": False, "shapes_spec": None},
+        {"options": {"trace.enabled": True}, "name": "x", "disable": False},
+        {list(inspect.signature(torch.compile).parameters)[-1]: None},  # each version has its own
         {"recompile_limit": 4, "isolate_recompiles": True, "backend": None, "fullgraph": None},
     ],
 )

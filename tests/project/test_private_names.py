@@ -28,7 +28,8 @@ def test_each_python_function_that_is_overridden_exists():
     for path in {path for path, _ in bindings.OVERRIDES}:
         names = set(qualified_names(compile((folder / path).read_text(), path, "exec")))
         missing += [key for key in bindings.OVERRIDES if key[0] == path and key[1] not in names]
-    assert bindings.OVERRIDES and not missing
+    is_in_c = isinstance(torch.autograd.Function.apply, types.BuiltinMethodType)  # from 2.14 on
+    assert bindings.OVERRIDES and missing == [("autograd/function.py", "Function.apply")] * is_in_c
 
 
 def test_no_other_file_reaches_into_torchs_private_modules():
