@@ -115,7 +115,6 @@ class Forces(nn.Module):
         import e3nn.nn
 
         super().__init__()
-        e3nn.set_optimization_defaults(jit_mode="eager")
         o3, hidden = e3nn.o3, "4x0e + 4x1o + 2x2e"
         self.harmonics = o3.SphericalHarmonics([0, 1, 2], normalize=True)
         self.products = nn.ModuleList(

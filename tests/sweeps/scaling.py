@@ -14,7 +14,7 @@ import torch
 import firstlight
 
 MAX_GROWTH = 13
-SIZES = (1000, 10_000, 100_000)
+SIZES = (10_000, 100_000)  # a smaller graph hides in memory that the process has to spare
 
 
 def loop(x, ops):
