@@ -34,7 +34,7 @@ ROUNDS = 7
 SCALING_OPS = (900, 9000)
 SCALING_RUNS = 3
 OUR_TIMEOUT = 600  # for eager and firstlight, which only a fault would reach
-PEER_TIMEOUTS = {"diamonds": 30}  # its time doubles with each round, so waiting tells nothing
+PEER_TIMEOUTS = {"diamonds": 30}  # Inductor has not been seen to finish it
 MAIN_ENGINES = ("firstlight", "inductor")
 # These workloads also run with frozen weights, with symbolic sizes, and a kernel at a time.
 FROZEN = ("bert", "resnet")

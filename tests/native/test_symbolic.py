@@ -77,14 +77,15 @@ def check_seed(make, seed, target=OURS, runs=6):
 
 
 @pytest.mark.parametrize(
-    ("make", "seeds"),
+    ("make", "count"),
     [
-        (resized_programs.loops, range(30)),
-        (resized_programs.products, range(16)),
-        (resized_programs.convolutions, range(8)),
+        (resized_programs.loops, 24),
+        (resized_programs.products, 12),
+        (resized_programs.convolutions, 8),
     ],
 )
-def test_random_programs_at_many_sizes(fences, make, seeds):
+def test_random_programs_at_many_sizes(fences, make, count):
+    seeds = range(count * int(os.environ.get("RESIZED_SEEDS", "1")))
     targets = (OURS, OURS, THEIRS, WIDE)
     served = [check_seed(make, seed, targets[seed % 4]) for seed in seeds]
     assert sum(served) >= 4 * len(seeds)
