@@ -27,7 +27,9 @@ def test_samples_of_ops_at_other_sizes():
 
 def test_each_op_with_a_lowering_has_a_shape_rule():
     """Without one it would pin its sizes."""
-    names = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "aten" in name}
+    names = {
+        name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "aten" in name
+    }
     missing, lowered = [], 0
     for name in names:
         base, _, overload = name.partition(".")

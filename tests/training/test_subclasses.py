@@ -1,9 +1,11 @@
 """Wrapper subclasses as inputs, parameters, outputs and tangents."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
+from public import counting
 from side_by_side import as_in_eager, leaf
 from torch import nn
 from torch.autograd import grad
@@ -140,3 +142,15 @@ def test_a_tangent_that_eager_rejects_is_named():
         outputs = f(x)
     with pytest.raises(ValueError, match=r"Output 1 .* a TwoTensor gradient, and got a Stubborn"):
         grad(outputs[1], x, Stubborn(torch.ones(3), "red"))
+
+
+def test_a_saved_output_that_changes_is_noticed_and_costs_no_dispatch():
+    compiled = firstlight.compile(lambda x: x.tanh(), fullgraph=True)
+    x, tangent = (TwoTensor(torch.randn(3), torch.randn(3)) for _ in range(2))
+    compiled(x.requires_grad_())
+    with mock.patch.object(TwoTensor, "__torch_dispatch__", None), counting() as counts:
+        torch.autograd.grad(compiled(x), x, tangent)
+    assert counts.replays == 2
+    changed = compiled(x).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(changed, x, tangent)

@@ -17,7 +17,7 @@ from firstlight.capture.backward import Backward
 from firstlight.capture.custom_functions import Signature
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.recorder import ViewCall
-from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, is_wrapper_type, structure
+from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, flatten, is_wrapper_type
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import Shape, Size, TensorType
@@ -184,7 +184,7 @@ class Planner:
         else:
             if base is not None and (id(base) in self._host.olds or self._is_visible(base)):
                 raise TangledGraphError("a view of a tensor subclass outlives the call")
-            position, base = self._wrap(structure(tensor, self.position)), None
+            position, base = self._wrap(tensor), None
         if base is None and _torch.version_of(tensor) and not self._shares_old_counter(tensor):
             steps.append(SetVersion(position, _torch.version_of(tensor)))
         is_new_leaf = tensor.requires_grad and edge_of(tensor) is None
@@ -204,10 +204,11 @@ class Planner:
     def _is_visible(self, tensor: torch.Tensor) -> bool:
         return any(tensor is other for other in self._visible)
 
-    def _wrap(self, tree: Any) -> int:
-        if type(tree) is not Wrapper:
-            return tree
-        wrapper = tree._replace(parts=tuple([self._wrap(part) for part in tree.parts]))
+    def _wrap(self, tensor: torch.Tensor) -> int:
+        names, metadata, others = flatten(tensor)
+        parts = tuple([self.position(getattr(tensor, name)) for name in names])
+        layout = tensor.shape, tensor.stride()
+        wrapper = Wrapper(type(tensor), names, metadata, others, *layout, parts)
         self.assembly.steps.append(MakeWrapper(position := self._new(), wrapper))
         return position
 

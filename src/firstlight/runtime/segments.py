@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,6 +53,9 @@ class Segment:
         watched = () if self._is_hooked else step.watched
         # The graph's saved inputs come first.
         self._kept = list(dict.fromkeys((*saved, *watched)))
+        outputs = zip(step.outputs, step.backward.tangents, strict=True)
+        wrappers = {position for position, tree in outputs if type(tree) is Wrapper}
+        self._kept_wrappers = [i for i, position in enumerate(self._kept) if position in wrappers]
         self._fenced = step.shown_inputs if step.backward.saves_tensors else []
         self._names = [
             f"Output {results[i]} of the compiled call" if i in results else "An inner value"
@@ -76,7 +80,14 @@ class Segment:
     def forward(self, ctx: Any, values: list[Any]) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.sizes = values[-1]
-        ctx.to_save = tuple([values[i] for i in self._kept])
+        kept = [values[i] for i in self._kept]
+        if self._kept_wrappers:
+            # Saving an output detaches it, through a wrapper's own Python. Only its version counts.
+            ctx.wrappers = {self._kept[i]: weakref.ref(kept[i]) for i in self._kept_wrappers}
+            with _torch.DisableDispatch():
+                for i in self._kept_wrappers:
+                    kept[i] = kept[i].detach()
+        ctx.to_save = tuple(kept)
         if self.step.dirty:
             ctx.mark_dirty(*[values[i] for i in self.step.dirty])
         return tuple([values[i] for i in self.step.outputs])
@@ -121,8 +132,10 @@ class Segment:
         """Where a second gradient must join the program's graph: our inputs, and saved outputs."""
         links = dict(zip(part.exits, sources, strict=False))
         at = dict(zip(self._kept, kept, strict=False))
+        if self._kept_wrappers:
+            at |= {position: wrapper() for position, wrapper in ctx.wrappers.items()}
         for entry, position in zip(part.entries, self.step.outputs, strict=True):
-            if position in at and at[position].grad_fn is ctx:
+            if at.get(position) is not None and at[position].grad_fn is ctx:
                 links[entry] = at[position]
         return links
 
