@@ -25,6 +25,7 @@ _TORCH_OPTIONS: dict[str, tuple[Any, ...]] = {
     "recompile_limit": (None,),
     "isolate_recompiles": (False,),
     "shapes_spec": (None,),
+    "dynamic_shapes": (None,),
 }
 
 

@@ -31,7 +31,7 @@ def assert_same(actual, expected):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
     else:
-        assert actual == expected
+        assert actual == expected, (actual, expected)
 
 
 def _attempt(step):
@@ -79,7 +79,7 @@ def like_eager(*eager_stages):
             eager = tuple(stage for stage, is_replay in enumerate(replayed) if not is_replay)
             reasons = {f.detail for c in made for f in firstlight.explain(c).fallbacks}
             assert replayed
-            assert eager == eager_stages, reasons
+            assert eager == eager_stages, (eager, reasons)
 
         functools.update_wrapper(test, scenario)
         del test.__wrapped__  # or pytest would look for a fixture called `compile`

@@ -79,8 +79,17 @@ def _call_op(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     if args and type(args[0]) not in (torch.Tensor, list) and arrays.is_array(args[0]):
         vm.split_or_refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(args[0])}")
     if vm.numbers.varying:
-        args = tuple([arrays.as_python_float(vm, arg) for arg in args])
+        args = tuple([arrays.as_python_number(vm, arg) for arg in args])
+        kwargs = {name: arrays.as_python_number(vm, arg) for name, arg in kwargs.items()}
     return scalar_calls.call(vm, function, args, kwargs)
+
+
+def _max_pool1d(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Eager's kernel for a CPU gives contiguous results. Under a dispatch mode it is not chosen."""
+    result = _call_op(vm, function, args, kwargs)
+    if result.requires_grad or not result.is_cpu or result.is_contiguous():
+        return result
+    return tensor_calls.call(vm, torch.Tensor.contiguous, (result,), {})
 
 
 def _read_list(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -219,12 +228,14 @@ _MODELS: dict[Any, Model] = {
     **dict.fromkeys(_AMBIENT, _PURE),
     **dict.fromkeys(_SETTERS, _set_state),
     **{vars(_torch.AttentionBackend)[name].__func__: _PURE for name in _ENUM_METHODS},
-    **dict.fromkeys((torch.device, torch.finfo, torch.iinfo), _PURE),
+    torch.device: overriding.overridable(_PURE),
+    **dict.fromkeys((torch.finfo, torch.iinfo), _PURE),
     **dict.fromkeys((torch.promote_types, torch.can_cast), _PURE),
     **dict.fromkeys(_torch.torch_function_tests, tensor_calls.has_torch_function),
     **transforms.MODELS,
     **scripts.MODELS,
     torch.Tensor.tolist: _read_list,
+    torch.max_pool1d: _max_pool1d,
     **differentiation.MODELS,
     vars(type(torch.FloatTensor))["__instancecheck__"]: _READS_METADATA,
     **tensor_calls.SIZE_MODELS,

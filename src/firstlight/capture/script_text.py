@@ -63,6 +63,13 @@ _SPELLINGS = {
     "prim::Uninitialized": "None",
 }
 _TAKE_NUMBERS = {f"aten::{x}" for x in ("add", "sub", "mul", "div", "true_divide", "floor_divide")}
+_ON_INTEGERS = {
+    **dict.fromkeys(("prim::NumToTensor", "aten::Int"), "{0}"),
+    "aten::add": "{0} + {1} * {2}",
+    "aten::sub": "{0} - {1} * {2}",
+    "aten::mul": "{0} * {1}",
+    "aten::floor_divide": "{0} // {1}",
+}
 _CHANGE_LISTS = {"aten::append", "aten::_set_item"}
 
 
@@ -125,7 +132,8 @@ class _Writer:
             "read": _torch.script_readers[0],
         }
         self._texts: dict[int, str] = {}  # of each value, by its number
-        self._numbers: set[str] = set()  # the constants that a trace has kept as tensors
+        # A trace keeps sizes and constants as tensors. Here they stay numbers where they can.
+        self._numbers: dict[int, type] = {}
         self._modules: dict[int, Any] = {}
         self._templates: dict[str, str] = {}  # by schema
         self._last_use: dict[str, int] = {}  # the outermost node that reads each variable
@@ -160,10 +168,11 @@ class _Writer:
         self.namespace[name := f"c{len(self.namespace)}"] = value
         return name
 
-    def _use(self, value: Any) -> str:
+    def _use(self, value: Any, takes_numbers: bool = False) -> str:
         text = self._texts[value.unique()]
         self._last_use[text] = self._position
-        return text
+        is_number = value.unique() in self._numbers
+        return f"number_tensor({text})" if is_number and not takes_numbers else text
 
     def _listed(self, values: Any) -> str:
         return ", ".join(map(self._use, values))
@@ -211,8 +220,7 @@ class _Writer:
             return "None"  # its calls have been inlined
         content = value.toIValue()
         if value.type().kind() == "TensorType" and isinstance(content, (int, float)):
-            self._numbers.add(text := f"({self._literal(content)})")  # unlike any plain number's
-            return text
+            self._numbers[value.unique()] = type(content)
         return self._literal(content)
 
     def _literal(self, value: Any) -> str:
@@ -227,7 +235,11 @@ class _Writer:
         return self._global(value)
 
     def _expression(self, kind: str, node: Any) -> str:
-        operands = [self._use(value) for value in _inputs(node)]
+        inputs = _inputs(node)
+        if kind in _ON_INTEGERS and (text := self._on_integers(kind, node, inputs)) is not None:
+            return text
+        takes_numbers = kind.removesuffix("_") in _TAKE_NUMBERS
+        operands = [self._use(value, takes_numbers and i > 0) for i, value in enumerate(inputs)]
         if kind == "prim::ListConstruct":
             return f"[{', '.join(operands)}]"
         if kind == "prim::TupleConstruct" and node.output().type().annotation_str[:6] == "Tuple[":
@@ -239,8 +251,6 @@ class _Writer:
             self._note_attribute(node)
             return f"read({operands[0]}, {node.s('name')!r})"
         self._changes_lists |= kind in _CHANGE_LISTS
-        if kind.removesuffix("_") not in _TAKE_NUMBERS:
-            operands = [f"number_tensor({x})" if x in self._numbers else x for x in operands]
         if kind in _SPELLINGS:
             return _SPELLINGS[kind].format(*operands)
         key = node.schema()
@@ -249,6 +259,16 @@ class _Writer:
         if key not in self._templates:
             self._templates[key] = self._template(kind, _torch.parse_schema(key))
         return self._templates[key].format(*operands, every=", ".join(operands))
+
+    def _on_integers(self, kind: str, node: Any, inputs: list[Any]) -> str | None:
+        is_made = kind == "prim::NumToTensor" and inputs[0].type().kind() == "IntType"
+        if not is_made and any(self._numbers.get(x.unique()) is not int for x in inputs[:2]):
+            return None
+        if len(inputs) > 2 and inputs[2].type().kind() != "IntType":
+            return None
+        if kind != "aten::Int":
+            self._numbers[node.output().unique()] = int
+        return _ON_INTEGERS[kind].format(*[self._use(x, takes_numbers=True) for x in inputs])
 
     def _note_attribute(self, node: Any) -> None:
         owner = self._modules.get(node.input().unique())

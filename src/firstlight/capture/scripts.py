@@ -103,9 +103,11 @@ def _read(vm: Machine, function: Any, module: Any, name: Any, /) -> Any:
 
 
 MODELS: dict[Any, Model] = {
+    # A library may have put a Python function in the place of one.
     **{
-        vars(kind)["__call__"].__func__: spelled_out_with_function(_call)
+        call.__func__: spelled_out_with_function(_call)
         for kind in (_torch.ScriptFunction, _torch.ScriptMethod)
+        if hasattr(call := vars(kind)["__call__"], "__func__")
     },
     **dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read)),
 }

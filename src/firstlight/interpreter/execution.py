@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -109,11 +108,11 @@ def _unwind(
     """The frame that handles the error, ready to go on."""
     if faults.is_interruption(error):
         vm.refuse(Reason.OPAQUE_CALL, f"{type(error).__name__} was raised")
-    if vm.is_recording and not is_reraised and error is not sys.exception():
-        vm.raised_at = vm.outermost_place()
+    if vm.is_recording:
+        vm.raised_at.setdefault(id(error), vm.outermost_place())
     while True:
         if not is_reraised:
-            standins.add_to_traceback(error, frame)
+            standins.add_to_traceback(error, frame, vm.is_plumbing)
         handler, is_reraised = frame.code.handlers.get(frame.at), False
         if handler is not None:
             del frame.stack[handler.depth :]

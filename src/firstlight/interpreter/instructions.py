@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import enum
 import operator
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -474,6 +475,7 @@ def enter_handler(vm: Machine, frame: Frame, _: int) -> None:
 
 
 def leave_handler(vm: Machine, frame: Frame, _: int) -> None:
+    vm.raised_at.pop(id(sys.exception()), None)
     exceptions.swap_handled(frame.stack.pop())
 
 

@@ -95,7 +95,7 @@ class Machine:
         self.routes: dict[tuple[int, str], Any] = {}  # where instances of a class keep a name
         self.unfinished: set[Frame] = set()  # of generators that wait inside a `try` or `with`
         self.birthplaces: dict[int, Place] = {}  # by id
-        self.raised_at: Place = ()  # of the latest exception
+        self.raised_at: dict[int, Place] = {}  # by id, of the exceptions that are being handled
         self.fences: list[Place] = []  # where the call entered each state that no region can
         self.depth = self.nesting = 0  # of interpreted frames, and of runs of them
         self._class_attributes: dict[tuple[int, str], Any] = {}
@@ -154,6 +154,10 @@ class Machine:
 
     def is_library(self, file: str) -> bool:
         return is_standard_library(file) or file.startswith(self.host.library_files)
+
+    def is_plumbing(self, code: types.CodeType) -> bool:
+        """Whether this is Python that only the recording has put under a C call."""
+        return self.host.trusts(code) and code.co_filename.startswith(self.host.library_files)
 
     def stop(self) -> None:
         self.is_recording = False
@@ -356,6 +360,9 @@ class Machine:
 class _NoHost:
     def pause(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def trusts(self, code: types.CodeType) -> bool:
+        return False
 
     def first_sight(self, value: Any, slot: Slot) -> None: ...
 

@@ -152,7 +152,10 @@ class Splitter:
         for frame in suspension.chain_of(vm.frame):
             bystanders.look_at(frame, vm.host.library_files)
         # A region cannot end in these states, so the break is where the call entered them.
-        entered = vm.fences[:1] or [vm.raised_at] * (sys.exception() is not vm.entry_exception)
+        entered, handled = vm.fences[:1], sys.exception()
+        while not entered and handled is not None and handled is not vm.entry_exception:
+            entered = [vm.raised_at[id(handled)]] if id(handled) in vm.raised_at else []
+            handled = handled.__context__
         here = self.outermost_place()
         place = entered[0] if entered else here
         depth = 0 if refusal.reason in _UNSPLITTABLE else self.breaks.depth_for(place)

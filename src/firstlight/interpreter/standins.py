@@ -61,10 +61,12 @@ def call_at(
     return types.FunctionType(code, globals)(function, args, kwargs)
 
 
-def add_to_traceback(error: BaseException, frame: Frame) -> None:
+def add_to_traceback(
+    error: BaseException, frame: Frame, is_plumbing: Callable[[types.CodeType], bool]
+) -> None:
     """Put the user's line in the place of the interpreter's own frames."""
     rest = error.__traceback__
-    while rest is not None and _is_ours(rest):
+    while rest is not None and (_is_ours(rest) or is_plumbing(rest.tb_frame.f_code)):
         rest = rest.tb_next
     if not frame.code.source.co_filename.startswith(_PACKAGE):
         code = _placed(_IDLE, *_place(frame))

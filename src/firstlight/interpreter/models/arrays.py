@@ -55,10 +55,13 @@ def compute(vm: Machine, function: Any, *operands: Any) -> Any:
     return vm.numbers.adopt(twin)
 
 
-def as_python_float(vm: Machine, value: Any) -> Any:
-    """For a host that takes the one for the other, and can follow only a float that varies."""
-    is_varying = id(value) in vm.numbers.varying and _is_array_scalar(value)
-    return compute(vm, float, value) if is_varying and type(value.item()) is float else value
+def as_python_number(vm: Machine, value: Any) -> Any:
+    """For a host that can follow only Python's numbers, and takes a float for a like scalar."""
+    if id(value) not in vm.numbers.varying or type(value) in NUMBER_TYPES:
+        return value
+    if _is_array_scalar(value) and type(value.item()) is float:
+        return compute(vm, float, value)
+    return vm.numbers.pin(value)
 
 
 def family_model(callee: Any) -> Model | None:
