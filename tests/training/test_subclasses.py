@@ -1,7 +1,6 @@
 """Wrapper subclasses as inputs, parameters, outputs and tangents."""
 
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
@@ -144,13 +143,21 @@ def test_a_tangent_that_eager_rejects_is_named():
         grad(outputs[1], x, Stubborn(torch.ones(3), "red"))
 
 
-def test_a_saved_output_that_changes_is_noticed_and_costs_no_dispatch():
+def test_a_saved_output_that_changes_is_noticed_and_costs_no_dispatch(monkeypatch):
     compiled = firstlight.compile(lambda x: x.tanh(), fullgraph=True)
     x, tangent = (TwoTensor(torch.randn(3), torch.randn(3)) for _ in range(2))
+    dispatch, dispatched = TwoTensor.__torch_dispatch__, []
+
+    def __torch_dispatch__(cls, func, *rest):
+        dispatched.append(func)
+        return dispatch(func, *rest)
+
+    monkeypatch.setattr(TwoTensor, "__torch_dispatch__", classmethod(__torch_dispatch__))
     compiled(x.requires_grad_())
-    with mock.patch.object(TwoTensor, "__torch_dispatch__", None), counting() as counts:
+    dispatched.clear()
+    with counting() as counts:
         torch.autograd.grad(compiled(x), x, tangent)
-    assert counts.replays == 2
+    assert (counts.replays, dispatched) == (2, [])
     changed = compiled(x).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(changed, x, tangent)
