@@ -59,3 +59,20 @@ threading.Thread(target=capture_and_drop).start()
 
 def test_the_autograd_graph_of_a_long_capture_is_freed_on_a_small_stack():
     assert python("-c", LONG_CHAIN).stdout == "1\n"
+
+
+@as_in_eager
+def test_pooling_a_transposed_tensor_gives_eagers_strides(compile):
+    pool = compile(lambda x: torch.nn.functional.max_pool1d(x.mT, 2))
+    return lambda: [(y, y.stride()) for y in map(pool, (torch.randn(2, 4, 3), leaf(2, 4, 3)))]
+
+
+def test_an_op_that_is_refused_after_it_has_run_only_splits_the_call():
+    def function(x):
+        return x.sin().as_strided_scatter(x[:1], (1,), (1,)).cos()
+
+    compiled = firstlight.compile(function)
+    for x in torch.randn(4, 3):
+        with counting() as counts:
+            torch.testing.assert_close(compiled(x), function(x))
+    assert counts.replays == 2
