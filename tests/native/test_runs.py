@@ -190,3 +190,19 @@ print(*sorted({"torch._dynamo", "torch._inductor", "sympy", "networkx"} & set(sy
         [sys.executable, "-c", script], cwd=tests, capture_output=True, text=True
     )
     assert (result.returncode, result.stdout.strip()) == (0, ""), result.stderr
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda x, y: x.select_scatter(y, 0, 1),
+        lambda x, y: x.slice_scatter(y[None], 0, 1, 2),
+        lambda x, y: x.diagonal_scatter(y),
+    ],
+)
+def test_an_op_that_copies_its_operands_storage_does_not_get_the_arena(scatter):
+    tensors = torch.randn(5, 5), torch.randn(5)
+    _, program = build(lambda x, y: scatter(x * 2, y + 1), *tensors)
+    (result,) = program(*[x + 1 for x in tensors])
+    torch.testing.assert_close(result, scatter(tensors[0] * 2 + 2, tensors[1] + 2))
+    assert result.untyped_storage().nbytes() == result.nbytes

@@ -14,7 +14,7 @@ class Arena:
     __slots__ = ("__weakref__", "_bytes", "_wholes", "address", "size")
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size = size = -(-size // 64) * 64  # whole elements of any type
         # Runs inside and outside inference mode share it, so it is an ordinary tensor.
         with torch.inference_mode(False):
             self._bytes = _torch.empty_strided_cpu((size,), (1,), torch.uint8)

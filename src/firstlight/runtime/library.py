@@ -39,6 +39,8 @@ def lower_call(lowering: Lowering, node: Node) -> Sequence[Lowered]:
         # It may keep its operands, or look at the storage around them.
         for ref in leaves(args, Ref):
             ref.buffer.escapes = True
+    elif op.base_name.endswith("_scatter"):
+        args[0].buffer.escapes = True  # it copies all of that storage
 
     types = result_types(node)
     fresh = lowering.receivers(types[: len(types) - len(written)])
