@@ -260,7 +260,7 @@ def test_fault_after_an_effect_is_not_tried_again(monkeypatch):
         except KeyError:
             log.append("took the fault for its own")
 
-    break_interpreter(monkeypatch, Ledger, "change", lambda *args: True)
+    break_interpreter(monkeypatch, Ledger, "repeat", lambda *args: True)
     with pytest.raises(CaptureError, match="COMPILER_FAULT"):
         Compiled(program)()
     assert log == [1]

@@ -8,7 +8,10 @@ from public import counting
 
 import firstlight
 
-PROMPTS = ("translate English to German: Good morning", "summarize: The first light of the day came")
+PROMPTS = (
+    "translate English to German: Good morning",
+    "summarize: The first light of the day came",
+)
 
 
 def text(folder):

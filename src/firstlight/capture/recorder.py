@@ -25,6 +25,7 @@ MAX_NODES = 500_000
 _aten = torch.ops.aten
 LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
 _BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
+_SAME_STORAGE_SIZE = _aten._has_same_storage_numel.default  # decides only if a tangent is copied
 _ARRAY_CODES = {torch.float32: "f", torch.float64: "d"}
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
@@ -169,7 +170,7 @@ class Recorder(_torch.TorchDispatchMode):
 
         op = aten_op(func)
         bound = op.bind(args, kwargs)
-        if self.ignores_meta and _is_on_meta(bound):
+        if self.ignores_meta and (func is _SAME_STORAGE_SIZE or _is_on_meta(bound)):
             return func(*args, **kwargs)
         try:
             if func is _aten.lift_fresh.default and self.value_of(args[0]) is None:

@@ -70,7 +70,7 @@ class Scalars:
         return [self.input] if self.olds else []
 
     def can_hold(self, number: Any) -> bool:
-        return type(number) is float or number in _EXACT_INTEGERS
+        return type(number) is float or (isinstance(number, int) and number in _EXACT_INTEGERS)
 
     def node_of(self, number: Any) -> Node:
         is_varying = id(number) in self._host.vm.numbers.varying

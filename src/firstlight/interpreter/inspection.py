@@ -82,6 +82,8 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
                 vm.numbers.pin(value)
             elif kind is int and value in vm.addresses:
                 pin_address(vm, vm.addresses[value])
+        elif id(value) in vm.numbers.varying:
+            vm.numbers.pin(value)
         elif id(value) in seen:
             continue
         elif with_subclasses and not is_immutable_class(kind) and not is_constant(value):
@@ -109,7 +111,7 @@ def as_key(vm: Machine, key: Any) -> Any:
     kind = type(key)
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES or not vm.is_recording:
         return vm.numbers.pin(key)
-    hasher = vm.lookup(kind, "__hash__")
+    hasher = vm.lookup(type(vm.numbers.pin(key)), "__hash__")
     if type(hasher) is types.FunctionType:
         # Following the method once guards all that it reads.
         was_hashing, vm.is_hashing = vm.is_hashing, True

@@ -67,7 +67,7 @@ class Write:
 class _Contents:
     """What is known of one old object's contents."""
 
-    __slots__ = ("is_whole", "original", "read", "slot", "value", "varying", "written")
+    __slots__ = ("growth", "is_whole", "original", "read", "slot", "value", "varying", "written")
 
     def __init__(self, value: Any, slot: Slot) -> None:
         self.value = value  # kept alive, so that its id stays its own
@@ -76,6 +76,7 @@ class _Contents:
         self.written: dict[Hashable, Write | None] = {}  # the write to amend
         self.original: tuple[Any, ...] | None = None  # the elements or keys before the first write
         self.is_whole = False
+        self.growth: int | None = 0  # appends, or None once a change may have moved an element
         self.varying: dict[Hashable, Any] = {}  # by key, the number that the program holds
 
 
@@ -202,10 +203,14 @@ class Ledger:
     def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Like ``location``, but a number that has changed before is given as one that varies."""
         contents = self._olds.get(id(owner))
-        if contents is None or self.numbers.history is None:
+        if contents is None:
             return self.location(owner, key, function, *args)
-        value = relay(function, owner, *args)
-        parts = _numbers_in(value)
+        return self._variable(contents, key, relay(function, owner, *args), function, args)
+
+    def _variable(
+        self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
+    ) -> Any:
+        owner, parts = contents.value, self.numbers.history is not None and _numbers_in(value)
         if parts and key not in contents.written:
             if contents.read.get(key, contents) is value:
                 return contents.varying.get(key, value)
@@ -222,7 +227,9 @@ class Ledger:
                 numbers.originals[id(twin)] = value
                 contents.read[key], contents.varying[key] = value, twin
                 return twin
-        return self.location(owner, key, function, *args)
+        if contents.read.get(key, contents) is not value:
+            self._note_part(contents, key, value, function, args)
+        return value
 
     def _vary(self, twin: Any, changed: list[bool]) -> None:
         if not issubclass(type(twin), tuple):
@@ -271,8 +278,18 @@ class Ledger:
     def length(self, container: Any, function: Callable[[Any], int]) -> int:
         if self.is_untouched(container):
             return self.variable(container, _SIZE, function)
+        if (growth := self.growth(container)) is not None:
+            contents, size = self._olds[id(container)], function(container) - growth
+            size = contents.read.get(_SIZE, size)  # the very object, if it has been read
+            size = self._variable(contents, _SIZE, size, function, ())
+            return self.numbers.apply(operator.add, size, growth)
         self.whole(container)
         return function(container)
+
+    def growth(self, container: Any) -> int | None:
+        """For an old list whose elements keep their places, how many the call has appended."""
+        contents = self._olds.get(id(container)) if type(container) is list else None
+        return None if contents is None or contents.is_whole else contents.growth
 
     def truth(self, container: Any) -> bool:
         """Whether a container of a built-in type holds anything."""
@@ -344,6 +361,7 @@ class Ledger:
         if contents is None:
             return False
         self._written_keys[contents.slot.kind].add(key)
+        contents.growth = None
         if contents.original is None and issubclass(type(owner), CONTAINERS):
             contents.original = elements(owner)
         return True
@@ -377,6 +395,17 @@ class Ledger:
         else:
             write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
+
+    def change_in_place(self, items: list[Any], index: int | None, value: Any) -> None:
+        """Set an element of a list that has a ``growth``, or without an index append one."""
+        contents, growth = self._olds[id(items)], self.growth(items) or 0
+        self.before_change(items)
+        if index is None:
+            items.append(value)
+            self.repeat(list.append, items, value)
+        else:
+            self.store(items, index, list.__setitem__, items, index, value)
+        contents.growth = growth + (index is None)
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
         """Note a call that each replay is to make, in its place among the writes."""

@@ -10,6 +10,7 @@ comes from a tensor, as a value or as a size, belongs to the host, which does it
 from __future__ import annotations
 
 import marshal
+import numbers
 import operator
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -37,7 +38,11 @@ class Calculator(Protocol):
 
 def can_vary(kind: type) -> bool:
     """Strings and an array library's scalars vary too, but only to be passed on or printed."""
-    return kind in (int, float, str) or (is_number_type(kind) and hasattr(kind, "__copy__"))
+    return kind in (int, float, str) or (is_number_type(kind) and _is_array_number(kind))
+
+
+def _is_array_number(kind: type) -> bool:
+    return hasattr(kind, "__array__") and issubclass(kind, numbers.Real)
 
 
 def own_copy(value: Any) -> Any:
@@ -49,7 +54,7 @@ def own_copy(value: Any) -> Any:
         copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
         return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
     if type(value) is not int:
-        return None if (twin := value.__copy__()) is value else twin
+        return None if (twin := value[...][()]) is value else twin
     if abs(value) > 256:
         return operator.neg(-value)
     digits = abs(value).to_bytes(2, "little") if value else b""

@@ -69,6 +69,11 @@ def _get_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> Any:
         size = function.__objclass__.__len__(sequence)
         if -size <= key < size:
             return vm.ledger.variable(sequence, key, function, key)
+    elif type(key) is int and (growth := vm.ledger.growth(sequence)) is not None:
+        if -growth <= key < 0:
+            return sequence[key]
+        if 0 <= key < len(sequence) - growth:
+            return vm.ledger.variable(sequence, key, function, key)
     return relay(function, guard_contents(vm, sequence), key)
 
 
@@ -79,7 +84,19 @@ def _set_item(vm: Machine, function: Any, sequence: Any, key: Any, value: Any, /
     key = _subscript(vm, function, key)
     if type(key) is slice and iteration.is_iterable(vm, value):
         value = iteration.drain(vm, value)
-    _store_item(vm, function, (sequence, key, value), {})
+    growth = vm.ledger.growth(sequence) if type(key) is int and key >= 0 else None
+    # A counter in a list of one is common, and need not guard what the list holds.
+    if growth is not None and vm.numbers.apply(operator.lt, key + growth, vm.call(len, sequence)):
+        vm.ledger.change_in_place(sequence, key, value)
+    else:
+        _store_item(vm, function, (sequence, key, value), {})
+
+
+def _append(vm: Machine, items: Any, value: Any, /) -> None:
+    if vm.ledger.growth(items) is None:
+        _ADDS(vm, list.append, (items, value), {})
+    else:
+        vm.ledger.change_in_place(items, None, value)
 
 
 def _delete_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> None:
@@ -244,3 +261,4 @@ for _view_kind in VIEWS:
         (f"__eq__ __ne__ {_ORDERINGS}", rule(inspect)),
     ):
         MODELS |= methods(_view_kind, _names, _model)
+MODELS[list.append] = spelled_out(_append)
