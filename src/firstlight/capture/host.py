@@ -107,12 +107,16 @@ class TorchHost:
             self.stop()
 
     def location(self) -> Location:
-        """The user's line stays the same for as long as one frame of a library runs."""
+        """While a library's frame runs, the blame stays on one line, or on that frame."""
         frame = self.vm.frame
         if frame is None or frame is not self._library_frame:
             self._location = self.vm.location()
-            is_library = frame and frame.code.source.co_filename != self._location.file
+            # The user's frames are quick to locate, and must not be kept alive.
+            file = frame.code.source.co_filename if frame else ""
+            is_library = file != self._location.file or file.startswith(_TORCH_FILES)
             self._library_frame = frame if is_library else None
+        elif frame.code.source.co_filename == self._location.file:
+            self._location = Location(self._location.file, frame.line)
         return self._location
 
     def can_suspend(self) -> bool:

@@ -24,8 +24,10 @@ MAX_NODES = 500_000
 
 _aten = torch.ops.aten
 LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
+_LIFT, _BATCH_NORM = _aten.lift_fresh.default, _aten.native_batch_norm.default
 _BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
 _SAME_STORAGE_SIZE = _aten._has_same_storage_numel.default  # decides only if a tangent is copied
+_PLAIN_ARGUMENTS = {int, float, bool, str, type(None)}
 _ARRAY_CODES = {torch.float32: "f", torch.float64: "d"}
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
@@ -164,20 +166,22 @@ class Recorder(_torch.TorchDispatchMode):
             sys.settrace(tripwire)
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        expand = expansion(func)
-        if expand is not None:
-            return self._expand(expand, func, args, kwargs)
-
         op = aten_op(func)
+        expand = expansion(op)
+        if expand is not None:
+            return self._expand(expand, op, args, kwargs)
+
         bound = op.bind(args, kwargs)
         if self.ignores_meta and (func is _SAME_STORAGE_SIZE or _is_on_meta(bound)):
             return func(*args, **kwargs)
         try:
-            if func is _aten.lift_fresh.default and self.value_of(args[0]) is None:
+            if func is _LIFT and self.value_of(args[0]) is None:
                 self._add_constant(args[0])
                 return args[0]
             op = _as_it_behaves(op, bound)
-            node_args = tuple([self._argument(arg) for arg in bound])
+            node_args = tuple(
+                [x if type(x) in _PLAIN_ARGUMENTS else self._argument(x) for x in bound]
+            )
         except _RefusedError as refused:
             self.refuse(refused.reason, refused.detail)
             return func(*args, **kwargs)
@@ -212,14 +216,13 @@ class Recorder(_torch.TorchDispatchMode):
             return (list if type(value) is list else tuple)(map(self._nodes_in, value))
         return value
 
-    def _expand(self, expand: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _expand(self, expand: Any, op: AtenOp, args: Any, kwargs: dict[str, Any]) -> Any:
         _torch.push_dispatch_mode(self)
         try:
-            result = expand(func, args, kwargs)
+            result = expand(op.overload, args, kwargs)
         finally:
             _torch.pop_dispatch_mode(None)
         # In eager the inner ops raise the version counters. Under a mode nothing does.
-        op = aten_op(func)
         if op.writes and self.open_ops == 1:
             bound = op.bind(args, kwargs)
             _torch.increment_version(leaves([bound[i] for i in op.writes], torch.Tensor))
@@ -378,7 +381,7 @@ def _is_on_meta(bound: list[Any]) -> bool:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
+    return _torch.raw_callable(func)(*args, **kwargs)
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:
@@ -402,12 +405,12 @@ def _is_recordable(op: AtenOp) -> bool:
 
 
 @functools.cache
-def expansion(func: Any) -> Callable[..., Any] | None:
+def expansion(op: AtenOp) -> Callable[..., Any] | None:
     """How to run an op that is only other ops, so that those are recorded in its place."""
-    if _torch.has_elementwise_loop(func):
+    if _torch.has_elementwise_loop(op.overload):
         return _torch.run_elementwise_loop
     # Composites arrive whole where autograd is off altogether, as under inference mode.
-    return _torch.run_composite if aten_op(func).is_composite else None
+    return _torch.run_composite if op.is_composite else None
 
 
 def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
@@ -422,6 +425,6 @@ def _as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
     if op.base_name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
         return in_grad_mode(op.overload)
     # In training, native_batch_norm updates its statistics, and only its twin says so.
-    if op.overload is _aten.native_batch_norm.default and bound[5] and bound[3] is not None:
+    if op.overload is _BATCH_NORM and bound[5] and bound[3] is not None:
         return aten_op(_BATCH_NORM_TWIN)
     return op

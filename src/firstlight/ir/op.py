@@ -99,9 +99,11 @@ def _default(argument: Any) -> Any:
     return value
 
 
-@functools.cache
+_aten_ops: dict[int, AtenOp] = {}  # by id, as an overload hashes itself in Python
+
+
 def aten_op(overload: _torch.OpOverload) -> AtenOp:
-    return AtenOp(overload)
+    return _aten_ops.get(id(overload)) or _aten_ops.setdefault(id(overload), AtenOp(overload))
 
 
 class _InGradMode(AtenOp):

@@ -68,7 +68,8 @@ class TensorType:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, offset: Size = 0) -> TensorType:
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device)
+        key = (tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device)
+        return cls._interned.get(key) or cls(*key)
 
     def at(self, offset: Size) -> TensorType:
         """The same layout at another offset."""

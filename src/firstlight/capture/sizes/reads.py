@@ -26,6 +26,8 @@ def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], r
     if name not in _READERS or tracker.second_run is None:
         return result
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    for tensor in tensors:
+        tracker.pin_parts(tensor)
     if not any(map(tracker.type_of, tensors)):
         return result
     type, *others = [tracker.type_of(tensor) or TensorType.of(tensor) for tensor in tensors]

@@ -99,7 +99,7 @@ class Matcher(_torch.TorchDispatchMode):
         if func in _CONCRETE_READS:
             sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
             return map_sizes(sizes, self._assumptions.pin)
-        expand = recorder.expansion(func)
+        expand = recorder.expansion(op := aten_op(func))
         if expand is not None:
             _torch.push_dispatch_mode(self)
             try:
@@ -108,7 +108,6 @@ class Matcher(_torch.TorchDispatchMode):
                 _torch.pop_dispatch_mode(None)
         if func is _aten.lift_fresh.default and type_of(args[0]) is None:
             return self.shadow(TensorType.of(args[0]))
-        op = aten_op(func)
         bound = op.bind(args, kwargs)
         if func.is_view or op.changes_layout or op.base_name in _UNMARKED_VIEWS:
             return self._view(op, bound)

@@ -116,6 +116,12 @@ class SizeTracker:
         type = node and self.annotations.type_of(node)
         return type if type and type.is_symbolic else None
 
+    def pin_parts(self, tensor: torch.Tensor) -> None:
+        """A wrapper has no symbolic sizes of its own, so those of what it holds must not vary."""
+        if self._host.recorder.value_of(tensor) is None:
+            parts = filter(None, self._host.nodes_of(tensor))
+            self.annotations.pin([self.annotations.type_of(part) for part in parts])
+
     def give_up(self, why: object) -> None:
         log("captures", lambda: f"{self._host.location()}: sizes stay constant, as {why!r}")
         self.blame()
