@@ -180,3 +180,30 @@ def test_sizes_and_strides_beyond_32_bits():
         *results, length = compiled(x, repeated)
     torch.testing.assert_close(results, fn(x, repeated[:2])[:3])
     assert (length, counts.replays, counts.captures) == (2**31 + 5, 1, 0)
+
+
+def test_a_cache_is_written_in_place_at_a_place_that_moves():
+    def fn(cache, new, start):
+        end = start + new.shape[1]
+        cache[:, start:end] = new
+        return cache[:, :end].amax(1)
+
+    compiled = firstlight.compile(fn, dynamic=True, fullgraph=True)
+    ours, theirs, start = torch.zeros(4, 512, 16), torch.zeros(4, 512, 16), 2
+    with mock.patch.object(arena, "Arena", wraps=arena.Arena) as made, counting() as counts:
+        for length in (3, 5, 2, 40, 7):
+            new = torch.randn(4, length, 16)
+            assert torch.equal(compiled(ours, new, start), fn(theirs, new, start))
+            start += length
+    assert torch.equal(ours, theirs) and ours._version == theirs._version
+    assert counts.replays == 4
+    assert all(call.args[0] < ours.nbytes / 4 for call in made.call_args_list)
+
+
+def test_frozen_weights_serve_any_number_of_rows(fences):
+    layer = torch.nn.Linear(70, 35).requires_grad_(False)
+    compiled = firstlight.compile(layer, dynamic=True, freeze=True)
+    with counting() as counts:
+        for x in (torch.randn(rows, 70) for rows in (20, 20, 2, 7, 1000)):
+            torch.testing.assert_close(compiled(x), layer(x))
+    assert counts.replays == 4

@@ -208,6 +208,8 @@ def _generalized(kernel: Kernel, vector_axis: int) -> tuple[Kernel, list[Size]]:
 def _lanes(kernel: Kernel, extent: int, target: Target, arithmetic: int, unrolls: bool) -> int:
     widest = min(max(statement.dtype.itemsize for statement in kernel.body), 4)
     lanes = _fitting_lanes(extent, target.vector_bytes // widest)
+    if not any(statement.dtype.is_floating_point for statement in kernel.body):
+        return lanes  # such chains are short, and indices fill several registers as it is
     if kernel.parallel < len(kernel.extents):
         factors = [factor for factor, most in _UNROLLING if arithmetic <= most]
     else:
