@@ -1,5 +1,6 @@
 """What programs do with sizes."""
 
+import functools
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from public import counting
 from side_by_side import assert_same, observed
-from sizes.resizing import PAIRS, compare, matrix
+from sizes.resizing import PAIRS, compare, matrix, with_gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -278,6 +279,65 @@ def test_a_memory_budget():
     model = nn.Sequential(*[f() for _ in range(3) for f in (lambda: nn.Linear(4, 4), nn.Tanh)])
     parameters = list(model.parameters())
     compare(model, lambda *size: torch.randn(*size, 4), parameters=parameters, memory_budget=0.3)
+
+
+def test_a_checkpoint_around_the_call():
+    def block(x):
+        first, second = x.repeat(1, 2).chunk(2, 1)
+        return F.dropout(first.softmax(1) * second.sin()) @ x.t()
+
+    compiled = firstlight.compile(block, fullgraph=True)
+    with counting() as counts:
+        for size in PAIRS:
+            x = matrix(*size)
+            seen = [
+                with_gradients(functools.partial(checkpoint, f, use_reentrant=False), (x,))
+                for f in (compiled, block)
+            ]
+            assert_same(*seen)
+    assert counts.captures == 2
+
+
+class Scaled(torch.Tensor):
+    """As a quantized weight does, it gives plain results."""
+
+    def __new__(cls, values, scale):
+        return cls._make_wrapper_subclass(cls, values.shape, values.stride(), dtype=scale.dtype)
+
+    def __init__(self, values, scale):
+        self.values, self.scale = values, scale
+
+    def __tensor_flatten__(self):
+        return ["values", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Scaled(**parts)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func.is_view:
+            return Scaled(func(args[0].values, *args[1:]), args[0].scale)
+        return func(*[x.values * x.scale if isinstance(x, Scaled) else x for x in args])
+
+
+def test_a_wrapped_weight_leaves_the_batch_symbolic():
+    weight = Scaled(torch.randint(-9, 9, (3, 4), dtype=torch.int8), torch.tensor(0.5))
+    compare(lambda x: F.linear(x, weight).relu(), lambda *n: torch.randn(*n, 4, requires_grad=True))
+
+
+def test_a_wrapper_whose_own_size_changes_is_pinned():
+    def make(rows):
+        return Scaled(torch.ones(rows, 4), torch.tensor(0.5)), torch.randn(rows, 4)
+
+    compiled = firstlight.compile(lambda w, x: (w * x).mean(0) * len(w), fullgraph=True)
+    with counting() as counts:
+        for rows in (2, 3, 4, 3):
+            w, x = make(rows)
+            torch.testing.assert_close(compiled(w, x), x.sum(0) / 2)
+    assert (counts.captures, counts.replays) == (3, 1)
 
 
 def masked(x):

@@ -17,7 +17,7 @@ from firstlight.capture import ambient
 from firstlight.capture.autograd_graph import is_custom
 from firstlight.capture.inputs import OldTensor
 from firstlight.capture.recorder import Recorder
-from firstlight.ir.graph import Node
+from firstlight.capture.subclasses import structure
 from firstlight.ir.sizes import Sym
 
 
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     results: list[Ref]
     state: tuple[bool, bool, ambient.Autocast]
-    nodes: list[Node | None]  # of the results; None for a wrapper subclass
+    nodes: list[Any]  # of the results: a node, a Wrapper of nodes, or None if it is unknown
     span: range  # its part of the recorder's log
     has_history: bool  # whether an operand or a result requires grad
 
@@ -47,7 +47,7 @@ class Tape:
         self, recorder: Recorder, olds: dict[int, OldTensor], on_call: Callable[[], None]
     ) -> None:
         self.calls: list[Call] = []
-        self.first_nodes: dict[Ref, Node | None] = {}
+        self.first_nodes: dict[Ref, Any] = {}
         self.olds: dict[Ref, OldTensor] = {}
         self._capture: Any = recorder, olds, on_call
         self._refs: dict[int, tuple[weakref.ref[torch.Tensor], Ref]] = {}
@@ -63,7 +63,7 @@ class Tape:
         recorder, olds, _ = self._capture
         ref = Ref(len(self.first_nodes))
         self._refs[id(tensor)] = weakref.ref(tensor), ref
-        self.first_nodes[ref] = recorder.value_of(tensor)
+        self.first_nodes[ref] = recorder.value_of(tensor) or structure(tensor, recorder.value_of)
         if id(tensor) in olds:
             self.olds[ref] = olds[id(tensor)]
         return ref
@@ -80,7 +80,8 @@ class Tape:
         args = mapped(args, torch.Tensor, note)
         kwargs = kwargs and mapped(kwargs, torch.Tensor, note)
         tensors = tensors_in(result)
-        results, nodes = list(map(note, tensors)), list(map(recorder.value_of, tensors))
+        results = list(map(note, tensors))
+        nodes = [recorder.value_of(x) or structure(x, recorder.value_of) for x in tensors]
         span = range(self.calls[-1].span.stop if self.calls else 0, len(recorder.log))
         state = self.state()
         self.calls.append(Call(function, args, kwargs, results, state, nodes, span, has_history))

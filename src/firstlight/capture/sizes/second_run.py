@@ -18,11 +18,12 @@ from firstlight.capture.sizes.annotations import MismatchError, laid_out_like
 from firstlight.capture.sizes.shadows import Matcher, type_of
 from firstlight.capture.sizes.spellings import for_shadows
 from firstlight.capture.sizes.symints import from_torch, to_torch
+from firstlight.capture.subclasses import Wrapper, leaves_of, map_leaves, rebuild, structure
 from firstlight.capture.tape import Call, Ref, mapped, tensors_in
 from firstlight.diagnostics import log
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.sizes import Sym
-from firstlight.ir.types import Shape, TensorType
+from firstlight.ir.types import Shape, TensorType, is_symbolic
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
@@ -37,6 +38,7 @@ class SecondRun:
         self._assumptions = self._annotations.assumptions
         self._matcher = Matcher(self._annotations, host.recorder.log)
         self._matcher.follows_data = follows_data
+        self._mirrors_eager = host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS
         self._restarts = 0
         self._rewind()
 
@@ -44,7 +46,7 @@ class SecondRun:
         self._done = 0
         self._solved_before = self._assumptions.solved
         self._shadows: dict[Ref, Any] = {}
-        self._nodes: dict[Ref, Node | None] = {}
+        self._nodes: dict[Ref, Any] = {}
         self._customs: dict[Any, None] = {}
         self._earlier: set[Any] = set()  # the edges that lead out of the call
 
@@ -96,16 +98,17 @@ class SecondRun:
         return any(entry.node in (node, *node.args[:1]) for entry in entries)
 
     def _operands(self, call: Call) -> tuple[list[Any], list[TensorType | None]]:
-        """The symbolic numbers that a call takes, and its tensors' types: None for a subclass."""
+        """The symbolic numbers that a call takes, and its tensors' types: None if unknown."""
         found: list[Any] = []
         mapped((call.args, call.kwargs), (Ref, Sym), found.append)
         numbers = [self._assumptions.resolved(x) for x in found if type(x) is Sym]
-        nodes = [self._node(x) for x in found if type(x) is Ref]
+        trees = [self._node(x) for x in found if type(x) is Ref]
+        nodes = [node for tree in trees for node in list(leaves_of(tree)) or [None]]
         return leaves(numbers, Sym), [
             self._annotations.type_of(node) if node else None for node in nodes
         ]
 
-    def _node(self, ref: Ref) -> Node | None:
+    def _node(self, ref: Ref) -> Any:
         return self._nodes.get(ref) or self._tape.first_nodes[ref]
 
     def _follow(self, call: Call) -> None:
@@ -123,11 +126,12 @@ class SecondRun:
             if call.has_history and is_custom(shadow.grad_fn):
                 self._customs[shadow.grad_fn] = None
 
-    def _assign(self, node: Node | None, shadow: torch.Tensor | None) -> None:
-        type = type_of(shadow)
-        if node is None or type is None:
-            raise MismatchError("a tensor has no shadow")
-        self._annotations.assign(node, type)
+    def _assign(self, tree: Any, shadow: Any) -> None:
+        types = list(leaves_of(structure(shadow, type_of)))
+        if not types or (type(tree) is Wrapper and is_symbolic(types)):
+            raise MismatchError("a tensor has no shadow, or is a wrapper with symbolic sizes")
+        for node, found in zip(leaves_of(tree), types, strict=True):
+            self._annotations.assign(node, found)
 
     def _skip(self, call: Call) -> None:
         for ref, node in zip(call.results, call.nodes, strict=True):
@@ -139,7 +143,7 @@ class SecondRun:
         if numbers or any(type is not None and type.is_symbolic for type in types):
             return True
         entries = [self._host.recorder.log[i] for i in call.span]
-        if None in types:  # a subclass shows its parts to the dispatcher alone
+        if None in types:  # a wrapper of torch.func shows what it holds to the dispatcher alone
             operands = [x for entry in entries for x in leaves(entry.args, Node)]
             return any(self._annotations.type_of(x).is_symbolic for x in operands)
         return self._matcher.follows_data and any(
@@ -150,34 +154,46 @@ class SecondRun:
         if isinstance(value, Sym):
             return to_torch(self._assumptions, value)
         if value not in self._shadows:
-            node = self._node(value)
-            if node is None:
-                raise MismatchError("a tensor subclass has no shadow")
-            self._shadows[value] = self._as_found(node, self._tape.olds.get(value))
+            self._shadows[value] = self._as_found(self._node(value), self._tape.olds.get(value))
         return self._shadows[value]
 
-    def _as_found(self, node: Node, old: OldTensor | None) -> torch.Tensor:
-        type = self._annotations.type_of(node)
-        shadow = self._matcher.shadow(type).requires_grad_(old is not None and old.requires_grad)
+    def _as_found(self, tree: Any, old: OldTensor | None) -> torch.Tensor:
+        shadow = self._shadow_of(tree).requires_grad_(old is not None and old.requires_grad)
         if old is None or old.edge is None:
             return shadow
-        with ambient.restored(True, False, ()):
-            result = _torch.apply_function(_Earlier, shadow, self._matcher.shadow(type))
+        with ambient.restored(True, False, ()), self._matcher.expecting(range(0)):
+            result = _torch.apply_function(_Earlier, shadow, self._shadow_of(tree))
         self._earlier.add(edge_of(result))
         return result
+
+    def _shadow_of(self, tree: Any) -> torch.Tensor:
+        """A wrapper subclass can have one if its own sizes are constant, as a weight's are."""
+        types = map_leaves(tree, lambda node: node and self._annotations.type_of(node))
+        if type(types) is TensorType:
+            return self._matcher.shadow(types)
+        if tree is None or is_symbolic(list(leaves_of(types))) or _is_distributed(tree.kind):
+            raise MismatchError("a tensor of this kind has no shadow")
+        with self._matcher.expecting(range(0)):
+            return rebuild(types, self._matcher.shadow)
 
     @contextlib.contextmanager
     def _apart_from_the_program(self, is_behind: bool = False) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._host.pause())
-            if _torch.function_mode_count():
-                stack.enter_context(_torch.DisableFunctions())
+            stack.enter_context(_torch.DisableFunctions())
             if _torch.saved_tensor_hooks(False) is not None:
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_kept, _kept))
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_kept, self._unpacked))
             if is_behind:
                 stack.enter_context(ambient.keeping_autocast_cache())
                 stack.enter_context(ambient.choosing_as(self._host.state))
             yield
+
+    def _unpacked(self, shadow: torch.Tensor) -> torch.Tensor:
+        """Under a checkpoint, the dry backward takes each saved tensor as a new input."""
+        type = type_of(shadow)
+        if type is None or not self._mirrors_eager:
+            return shadow
+        return self._matcher.shadow(type.at(0))
 
     def is_contiguous(self, type: TensorType, args: Any, kwargs: dict[str, Any]) -> None:
         """Assume what the answer rests on."""
@@ -203,7 +219,13 @@ class SecondRun:
     def check_views(self, shown: Sequence[torch.Tensor]) -> None:
         """A view that outlives the call is made again by its own op, whose sizes we must know."""
         view_calls = self._host.recorder.view_calls
-        for node in (node for tensor in shown for node in self._host.nodes_of(tensor)):
+        packed = [
+            node
+            for p in self._host.autograd.packed
+            if self._mirrors_eager
+            for node in leaves_of(p.value)
+        ]
+        for node in (*packed, *(node for tensor in shown for node in self._host.nodes_of(tensor))):
             while node in view_calls:
                 if node in self._matcher.unmatched_views:
                     raise MismatchError("the shadows have made a view another way")
@@ -218,8 +240,14 @@ class SecondRun:
     def _propagate(self, twin: Part, backward: Backward) -> None:
         annotations, tangents = self._annotations, []
         for edge, node in zip(twin.entries, backward.tangents, strict=True):
-            annotations.assign(node, laid_out_like(node.tensor, _shape_at(edge)))
-            tangents.append(self._matcher.shadow(annotations.type_of(node)))
+            if type(node) is Wrapper:
+                annotations.pin(_shape_at(edge))
+            else:
+                annotations.assign(node, laid_out_like(node.tensor, _shape_at(edge)))
+            tangents.append(self._shadow_of(node))
+        for number, node in backward.unpacked.items():
+            saved = self._host.autograd.packed[number].value
+            annotations.assign(node, annotations.type_of(saved).at(0))
         with ambient.restored(False, False, ()), self._matcher.expecting(backward.span):
             gradients = twin.propagate(tangents)
         for node, gradient in zip(backward.gradients, gradients, strict=True):
@@ -238,6 +266,10 @@ class _Earlier(torch.autograd.Function):
 
 def _kept(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
+
+
+def _is_distributed(kind: type) -> bool:
+    return _torch.is_sharded_type(kind) or _torch.is_pending_type(kind)
 
 
 def _outline(part: Part) -> tuple[int, int, bool]:

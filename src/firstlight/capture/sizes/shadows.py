@@ -15,6 +15,7 @@ from firstlight.capture.recorder import Dispatched
 from firstlight.capture.sizes.annotations import Annotations, MismatchError, laid_out_like
 from firstlight.capture.sizes.symints import from_torch, to_torch
 from firstlight.capture.sizes.writes import assume_safe_write
+from firstlight.capture.subclasses import is_wrapper_type
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import CONSTANT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, hint
@@ -96,6 +97,8 @@ class Matcher(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if types and any(map(is_wrapper_type, types)):
+            return NotImplemented  # as with the recorder, its inner ops come back here
         if func in _CONCRETE_READS:
             sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
             return map_sizes(sizes, self._assumptions.pin)

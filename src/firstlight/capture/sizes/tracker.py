@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firstlight.capture import ambient
 from firstlight.capture.inputs import OldTensor
 from firstlight.capture.sizes.annotations import Annotations, dense_strides
 from firstlight.capture.sizes.guard import Sources
@@ -39,12 +38,10 @@ class SizeTracker:
 
     def allow(self, history: SizeHistory, at_once: bool) -> None:
         """With ``at_once``, the sizes of the arguments are symbols before they have changed."""
-        # A checkpoint needs both its runs to save alike, whichever of them replays.
-        if self._host.state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS:
-            self.is_allowed, self._history, self._at_once = True, history, at_once
-            history.begin()
-            if self._follows_data:
-                self._start()
+        self.is_allowed, self._history, self._at_once = True, history, at_once
+        history.begin()
+        if self._follows_data:
+            self._start()
 
     @property
     def _follows_data(self) -> bool:
