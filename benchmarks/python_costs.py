@@ -34,7 +34,7 @@ def measurement(function: Callable[[], None]) -> Callable[[], None]:
 
 def side_by_side(ours: Callable[[], Any], peer: Callable[[], Any], seconds: float = 4) -> Any:
     """The seconds of each call, and their ratio: medians over short turns, in changing order."""
-    number = max(1, int(0.005 / (timeit.timeit(peer, number=5) / 5)))
+    number = max(1, int(0.0005 / (timeit.timeit(peer, number=5) / 5)))
     turns, end = [], time.perf_counter() + seconds
     while time.perf_counter() < end:
         first, second, third, fourth = (

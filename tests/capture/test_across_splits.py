@@ -143,6 +143,22 @@ def test_it_settles(program):
     compare(feeding(program), calls=8)
 
 
+def test_a_tensor_that_nothing_reads_after_a_split_is_not_stored():
+    def program(x):
+        unread, view, in_handler, in_loop = x.exp(), x[1:], x.sin(), x.cos()
+        y = unread + view.sum()
+        for _ in range(2):
+            y = y + in_loop
+            print(end="")
+        try:
+            x.add_(1)  # a view that lived on would share its memory
+            raise KeyError
+        except KeyError:
+            return y * in_handler
+
+    compare(feeding(program))
+
+
 def test_a_line_for_a_log_needs_no_split():
     log, steps = [], [0]
 

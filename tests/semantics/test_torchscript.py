@@ -16,6 +16,8 @@ def helper(x):
 
 def unlike_its_python(x, scale: float = 2.0, n: int = 2):
     y = helper(x) if torch.jit.is_scripting() else x
+    if n > 2:
+        y = y + 1
     return y, x.long() * scale, x.long() * 2**n
 
 

@@ -57,15 +57,21 @@ _read_signs = eval(  # straight-line calls take half the time of a loop
     f"lambda: ({', '.join([f'sign{i}()' for i in range(len(_SIGNS))])})",
     {f"sign{i}": sign for i, sign in enumerate(_SIGNS)},
 )
-_known: dict[tuple[Any, ...], Ambient] = {}
+_known: dict[tuple[Any, ...], Ambient] = {}  # so that equal states are mostly one object
+_latest: tuple[Any, Any] = None, None
 
 
 def snapshot() -> Ambient:
     """Every call pays for this."""
-    signs = _read_signs()
+    global _latest
+    signs, (latest_signs, state) = _read_signs(), _latest
+    if signs == latest_signs:
+        return state
     if signs[0] or signs[1]:
         return _read_all()
-    return _known.get(signs) or _known.setdefault(signs, _read_all())
+    state = _known.get(signs) or _known.setdefault(signs, _read_all())
+    _latest = signs, state
+    return state
 
 
 def _read_all() -> Ambient:

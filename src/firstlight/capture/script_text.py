@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -77,10 +79,33 @@ class UntranslatableError(Exception):
     """Names what the graph uses."""
 
 
-def translate(script: Any) -> Any:
-    """The function takes all the script's arguments but ``self``, by position."""
-    writer, graph = _Writer(), script.inlined_graph
-    parameters = list(graph.inputs())
+class Condition(NamedTuple):
+    """A comparison of an argument with a constant."""
+
+    value: int  # its number in the graph
+    test: Callable[[Any, Any], bool]
+    position: int
+    constant: Any
+
+
+def conditions_of(graph: Any, is_method: bool) -> list[Condition]:
+    found = []
+    for position, parameter in enumerate(list(graph.inputs())[is_method:]):
+        for use in parameter.uses() if parameter.type().kind() == "IntType" else ():
+            name = use.user.kind().removeprefix("aten::")
+            if name in ("eq", "ne", "lt", "le", "gt", "ge") and use.offset == 0:
+                constant, value = use.user.inputsAt(1).toIValue(), use.user.output().unique()
+                if type(constant) is int:
+                    found.append(Condition(value, getattr(operator, name), position, constant))
+    return found
+
+
+def translate(script: Any, graph: Any, outcomes: dict[int, bool]) -> Any:
+    """The function takes all the script's arguments but ``self``, by position.
+
+    It lacks the branches that the outcomes of the conditions rule out, which can be most of it.
+    """
+    writer, parameters = _Writer(outcomes), list(graph.inputs())
     if isinstance(script, _torch.ScriptMethod):
         writer.name_module(parameters.pop(0), script.owner)
     header = f"def script({', '.join(map(writer.define, parameters))}):"
@@ -122,7 +147,8 @@ def _outputs(node: Any) -> list[Any]:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, outcomes: dict[int, bool]) -> None:
+        self._outcomes = outcomes
         self.namespace: dict[str, Any] = {
             "torch": torch,
             "warnings": warnings,
@@ -183,6 +209,8 @@ class _Writer:
             self._texts[node.output().unique()] = self._constant(node.output())
             return []
         targets = [self.define(value) for value in _outputs(node)]
+        if kind == "prim::If" and (known := self._outcomes.get(node.input().unique())) is not None:
+            return [line[1:] for line in self._block(list(node.blocks())[not known], targets)]
         if kind == "prim::If":
             first, second = (self._block(block, targets) for block in node.blocks())
             return [f"if {self._listed(_inputs(node))}:", *first, "else:", *second]

@@ -9,44 +9,60 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import ambient, overriding
-from firstlight.capture.script_text import UntranslatableError, translate
+from firstlight.capture.script_text import UntranslatableError, conditions_of, translate
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import iteration
-from firstlight.interpreter.inspection import guard_contents, require_data
+from firstlight.interpreter.inspection import guard_contents, pin_address, require_data
 from firstlight.interpreter.rules import Model, spelled_out_with_function
 from firstlight.interpreter.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-_translations: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+class _Script:
+    def __init__(self, script: Any) -> None:
+        with _torch.outside_dispatch_modes():  # inlining compares the graph's constants
+            self.graph = script.inlined_graph
+        self.conditions = conditions_of(self.graph, isinstance(script, _torch.ScriptMethod))
+        self.translations: dict[tuple[bool, ...], Any] = {}  # by the conditions' outcomes
 
 
-def _translation(script: Any) -> Any:
+_scripts: weakref.WeakKeyDictionary[Any, _Script] = weakref.WeakKeyDictionary()
+
+
+def _known(script: Any) -> _Script:
+    return _scripts.get(script) or _scripts.setdefault(script, _Script(script))
+
+
+def _translation(script: Any, outcomes: tuple[bool, ...]) -> Any:
     """A Python function that does the same, or what stands in the way of one."""
-    if script not in _translations:
+    known = _known(script)
+    if outcomes not in known.translations:
+        decided = {c.value: outcome for c, outcome in zip(known.conditions, outcomes, strict=True)}
         try:
-            with _torch.outside_dispatch_modes():  # inlining compares the graph's constants
-                _translations[script] = translate(script)
+            known.translations[outcomes] = translate(script, known.graph, decided)
         except UntranslatableError as error:
-            _translations[script] = str(error)
-    return _translations[script]
+            known.translations[outcomes] = str(error)
+    return known.translations[outcomes]
 
 
 def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not vm.ledger.is_old(script):
         return vm.opaque(call, (script, *args), kwargs)
-    with vm.host.pause(), _torch.DisableFunctions():
-        function = vm.ledger.read(_translation, script)
-        bound = _bound(vm, script, args, kwargs)
-    if ambient.autocast_state() or overriding.is_overridden(vm, args, kwargs):
-        function = "its own rules under autocast, modes and subclasses"
-    elif bound is None:
-        function = "these arguments in its own way"
-    if isinstance(function, str):
-        vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"TorchScript's {script.name} uses {function}")
-        return vm.native(call, (script, *args), kwargs)
-    return vm.dispatch(function, tuple(bound or ()), {})
+    function: Any = "its own rules under autocast, modes and subclasses"
+    if not ambient.autocast_state() and not overriding.is_overridden(vm, args, kwargs):
+        pin_address(vm, script)
+        with vm.host.pause():
+            function, bound = "these arguments in its own way", _bound(vm, script, args, kwargs)
+            if bound is not None:
+                tests = _known(script).conditions
+                outcomes = [vm.numbers.apply(x.test, bound[x.position], x.constant) for x in tests]
+                function = vm.ledger.read(_translation, script, tuple(outcomes))
+        if bound is not None and not isinstance(function, str):
+            return vm.dispatch(function, tuple(bound), {})
+    vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"TorchScript's {script.name} uses {function}")
+    return vm.native(call, (script, *args), kwargs)
 
 
 def _bound(vm: Machine, script: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:

@@ -88,6 +88,7 @@ class Machine:
         self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
         self.trusts_library = 0  # while positive, C may call the host's Python too
         self.untouchable: dict[int, str] = {}  # by id, old objects that may only be passed on
+        self.has_weak_references = False  # to what the call has made
         self.is_hashing = False
         self.repeats_warnings = False  # that C code gave
         self.memo: dict[Any, Any] = {}  # for models that must remember something

@@ -13,6 +13,7 @@ from firstlight.interpreter.values import MISSING, is_constant, is_immutable_cla
 
 _PURE_MODULES = {"math", "cmath", "operator", "_operator", "itertools", "functools", "typing"}
 _IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "setattr", "delattr", "breakpoint"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR"}
 
 
@@ -61,6 +62,7 @@ class PurityWatch:
         self._reads_cells |= bool(code.co_freevars)
         # The variables of an enclosing function that is being watched are its own business.
         is_inner = any(code in outer.co_consts for outer in self._seen)
+        value: Any = None  # that the last instruction has loaded
         for instruction in dis.get_instructions(code):
             action, name = instruction.opname, instruction.argval
             is_outer = action.endswith("_DEREF") and name in code.co_freevars and not is_inner
@@ -70,7 +72,10 @@ class PurityWatch:
                 value = frame.f_locals.get(name, MISSING)
             elif action == "LOAD_GLOBAL":
                 value = frame.f_globals.get(name, frame.f_builtins.get(name, MISSING))
+            elif action in _ATTRIBUTE_LOADS and isinstance(value, (type, types.ModuleType)):
+                value = getattr(value, name, None)
             else:
+                value = value if action == "EXTENDED_ARG" else None
                 continue
             if not self._is_harmless(value):
                 return f"{code.co_name} uses {name}"
@@ -78,12 +83,12 @@ class PurityWatch:
 
     def _is_harmless(self, value: Any) -> bool:
         kind = type(value)
-        if kind is types.ModuleType or isinstance(value, types.ModuleType):
+        if isinstance(value, types.ModuleType):
             self._namespaces.add(id(vars(value)))
             return not _has_effects(value.__name__)
         if not callable(value):
             return is_constant(value)
-        if hasattr(value, "__self__") and not is_constant(value):
+        if not is_constant(value) and not is_constant(getattr(value, "__self__", None)):
             return False  # a method, of an object that it may change
         self._namespaces.add(id(value))
         module = getattr(value, "__module__", None) or ""

@@ -16,7 +16,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason, Refusal
-from firstlight.interpreter import bystanders, execution, instructions, revival, suspension
+from firstlight.interpreter import (
+    bystanders,
+    execution,
+    instructions,
+    liveness,
+    revival,
+    suspension,
+)
 from firstlight.interpreter.frame import Code, Frame
 from firstlight.interpreter.instructions import Pause
 from firstlight.interpreter.ledger import Expect, Read
@@ -140,6 +147,8 @@ class Splitter:
     def suspend(self, cause: Refusal | None) -> Pause:
         self.cause = cause
         frames = suspension.chain_of(self._vm.frame)
+        if self._vm.is_recording:
+            liveness.drop_dead_values(self._vm, frames)
         self._suspension = suspension.suspend(frames, is_before_break=cause is not None)
         if self._vm.is_recording:
             self._suspension.originals = self._vm.numbers.originals

@@ -53,6 +53,7 @@ OVERRIDES: dict[types.CodeType, Model] = {}
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
+_Roots = tuple[Any, _Args, _Kwargs]  # a callable and its arguments
 
 
 @dataclass(eq=False)
@@ -93,7 +94,7 @@ class Dispatcher:
             return target(*args, **kwargs)
         state, interrupts = ambient.snapshot(), Interrupts()
         try:
-            result = self._run(self._captures.start, state, interrupts, target, args, kwargs)
+            result = self._run(self._captures.start, state, interrupts, (target, args, kwargs))
             return self._go_on(result, interrupts) if type(result) is Suspension else result
         except KeyboardInterrupt:
             interrupts.put_back(state)
@@ -129,7 +130,7 @@ class Dispatcher:
                 result = interrupts.during(stepper.step_to, region.entries[-1].end, result)
                 continue
             state = ambient.snapshot()
-            result = self._run(region, state, interrupts, region.resumption, result.values, {})
+            result = self._run(region, state, interrupts, (region.resumption, result.values, {}))
             credit += (region.to_try[0].op_count if region.to_try else 0) - _OPS_PER_REGION
         if ran_ops and counters.captures == recorded:
             counters.eager_calls += 1
@@ -145,9 +146,8 @@ class Dispatcher:
         return True
 
     def _run(
-        self, region: Region, state: ambient.Ambient, interrupts: Interrupts, *roots: Any
+        self, region: Region, state: ambient.Ambient, interrupts: Interrupts, roots: _Roots
     ) -> Any:
-        """``roots`` are the callable, its arguments and its keywords."""
         failed, refusal = None, None
         with _torch.DisableFunctions():  # a graph holds what the overrides did
             for entry in region.to_try:
@@ -189,7 +189,7 @@ class Dispatcher:
         if refusal is not None:
             return interrupts.during(self._run_eagerly, refusal, *roots)
         result = interrupts.during(self._capture, region, state, failed, *roots)
-        return self._run(region, state, interrupts, *roots) if result is _UNDONE else result
+        return self._run(region, state, interrupts, roots) if result is _UNDONE else result
 
     def _quicken_guards(self, entry: Entry, replay: Replay, tensors: Any) -> None:
         conditions = entry.conditions

@@ -103,6 +103,7 @@ def _call(vm: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _new_reference(vm: Machine, function: Any, referent: Any, /) -> Any:
+    vm.has_weak_references |= not vm.ledger.is_old(referent)
     return relay(function, referent)
 
 
