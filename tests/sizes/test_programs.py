@@ -275,6 +275,32 @@ def test_sizes_cross_a_split():
     compare(f, matrix, captures=4, fullgraph=False)
 
 
+LSTM = nn.LSTM(4, 4, batch_first=True)
+
+
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda x: LSTM(x)[0],
+        lambda x: x * torch.linspace(0, 1, x.shape[1])[:, None],
+        lambda x: print(f"{x.shape}") or x,
+    ],
+    ids=["lstm", "linspace", "text"],
+)
+def test_what_keeps_pinning_a_size_becomes_a_split(middle):
+    def f(x):
+        return middle(x.sin()).cos().mean(1)
+
+    compiled = firstlight.compile(f)
+    for lengths in (range(10, 18), range(18, 40)):
+        with counting() as counts:
+            for length in lengths:
+                x = torch.randn(2, length, 4, requires_grad=True)
+                assert_same(*[with_gradients(g, (x,)) for g in (compiled, f)])
+    assert counts.captures == 0 and counts.replays >= 4 * len(lengths)
+
+
 def test_a_memory_budget():
     model = nn.Sequential(*[f() for _ in range(3) for f in (lambda: nn.Linear(4, 4), nn.Tanh)])
     parameters = list(model.parameters())

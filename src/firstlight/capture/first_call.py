@@ -94,7 +94,7 @@ def capture(
             vm.finish()
         if splitter is not None:
             outcome.split, outcome.spoiled_at = splitter.cause, splitter.spoiled_at
-            outcome.checks = host.checks
+            outcome.checks, outcome.pins = host.checks, host.sizes.pins
             outcome.end = outcome.result.place if outcome.split else None
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True

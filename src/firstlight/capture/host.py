@@ -49,8 +49,8 @@ class TorchHost:
         self.state_changes: list[Write] = []  # needed only if the region leaves them in force
         self.is_differentiable = False  # some tensor has been given a history
         self.olds: dict[int, OldTensor] = {}  # by id, in the order found
-        self.tape = Tape(self.recorder, self.olds, self._follow_sizes)
         self.sizes = SizeTracker(self)
+        self.tape = Tape(self.recorder, self.olds, self.sizes.follow_call)
         self.first_argument = 0  # the slot of the call's `args`, which that of `kwargs` follows
         self.autograd = AutogradNotes()
         self.scalars = self.vm.numbers.calculator = Scalars(self)
@@ -122,10 +122,6 @@ class TorchHost:
     def can_suspend(self) -> bool:
         """An inference mode that the call has entered would bring the recorder back on its exit."""
         return torch.is_inference_mode_enabled() == self.state.inference_mode
-
-    def _follow_sizes(self) -> None:
-        if self.sizes.second_run is not None and self.vm.is_recording:
-            self.sizes.second_run.catch_up()
 
     def _note_check(self, outcome: Any) -> None:
         if self.vm.splitter is not None:

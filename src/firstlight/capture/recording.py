@@ -10,6 +10,7 @@ from firstlight.capture import ambient
 from firstlight.capture.assembly import Assembly
 from firstlight.capture.inputs import TensorCheck
 from firstlight.capture.sizes.guard import SizeGuard
+from firstlight.capture.sizes.tracker import Pin
 from firstlight.capture.tape import Ref, Tape
 from firstlight.diagnostics import (
     Phases,
@@ -113,6 +114,7 @@ class Capture:
     end: Place | None = None  # where it does
     spoiled_at: Place | None = None  # a break there would have avoided the refusal
     checks: list[Any] = field(default_factory=list)
+    pins: dict[Place, Pin] = field(default_factory=dict)  # of sizes
     warns: bool = False  # its effects repeat a warning that torch gave
     sizes_by_data: bool = False  # whether the size of some op's result depends on values
     was_set_up: bool = False  # the recording was dropped, as no later call would fit it

@@ -59,6 +59,7 @@ class Assumptions:
         self.algebra = Algebra()
         self.symbols: list[Sym] = []
         self.location = UNKNOWN_LOCATION  # blamed for what is assumed next
+        self.on_pin: Callable[[int], None] = lambda value: None  # an atom has become a constant
         self._equations: list[Condition] = []  # those that were solved, as they stood
         self._others: dict[tuple[Size, str], Location] = {}
         self._solutions: dict[int, Size] = {}  # by the place of an atom
@@ -202,6 +203,8 @@ class Assumptions:
             if isinstance(atom, Derived) and not size.is_late:
                 atom.is_opaque = True  # its operands might lead back to what it stands in for
         self._solutions[place] = solution
+        if not isinstance(solution, Sym):
+            self.on_pin(solution)
         self._resolved.clear()
         for (bound, relation), _ in list(self._others.items()):
             now = self.resolved(bound)

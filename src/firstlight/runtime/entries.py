@@ -8,13 +8,15 @@ from typing import Any
 from firstlight.capture import ambient
 from firstlight.capture.first_call import History
 from firstlight.capture.recording import Capture, Conditions, Recording
+from firstlight.capture.sizes.tracker import Pin
 from firstlight.diagnostics import Location, Phases, Reason, Refusal
 from firstlight.interpreter.machine import idle_machine
 from firstlight.interpreter.regions import Breaks, Resumption
-from firstlight.interpreter.suspension import Key, Place, line_at
+from firstlight.interpreter.suspension import Key, Place, key_of, line_at
 from firstlight.runtime.replay import Replay
 
 MAX_CAPTURES = 16  # of one region
+_PINS_UNTIL_BREAK = 3
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Region:
     entries: list[Entry] = field(default_factory=list)  # in the order of capture
     to_try: tuple[Entry, ...] = ()  # those that replay first, the latest used at the front
     history: History = field(default_factory=History)
+    pinned: dict[Key, set[int]] = field(default_factory=dict)  # the sizes fixed at each place
 
     @property
     def is_full(self) -> bool:
@@ -77,12 +80,24 @@ class Region:
         return max(mismatches, key=lambda mismatch: mismatch[0])[1]() if mismatches else None
 
     def wavering_check(self, newest: Entry) -> Any:
-        """Once values have led several ways, the place of the check at which the last two part."""
+        """Once values have led several ways, the check at which the last two part."""
         failed = [entry for entry in self.entries if entry.failed_checks]
         pairs = zip(failed[-1].checks if failed else (), newest.checks, strict=False)
         place, outcome = next((ours for theirs, ours in pairs if ours != theirs), (None, None))
         # A branch has two ways. A number that has changed once is likely to go on changing.
-        return None if type(outcome) is bool and len(failed) < 3 else place
+        if not place or (type(outcome) is bool and len(failed) < 3):
+            return None
+        return place, Reason.DATA_DEPENDENT, "a tensor's values decide the way"
+
+    def wavering_pin(self, pins: dict[Place, Pin]) -> Any:
+        """A place that needs the value of a size, once it has had several."""
+        for place, pin in pins.items():
+            values = self.pinned.setdefault(key_of(place), set())
+            values.add(pin.value)
+            if len(values) >= _PINS_UNTIL_BREAK:
+                reason = Reason.UNSUPPORTED_OP if pin.is_in_op else Reason.TOO_MANY_CAPTURES
+                return place, reason, "this needs the value of a size that keeps changing"
+        return None
 
 
 class Captures:
@@ -144,13 +159,13 @@ class Captures:
             or bool(recording and recording.effect_count),
             sizes_by_data=outcome.sizes_by_data,
         )
-        place = region.wavering_check(entry)
+        wavering = region.wavering_check(entry) or region.wavering_pin(outcome.pins)
         region.entries.append(entry)
         self.entries.append(entry)
         region.put_first(entry)
-        if place and self.breaks is not None:
+        if wavering and self.breaks is not None:
+            place, reason, detail = wavering
             location = Location(place[-1][0].co_filename, line_at(place))
-            branch = Refusal(Reason.DATA_DEPENDENT, "a tensor's values decide the way", location)
-            if self.breaks.learn(place, branch):
+            if self.breaks.learn(place, Refusal(reason, detail, location)):
                 self.entries[:] = [x for x in self.entries if x not in region.entries]
-                region.entries, region.to_try = [], ()
+                region.entries, region.to_try, region.pinned = [], (), {}

@@ -5,7 +5,7 @@ Whatever cannot be followed is *pinned*: the capture then holds for that size's 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -17,12 +17,18 @@ from firstlight.capture.sizes.numbers import SizeNumbers
 from firstlight.capture.sizes.writes import assume_no_overlap
 from firstlight.diagnostics import log
 from firstlight.interpreter.ledger import Slot, root_of
+from firstlight.interpreter.suspension import Place
 from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Size, TensorType
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
     from firstlight.capture.sizes.second_run import SecondRun
+
+
+class Pin(NamedTuple):
+    value: int
+    is_in_op: bool  # rather than in Python
 
 
 class SizeTracker:
@@ -32,6 +38,9 @@ class SizeTracker:
         self.sources = Sources()
         self.is_allowed = False
         self.second_run: SecondRun | None = None  # from the first symbol on
+        self.pins: dict[Place, Pin] = {}  # the first at each instruction
+        self.annotations.assumptions.on_pin = self._note_pin
+        self._is_in_op = False
         self._host = host
         self._history = SizeHistory()
         self._at_once = False
@@ -57,6 +66,18 @@ class SizeTracker:
         """False once all are pinned."""
         assumptions = self.annotations.assumptions
         return any(type(assumptions.resolved(symbol)) is Sym for symbol in assumptions.symbols)
+
+    def follow_call(self) -> None:
+        """A call has been put on the tape."""
+        if self.second_run is not None and self._host.vm.is_recording:
+            self._is_in_op = True
+            self.second_run.catch_up()
+            self._is_in_op = False
+
+    def _note_pin(self, value: int) -> None:
+        vm = self._host.vm
+        if vm.splitter is not None and vm.frame is not None:
+            self.pins.setdefault(vm.outermost_place(), Pin(value, self._is_in_op))
 
     def blame(self) -> None:
         self.annotations.assumptions.location = self._host.location()
