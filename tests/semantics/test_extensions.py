@@ -93,6 +93,18 @@ def test_an_op_with_effects_runs_in_its_place(compile):
 
 
 @like_eager()
+def test_an_op_that_reaches_state_through_a_module_runs_once(compile):
+    def noisy(x: Tensor) -> Tensor:
+        return x * np.random.rand()
+
+    np.random.seed(0)
+    op = custom_op(noisy)
+    f = compile(lambda x: x.sin() if op(x).sum() > 0 else x.cos())
+    yield lambda: [f(sign * torch.rand(4)) for sign in (1, -1)]
+    yield np.random.rand()
+
+
+@like_eager()
 def test_an_op_sees_what_the_call_has_written(compile):
     scale = 0.0
 
@@ -327,3 +339,18 @@ def test_a_sparse_tensor_splits_the_call_only_where_it_is_used(compile):
     edges = torch.eye(4).to_sparse()
     f = compile(lambda x, edges: torch.sparse.mm(edges, x.sin()).cos())
     yield fed(lambda x: f(x, edges), 4, 4)
+
+
+@like_eager()
+def test_experts_chosen_by_masks_train(compile):
+    experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    @compile
+    def f(x):
+        out = torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            chosen = x[:, :2].argmax(1) == number
+            out[chosen] = expert(x[chosen])
+        return out
+
+    yield differentiated(f, 32, 4)

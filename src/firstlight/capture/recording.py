@@ -34,7 +34,7 @@ class Conditions:
 
     def __post_init__(self) -> None:
         self._pick_tensors = self.guards.picker(self.tensor_slots)
-        self.passes: Callable[[Any], bool] = self.tensor_check  # or a quicker form of it
+        self.passes: Callable[[Any], bool] = self.tensor_check.__call__  # or a quicker form of it
 
     def match(self, *roots: Any) -> tuple[list[Any], Any, list[int] | None] | None:
         """The old objects of this call, the tensors among them, and the values of the symbols.

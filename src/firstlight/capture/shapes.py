@@ -47,6 +47,8 @@ class DryRunner:
 
     def __call__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         strategy = _strategy(func)
+        if strategy is _index and not any(map(self._is_blank, leaves(args[1:], torch.Tensor))):
+            strategy = _index_for_real  # a saved mask has its values
         if strategy is not None:
             result = strategy(func, args, kwargs)
             return self.adopt(empty(result)) if type(result) is TensorType else result
@@ -59,13 +61,16 @@ class DryRunner:
             _memo[key] = types
         return _mapped(types, TensorType, lambda type: self.adopt(empty(type)))
 
+    def _is_blank(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self._blank
+
     def _learn(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = _mapped((args, kwargs), torch.Tensor, self._with_values)
         return _mapped(func(*args, **kwargs), torch.Tensor, _plain_type)
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """Zeros are valid indices, and never slow."""
-        if tensor.untyped_storage() not in self._blank:
+        if not self._is_blank(tensor):
             return tensor
         type = TensorType.of(tensor)
         memory = torch.zeros(type.span, dtype=type.dtype, device=type.device)
@@ -140,6 +145,10 @@ def _index(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
         raise DataNeededError(str(func))
     zeros = [None if index is None else torch.zeros_like(index) for index in args[1]]
     return TensorType.of(func(args[0], zeros))
+
+
+def _index_for_real(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
+    return TensorType.of(func(*args))
 
 
 # The ops that would cost most to run.

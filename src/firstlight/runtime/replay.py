@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,8 +35,11 @@ class Replay:
         forward, backwards = compiler.split(recording, phases)
         weights = () if backwards else recording.parameters
         self.program = building.build(compiler, forward, phases, weights)
+        self._run_program = self.program.__call__  # quicker than calling the object
         self._state = state
         self._effects = recording.effects
+        # One place more, as for a single one the getter would give no tuple.
+        self._pick_computed = operator.itemgetter(*assembly.computed, -1)
         self._assembly = assembly
         self._rerun = recording.rerun
         self._version_bumps = recording.version_bumps
@@ -84,22 +88,22 @@ class Replay:
             values[self._assembly.sizes] = sizes
             olds = (*olds, sizes)
         inputs = olds if self._takes_all else [values[i] for i in self._inputs]
-        seeds = [generator.get_state() for generator in self._generators]
+        seeds = list(map(torch.Generator.get_state, self._generators)) if self._generators else []
         _torch.set_grad_enabled(False)
         try:
             if self._modes is None:
-                outputs = self.program(*inputs)
+                outputs = self._run_program(*inputs)
             else:
                 with self._modes():
-                    outputs = self.program(*inputs)
+                    outputs = self._run_program(*inputs)
         except BaseException:
             for generator, seed in zip(self._generators, seeds, strict=True):
                 generator.set_state(seed)
             raise
         finally:
             _torch.set_grad_enabled(self._state.grad_mode)
-        for position, output in zip(self._outputs, outputs, strict=True):
-            values[position] = output
+        for number, position in enumerate(self._outputs):
+            values[position] = outputs[number]
         return values, seeds
 
     def commit(self, found: list[Any], values: list[Any], seeds: list[torch.Tensor]) -> Any:
@@ -119,10 +123,10 @@ class Replay:
         if self.segments and not self._state.grad_mode:
             with torch.enable_grad():
                 self._assemble(values, run)
-        else:
+        elif self._steps:
             self._assemble(values, run)
 
-        result = self._effects(found, [values[i] for i in assembly.computed])[0]
+        result = self._effects(found, self._pick_computed(values))[0]
         if assembly.packed:
             # A checkpoint that is recomputing raises from its last packing, so effects go first.
             pack, unpack = _torch.saved_tensor_hooks(False)
