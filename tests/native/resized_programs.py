@@ -161,8 +161,11 @@ def convolutions(seed):
         window, stride, padding, dilation = ([n] * 2 for n in (size, step, size // 2, 1))
     count, pooling = rng.choice((None, None, 1)), rng.choice(("none", "max", "average"))
 
-    def tensors(images, height, width):
-        x = whole_numbers(count or min(images, 5), groups * channels, height + 8, width + 8)
+    rounds_up = rng.random() < 0.5
+
+    def tensors(images, *sizes):
+        size = [n + 2 * (k - 1) for n, k in zip(sizes, window, strict=True)]
+        x = whole_numbers(count or min(images, 5), groups * channels, *size)
         weight = whole_numbers(groups * filters, channels, *window)
         # The sizes of parameters stay constants.
         return [x.requires_grad_(), *map(torch.nn.Parameter, (weight, whole_numbers(len(weight))))]
@@ -170,7 +173,7 @@ def convolutions(seed):
     def fn(*operands):
         result = functional.conv2d(*operands, stride, padding, dilation, groups).clamp(-2, 2)
         if pooling == "max":
-            return [functional.max_pool2d(result, 3, 2, 1)]
+            return [functional.max_pool2d(result, 3, 2, 1, ceil_mode=rounds_up)]
         return [result if pooling == "none" else functional.avg_pool2d(result, 2)]
 
     return fn, tensors

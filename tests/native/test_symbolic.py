@@ -124,6 +124,22 @@ def test_reductions_of_any_length_are_accurate(fences, fn, first):
     assert counts.kernels_built + counts.kernels_loaded == 0
 
 
+@pytest.mark.parametrize("first", [(3, 200, 1000), (300, 3, 700), (40, 1000, 2)])
+def test_reductions_in_two_stages(fences, first):
+    def fn(x):
+        flat, turned = x.flatten(0, 1), x.transpose(0, 1)
+        totals = [
+            (flat * 2).amax(0),
+            (x * 3).amax((0, 1)),
+            (turned + 1).amin(1),
+            (turned * 5).amin(),
+        ]
+        return torch.cat([total.flatten() for total in totals])
+
+    others = [(2, 2, 2), (16, 2, 9), (17, 3, 40), (2, 16, 300), (33, 35, 7), (300, 2, 3)]
+    assert_serves(fn, [[shape] for shape in (first, *others)])
+
+
 def test_attention_that_outgrows_the_cache_goes_to_aten_with_no_capture():
     shapes = [[(1, 2, n, 8), (1, 2, m, 8)] for n, m in ((9, 11), (20, 3), (1500, 1600), (5, 40))]
 
