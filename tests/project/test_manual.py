@@ -14,7 +14,7 @@ import firstlight
 from firstlight.diagnostics import Reason
 
 DOCS = ROOT / "docs"
-RUNNABLE = ["api", "from-torch-compile", "troubleshooting", "contributing", "training"]
+RUNNABLE = ["api", "from-torch-compile", "troubleshooting", "contributing", "training", "sizes"]
 ROWS = re.findall(r"(?m)^\| `[A-Z_]+` \|.*", (DOCS / "troubleshooting.md").read_text())
 REASONS = {row.split("|")[1].strip(" `"): row.split("|")[3].strip(" `") for row in ROWS}
 

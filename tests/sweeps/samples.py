@@ -95,7 +95,7 @@ def check_sample(function, arguments, has_gaps):
     causes = [*report.fallbacks, *[graph.split for graph in report.graphs if graph.split]]
     if counts.replays and not causes:
         return "replayed"
-    return f"eager: {causes[0].detail if causes else report.graphs[-1].cause}"
+    return f"eager: {causes[0].detail if causes else 'the other values need another capture'}"
 
 
 def check_error(function, arguments):

@@ -74,7 +74,7 @@ def measure(name, is_training):
     causes = [*report.fallbacks, *[graph.split for graph in report.graphs if graph.split]]
     if counts.replays and not counts.eager_calls and not counts.captures:
         return Row(regions, seconds, None)
-    return Row(regions, seconds, causes[0].detail if causes else report.graphs[-1].cause)
+    return Row(regions, seconds, causes[0].detail if causes else "it is captured again")
 
 
 def _widened(arguments):
