@@ -200,8 +200,8 @@ def tangent() -> None:
     description = spy.call_args_list[0].args[1]
     tree = map_leaves(structure(value, TensorType.of), lambda type: Node(INPUT, (), type))
     ours = tangent_unpacker([tree])
-    assert len(ours(value)) == len(theirs(value, description)[1]) == 4
-    times = in_turns(2000, torch=lambda: theirs(value, description), ours=lambda: ours(value))
+    assert len(ours(None, value)) == len(theirs(value, description)[1]) == 4
+    times = in_turns(2000, torch=lambda: theirs(value, description), ours=lambda: ours(None, value))
     print(f"torch {times['torch'] * 1e6:.1f} us, firstlight {times['ours'] * 1e6:.2f} us")
     print(f"ratio: {times['torch'] / times['ours']:.1f}")
 

@@ -19,6 +19,14 @@ import firstlight
 STRIDE = int(os.environ.get("INTERRUPT_DENSITY", "6"))
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def warnings_of(f):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from public import python
 from semantics.outcomes import fed, like_eager
 from torch import Tensor, nn
 
@@ -103,3 +104,19 @@ def test_a_script_that_cannot_be_followed_splits_the_call(compile):
         return x + 1
 
     yield fed(compile(lambda x: chatty(x.sin()) * 2))
+
+
+def test_a_script_is_followed_through_a_wrapper_of_its_call():
+    python(
+        "-c",
+        """if True:
+        import torch
+        original = torch.ScriptFunction.__call__
+        torch.ScriptFunction.__call__ = lambda *args: original(*args) + 1
+        import firstlight
+        script = torch.jit.trace(lambda x: x * 2, torch.ones(3))
+        compiled = firstlight.compile(lambda x: script(x), fullgraph=True)
+        assert [compiled(torch.tensor([n])).item() for n in (1.0, 2.0, 3.0)] == [3, 5, 7]
+        assert firstlight.stats().replays == 2
+        """,
+    )

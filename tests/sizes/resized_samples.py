@@ -4,6 +4,8 @@ PYTHONPATH=tests python -m sizes.resized_samples [--backend aten] [name ...]
 """
 
 import argparse
+import contextlib
+import operator
 import random
 import warnings
 from collections import Counter
@@ -84,12 +86,24 @@ def check_sample(function, arguments, rng, backend):
     return replayed
 
 
+@contextlib.contextmanager
+def one_thread():
+    """Resizing repeats indices, and eager's threads would race to write at them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def verdict(name, op, count, backend="native"):
     torch.manual_seed(0)
     rng, found = random.Random(name), []
     dtypes = [d for d in (torch.float32, torch.int64) if d in op.supported_dtypes("cpu")]
     cases = [case for dtype in dtypes[:1] for case in samples.op_cases(op, dtype)]
-    with mock.patch.object(samples.op_infos, "wrapper_set_seed", lambda f, *a, **k: f(*a, **k)):
+    unseeded = mock.patch.object(samples.op_infos, "wrapper_set_seed", operator.call)
+    with unseeded, one_thread():
         for case in rng.sample(cases, len(cases)):
             found.append(check_sample(*case, rng, backend))
             if len(found) - found.count(None) == count:

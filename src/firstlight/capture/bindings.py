@@ -72,6 +72,8 @@ def _family_model(function: Any) -> Model | None:
         return None if name in _SHARE_MEMORY else _call_op
     if (module == "torch" or module.startswith("torch._C")) and _QUERY.fullmatch(name):
         return query
+    if (module, name) == ("torch._C", "__call__"):
+        return scripts.CALL
     return differentiation.node_method(function) or custom_functions.native_apply(function)
 
 

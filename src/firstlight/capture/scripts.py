@@ -48,7 +48,8 @@ def _translation(script: Any, outcomes: tuple[bool, ...]) -> Any:
 
 
 def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not vm.ledger.is_old(script):
+    is_script = type(script) in (_torch.ScriptFunction, _torch.ScriptMethod)
+    if not (is_script and vm.ledger.is_old(script)):
         return vm.opaque(call, (script, *args), kwargs)
     function: Any = "its own rules under autocast, modes and subclasses"
     if not ambient.autocast_state() and not overriding.is_overridden(vm, args, kwargs):
@@ -118,12 +119,6 @@ def _read(vm: Machine, function: Any, module: Any, name: Any, /) -> Any:
     return vm.memo[key]
 
 
-MODELS: dict[Any, Model] = {
-    # A library may have put a Python function in the place of one.
-    **{
-        call.__func__: spelled_out_with_function(_call)
-        for kind in (_torch.ScriptFunction, _torch.ScriptMethod)
-        if hasattr(call := vars(kind)["__call__"], "__func__")
-    },
-    **dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read)),
-}
+# Of any C++ object of torch's. A library may have wrapped a script's, and put it out of our reach.
+CALL = spelled_out_with_function(_call)
+MODELS: dict[Any, Model] = dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read))
