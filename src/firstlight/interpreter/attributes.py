@@ -34,6 +34,8 @@ _CLASS_DICT = vars(type)["__dict__"]
 # These lead out of the call, to frames.
 _OUTWARD_FIELDS = {"tb_frame", "gi_frame", "gi_code", "gi_yieldfrom"}
 
+# How an extension makes a method of a C function. Python has no name for the type.
+INSTANCE_METHOD: type = ctypes.cast(ctypes.pythonapi.PyInstanceMethod_Type, ctypes.py_object).value
 _type_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
 )

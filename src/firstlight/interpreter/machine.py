@@ -265,6 +265,8 @@ class Machine:
             return self.dispatch(callee.__func__, (callee.__self__, *args), kwargs)
         if kind in models.C_CALLABLES:
             return models.call_c(self, callee, args, kwargs)
+        if kind is attributes.INSTANCE_METHOD:
+            return self.dispatch(callee.__func__, args, kwargs)
         method = attributes.special(self, callee, "__call__")
         if method is MISSING:
             return self.native(callee, args, kwargs)
