@@ -128,6 +128,12 @@ F.dropout({x}, 0.{k})
 F.scaled_dot_product_attention({x}, {y}, {y}, is_causal={b})
 ({x} @ {y}.mT).atan()
 """
+# Graphs are cut into blocks at these. w is the type that the program multiplies in.
+PRODUCTS = """
+{x}.to({w}) @ torch.ones({x}.shape[-1], {x}.shape[-1], dtype={w}).tril()
+{x}.to({w}) @ {y}.to({w}).flatten(0, -2).mT
+F.linear({x}.to({w}), {y}.to({w}).flatten(0, -2), {y}.to({w})[..., 0].flatten())
+"""
 _MASK = "(torch.arange({x}.shape[-1]) % 3 == 1)"
 
 
@@ -166,6 +172,9 @@ class Program:
         rng = self._rng
         arithmetic = SMOOTH if self.is_smooth else WHOLE
         kinds = [text.strip().splitlines() for text in (VIEWS, WRITES, MOVES, arithmetic)]
+        bounded = "({}).atan()" if self.is_smooth else "({}).clamp(-3, 3)"
+        kinds.append(list(map(bounded.format, PRODUCTS.strip().splitlines())))
+        weights = (3, 1, 2, 5, rng.choice((0, 0, 5)))
         scope = namespace()
         values = self.arguments(0, self.sizes, self.sharing)[0]
         scope |= {f"v{i}": value for i, value in enumerate(values)}
@@ -174,7 +183,7 @@ class Program:
             count = len(values)
             x = max(rng.randrange(count), rng.randrange(count))
             d, e = (rng.randrange(max(values[x].dim(), 1)) for _ in range(2))
-            template = rng.choice(rng.choices(kinds, (3, 1, 2, 5))[0]).replace("{mask}", _MASK)
+            template = rng.choice(rng.choices(kinds, weights)[0]).replace("{mask}", _MASK)
             text = template.format(
                 x=f"v{x}",
                 y=f"v{rng.randrange(count)}",
@@ -182,6 +191,7 @@ class Program:
                 e=e,
                 k=rng.randint(1, 3),
                 t=rng.choice(list(DTYPES)),
+                w="f64" if self.is_smooth else "f32",
                 b=rng.random() < 0.5,
             )
             if "_(" in text and _overlaps_itself(values[x]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -94,12 +95,15 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     return rewrite(graph, replace)
 
 
-def argument_key(arg: Any) -> Any:
+def argument_key(arg: Any, names: Mapping[Node, str] | None = None) -> Any:
+    """A node stands for itself, unless ``names`` are given."""
     kind = type(arg)
-    if kind is Node or kind is int:
+    if kind is Node:
+        return arg if names is None else names[arg]
+    if kind is int:
         return arg
     if kind is tuple or kind is list:
-        return tuple([argument_key(item) for item in arg])
+        return tuple([argument_key(item, names) for item in arg])
     if kind is float or kind is bool or kind is complex:
         return kind, repr(arg)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
     return (kind, id(arg)) if isinstance(arg, torch.Tensor) else arg

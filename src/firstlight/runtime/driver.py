@@ -24,9 +24,8 @@ from firstlight.runtime.library import lower_call
 from firstlight.runtime.products import leaves_to_aten, packing_for
 from firstlight.runtime.routines import Routines
 from firstlight.runtime.stages import Stages, run_stages
-from firstlight.schedule.fuse import fuse
+from firstlight.schedule.blocks import Block, schedule
 from firstlight.schedule.hoisting import hoist
-from firstlight.schedule.lower import lower
 from firstlight.schedule.memory import plan_memory
 from firstlight.schedule.reroll import reroll
 from firstlight.schedule.steps import Call, Launch, Plan, Ref, Require
@@ -44,6 +43,7 @@ class Program:
     library_calls: int
     arena_bytes: int  # at the sizes of the capture
     routines: dict[int, jit.Routine]  # by address, in the order of their numbers
+    blocks: Collection[Block]  # held, so that other graphs can share them
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
         return self.run(*inputs)
@@ -78,15 +78,14 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
     target, rooms, routines = options.target, _Rooms(options), Routines(options.target)
     with phases.timing("re-roll"):
         rolled = reroll(graph, _template)
-    with phases.timing("lower"):
-        plan = lower(rolled, lower_call, rooms.prefers_library)
-    with phases.timing("fuse"):
-        fused, hoisted = fuse(plan), None
+    with phases.timing("blocks"):
+        plan, fused, blocks = schedule(rolled, lower_call, rooms.prefers_library, phases)
+    with phases.timing("emit"):
+        hoisted = None
         if options.frozen:
             hoisted = hoist(plan, fused, options.frozen, lambda step: packing_for(step, target))
-            fused = hoisted.remaining
-    with phases.timing("emit"):
-        steps, early = routines.choose(fused), routines.choose(hoisted.steps if hoisted else [])
+        steps = routines.choose(hoisted.remaining if hoisted else fused)
+        early = routines.choose(hoisted.steps if hoisted else [])
         log("loops", routines.describe)
     codes = yield jit.prepare(routines.distinct, target, phases)
 
@@ -100,7 +99,7 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
     ]
     run, source, arena_bytes = _drive(plan, steps, codes, phases, detours)
     by_address = {code.address: x for code, x in zip(codes, routines.distinct, strict=True)}
-    return Program(run, source, len(codes), launches, calls, arena_bytes, by_address)
+    return Program(run, source, len(codes), launches, calls, arena_bytes, by_address, blocks)
 
 
 def _drive(
@@ -164,5 +163,5 @@ class _Detour:
 
 
 def _template(graph: Graph) -> Template | None:
-    plan = lower(graph, lower_call, lambda _: True)
-    return Template.of(plan, fuse(plan))
+    plan, steps, _ = schedule(graph, lower_call, lambda _: True, Phases())
+    return Template.of(plan, steps)

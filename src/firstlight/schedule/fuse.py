@@ -17,7 +17,7 @@ from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType, contiguous_strides
 from firstlight.schedule.domain import Site
 from firstlight.schedule.group import Element, Group, Recipe, dim_order
-from firstlight.schedule.steps import Multiply, Plan, Step, Store
+from firstlight.schedule.steps import Fused, Multiply, Plan, Store
 
 _CHEAP = 3  # a value that costs no more is computed again for each reader
 _MAX_VALUES = 4096  # in one kernel
@@ -38,7 +38,7 @@ class _Overwrite(NamedTuple):
     address: Site | None = None
 
 
-def fuse(plan: Plan) -> list[Step]:
+def fuse(plan: Plan) -> list[Fused]:
     return _Fusion(plan).run()
 
 
@@ -52,7 +52,8 @@ class _Fusion:
     def __init__(self, plan: Plan) -> None:
         self._sequence = plan.sequence
         self._homes = dict(plan.homes)
-        self._steps: list[Group | Step] = []
+        self._outputs = {ref.buffer for ref in plan.outputs}
+        self._steps: list[Group | Fused] = []
         self._wanted: dict[Value, dict[Site, None]] = {}
         self._first_read: dict[Buffer, int] = {}
         self._overwrites: dict[Buffer, _Overwrite] = {}
@@ -63,7 +64,7 @@ class _Fusion:
             if isinstance(item, Value):
                 self._survey(item)
 
-    def run(self) -> list[Step]:
+    def run(self) -> list[Fused]:
         for item in reversed(self._sequence):
             if isinstance(item, Value):
                 self._value(item)
@@ -90,7 +91,8 @@ class _Fusion:
             self._after_reduction[value] = 0
 
     def _is_needed(self, buffer: Buffer) -> bool:
-        return buffer.origin == "given" or buffer.escapes or buffer in self._first_read
+        is_outside = buffer.origin == "given" or buffer.escapes or buffer in self._outputs
+        return is_outside or buffer in self._first_read
 
     # Stores.
 

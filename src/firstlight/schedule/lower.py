@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -26,22 +26,17 @@ from firstlight.ir.expressions import (
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import TensorType
-from firstlight.ops import fits_kernels, is_heavy, lower_op, result_types
+from firstlight.ops import fits_kernels, lower_op, result_types
 from firstlight.ops.staging import reduce
-from firstlight.schedule.early_writes import note_window, scattering, with_early_writes
+from firstlight.schedule.early_writes import note_window, scattering
 from firstlight.schedule.matrices import multiplication
-from firstlight.schedule.steps import Call, Plan, Ref, Require, Step, Store, Variable
+from firstlight.schedule.steps import Call, Fused, Plan, Ref, Require, Store, Variable
 from firstlight.schedule.templates import APPLY
 
 # What a node stands for: a lazy tensor, a tensor in memory, or a Python value.
 Lowered: TypeAlias = Value | Ref | Variable | None
 # Emits the steps for an ATen op that has no lowering, and returns its results.
 Library: TypeAlias = Callable[["Lowering", Node], Sequence[Lowered]]
-
-
-def lower(graph: Graph, library: Library, prefers_library: Callable[[Node], bool]) -> Plan:
-    """``prefers_library`` is asked about each heavy op."""
-    return Lowering(graph, library, prefers_library).run()
 
 
 def _is_all_of(view: Value, buffer: Buffer, type: TensorType) -> bool:
@@ -60,11 +55,11 @@ def _evaluating(node: Node) -> Callable[..., Any]:
 
 class Lowering:
     def __init__(
-        self, graph: Graph, library: Library, prefers_library: Callable[[Node], bool]
+        self, graph: Graph, library: Library, declined: Collection[Node], in_place: Collection[Node]
     ) -> None:
-        graph, self._in_place = with_early_writes(graph)
+        """``declined`` nodes stay library calls, and those ``in_place`` write to an input early."""
         self._graph = graph
-        self._prefers_library = prefers_library
+        self._declined, self._in_place = declined, in_place
         self._outputs = set(graph.outputs)
         self._library = library
         self._plan = Plan()
@@ -96,9 +91,7 @@ class Lowering:
             self._bind(node, Ref(plan.inputs[-1], node.tensor.at(0)))
         for node in self._graph.nodes:
             self._lower(node)
-        for node in self._graph.outputs:
-            plan.outputs.append(self.memory(node))
-            plan.outputs[-1].buffer.escapes = True
+        plan.outputs = list(map(self.memory, self._graph.outputs))
         return plan
 
     # What library routines build on.
@@ -151,7 +144,7 @@ class Lowering:
             self._store(private.buffer, Window.of(private.type), self._values[operand])
         return private
 
-    def emit(self, step: Step) -> None:
+    def emit(self, step: Fused) -> None:
         self._plan.sequence.append(step)
 
     def load(self, ref: Ref) -> Value:
@@ -273,7 +266,7 @@ class Lowering:
         self._plan.sequence.append(Store(buffer, window, value, is_piece))
 
     def _aten(self, node: Node) -> list[Lowered] | None:
-        if is_heavy(node) and self._prefers_library(node):
+        if node in self._declined:
             return None
         results = lower_op(node, self._operand)
         if results is None:

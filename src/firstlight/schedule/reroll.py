@@ -143,7 +143,7 @@ def _chains(graph: Graph) -> list[_Chain]:
 
 def _structure(chain: _Chain, outputs: set[Node]) -> Any:
     """What equal chains share whatever their length, or None if this one is not flat."""
-    numbers: dict[Node, Any] = {}
+    numbers: dict[Node, str] = {}
     layouts = set()
 
     @functools.cache
@@ -154,11 +154,6 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
             return type.dtype, bool(type.shape)
         layouts.add(type.at(0) if type.dtype is torch.float32 else _as_float32(type))
         return type.dtype
-
-    def argument(arg: Any) -> Any:
-        if type(arg) is Node:
-            return numbers[arg]
-        return tuple(map(argument, arg)) if type(arg) is tuple else argument_key(arg)
 
     key: list[Any] = []
     for node in chain.nodes:
@@ -175,8 +170,7 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
                 key.append(type_key(operand.type))
         numbers[node] = f"%{len(numbers)}"
         args = node.args[1:2] if _name(node.op) == "full" else node.args
-        shown = tuple(map(argument, args))
-        key.append((node.op, type_key(node.type), node in outputs, shown))
+        key.append((node.op, type_key(node.type), node in outputs, argument_key(args, numbers)))
         if node in outputs:
             chain.outputs.append(node)
 

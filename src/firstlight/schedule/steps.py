@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -46,6 +46,19 @@ class Variable:
     __slots__ = ()
 
 
+# For a copy of some steps: the Buffer or Variable that takes the place of each.
+Places: TypeAlias = Mapping[Any, Any]
+
+
+def _moved(arg: Any, places: Places) -> Any:
+    kind = type(arg)
+    if kind is Ref:
+        return Ref(places[arg.buffer], arg.type)
+    if kind is Buffer or kind is Variable:
+        return places[arg]
+    return tuple([_moved(item, places) for item in arg]) if kind in (tuple, list) else arg
+
+
 @dataclass
 class Store:
     """Puts a value in a window on a buffer. Fusion turns these into launches."""
@@ -75,6 +88,11 @@ class Call:
     def buffers(self) -> list[Buffer]:
         return [ref.buffer for ref in leaves((*self.args, *self.keywords.values()), Ref)]
 
+    def moved(self, places: Places) -> Call:
+        args, results, writes = _moved((self.args, self.results, self.writes), places)
+        keywords = {name: _moved(arg, places) for name, arg in self.keywords.items()}
+        return Call(self.node, self.function, args, results, keywords, writes)
+
 
 @dataclass
 class Launch:
@@ -94,6 +112,11 @@ class Launch:
     def buffers(self) -> list[Buffer]:
         return [arg.buffer for arg in self.args if isinstance(arg, Pointer)]
 
+    def moved(self, places: Places) -> Launch:
+        """Of a launch as fusion gives it."""
+        pointers = [Pointer(places[buffer], offset) for buffer, offset in self.args]
+        return Launch(self.code, pointers, [places[buffer] for buffer in self.writes])
+
 
 @dataclass
 class Require:
@@ -106,6 +129,9 @@ class Require:
     @property
     def buffers(self) -> list[Buffer]:
         return [self.flag]
+
+    def moved(self, places: Places) -> Require:
+        return Require(places[self.flag], self.location)
 
 
 @dataclass
@@ -145,6 +171,10 @@ class Multiply:
     def buffers(self) -> list[Buffer]:
         return [ref.buffer for ref in self.matrices if ref]
 
+    def moved(self, places: Places) -> Multiply:
+        left, right, addend, result = _moved(self.matrices, places)
+        return Multiply(left, right, addend, result, self.patches, self.is_packed)
+
 
 @dataclass
 class Pack:
@@ -165,7 +195,8 @@ class Pack:
         return [self.source.buffer, self.result.buffer]
 
 
-Step: TypeAlias = Call | Launch | Multiply | Pack | Require
+Fused: TypeAlias = Call | Launch | Multiply | Require
+Step: TypeAlias = Fused | Pack
 
 
 @dataclass
@@ -176,6 +207,6 @@ class Plan:
     sizes: Variable | None = None  # the last input of a symbolic graph
     journal: Variable | None = None  # how to undo the writes that were done early
     constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
-    sequence: list[Value | Store | Step] = field(default_factory=list)
+    sequence: list[Value | Store | Fused] = field(default_factory=list)
     homes: dict[Value, Buffer] = field(default_factory=dict)  # values that must be stored
     outputs: list[Ref] = field(default_factory=list)
