@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import math
+import signal
 import sys
 import threading
 import traceback
@@ -178,6 +180,22 @@ def test_tracer_stays_on_and_callbacks_are_still_noticed():
     finally:
         sys.settrace(previous)
     assert (result, after, compiled.refusals[0].reason) == (0.5, tracer, Reason.HIDDEN_CALLBACK)
+
+
+@pytest.mark.parametrize("is_variadic", [False, True])
+def test_a_signal_handler_is_no_callback_of_the_call(is_variadic):
+    ticks = []
+    handler = (lambda *_: ticks.append(1)) if is_variadic else (lambda _, frame: ticks.append(1))
+    compiled = Compiled(lambda: [math.factorial(20_000) > 0 for _ in range(3)])
+    previous = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    try:
+        compiled()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert ticks
+    assert (compiled(), compiled.replays) == ([True] * 3, 1)
 
 
 def test_each_thread_has_its_own_thread_local():

@@ -22,7 +22,7 @@ from firstlight.interpreter.overhearing import overhearing
 from firstlight.interpreter.regions import Splitter
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.suspension import RECIPE_KINDS, Place, chain_of, place_of
-from firstlight.interpreter.tripwire import Tripwire
+from firstlight.interpreter.tripwire import Tripwire, handles_a_signal
 from firstlight.interpreter.values import (
     MISSING,
     describe,
@@ -310,10 +310,11 @@ class Machine:
                 self.refuse(Reason.OPAQUE_CALL, f"{what} raised {type(error).__name__}")
             raise
 
-    def _on_callback(self, code: types.CodeType) -> None:
+    def _on_callback(self, frame: types.FrameType) -> None:
+        code = frame.f_code
         if self.trusts_library > 0 and code.co_filename.startswith(self.host.library_files):
             return
-        if code not in self.trusted and not self.host.trusts(code):
+        if not (code in self.trusted or self.host.trusts(code) or handles_a_signal(frame)):
             self.refuse(Reason.HIDDEN_CALLBACK, f"C code calls {code.co_qualname}")
 
     def _refuse_unguardable(self, value: Any) -> None:

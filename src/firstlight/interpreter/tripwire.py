@@ -10,7 +10,7 @@ from typing import Any
 
 from firstlight.interpreter.faults import INTERPRETER_FILES, gate
 
-_Alarm = Callable[[types.CodeType], None]
+_Alarm = Callable[[types.FrameType], None]
 
 
 class Tracing:
@@ -34,11 +34,20 @@ class Tracing:
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> None:
         caller = frame.f_back
         if caller is not None and caller.f_code is _TRACED_CALL:
-            self._trip(frame.f_code)
+            self._trip(frame)
 
-    def _trip(self, code: types.CodeType) -> None:
-        if self._alarm is not None and not code.co_filename.startswith(INTERPRETER_FILES):
-            self._alarm(code)
+    def _trip(self, frame: types.FrameType) -> None:
+        if self._alarm is not None and not frame.f_code.co_filename.startswith(INTERPRETER_FILES):
+            self._alarm(frame)
+
+
+def handles_a_signal(frame: types.FrameType) -> bool:
+    """A handler is given the frame that it interrupts. Like a thread, it is no part of the call."""
+    values = frame.f_locals.values()
+    return any(
+        value is frame.f_back or (type(value) is tuple and value and value[-1] is frame.f_back)
+        for value in values
+    )
 
 
 class Monitoring(Tracing):
@@ -78,9 +87,9 @@ def _on_start(code: types.CodeType, offset: int) -> Any:
     if code.co_filename.startswith(INTERPRETER_FILES):
         return _monitoring.DISABLE
     if _thread.tripwire is not None:
-        caller = sys._getframe(1).f_back
-        if caller is not None and caller.f_code is _MONITORED_CALL:
-            _thread.tripwire._trip(code)
+        frame = sys._getframe(1)
+        if frame.f_back is not None and frame.f_back.f_code is _MONITORED_CALL:
+            _thread.tripwire._trip(frame)
     return None
 
 
