@@ -4,6 +4,7 @@ import pytest
 import torch
 from public import counting, python
 from side_by_side import as_in_eager, failure_of, leaf
+from torch.nn import functional
 
 import firstlight
 
@@ -76,3 +77,22 @@ def test_an_op_that_is_refused_after_it_has_run_only_splits_the_call():
         with counting() as counts:
             torch.testing.assert_close(compiled(x), function(x))
     assert counts.replays == 2
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: functional.layer_norm(x, (2,)),
+        lambda x: functional.group_norm(x, 1),
+        lambda x: functional.batch_norm(x.t(), None, None, training=True),
+    ],
+)
+def test_a_norm_over_two_elements_has_eagers_gradient(norm):
+    compiled = firstlight.compile(norm, fullgraph=True)
+    with counting() as counts:
+        for _ in range(3):
+            x = (torch.randn(50, 2) / 10).requires_grad_()
+            tangent = torch.randn_like(norm(x))
+            ours, eagers = (torch.autograd.grad(f(x), x, tangent)[0] for f in (compiled, norm))
+            assert torch.equal(ours, eagers)
+    assert counts.replays == 4

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from firstlight.ir.expressions import Value, apply, constant, memory_of, where
+from firstlight.ir.expressions import HALF_TYPES, Value, apply, constant, memory_of, where
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Shape, Size, TensorType
@@ -71,6 +71,10 @@ def _mixed(weights: Value, x: Value, key: Value, like: Value | None = None) -> V
     )
 
 
+def _rounded(x: Value, like: Value) -> Value:
+    return x.to(like.dtype).widened()
+
+
 @lowers("_scaled_dot_product_flash_attention_for_cpu", is_heavy=True, room=_room)
 def attention(
     out: TensorType,
@@ -92,7 +96,10 @@ def attention(
     weights = apply("exp", scores - top)
     total = reduce("sum", weights, [_KEYS])
     total = where(total.equals(0), 1, total)
-    result = _mixed(weights * (1 / total), value, key, like=query)
+    if query.dtype in HALF_TYPES:  # eager rounds the weights before it divides them
+        result = _mixed(_rounded(weights, query), value, key, like=query) * (1 / total)
+    else:
+        result = _mixed(weights * (1 / total), value, key, like=query)
     return reshaped(result, out.shape), reshaped(top + apply("log", total), out.shape[:3])
 
 
@@ -117,9 +124,13 @@ def attention_backward(
     scores = _scores(query, key, is_causal, attn_mask, factor)
     weights = apply("exp", scores - reshaped(log_total, (*scores.shape[:_KEYS], 1)))
     weight_grad = multiplied(_grouped(grad, key), transposed(_grouped(value, key)))
-    score_grad = weights * (weight_grad - reduce("sum", weights * weight_grad, [_KEYS])) * factor
+    if query.dtype in HALF_TYPES:  # eager's average is of the rounded result
+        average = reduce("sum", _grouped(grad, key) * _grouped(result, key), [_KEYS])
+    else:
+        average = reduce("sum", weights * weight_grad, [_KEYS])
+    score_grad = _rounded(weights * (weight_grad - average), query) * factor
     query_grad = _mixed(score_grad, key, key)
     key_grad = reduce("sum", _mixed(transposed(score_grad), query, key), [2])
-    value_grad = reduce("sum", _mixed(transposed(weights), grad, key), [2])
+    value_grad = reduce("sum", _mixed(transposed(_rounded(weights, query)), grad, key), [2])
     pairs = ((query_grad, query), (key_grad, key), (value_grad, value))
     return [reshaped(gradient, x.shape) for gradient, x in pairs]

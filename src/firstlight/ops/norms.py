@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from firstlight.ir.expressions import Value, apply
-from firstlight.ir.types import Shape, TensorType
+from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.reductions import average, count_along
 from firstlight.ops.shaping import reshaped, split
@@ -14,6 +15,11 @@ from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
 
 Results: TypeAlias = Sequence[Value | None] | None
+
+
+def _is_pair(*sizes: Size) -> bool:
+    """Over two elements all of the gradient cancels. Only ATen leaves eager's rounding errors."""
+    return math.prod(sizes) == 2
 
 
 def _moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
@@ -46,6 +52,8 @@ def _parameter_gradients(
 def layer_norm(
     out: TensorType, x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float
 ) -> Results:
+    if _is_pair(*shape):
+        return None
     mean, deviation, variance = _moments(x.widened(), range(x.rank - len(shape), x.rank))
     scale = rsqrt(variance + eps)
     return _affine(deviation * scale, weight, bias), mean, scale
@@ -63,6 +71,8 @@ def layer_norm_backward(
     bias: Value | None,
     wanted: Sequence[bool],
 ) -> Results:
+    if _is_pair(*shape):
+        return None
     grad, scale, first = grad.widened(), scale.widened(), x.rank - len(shape)
     deviation = x.widened() - mean.widened()
     # Each sum makes its own normal values, which costs less than storing them.
@@ -95,7 +105,7 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> Results:
-    if x.shape[:2] != (batch, channels):
+    if x.shape[:2] != (batch, channels) or _is_pair(channels // groups, area):
         return None
     grouped = split(x, 1, groups).widened()
     mean, deviation, variance = _moments(grouped, range(2, grouped.rank))
@@ -119,6 +129,8 @@ def group_norm_backward(
     wanted: Sequence[bool],
 ) -> Results:
     if x.shape[:2] != (batch, channels) or grad.shape != x.shape:
+        return None
+    if _is_pair(channels // groups, area):
         return None
     grouped, grad = split(x, 1, groups).widened(), split(grad, 1, groups).widened()
     mean, scale = (
@@ -172,6 +184,8 @@ def batch_norm(
         return frozen_batch_norm(out, x, weight, bias, mean, variance, momentum, eps)
     if not is_training or eps == 0:
         return None  # eager gives a constant channel a scale of 0 then
+    if _is_pair(x.shape[0], *x.shape[2:]):
+        return None
     dims, channels = [0, *range(2, x.rank)], x.shape[1:2]
     centre, deviation, spread = _moments(x.widened(), dims)
     scale = rsqrt(spread + eps)
@@ -222,6 +236,8 @@ def batch_norm_backward(
     if not is_training and running_variance is not None:
         mean, scale = running_mean, rsqrt(running_variance.widened() + eps)
     if mean is None or scale is None or 0 in (x.numel, mean.numel):
+        return None
+    if is_training and _is_pair(x.shape[0], *x.shape[2:]):
         return None
     grad, scale, dims = grad.widened(), _by_channel(scale, x), [0, *range(2, x.rank)]
     normal = (x.widened() - _by_channel(mean, x)) * scale
