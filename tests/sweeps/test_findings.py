@@ -4,6 +4,7 @@ import pytest
 import torch
 from public import counting, python
 from side_by_side import as_in_eager, failure_of, leaf
+from sweeps.comparing import assert_rounds_alike
 from torch.nn import functional
 
 import firstlight
@@ -95,4 +96,22 @@ def test_a_norm_over_two_elements_has_eagers_gradient(norm):
             tangent = torch.randn_like(norm(x))
             ours, eagers = (torch.autograd.grad(f(x), x, tangent)[0] for f in (compiled, norm))
             assert torch.equal(ours, eagers)
+    assert counts.replays == 4
+
+
+def test_attention_with_large_scores_has_accurate_gradients():
+    def gradients(attend, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in map(torch.clone, tensors)]
+        return torch.autograd.grad(attend(*leaves[:3]), leaves[:3], leaves[3].detach())
+
+    eager = functional.scaled_dot_product_attention
+    compiled = firstlight.compile(eager, fullgraph=True)
+    with counting() as counts:
+        for _ in range(3):
+            tensors = torch.randn(4, 8, 8, 6, 8) * 9
+            ours, eagers = (gradients(attend, torch.float32) for attend in (compiled, eager))
+            for found, wanted, exact in zip(
+                ours, eagers, gradients(eager, torch.float64), strict=True
+            ):
+                assert_rounds_alike(found, wanted, lambda exact=exact: exact)
     assert counts.replays == 4

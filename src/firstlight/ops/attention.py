@@ -124,10 +124,8 @@ def attention_backward(
     scores = _scores(query, key, is_causal, attn_mask, factor)
     weights = apply("exp", scores - reshaped(log_total, (*scores.shape[:_KEYS], 1)))
     weight_grad = multiplied(_grouped(grad, key), transposed(_grouped(value, key)))
-    if query.dtype in HALF_TYPES:  # eager's average is of the rounded result
-        average = reduce("sum", _grouped(grad, key) * _grouped(result, key), [_KEYS])
-    else:
-        average = reduce("sum", weights * weight_grad, [_KEYS])
+    # Not from the weights above: their sum is off 1 by the rounding of a logarithm.
+    average = reduce("sum", _grouped(grad, key) * _grouped(result, key), [_KEYS])
     score_grad = _rounded(weights * (weight_grad - average), query) * factor
     query_grad = _mixed(score_grad, key, key)
     key_grad = reduce("sum", _mixed(transposed(score_grad), query, key), [2])

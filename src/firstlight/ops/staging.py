@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from firstlight.ir.expressions import Value, apply, reduction, replaced
 from firstlight.ir.loops import REDUCTIONS
 from firstlight.ir.sizes import Sym, hint, largest, smallest
@@ -18,6 +20,8 @@ _LONG_ROW = 256  # a part may be one row of this length, however many rows there
 # So is one down the columns of a large matrix, which is then read a band of rows at a time.
 _LARGE_MATRIX = 1 << 19
 _BAND_ROWS = 16
+# Among few results, eager's may all be nearly exact by luck. For these, float64 costs nothing.
+_SMALL_SUM = 256
 
 
 def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
@@ -26,6 +30,9 @@ def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
     if not dims:
         return value
     whole = reduction(op, value, dims)
+    is_small = hint(value.numel) <= _SMALL_SUM and hint(whole.numel) < _FEW_RESULTS
+    if is_small and op == "sum" and value.dtype is torch.float32:
+        return reduction(op, value.to(torch.float64), dims).to(torch.float32)
     first, length = dims[0], value.shape[dims[0]]
     parts, rows = _bands(value, dims, hint(whole.numel))
     if hint(parts) < 2:
