@@ -32,8 +32,8 @@ def resized(arguments, growth, stray=None, dtype=None):
             for dim, size in enumerate(value.shape):
                 new = size + growth.get(size, 0) + (stray == (len(tensors), dim))
                 twin = twin.index_select(dim, torch.arange(new) % size) if new != size else twin
-            if twin.is_floating_point():
-                twin = (twin * (1 - torch.rand(twin.shape) / 64).to(twin.dtype)).to(dtype)
+            if twin.is_floating_point():  # or its repeated rows would make a matrix singular
+                twin = (twin * (1 - torch.rand(twin.shape) / 2).to(twin.dtype)).to(dtype)
             tensors[id(value)] = twin.clone().requires_grad_(value.requires_grad)
         return tensors[id(value)]
 

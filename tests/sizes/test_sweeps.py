@@ -20,7 +20,7 @@ def test_random_programs_at_other_sizes():
 
 def test_samples_of_ops_at_other_sizes():
     ops = resized_samples.ops()
-    names = random.Random(0).sample(sorted(ops), 40)
+    names = [name for name in ops if random.Random(name).random() < 0.06]  # in any torch alike
     verdicts = Counter(resized_samples.verdict(name, ops[name], 1) for name in names)
     assert verdicts["symbolic"] >= 3 * verdicts["pinned"] and verdicts["symbolic"] >= 20
 

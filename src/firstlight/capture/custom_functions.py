@@ -17,6 +17,7 @@ from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
+from firstlight.interpreter.overhearing import overhearing
 from firstlight.interpreter.rules import Model
 
 if TYPE_CHECKING:
@@ -63,7 +64,10 @@ class Signature:
             ctx.mark_dirty(*[outputs[i] for i in self.dirty])
             return tuple(outputs)
 
-        results = self.shim.apply(forward, args)
+        if self.dirty:  # torch 2.14 warns that the argument is only a stand-in for the output
+            results = overhearing([], self.shim.apply, forward, args)
+        else:
+            results = self.shim.apply(forward, args)
         return nodes.pop(), results
 
     def outputs_of(self, args: Sequence[Any], outputs: Sequence[Any]) -> Any:

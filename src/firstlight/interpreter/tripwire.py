@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,9 @@ class Monitoring(Tracing):
 
     def __init__(self, alarm: _Alarm) -> None:
         super().__init__(alarm)
-        _listening.add(self)
+        _listening.add(id(self))
+        # Also if an interrupt has kept the capture from closing it, and at exit.
+        self._leave = weakref.finalize(self, _stop_listening, id(self))
         _update_events()
 
     @gate
@@ -69,8 +72,7 @@ class Monitoring(Tracing):
 
     def close(self) -> None:
         super().close()
-        _listening.discard(self)
-        _update_events()
+        self._leave()
 
 
 class _ThreadState(threading.local):
@@ -79,7 +81,7 @@ class _ThreadState(threading.local):
 
 _TRACED_CALL, _MONITORED_CALL = Tracing.call.__code__, Monitoring.call.__code__
 _monitoring: Any = getattr(sys, "monitoring", None)
-_listening: set[Monitoring] = set()
+_listening: set[int] = set()
 _thread = _ThreadState()
 
 
@@ -91,6 +93,11 @@ def _on_start(code: types.CodeType, offset: int) -> Any:
         if frame.f_back is not None and frame.f_back.f_code is _MONITORED_CALL:
             _thread.tripwire._trip(frame)
     return None
+
+
+def _stop_listening(listener: int) -> None:
+    _listening.discard(listener)
+    _update_events()
 
 
 def _update_events() -> None:
