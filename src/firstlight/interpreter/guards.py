@@ -127,6 +127,8 @@ class Guards:
         function = functions[0]
         if not columns:
             function, columns = operator.call, [self._column(functions)]
+        if make is _absent:
+            return make(*columns[:2], self.picker(list({row[0]: None for row in operands})))
         if make is _aliases:
             return make(function, columns, self.picker(expected))
         if make is _finds:
@@ -151,6 +153,8 @@ def _in_steps(ledger: Ledger) -> list[tuple[Callable[..., Step], list[Read]]]:
         if id(expected) in ledger.exact:
             make = _identical
         key = (depth, make, function, *[type(operand) is Slot for operand in operands])
+        if make is _absent and (origin := operands[0].origin) and origin.function is getattr:
+            key += (getattr(origin.operands[0], "kind", None),)  # whose dict it is
         steps.setdefault(key, []).append(read)
     return [(key[1], steps[key]) for key in sorted(steps, key=operator.itemgetter(0))]
 
@@ -184,9 +188,11 @@ def _aliases(function: Any, columns: list[Column], known: Column) -> Step:
     return lambda found: all(map(operator.is_, _results(function, columns, found), known(found)))
 
 
-def _absent(function: Any, columns: list[Column], expected: list[Any]) -> Step:
-    mappings, keys, _ = columns
-    return lambda found: not any(map(operator.contains, mappings(found), keys(found)))
+def _absent(mappings: Column, keys: Column, distinct: Column) -> Step:
+    """The dicts of some classes' instances, such as tensors', are mostly empty."""
+    return lambda found: (
+        not (any(distinct(found)) and any(map(operator.contains, mappings(found), keys(found))))
+    )
 
 
 def _empty(function: Any, columns: list[Column], expected: list[Any]) -> Step:

@@ -42,7 +42,8 @@ class Replay:
         self._pick_computed = operator.itemgetter(*assembly.computed, -1)
         self._assembly = assembly
         self._rerun = recording.rerun
-        self._version_bumps = recording.version_bumps
+        bumps = recording.version_bumps
+        self._pick_written = operator.itemgetter(*bumps, -1) if bumps else None
         self._generators = _generators(forward)
         self._numbers = recording.number_positions
         extras = [place for place in (assembly.numbers, assembly.sizes) if place is not None]
@@ -108,8 +109,8 @@ class Replay:
 
     def commit(self, found: list[Any], values: list[Any], seeds: list[torch.Tensor]) -> Any:
         assembly = self._assembly
-        if self._version_bumps:
-            _torch.increment_version([values[i] for i in self._version_bumps])
+        if self._pick_written is not None:
+            _torch.increment_version(self._pick_written(values)[:-1])
         run = None
         if self._rerun is not None:
             olds = values[: assembly.old_count]
