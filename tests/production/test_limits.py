@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 
 import pytest
 import torch
@@ -33,6 +34,41 @@ def test_a_loop_of_too_many_ops_warns_before_it_ends_and_is_not_recorded_again(m
             assert [compiled(torch.tensor(i)).item() for i in range(3)] == [1000, 1001, 1002]
     assert warnings_so_far == [1, 1, 1]
     assert (counts.captures, counts.eager_calls) == (0, 3)
+
+
+def test_a_loop_on_course_for_too_many_ops_warns_long_before_the_limit(monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_NODES", 1000)
+    turns = []
+
+    def function(x):
+        for _ in range(3):
+            for turn in range(2000):
+                x = x + 1
+                turns.append(turn)
+        return x
+
+    turns_until_warned = []
+    monkeypatch.setattr(warnings, "showwarning", lambda *_: turns_until_warned.append(len(turns)))
+    warnings.simplefilter("always")
+    assert firstlight.compile(function)(torch.tensor(0)).item() == 6000
+    assert len(turns_until_warned) == 1 and turns_until_warned[0] < 50
+
+
+def test_a_loop_that_ends_on_a_value_is_not_judged_by_the_turns_it_has_left(monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_NODES", 1000)
+
+    def function(x):
+        for _ in range(10**9):
+            x = x / 2
+            if x.abs().max() < 1e-6:
+                break
+        return x
+
+    compiled, x = firstlight.compile(function, fullgraph=True), torch.tensor([1.0, 0.5])
+    compiled(x)
+    with counting() as counts:
+        assert torch.equal(compiled(-x), function(-x))
+    assert counts.replays == 1
 
 
 def test_a_loop_of_too_much_python_runs_eagerly(monkeypatch):

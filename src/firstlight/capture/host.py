@@ -20,6 +20,7 @@ from firstlight.capture.scalars import Scalars
 from firstlight.capture.sizes.tracker import SizeTracker
 from firstlight.capture.tape import Tape
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
+from firstlight.interpreter.forecast import Forecast
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.ledger import Slot, Write
 from firstlight.interpreter.machine import Machine
@@ -45,6 +46,7 @@ class TorchHost:
         self.vm = Machine(self)
         self.recorder = Recorder(self.location, self.vm.refuse)
         self.recorder.on_check = self._note_check
+        self.recorder.final_size = self._final_size
         self.checks: list[Any] = []  # the place and the outcome of each check on values
         self.state_changes: list[Write] = []  # needed only if the region leaves them in force
         self.is_differentiable = False  # some tensor has been given a history
@@ -60,6 +62,8 @@ class TorchHost:
         self._overrides = overrides
         self._is_listening = False
         self._open_calls = 0
+        self._forecast = Forecast()
+        self._has_read_values = False
         self._library_frame: Frame | None = None
         self._location = UNKNOWN_LOCATION
 
@@ -106,6 +110,10 @@ class TorchHost:
         if not self.vm.is_recording:
             self.stop()
 
+    def _final_size(self, size: int) -> float:
+        """A loop that looks at values may end on any turn, however many it has left."""
+        return size if self._has_read_values else self._forecast.total(self.vm.frame, size)
+
     def location(self) -> Location:
         """While a library's frame runs, the blame stays on one line, or on that frame."""
         frame = self.vm.frame
@@ -124,6 +132,7 @@ class TorchHost:
         return torch.is_inference_mode_enabled() == self.state.inference_mode
 
     def _note_check(self, outcome: Any) -> None:
+        self._has_read_values = True
         if self.vm.splitter is not None:
             self.checks.append((self.vm.splitter.outermost_place(), outcome))
 
@@ -134,7 +143,7 @@ class TorchHost:
         self.tape.close()
         self.sizes.second_run = None
         self.olds.clear()
-        self._library_frame = None
+        self._library_frame, self._forecast = None, Forecast()
         self.autograd.forget()
 
     def nodes_of(self, tensor: torch.Tensor) -> list[Node | None]:

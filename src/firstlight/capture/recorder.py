@@ -21,6 +21,7 @@ from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, ate
 from firstlight.ir.types import TensorType
 
 MAX_NODES = 500_000
+_REVIEWS = 100  # of the graph's size, on its way to the limit
 
 _aten = torch.ops.aten
 LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
@@ -84,9 +85,11 @@ class Recorder(_torch.TorchDispatchMode):
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self.on_check: Callable[[Any], None] = lambda outcome: None
+        self.final_size: Callable[[int], float] = lambda size: size  # a guess, from the size now
         self.ignores_meta = False  # forward-mode AD works out the shapes of zeros on that device
         self.vouched_for: set[str] = set()  # other libraries' ops that may be recorded
         self._locate = locate
+        self._next_review = MAX_NODES // _REVIEWS
         self.refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
         self._storage_offsets: dict[Node, int] = {}  # by owner, in bytes
@@ -242,11 +245,17 @@ class Recorder(_torch.TorchDispatchMode):
             return tuple([self._argument(item) for item in arg])
         return arg
 
+    def _review_size(self) -> None:
+        size = len(self.graph.nodes)
+        self._next_review = size + MAX_NODES // _REVIEWS
+        if self.final_size(size) > MAX_NODES:
+            raise _RefusedError(Reason.TOO_MANY_OPS, f"the call would run over {MAX_NODES:,} ops")
+
     def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
         if not _is_recordable(op) and op.name not in self.vouched_for:
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} may do more than compute tensors")
-        if len(self.graph.nodes) > MAX_NODES:
-            raise _RefusedError(Reason.TOO_MANY_OPS, f"the call runs over {MAX_NODES:,} ops")
+        if len(self.graph.nodes) >= self._next_review:
+            self._review_size()
         if op.changes_layout:
             self._record_layout_change(op, bound[0], args)
             return
