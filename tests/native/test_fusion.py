@@ -70,7 +70,7 @@ def test_a_kernel_is_built_once_for_all_programs_and_lengths():
 
 
 def test_rows_that_grow_need_few_kernels():
-    programs = [check(lambda x: (x * 0.321).softmax(-1), torch.randn(5, n)) for n in range(33, 64)]
+    programs = [check(lambda x: (x * 0.321).softmax(-1), torch.randn(9, n)) for n in range(33, 64)]
     assert len({routine for program in programs for routine in program.routines.values()}) <= 4
 
 
