@@ -25,7 +25,7 @@ def observe(program, function, seed, sizes, sharing, is_wide=False):
     seen, results = {}, []
     try:
         results = function(*arguments)
-    except (RuntimeError, ValueError, IndexError) as error:
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
         if isinstance(error, firstlight.CaptureError):
             raise
         seen["error"] = type(error)

@@ -24,6 +24,23 @@ def test_a_chunk_whose_base_has_changed_still_refuses_a_gradient(compile):
     return lambda: failure_of(lambda: function(leaf()).sum().item())
 
 
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda v: v.data, lambda v: v.detach()[1:]])
+def test_a_view_keeps_its_history_beside_a_detached_alias(alias):
+    def function(x):
+        row = x.exp()[0]
+        return row, alias(row)
+
+    compiled = firstlight.compile(function, fullgraph=True)
+    compiled(torch.randn(2, 3, requires_grad=True))
+    x = torch.randn(2, 3, requires_grad=True)
+    with counting() as counts:
+        row, detached = compiled(x)
+    assert counts.replays == 1 and not detached.requires_grad
+    assert detached.untyped_storage().data_ptr() == row.untyped_storage().data_ptr()
+    ours, eagers = (torch.autograd.grad(y.sum(), x) for y in (row, function(x)[0]))
+    torch.testing.assert_close(ours, eagers)
+
+
 def test_a_profiler_range_may_stay_open_across_a_split(capsys):
     def function(x):
         with torch.profiler.record_function("both halves"):

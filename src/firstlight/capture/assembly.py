@@ -219,15 +219,25 @@ class Planner:
             link = self._recorder.view_calls[link][0].args[0]
         if link not in self._by_node:
             self._by_node[link] = self.assembly.owners[link] = self._new()
+        position, unseen = self._by_node[link], self._before_detach(chain)
         for view in reversed(chain):
             call, which = self._recorder.view_calls[view]
-            self._check_parent(call)
-            self._by_node[view] = self._new()
-            step = MakeView(self._by_node[view], self._by_node[call.args[0]], call, which)
-            self.assembly.steps.append(step)
-        return self._by_node[node]
+            parent, position = position, self._new()
+            self._check_parent(call, needs_history=view not in unseen)
+            if view not in unseen:
+                self._by_node[view] = position
+            self.assembly.steps.append(MakeView(position, parent, call, which))
+        return position
 
-    def _check_parent(self, call: ViewCall) -> None:
+    def _before_detach(self, chain: list[Node]) -> set[Node]:
+        """These may be made before their base has its history, so they serve the detach alone."""
+        ops = [self._recorder.view_calls[view][0].op for view in chain]
+        names = [op.base_name for op in ops]
+        if "detach" not in names or any(op.changes_layout for op in ops):
+            return set()
+        return set(chain[names.index("detach") + 1 :])
+
+    def _check_parent(self, call: ViewCall, needs_history: bool) -> None:
         parent, is_in_place = call.args[0], call.op.changes_layout
         if self._viewed_in_place.get(parent, False) or (
             is_in_place and parent in self._viewed_in_place
@@ -236,7 +246,8 @@ class Planner:
                 "a tensor and one whose layout it had before both outlive the call"
             )
         self._viewed_in_place[parent] = is_in_place
-        if call.grad_enabled and parent in self._unattached and call.op.base_name != "detach":
+        needs_history &= call.grad_enabled and call.op.base_name != "detach"
+        if needs_history and parent in self._unattached:
             raise TangledGraphError("a view is used before its base gets its history")
 
     def _new(self) -> int:
@@ -252,6 +263,8 @@ class Planner:
                 self._attach_function(part)
             else:
                 self._attach_segment(number, part, backwards[part])
+            shown = [self._shown[edge] for edge in part.entries if edge in self._shown]
+            self._unattached -= set(map(self._recorder.value_of, shown))
 
     def _attach_segment(self, number: int, part: Part, backward: Backward) -> None:
         inputs = [self._source(edge) for edge in part.exits]
@@ -295,7 +308,6 @@ class Planner:
             position = self._placeholder(self._type_at(edge))
         else:
             position = self.position(tensor)
-            self._unattached.discard(self._recorder.value_of(tensor))
         if tensor is None or is_root(tensor):
             self._by_edge[edge] = position
         return position
