@@ -35,6 +35,9 @@ _SPECIAL = {
     "segformer": {"num_attention_heads": [1] * 4},
     "big_bird": {"attention_type": "original_full"},
     "codegen": {"num_attention_heads": 4, "rotary_dim": 4},
+    # Eager itself is up to 1% from float64 otherwise: at 32 the last norms are over two values,
+    # and rounding flips some of a million ReLUs.
+    "mobilenet_v2": {"image_size": 96, "hidden_act": "silu"},
     "esm": {"position_embedding_type": "rotary"},
 }
 
@@ -46,10 +49,11 @@ def _transformer(name):
     options = {key: value for key, value in sizes.items() if key in known} | _SPECIAL.get(name, {})
     options = {defaults.attribute_map.get(key, key): value for key, value in options.items()}
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **options))
+    side = options.get("image_size", 32)
     accepted = inspect.signature(model.forward).parameters
     makers = {
         "input_ids": lambda: torch.randint(3, 60, (2, 6)),
-        "pixel_values": lambda: torch.randn(2, 3, 32, 32),
+        "pixel_values": lambda: torch.randn(2, 3, side, side),
         "input_values": lambda: torch.randn(2, 4000),
         "input_features": lambda: torch.randn(2, 80, 16),
     }
