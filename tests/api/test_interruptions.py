@@ -1,5 +1,6 @@
 """Warnings, tracebacks, debuggers and Ctrl-C."""
 
+import contextlib
 import gc
 import io
 import itertools
@@ -9,6 +10,7 @@ import signal
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -131,21 +133,25 @@ def torch_state():
     return stacks, flags, sys.gettrace(), signal.getsignal(signal.SIGINT), list(warnings.filters)
 
 
-def interrupted(call, moment):
+def interrupted(call, moment, counts=lambda code: True):
     """Send Ctrl-C as the call's nth function starts or returns. Says whether there was an nth."""
-    events = itertools.count()
+    events, dropped = itertools.count(), []
 
     def on_event(frame, event, arg):
-        if event != "c_call" and next(events) == moment:
+        if event != "c_call" and counts(frame.f_code) and next(events) == moment:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
     try:
-        sys.setprofile(on_event)
-        call()
-        sys.setprofile(None)
+        with mock.patch("sys.unraisablehook", lambda info: dropped.append(info.exc_type)):
+            sys.setprofile(on_event)
+            call()
+            sys.setprofile(None)
     except KeyboardInterrupt:
         return True
+    if dropped == [KeyboardInterrupt]:  # Python drops what a finalizer raises, in any program
+        return True
+    assert not dropped
     assert next(events) <= moment + 1, "the interrupt was lost"
     return False
 
@@ -194,3 +200,21 @@ def test_ctrl_c_in_a_capture_or_a_build_leaves_the_callable_usable(calls_before)
         assert firstlight.stats().replays > replays, moment
         moment += 1 + moment // STRIDE
     assert moment > 200
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        lambda code: code.co_name in ("_ask_torch", "_pop_mode", "_push_mode"),
+        lambda code: code.co_filename == contextlib.__file__ and code.co_name == "__exit__",
+    ],
+    ids=["while a mode is set aside", "as a block of the compiler ends"],
+)
+def test_ctrl_c_between_a_change_of_torchs_state_and_its_undoing(counts):
+    before, x = torch_state(), torch.ones(2)
+    for moment in itertools.count():
+        f, _, _ = stepper(splits=True)
+        if not interrupted(lambda f=f: f(x), moment, counts):
+            break
+        assert torch_state() == before, moment
+    assert moment > 10

@@ -7,7 +7,7 @@ replay runs with the protocol turned off.
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -115,8 +115,9 @@ def _ask_torch(function: Any, args: _Args, kwargs: _Kwargs) -> _Args | None:
     function = _as_callable(function, args)
     if function.__name__ == "__call__":  # of an operator
         function, args = args[0], args[1:]
-    _torch.push_function_mode(_Listener())
+    listener = _Listener()
     try:
+        _torch.push_function_mode(listener)
         function(*args, **kwargs)
     except _Asked as asked:
         return asked.args
@@ -136,13 +137,7 @@ def _hand_over(vm: Machine, function: Any, kinds: Any, args: _Args, *kwargs: _Kw
         method = attributes.get(vm, overrider, "__torch_function__")
         return vm.call(method, function, kinds, args, *kwargs)
 
-    result = NotImplemented
-    if _torch.is_function_mode_on():
-        mode = _pop_mode(vm)
-        try:
-            result = ask(mode)
-        finally:
-            _push_mode(vm, mode)
+    result = _with_top_mode(vm, ask) if _torch.is_function_mode_on() else NotImplemented
     named = [value for mapping in kwargs for value in mapping.values()]
     first_of_kind = {type(x): x for x in reversed(list(_overriders(vm, (*args, *named))))}
     for kind in kinds:
@@ -152,6 +147,23 @@ def _hand_over(vm: Machine, function: Any, kinds: Any, args: _Args, *kwargs: _Kw
         vm.refuse(Reason.UNSUPPORTED_OP, f"no __torch_function__ takes {describe(function)}")
         return vm.native(function, args, *kwargs)  # which fails, in torch's words
     return result
+
+
+def _with_top_mode(vm: Machine, ask: Callable[[Any], Any]) -> Any:
+    """A mode is off the stack while it answers."""
+    depth = _torch.function_mode_count()
+    mode = _torch.function_mode_at(depth - 1)
+    try:
+        _pop_mode(vm)
+        try:
+            return ask(mode)
+        finally:
+            _push_mode(vm, mode)
+    except KeyboardInterrupt:
+        # It can strike in the pop or the push, and the program's `with` is about to pop the mode.
+        if _torch.function_mode_count() < depth:
+            _torch.push_function_mode(mode)
+        raise
 
 
 # The stack of modes. A push and a pop that undo each other leave no effect.

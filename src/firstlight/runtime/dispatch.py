@@ -96,8 +96,8 @@ class Dispatcher:
         try:
             result = self._run(self._captures.start, state, interrupts, (target, args, kwargs))
             return self._go_on(result, interrupts) if type(result) is Suspension else result
-        except KeyboardInterrupt:
-            interrupts.put_back(state)
+        except KeyboardInterrupt as interrupt:
+            interrupts.put_back(state, interrupt)
             raise
         finally:
             if interrupts.is_engaged:

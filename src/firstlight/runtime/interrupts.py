@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on enums
+import contextlib
 import gc
 import sys
 import threading
+import traceback
 import types
 from typing import Any
 
@@ -65,8 +67,9 @@ class Interrupts:
             self.is_pending = False
             self._handler(number, frame)
 
-    def put_back(self, state: Ambient) -> None:
+    def put_back(self, state: Ambient, interrupt: KeyboardInterrupt) -> None:
         """An interrupt can fall between a change and the ``finally`` that was to undo it."""
+        _end_abandoned_blocks(interrupt)
         _torch.set_grad_enabled(state.grad_mode)
         dtypes = {device: dtype for device, dtype, _ in state.autocast}
         torch.set_autocast_enabled("cpu", "cpu" in dtypes)
@@ -85,6 +88,14 @@ class Interrupts:
         sys.settrace(self._trace)
         if self._collects:
             gc.enable()
+
+
+def _end_abandoned_blocks(interrupt: KeyboardInterrupt) -> None:
+    """A context manager's generator would else clean up late, when the traceback is dropped."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            with contextlib.suppress(RuntimeError):  # a frame that still runs abandons nothing
+                frame.clear()
 
 
 def _function_modes() -> list[Any]:
