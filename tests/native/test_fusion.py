@@ -65,7 +65,7 @@ def test_a_kernel_is_built_once_for_all_programs_and_lengths():
         return (x * 1.2345).cos()
 
     before = counters.kernels_built
-    programs = [check(fn, torch.randn(length)) for length in (100, 100, 4099)]
+    programs = [check(fn, torch.randn(length)) for length in (1000, 1000, 4099)]
     assert counters.kernels_built - before == programs[0].kernels == 1
 
 
