@@ -7,7 +7,15 @@ import weakref
 import pytest
 import torch
 from native.agreement import build, eager
-from native.test_products import OURS, WIDE, random_convolution, random_product, whole_numbers
+from native.test_products import (
+    HAS_MASKS,
+    OURS,
+    THEIRS,
+    WIDE,
+    random_convolution,
+    random_product,
+    whole_numbers,
+)
 from torch.nn import functional
 
 from firstlight.runtime import stepping
@@ -38,6 +46,15 @@ def test_packed_weights_give_the_same_results(make, frozen, varying, seed):
         x[once].copy_(whole_numbers(*x[once].shape))
         with torch.no_grad():
             torch.testing.assert_close(program(*tensors), eager(fn, tensors), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, BLAS takes every product")
+@pytest.mark.parametrize(("rows", "packs"), [(128, True), (512, False)])
+def test_where_blas_is_tuned_weights_are_packed_only_for_few_rows(rows, packs):
+    x, weight = whole_numbers(rows, 200), whole_numbers(300, 200)
+    _, program = build(functional.linear, x, weight, target=THEIRS, frozen=(1,))
+    assert torch.equal(program(x, weight)[0], functional.linear(x, weight))
+    assert (Preparations in map(type, program.run.__globals__.values())) == packs
 
 
 def normalized_layer(x, direction, length):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from firstlight.codegen.jit import host_target
 from firstlight.codegen.target import torch_symbol
+from firstlight.runtime import products
 
 # Both choices of routine run on any host.
 OURS = host_target()._replace(favours_blas=False)
@@ -67,8 +68,15 @@ def random_product(seed):
     return fn, [whole_numbers(*shape, dtype=dtype), left, right]
 
 
+@pytest.fixture
+def blas_at_any_size(monkeypatch):
+    """For a target that favours it."""
+    monkeypatch.setattr(products, "_SMALL", 0)
+    monkeypatch.setattr(products, "_NARROW", 0)
+
+
 @pytest.mark.parametrize("seed", range(60))
-def test_products_of_any_shape_and_layout(seed):
+def test_products_of_any_shape_and_layout(blas_at_any_size, seed):
     assert_exact(*random_product(seed), (OURS, OURS, THEIRS, WIDE)[seed % 4])
 
 
@@ -77,6 +85,13 @@ def test_a_large_product_goes_to_blas_where_that_is_tuned():
     assert "product" in assert_exact(torch.addmm, tensors, OURS).source
     routine = "blas" if torch_symbol("sgemm_") else "product"
     assert routine in assert_exact(torch.addmm, tensors, THEIRS).source
+
+
+@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, BLAS takes every product")
+@pytest.mark.parametrize(("rows", "columns"), [(16, 512), (512, 49)])
+def test_a_narrow_product_is_generated_though_blas_is_tuned(rows, columns):
+    tensors = [whole_numbers(rows, 300), whole_numbers(300, columns)]
+    assert "product" in assert_exact(torch.mm, tensors, THEIRS).source
 
 
 def test_what_is_not_finite_reaches_only_its_row_and_column():
@@ -128,7 +143,7 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_convolutions_and_their_gradients(seed):
+def test_convolutions_and_their_gradients(blas_at_any_size, seed):
     assert_exact(
         *random_convolution(seed), (OURS, OURS, OURS, THEIRS, WIDE)[seed % 5] if HAS_MASKS else OURS
     )

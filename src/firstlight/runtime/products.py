@@ -21,7 +21,7 @@ from firstlight.codegen.target import Target, torch_symbol
 from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.expressions import HALF_TYPES, Buffer
 from firstlight.ir.graph import Node
-from firstlight.ir.sizes import Sym, exact_quotient, hint, largest
+from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves
 from firstlight.ir.types import Size, TensorType
 from firstlight.schedule.steps import Deferred, Launch, Multiply, Pack, Ref
 
@@ -32,6 +32,10 @@ _POINTERS = product.Arguments._fields.index("left")
 # In multiply-adds.
 _WORK_FOR_A_THREAD = 100_000
 _SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
+
+# BLAS packs both operands in every call. These few rows or columns do not repay that.
+_NARROW = 60
+_NARROW_IF_PACKED = 200
 
 _BLOCK_BYTES = 3 << 17  # most of the second cache
 _FEWEST_BLOCK_ROWS = 24
@@ -52,22 +56,28 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
 
 def launch_product(step: Multiply, target: Target) -> Launch:
     """It serves every product with this signature, once ``placed``."""
-    if _suits_blas(step, target):
+    if not step.is_packed and _suits_blas(step, target, _NARROW):
         launch = _blas(step)
         if launch is not None:
             return launch
     return _generated(step, target)
 
 
-def _suits_blas(step: Multiply, target: Target) -> bool:
-    is_small = hint(math.prod(step.sizes)) < _SMALL and target.vector_bytes >= 32
-    return target.favours_blas and not is_small
+def _suits_blas(step: Multiply, target: Target, few_rows: int) -> bool:
+    if not target.favours_blas or target.vector_bytes < 32:
+        return target.favours_blas
+    rows, columns, _ = step.sizes
+    # A symbolic extent may grow, and BLAS loses less on a narrow product than we do on a wide one.
+    is_narrow = proves(few_rows - rows) or proves(_NARROW - columns)
+    return not is_narrow and hint(math.prod(step.sizes)) >= _SMALL
 
 
 def packing_for(step: Multiply, target: Target) -> Pack | None:
     """How a right operand that never changes is best kept, if not as it is."""
     type = step.right.type
-    if step.patches or type.is_symbolic or any(type.strides[:-2]) or _suits_blas(step, target):
+    if step.patches or type.is_symbolic or any(type.strides[:-2]):
+        return None
+    if _suits_blas(step, target, _NARROW_IF_PACKED):
         return None
     (depth, columns), width = type.shape[-2:], tiles.panel_columns(target, type.dtype)
     rows = _even_share(depth, 1, packing.SQUARE)
