@@ -14,6 +14,7 @@ from firstlight.capture import (
     collectives,
     custom_functions,
     custom_ops,
+    devices,
     differentiation,
     overriding,
     scalar_calls,
@@ -39,7 +40,9 @@ _Kwargs = dict[str, Any]
 
 _PURE = rule(inspect)
 _OP_MODULES = {f"torch._C.{name}" for name in ("_nn", "_linalg", "_fft", "_special")}
-_QUERY = re.compile(r"_?(is|are|has|get)_\w+|_\w+_(enabled|available)|_len_torch_\w+|_check_\w+")
+_QUERY = re.compile(
+    r"_?(is|are|has|get)_\w+|_(?!(\w+_)?set_)\w+_(enabled|available)|_len_torch_\w+|_check_\w+"
+)
 # Although they dispatch, these hand out memory or take it in.
 _SHARE_MEMORY = {"numpy", "from_numpy", "frombuffer"}
 _GUARDED_FIELDS = re.compile(r"shape|dtype|layout|device|ndim|nbytes|itemsize|is_(?!leaf)\w+")
@@ -74,7 +77,11 @@ def _family_model(function: Any) -> Model | None:
         return query
     if (module, name) == ("torch._C", "__call__"):
         return scripts.CALL
-    return differentiation.node_method(function) or custom_functions.native_apply(function)
+    return (
+        devices.model_of(function)
+        or differentiation.node_method(function)
+        or custom_functions.native_apply(function)
+    )
 
 
 def _call_op(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -243,7 +250,6 @@ _MODELS: dict[Any, Model] = {
     **tensor_calls.SIZE_MODELS,
     torch.Tensor.item: scalar_calls.read_number,
     torch.Tensor.__float__: scalar_calls.read_number,
-    _torch.current_accelerator: query,
     torch.Tensor.storage_offset: tensor_calls.storage_offset,
     _torch.InferenceMode.__enter__.__func__: _enter_inference_mode,
     _torch.InferenceMode.__exit__.__func__: _leave_inference_mode,
@@ -287,5 +293,6 @@ OVERRIDES: dict[tuple[str, str], Model] = {
     ),
     **differentiation.OVERRIDES,
     **collectives.OVERRIDES,
+    **devices.OVERRIDES,
     **transforms.OVERRIDES,
 }
