@@ -71,11 +71,11 @@ class Access:
     def store_interleaved(self, values: Sequence[str]) -> None:
         """Store each value one element after the one before, as ``stack`` along the last axis does.
 
-        The vectors wait on the stack, and a loop transposes them a block at a time.
+        The vectors wait in scratch memory, and a loop transposes them a block at a time.
         """
         v, function, type = self._vectors, self._function, self._type
         count = len(values)
-        tile = function.early_value(f"alloca [{count} x {type}], align 64")
+        tile = function.scratch_pointer(count * v.lanes * self._stored.itemsize)
         for row, value in enumerate(values):
             value = v.cast(value, self._dtype, self._stored)
             self._store(type, value, function.element(type, tile, row))
@@ -84,7 +84,7 @@ class Access:
             first = function.least(function.integer("mul", loop.position, size), count - size)
             block = function.element(type, tile, first)
             rows = [
-                function.value(f"load {type}, ptr {function.element(type, block, row)}")
+                function.value(f"load {type}, ptr {function.element(type, block, row)}, align 1")
                 for row in range(size)
             ]
             columns = self._transposed(rows)

@@ -1,7 +1,7 @@
 """Writes a kernel's statements at one place in its loops.
 
 LLVM's time grows faster than the length of a function, so a long run of statements is cut into
-functions that hand values on through the stack.
+functions that hand values on through scratch memory.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from firstlight.codegen import cache
 from firstlight.codegen.launcher import Entry, table_of, write_launcher
-from firstlight.codegen.target import Target
+from firstlight.codegen.target import Target, stop_openmp_threads
 from firstlight.codegen.text import Module
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
@@ -33,6 +33,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+    os.register_at_fork(before=stop_openmp_threads)
 
 _LIBRARIES_A_LINKER = 64
 _library_numbers = itertools.count()
@@ -60,11 +61,12 @@ class _Library:
 class Code:
     """A native function. Its library is unloaded when the last Code from it goes."""
 
-    __slots__ = ("__weakref__", "_library", "address")
+    __slots__ = ("__weakref__", "_library", "address", "workspace_bytes")
 
-    def __init__(self, library: _Library, name: str) -> None:
+    def __init__(self, library: _Library, name: str, workspace_bytes: int) -> None:
         self._library = library
         self.address: int = library.tracker[name]
+        self.workspace_bytes = workspace_bytes
 
 
 def _unusable(detail: str) -> UnsupportedError:
@@ -113,7 +115,9 @@ def _machine(target: Target) -> Any:
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """A linker keeps some memory for each library that it has had, so a new one takes over."""
-    return _llvm().create_lljit_compiler(suppress_errors=True)
+    # The older linker maps code and constants apart, and aborts if they are over 2 GB apart.
+    # llvmlite has no other on Windows.
+    return _llvm().create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
 
 
 def compile_module(module: Module) -> bytes:
@@ -154,7 +158,7 @@ def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
             library = _Library(builder.link(linker, f"firstlight{number}"), linker)
     except RuntimeError as error:
         raise _unusable(f"it does not link ({error})") from error
-    return [Code(library, name) for name in names]
+    return [Code(library, name, module.functions[name].workspace_bytes) for name in names]
 
 
 def prepare(

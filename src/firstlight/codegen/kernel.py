@@ -20,7 +20,7 @@ from firstlight.codegen.tiling import MAX_FLOAT32_TERMS, Tiling, turned_loads
 from firstlight.codegen.vectors import BOOL, F32, F64, I64, Vectors
 from firstlight.ir.loops import REDUCTIONS, weight
 
-_MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept on the stack from one pass to the next
+_MAX_KEPT_BYTES = 1 << 17  # of a row's values, kept from one pass to the next
 _WORTH_KEEPING = 6  # in simple instructions
 
 
@@ -275,7 +275,7 @@ class _Writer:
         for number in sorted(needed & self._kept.keys()):
             type = self._vectors.types[body[number].dtype]
             address = function.element(type, self._kept[number], turn)
-            scope.values[number] = function.value(f"load {type}, ptr {address}")
+            scope.values[number] = function.value(f"load {type}, ptr {address}, align 1")
         computed = sorted(needed - self._kept.keys())
         scope.compute(computed)
 
@@ -289,10 +289,11 @@ class _Writer:
             size = self._turns * self._tiling.lanes * body[number].dtype.itemsize
             is_frontier = any(r not in needed and r not in roots for r in readers)
             if is_frontier and self._kept_bytes + size <= _MAX_KEPT_BYTES:
-                self._keep(scope, number, turn)
+                self._keep(scope, number, turn, size)
                 self._kept_bytes += size
 
-    def _keep(self, scope: Scope, number: int, turn: str) -> None:
+    def _keep(self, scope: Scope, number: int, turn: str, size: int) -> None:
         function, type = self._function, self._vectors.types[self._kernel.body[number].dtype]
-        row = self._kept[number] = function.early_value(f"alloca [{self._turns} x {type}]")
-        function.do(f"store {type} {scope.get(number)}, ptr {function.element(type, row, turn)}")
+        row = self._kept[number] = function.scratch_pointer(size)
+        address = function.element(type, row, turn)
+        function.do(f"store {type} {scope.get(number)}, ptr {address}, align 1")

@@ -1,7 +1,7 @@
 """The matrix product: blocked loops around a tile that stays in registers.
 
 An item of work is one panel, a few vectors wide, of one block of rows. For each slice of the depth
-the panel of the right operand is packed on the stack, where it stays in the first cache, and tiles
+the panel of the right operand is packed into the workspace, where it stays in L1, and tiles
 of rows pass over it. A tile reads the left operand an element at a time, so that needs no packing
 unless its rows run across memory. Nothing packed outlives the call, but a right operand may come
 packed already.
@@ -29,6 +29,8 @@ from firstlight.codegen.tiles import (
 from firstlight.codegen.vectors import Vectors
 
 BATCH_DIMS = 3
+BLOCK_BYTES = 3 << 17  # of the left operand: most of L2
+SHALLOWEST_BLOCK = 8  # a block is sized as if it had at least this depth
 _PACKED_STEPS = 8
 _MANY_PANELS = 16  # with more, waiting for the left operand once costs less than prefetching it
 
@@ -136,8 +138,9 @@ class _Loops:
         self._panel = function.scratch(panel_bytes(target))
         self._thin_panel = function.scratch(panel_bytes(target) // 2)
         self._is_packed = self._args.left_step > dtype.itemsize
-        room = self._tile_offset(self._args.block_rows.over(TILE_ROWS), self._args.block_depth)
-        self._block = function.scratch(function.choose(self._is_packed, room, 0))
+        # A packed block has a spare step, and its rows are rounded up to whole tiles.
+        spare = BLOCK_BYTES // SHALLOWEST_BLOCK + panel_bytes(target)
+        self._block = function.scratch(BLOCK_BYTES + spare)
         self._zeros = function.scratch(self._width * dtype.itemsize)
         self._parameters = function.early_value(f"alloca [{len(Tile._fields)} x i64]")
 

@@ -11,6 +11,8 @@ from firstlight.codegen.target import Target
 
 # How torch's thread pool calls a function: do the items from ``begin`` to ``end``.
 KERNEL_PARAMETERS = "i64 %begin, i64 %end, ptr %args"
+# A thread's stack may be tiny. Past this, a kernel's scratch memory is in the thread's workspace.
+_MAX_STACK_BYTES = 4096
 
 
 class Module:
@@ -96,6 +98,8 @@ class Function:
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
+        self._stack_bytes = 0
+        self.workspace_bytes = 0
 
     def fresh(self) -> str:
         self._count += 1
@@ -114,8 +118,26 @@ class Function:
         return name
 
     def reserve(self, name: str, size: int) -> None:
-        """Give a name that is already in use its bytes on the stack."""
-        self._prologue.append(f"  {name} = alloca [{size} x i8], align 64")
+        """Define ``name`` on entry as a pointer to scratch memory, aligned to a cache line.
+
+        The launcher passes the address of the workspace in the word before ``%args``.
+        """
+        size = -(-size // 64) * 64
+        if self._stack_bytes + size <= _MAX_STACK_BYTES:
+            self._stack_bytes += size
+            place = f"alloca [{size} x i8], align 64"
+        else:
+            workspace = self.early_argument("ptr", -1)
+            place = f"getelementptr i8, ptr {workspace}, i64 {self.workspace_bytes}"
+            self.workspace_bytes += size
+        self._prologue.append(f"  {name} = {place}")
+
+    def scratch_pointer(self, size: int) -> str:
+        self.reserve(name := f"%{self.fresh()}", size)
+        return name
+
+    def scratch(self, size: int) -> Integer:
+        return Integer(self, self.early_value(f"ptrtoint ptr {self.scratch_pointer(size)} to i64"))
 
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
@@ -158,12 +180,6 @@ class Function:
 
     def choose(self, condition: str, if_true: Scalar, if_false: Scalar) -> Integer:
         return Integer(self, self.value(f"select i1 {condition}, i64 {if_true}, i64 {if_false}"))
-
-    def scratch(self, size: Integer | int) -> Integer:
-        """The address of some bytes on the stack. A size known only at run time is for use once."""
-        define = self.early_value if isinstance(size, int) else self.value
-        memory = define(f"alloca i8, i64 {size}, align 64")
-        return Integer(self, define(f"ptrtoint ptr {memory} to i64"))
 
     def prefetch(self, address: Integer, near: bool = True) -> None:
         """Ask for a line in the first cache, or else the second. Any address will do."""

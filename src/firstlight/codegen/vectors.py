@@ -40,6 +40,9 @@ _BOOL_OPS = {**_UNSIGNED_OPS, "add": "or", "maximum": "or", "mul": "and", "minim
 
 
 def _to_float32(number: float) -> float:
+    if abs(number) < 2.0**-126:
+        # A conversion would give 0 while this thread flushes denormals.
+        return math.ldexp(round(math.ldexp(number, 149), 0), -149)
     try:
         return struct.unpack("f", struct.pack("f", number))[0]
     except OverflowError:

@@ -44,6 +44,9 @@ class Lines:
     def address(self, routine: RoutineNumber) -> int:
         return self._codes[routine.number].address
 
+    def workspace_bytes(self, routine: RoutineNumber) -> int:
+        return self._codes[routine.number].workspace_bytes
+
     def number(self, number: int | Sym | Deferred | RoutineNumber) -> str:
         if isinstance(number, Sym):
             return self._computed.get(number) or self._compute(number, source_of(number))

@@ -67,8 +67,9 @@ def _batches(steps: Sequence[Call | Launch | Require]) -> Iterator[list[Any]]:
 class _Bases:
     """What the words of one table are added to. The addresses of tensors come last."""
 
-    def __init__(self) -> None:
-        self.numbers = {"0": 0}  # by their Python
+    def __init__(self, has_workspaces: bool) -> None:
+        first = ("0", "workspaces", "threads") if has_workspaces else ("0",)
+        self.numbers = {source: i for i, source in enumerate(first)}  # by their Python
         self.tensors: dict[Buffer, int] = {}
 
     def of_number(self, source: str) -> int:
@@ -102,6 +103,7 @@ class DriverWriter:
             fail=_fail,
             launch=jit.launcher(),
             roll_back=roll_back,
+            thread_count=torch.get_num_threads,
             view=view,
         )
 
@@ -120,7 +122,7 @@ class DriverWriter:
         for room, detour in detours:
             lines.add(f"if min(0, {', '.join(map(lines.number, room))}):")
             lines.add(f"    return {self._global('detour', detour)}({parameters})")
-        with self._leasing(), self._undoing():
+        with self._leasing(self._workspace_bytes(steps)), self._undoing():
             done = 0
             for batch in _batches(steps):
                 is_call = isinstance(batch[0], Call)
@@ -131,11 +133,16 @@ class DriverWriter:
         lines.add(f"return [{', '.join(outputs)}]")
         return "\n    ".join([f"def run({parameters}):", *lines.text])
 
+    def _workspace_bytes(self, steps: Sequence[Step]) -> int:
+        """What each thread needs for these steps."""
+        routines = {step.code for step in steps if isinstance(step, Launch)}
+        return max(map(self._lines.workspace_bytes, routines), default=0)
+
     @contextlib.contextmanager
-    def _leasing(self) -> Iterator[None]:
+    def _leasing(self, workspace_bytes: int) -> Iterator[None]:
         """A run that raises drops its arena, which the traceback may still refer to."""
         memory, lines = self._memory, self._lines
-        if not memory.size and not memory.slots:
+        if not memory.size and not memory.slots and not workspace_bytes:
             yield
             return
         end = str(memory.size)
@@ -143,8 +150,14 @@ class DriverWriter:
             size = ", ".join(map(lines.number, sizes))
             lines.add(f"slot{slot} = ({end} + {ALIGNMENT - 1}) & -{ALIGNMENT}")
             end = f"slot{slot} + {f'max({size})' if len(sizes) > 1 else size}"
+        if workspace_bytes:
+            lines.add("threads = thread_count()")
+            lines.add(f"end = ({end} + {ALIGNMENT - 1}) & -{ALIGNMENT}")
+            end = f"end + threads * {workspace_bytes}"
         lines.add(f"arena = lease({end})")
         lines.add("start = arena.address")
+        if workspace_bytes:
+            lines.add("workspaces = start + end")
         opening = len(lines.text)
         yield
         if self._places:
@@ -203,7 +216,8 @@ class DriverWriter:
             step if isinstance(step, Launch) else Launch(None, [Pointer(step.flag, 0)])
             for step in steps
         ]
-        bases, lines = _Bases(), self._lines
+        workspace_bytes = self._workspace_bytes(steps)
+        bases, lines = _Bases(workspace_bytes > 0), self._lines
         entries = []
         for launch in launches:
             pairs: list[int] = []
@@ -213,7 +227,7 @@ class DriverWriter:
         count = len(bases)
         for _, words in entries:
             words[::2] = [base % count for base in words[::2]]  # type: ignore[index]
-        table_name = self._global("table", table_of(entries))
+        table_name = self._global("table", table_of(entries, workspace_bytes))
         call = f"launch({table_name}, {self._packed(bases)})"
         names = [str(launch.code or "check") for launch in launches]
         comment = "  # " + ", ".join(

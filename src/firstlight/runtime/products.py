@@ -37,7 +37,6 @@ _SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
 _NARROW = 60
 _NARROW_IF_PACKED = 200
 
-_BLOCK_BYTES = 3 << 17  # most of the second cache
 _FEWEST_BLOCK_ROWS = 24
 _SHORTEST_RUN = 4
 _DEEP = 8  # in vectors: the depth from which sums across the lanes pay
@@ -170,7 +169,7 @@ def _blocks(
         most = _STREAMS
     block_depth = _even_share(depth, -(-depth // most), unit)
     panels = batch * -(-columns // width)
-    blocks = -(-rows * block_depth * itemsize // _BLOCK_BYTES)
+    blocks = -(-rows * max(block_depth, product.SHALLOWEST_BLOCK) * itemsize // product.BLOCK_BYTES)
     while (
         blocks * panels < 8 * threads
         and (blocks * batch) % threads

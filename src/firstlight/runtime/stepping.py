@@ -61,14 +61,15 @@ def run_launches(
     """The same, where ``around`` takes a routine's address, and its items and then arguments."""
     if not getattr(program, "routines", None):
         return program(*inputs)
-    from firstlight.codegen.launcher import entries_of, table_of, words_of
+    from firstlight.codegen.launcher import entries_of, table_of, words_of, workspace_bytes_of
 
     namespace = program.run.__globals__
     launch_all = namespace["launch"]
 
     def launch(table: bytes, bases: bytes) -> int:
         for number, entry in enumerate(entries_of(table), 1):
-            step, (items, threads, *arguments) = table_of([entry]), words_of(entry, bases)
+            step = table_of([entry], workspace_bytes_of(table))
+            items, threads, *arguments = words_of(entry, bases)
             if not entry.function:
                 if launch_all(step, bases):
                     return number
