@@ -130,21 +130,24 @@ def compile_module(module: Module) -> bytes:
         return machine.emit_object(parsed)
 
 
-def _object_code(module: Module, kernels: int) -> bytes:
+def _object_code(module: Module, kernels: int, is_private: bool) -> bytes:
     versions = _llvm().llvm_version_info, sys.modules["llvmlite"].__version__
     key = cache.key_of(versions, _MACHINE_OPTIONS, module.target, module)
     code = None if is_logged("llvm") or is_logged("asm") else cache.load(key)
     if code is None:
         code = compile_module(module)
-        cache.store(key, code)
+        if not is_private:
+            cache.store(key, code)
         counters.kernels_built += kernels
     else:
         counters.kernels_loaded += kernels
     return code
 
 
-def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
-    builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels))
+def load(
+    module: Module, names: Iterable[str], kernels: int = 0, is_private: bool = False
+) -> list[Code]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels, is_private))
     builder.add_current_process()
     for name, address in module.imports.items():
         builder.import_symbol(name, address)
@@ -162,11 +165,12 @@ def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
 
 
 def prepare(
-    routines: Sequence[Routine], target: Target, phases: Phases
+    routines: Sequence[Routine], target: Target, phases: Phases, is_private: bool = False
 ) -> Callable[[], list[Code]]:
     """Write those of some distinct routines that are new, into one module.
 
     The result gives the code for each routine. It is LLVM's part, and any thread may call it.
+    Private code may hold the user's data as constants, and is never written to disk.
     """
     codes = [_built.get((target, routine)) for routine in routines]
     missing = {f"{routines[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
@@ -178,7 +182,7 @@ def prepare(
     def finish() -> list[Code]:
         if missing:
             with _lock, phases.timing("llvm"):
-                loaded = load(module, missing, len(missing))
+                loaded = load(module, missing, len(missing), is_private)
                 for i, code in zip(missing.values(), loaded, strict=True):
                     codes[i] = _built[target, routines[i]] = code
         return [code for code in codes if code is not None]

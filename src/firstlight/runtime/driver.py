@@ -53,6 +53,7 @@ class _Options(NamedTuple):
     target: Target
     frozen: Collection[int]
     avoided: frozenset[Op]  # these stay with ATen wherever they might outgrow their lowerings
+    is_private: bool  # the graph's constants may be the user's data
 
 
 def build_program(
@@ -66,11 +67,15 @@ def build_program(
 
 
 def program_stages(
-    graph: Graph, phases: Phases, target: Target | None = None, frozen: Collection[int] = ()
+    graph: Graph,
+    phases: Phases,
+    target: Target | None = None,
+    frozen: Collection[int] = (),
+    is_private: bool = False,
 ) -> Stages[Program]:
     if not jit.has_started():
         yield functools.partial(jit.start, phases)
-    options = _Options(target or jit.host_target(), frozen, frozenset())
+    options = _Options(target or jit.host_target(), frozen, frozenset(), is_private)
     return (yield from _stages(graph, phases, options))
 
 
@@ -87,7 +92,7 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
         steps = routines.choose(hoisted.remaining if hoisted else fused)
         early = routines.choose(hoisted.steps if hoisted else [])
         log("loops", routines.describe)
-    codes = yield jit.prepare(routines.distinct, target, phases)
+    codes = yield jit.prepare(routines.distinct, target, phases, options.is_private)
 
     launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
     if hoisted and hoisted.plan.outputs:
