@@ -107,6 +107,7 @@ def _unwind(
 ) -> Frame:
     """The frame that handles the error, ready to go on."""
     if faults.is_interruption(error):
+        vm.was_interrupted |= vm.is_recording
         vm.refuse(Reason.OPAQUE_CALL, f"{type(error).__name__} was raised")
     if vm.is_recording:
         vm.raised_at.setdefault(id(error), vm.outermost_place())

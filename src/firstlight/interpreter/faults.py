@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from firstlight.interpreter.signals import is_asynchronous
+
 INTERPRETER_FILES = os.path.dirname(__file__) + os.sep
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -51,4 +53,5 @@ def is_fault(error: BaseException) -> bool:
 
 def is_interruption(error: BaseException) -> bool:
     """Whether this error can strike anywhere, so that no guard foretells it."""
-    return issubclass(type(error), (KeyboardInterrupt, MemoryError, RecursionError))
+    kinds = KeyboardInterrupt, MemoryError, RecursionError
+    return issubclass(type(error), kinds) or is_asynchronous(error)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from firstlight.interpreter.ledger import Expect, Read, Slot
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.interpreter.values import IDENTITY_TYPES, MISSING, same_value
 
 
@@ -20,7 +21,7 @@ def straight_check(
 ) -> Callable[..., list[Any] | None]:
     """It takes the roots, and gives the object of each slot at its position, or None."""
     scope: dict[str, Any] = {f"s{positions[slot]}": value for slot, value in pinned.items()}
-    scope["same"] = same_value
+    scope |= {"same": same_value, "reraise_if_asynchronous": reraise_if_asynchronous}
 
     def name(value: Any) -> str:
         if type(value) is Slot:
@@ -46,7 +47,7 @@ def straight_check(
         failures.append(f"len({{{ids}}}) < {len(distinct)}")
     lines = [f"def check({', '.join(map(name, roots))}):", " try:"]
     lines += [f"  if {condition}: return None" for condition in failures]
-    lines += [" except Exception:", "  return None"]
+    lines += [" except Exception as error:", "  reraise_if_asynchronous(error)", "  return None"]
     lines.append(f" return [{', '.join(map(name, sorted(positions, key=positions.__getitem__)))}]")
     exec(compile("\n".join(lines), "<firstlight guards>", "exec"), scope)
     return scope.pop("check")

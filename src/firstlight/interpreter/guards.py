@@ -9,6 +9,7 @@ from typing import Any
 
 from firstlight.interpreter.guard_text import straight_check
 from firstlight.interpreter.ledger import Expect, Ledger, Read, Slot
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.interpreter.values import MISSING, describe, same_value
 
 Column = Callable[[list[Any]], Sequence[Any]]
@@ -53,7 +54,8 @@ class Guards:
             for step in self._steps:
                 if not step(found):
                     return None
-        except Exception:
+        except Exception as error:
+            reraise_if_asynchronous(error)
             return None  # such as an index past the end of a list that has shrunk
         if self._pick_distinct is not None:
             objects = self._pick_distinct(found)
@@ -79,7 +81,8 @@ class Guards:
             try:
                 operands = [found[x] if type(x) is Slot else x for x in read.operands]
                 value = read.function(*operands)
-            except Exception:
+            except Exception as error:
+                reraise_if_asynchronous(error)
                 value = MISSING
             if read.expect is Expect.FIRST_SIGHT:
                 found[read.expected] = value

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason, Refusal
-from firstlight.interpreter import attributes, decoding, execution, models, standins
+from firstlight.interpreter import attributes, decoding, execution, models, signals, standins
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
 from firstlight.interpreter.ledger import Ledger, Slot
@@ -90,6 +90,7 @@ class Machine:
         self.untouchable: dict[int, str] = {}  # by id, old objects that may only be passed on
         self.has_weak_references = False  # to what the call has made
         self.is_hashing = False
+        self.was_interrupted = False  # then the refusal says nothing about later calls
         self.repeats_warnings = False  # that C code gave
         self.memo: dict[Any, Any] = {}  # for models that must remember something
         self.models: dict[Any, Model] = {}  # of the C functions called so far
@@ -200,9 +201,15 @@ class Machine:
         return Location(fallback.code.source.co_filename, fallback.line)
 
     def count_step(self) -> None:
+        if signals.pending:
+            self._run_signal_handlers()
         self._steps += 1
         if self._steps > MAX_STEPS or len(self.ledger.reads) > MAX_READS:
             self.refuse(Reason.TOO_MANY_OPS, "the call runs too much Python to record")
+
+    def _run_signal_handlers(self) -> None:
+        with self.host.pause():
+            signals.run_pending()
 
     # Classes
 
@@ -284,6 +291,8 @@ class Machine:
             finally:
                 for text, category in heard:
                     warning.pass_on(self, text, category)
+        if signals.pending:
+            self._run_signal_handlers()  # the call may block
         if self.frame is None:
             return relay(function, *args, **kwargs or {})
         return standins.call_from(self.frame, function, args, kwargs or {})

@@ -1,0 +1,77 @@
+"""Exceptions that a signal handler raises, or that another thread sets, at any instruction.
+
+They can have any type, and say nothing about the code that they strike. So an ``except`` clause
+that judges that code must let them pass.
+"""
+
+from __future__ import annotations
+
+import inspect
+import opcode
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+_RAISES = {opcode.opmap["RAISE_VARARGS"], opcode.opmap["RERAISE"]}
+# CPython itself raises these with no message.
+_WORDLESS = (StopIteration, StopAsyncIteration, GeneratorExit, MemoryError)
+
+# By signal, the handlers that wait for a moment at which they may run.
+pending: dict[int, Callable[[int, types.FrameType], Any]] = {}
+
+
+def run_pending() -> None:
+    """If one handler raises, the others still run, as they would in Python."""
+    if pending and threading.current_thread() is threading.main_thread():
+        number = min(pending)
+        try:
+            pending.pop(number)(number, sys._getframe())
+        finally:
+            run_pending()
+
+
+def reraise_if_asynchronous(error: BaseException) -> None:
+    if is_asynchronous(error):
+        raise error
+
+
+def is_asynchronous(error: BaseException) -> bool:
+    entry = error.__traceback__
+    if entry is None:
+        return False
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+        if _handles_a_signal(entry.tb_frame):
+            return True
+    # A thread can set only a class, so the exception has no arguments and no `raise` statement.
+    if entry.tb_lasti < 0 or entry.tb_frame.f_code.co_code[entry.tb_lasti] in _RAISES:
+        return False
+    return not isinstance(error, _WORDLESS) and (not error.args or _has_default_message(error))
+
+
+def _handles_a_signal(frame: types.FrameType) -> bool:
+    """A handler is given the frame that it interrupts. If it deletes that, it is still installed."""
+    code, caller = frame.f_code, frame.f_back
+    if code is run_pending.__code__:
+        return True
+    names = code.co_varnames[: code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)]
+    if caller is None or not names:
+        return False
+    variables = frame.f_locals
+    for value in map(variables.get, names):
+        if value is caller or (type(value) is tuple and value and value[-1] is caller):
+            return True
+    if all(name in variables for name in names):
+        return False
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(getattr(handler, "__code__", None) is code for handler in handlers)
+
+
+def _has_default_message(error: BaseException) -> bool:
+    init = type(error).__init__
+    if type(init) is not types.FunctionType:
+        return False
+    return init.__code__.co_argcount - len(init.__defaults__ or ()) <= 1
