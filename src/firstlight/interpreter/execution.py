@@ -91,7 +91,7 @@ def _recover(
     vm: Machine, frame: Frame, fault: BaseException, operands: list[Any], did_nothing: bool
 ) -> BaseException | None:
     """Give up the recording, so that the instruction can be tried again natively."""
-    detail = f"the interpreter raised {type(fault).__name__}: {fault}"
+    detail = f"the interpreter raised {faults.describe_error(fault)}"
     refusal = Refusal(Reason.COMPILER_FAULT, detail, vm.location())
     vm.refuse(refusal.reason, refusal.detail)
     if did_nothing:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import opcode
 import os
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -36,7 +37,14 @@ def relay(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def fail(function: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
     """Make a call that is bound to fail, so that the error has CPython's own wording."""
     relay(function, *args, **kwargs)
-    raise AssertionError(f"{function!r} was expected to fail")
+    raise AssertionError("a call was expected to fail")
+
+
+def describe_error(error: BaseException) -> str:
+    """Its type and where it was raised. Its message is left out, as it may quote the user's data."""
+    *_, (frame, line) = (None, 0), *traceback.walk_tb(error.__traceback__)
+    place = f" at {frame.f_code.co_filename}:{line}" if frame else ""
+    return type(error).__name__ + place
 
 
 def is_fault(error: BaseException) -> bool:

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from firstlight.interpreter.guard_messages import GuardMessages
 from firstlight.interpreter.guard_text import straight_check
 from firstlight.interpreter.ledger import Expect, Ledger, Read, Slot
 from firstlight.interpreter.signals import reraise_if_asynchronous
-from firstlight.interpreter.values import MISSING, describe, same_value
+from firstlight.interpreter.values import MISSING, same_value
 
 Column = Callable[[list[Any]], Sequence[Any]]
 Step = Callable[[list[Any]], bool]
@@ -25,6 +26,7 @@ class Guards:
 
     def __init__(self, ledger: Ledger, roots: dict[Slot, str]) -> None:
         self.reads = ledger.reads
+        self.messages = GuardMessages(roots, ledger.sources, not ledger.numbers.may_be_data)
         self._roots = roots
         self._exact = ledger.exact
         self._pinned = ledger.pinned
@@ -77,52 +79,10 @@ class Guards:
     def first_failure(self, *roots: Any) -> str:
         """Say in words why ``check`` fails."""
         found = dict(zip(self._roots, roots, strict=True)) | self._pinned
-        for read in self.reads:
-            try:
-                operands = [found[x] if type(x) is Slot else x for x in read.operands]
-                value = read.function(*operands)
-            except Exception as error:
-                reraise_if_asynchronous(error)
-                value = MISSING
-            if read.expect is Expect.FIRST_SIGHT:
-                found[read.expected] = value
-                holds, was = type(value) is read.expected.kind, f"a {read.expected.kind.__name__}"
-            elif read.expect is Expect.ALIAS:
-                holds, was = value is found[read.expected], None
-            else:
-                holds, was = same_value(value, read.expected), None
-            if not holds:
-                if read.expect is Expect.ALIAS:
-                    return f"{self._path(read)} is no longer {self.name(read.expected)}"
-                return (
-                    f"{self._path(read)} is {describe(value)}, was {was or describe(read.expected)}"
-                )
-        return "two objects that were different are now one, or the reverse"
+        return self.messages.first_failure(self.reads, found)
 
     def name(self, slot: Slot) -> str:
-        """The way to an old object, written as Python."""
-        if slot in self._roots:
-            return self._roots[slot]
-        if slot in self._pinned:
-            return "<class or module table>"
-        first_sight = (r for r in self.reads if r.expect is Expect.FIRST_SIGHT)
-        return self._path(next(read for read in first_sight if read.expected is slot))
-
-    def _path(self, read: Read) -> str:
-        names = [self.name(x) if type(x) is Slot else describe(x) for x in read.operands]
-        function = getattr(read.function, "__name__", "call")
-        if read.function in (operator.pos, str):  # a value that was pinned
-            return names[0]
-        if function == "_cell_contents":
-            return f"{names[0]}.cell_contents"
-        if function in ("getattr", "__getattribute__"):
-            return f"{names[0]}.{read.operands[1]}"
-        if function in ("get", "__getitem__"):
-            owner, dot, _ = names[0].rpartition(".__dict__")
-            if dot and not _:
-                return f"{owner}.{read.operands[1]}"
-            return f"{names[0]}[{names[1]}]"
-        return f"{function}({', '.join(names)})"
+        return self.messages.name(slot)
 
     def _step(self, make: Callable[..., Step], reads: list[Read]) -> Step:
         functions, operands, _, expected = zip(*reads, strict=True)

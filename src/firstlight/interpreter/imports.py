@@ -32,7 +32,7 @@ def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> An
         if sys.modules.get(key) is module
     )
     if vm.ledger.item(sys.modules, next(keys, name)) is not module:
-        vm.refuse(Reason.OPAQUE_CALL, f"importing {name} gives something outside sys.modules")
+        vm.refuse(Reason.OPAQUE_CALL, "an import gives something outside sys.modules")
     return module
 
 

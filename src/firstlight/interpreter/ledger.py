@@ -11,6 +11,7 @@ import collections
 import enum
 import gc
 import operator
+import types
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -95,6 +96,7 @@ class Ledger:
         self.reads: list[Read] = []
         self.writes: list[Write] = []
         self.makers: dict[int, Write] = {}  # by id, the one call that can make a new object
+        self.sources: list[types.CodeType] = []  # of the frames that have run
         self.is_open = True
         self.numbers = Numbers(self)
         self.actions = 0  # counts what was done for the program, and must not be done twice
@@ -508,9 +510,15 @@ def path_of(slot: Slot) -> Hashable:
         unnamed = [x for x in operands if type(x) is Slot and x.path is None]
         pending += unnamed
         if not unnamed and pending.pop().path is None:
-            parts = [x.path if type(x) is Slot else describe(x) for x in operands]
+            parts = [x.path if type(x) is Slot else _label(x) for x in operands]
             last.path = hash((last.kind, *parts)) if last.origin else last.index
     return slot.path
+
+
+def _label(constant: Any) -> Hashable:
+    if type(constant) is tuple:
+        return tuple(map(_label, constant))
+    return constant if type(constant) in (int, str, bytes) else describe(constant)
 
 
 def root_of(slot: Slot) -> Slot:

@@ -115,6 +115,7 @@ class Machine:
     def refuse(self, reason: Reason, detail: str, location: Location | None = None) -> None:
         if self.is_recording:
             self.refusal = Refusal(reason, detail, location or self.location())
+            self.numbers.may_be_data = True  # what runs natively may read a tensor
             if self.splitter is not None:
                 self.splitter.note_refusal(self.refusal)
             self.stop()
@@ -346,6 +347,7 @@ class Machine:
             if self.splitter is not None and not isinstance(code, str):
                 code = self.splitter.breaks.mark(code)
             self._codes[id(source)] = code
+            ledger.sources.append(source)
         self.count_step()
         if max(self.depth, self.nesting * _FRAMES_PER_NESTING) > self._depth_limit:
             self.refuse(Reason.TOO_MANY_OPS, "the calls nest too deeply")

@@ -71,6 +71,7 @@ class Numbers:
         # By its path, each number that earlier captures read. Without it all are constant.
         self.history: dict[Hashable, Any] | None = None
         self.varies_at_once = False  # whether an argument varies before it has changed
+        self.may_be_data = False  # whether some number may have been read from a tensor
         self.calculator: Calculator | None = None
         self._ledger = ledger
         self._results: dict[Any, Any] = {}
@@ -86,6 +87,7 @@ class Numbers:
 
     def adopt(self, number: Any) -> Any:
         self.varying[id(number)] = number
+        self.may_be_data |= type(number) is float and not self._ledger.is_old(number)
         return number
 
     def holds(self, value: Any) -> bool:

@@ -91,6 +91,7 @@ class Splitter:
         """Like ``vm.call``, but it may give a Suspension."""
         if type(target) is Resumption:
             frames = suspension.resume(target.place, args, self.breaks.mark)
+            self._vm.ledger.sources += [source for source, _, _ in target.place]
         elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
             frames = [outcome]
         else:
@@ -146,6 +147,7 @@ class Splitter:
 
     def suspend(self, cause: Refusal | None) -> Pause:
         self.cause = cause
+        self._vm.numbers.may_be_data = True  # the step that runs natively may read a tensor
         frames = suspension.chain_of(self._vm.frame)
         if self._vm.is_recording:
             liveness.drop_dead_values(self._vm, frames)

@@ -8,6 +8,7 @@ import numbers
 import operator
 import os
 import re
+import sys
 import types
 from typing import Any, Final
 
@@ -130,16 +131,23 @@ def slot_descriptors(kind: type) -> list[Any]:
 
 
 def describe(value: Any) -> str:
-    """A short name for a function, class or other value, made without running the user's code."""
+    """A short name for a value, made without running the user's code or quoting their data."""
     kind = type(value)
     if issubclass(kind, type) or kind in _NAMED_TYPES:
         module = getattr(value, "__module__", None)
         name = value.__qualname__ or value.__name__
         return name if module in (None, "builtins") else f"{module}.{value.__name__}"
-    if is_constant(value):
-        text = repr(value)
-        return text if len(text) <= 60 else f"{text[:57]}..."
-    return f"a {kind.__name__}"
+    is_flag = value is None or value is MISSING or kind is bool
+    # What the host has registered are sizes and flags, such as a shape or a dtype.
+    is_registered = kind in VALUE_TYPES or kind in IDENTITY_TYPES
+    is_standard = is_registered and kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_flag or (is_registered and not is_standard):
+        return repr(value)
+    return instance_of(kind)
+
+
+def instance_of(kind: type) -> str:
+    return f"{'an' if kind.__name__.startswith(tuple('aeioAEIO')) else 'a'} {kind.__name__}"
 
 
 _NAMED_TYPES = {

@@ -1,4 +1,4 @@
-"""Prints a graph as Python."""
+"""Prints a graph as Python, without the data that it holds."""
 
 from __future__ import annotations
 
@@ -8,31 +8,37 @@ from typing import Any
 import torch
 
 from firstlight.diagnostics import UNKNOWN_LOCATION
+from firstlight.ir.assumptions import Condition
 from firstlight.ir.graph import Graph, Node
+from firstlight.ir.op import CHECK
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType
 
-_MAX_PRINTED_ELEMENTS = 8
+# Strings and constant tensors may hold the user's data.
+_PRINTED_AS_TEXT = (torch.device, torch.layout, torch.memory_format, TensorType, Condition)
 
 
 def format_graph(graph: Graph, name: str = "graph") -> str:
     names = {node: f"in{i}" for i, node in enumerate(graph.inputs)}
+
+    shows_numbers = True  # until one is read from a tensor, as later ones may be made from it
 
     def text(arg: Any) -> str:
         if isinstance(arg, Node):
             return names.get(arg, "undefined")
         if isinstance(arg, tuple):
             return f"[{', '.join(map(text, arg))}]"
-        if isinstance(arg, torch.Tensor):
-            small = arg.numel() <= _MAX_PRINTED_ELEMENTS and not arg.is_meta
-            return repr(arg.tolist()) if small else "..."
-        is_plain = arg is None or isinstance(arg, (int, float, complex, torch.dtype, Sym))
-        return repr(arg if is_plain else str(arg))
+        if arg is None or isinstance(arg, (bool, torch.dtype, Sym)):
+            return repr(arg)
+        if isinstance(arg, (int, float, complex)) and shows_numbers:
+            return repr(arg)
+        return repr(str(arg)) if isinstance(arg, _PRINTED_AS_TEXT) else "..."
 
     parameters = ", ".join(f'{names[node]}: "{node.type}"' for node in graph.inputs)
     lines = [f"def {name}({parameters}):"]
     location = UNKNOWN_LOCATION
     for index, node in enumerate(graph.nodes):
+        shows_numbers &= node.op is not CHECK or type(node.args[1]) is bool
         line = f"{node.op}({', '.join(map(text, node.args))})"
         if node.type not in (None, ()):
             names[node] = f"v{index}"

@@ -80,9 +80,7 @@ class _Trial:
                 continue
             nudged = nudged or self.run(evaluator, list(map(_nudged, self._inputs)))
             if distance > _AMPLIFICATIONS * _distance(nudged[i], theirs):
-                amount = (
-                    f"by up to {distance:.3g}" if _rounds(ours) else f"in {distance:.0f} places"
-                )
+                amount = _amount(distance, theirs)
                 return f"a result of type {TensorType.of(ours)} differs from ATen's {amount}"
         return None
 
@@ -114,6 +112,14 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
     if not _rounds(a) or not differs.any():
         return float(differs.sum())
     return float((a[differs] - b[differs]).abs().nan_to_num(torch.inf, torch.inf).max())
+
+
+def _amount(distance: float, reference: torch.Tensor) -> str:
+    """Relative, as the distance itself could be one of the user's numbers."""
+    if not _rounds(reference):
+        return f"in {distance:.0f} places"
+    largest = float(reference.abs().nan_to_num(0.0, 0.0).max())
+    return f"by up to {distance / largest if largest else torch.inf:.2g} of its largest element"
 
 
 def _rounding(tensor: torch.Tensor) -> float:

@@ -108,6 +108,7 @@ class Captures:
         self.start = Region()
         self.breaks = Breaks() if may_split else None
         self._later: dict[Key, Region] = {}  # by where they start
+        self._shows_numbers = True
 
     @property
     def regions(self) -> list[Region]:
@@ -139,6 +140,15 @@ class Captures:
             return breaks.learn(outcome.end[:-1], Refusal(refusal.reason, detail, split.location))
         return False
 
+    def _hide_data(self, newest: Entry) -> None:
+        """A number that one capture has read from a tensor can turn up in the guards of any."""
+        messages = newest.conditions.guards.messages
+        if self._shows_numbers and (self._later or not messages.shows_numbers):
+            self._shows_numbers = False
+            for entry in self.entries:
+                entry.conditions.guards.messages.shows_numbers = False
+        messages.shows_numbers = self._shows_numbers
+
     def keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
         assert outcome.conditions is not None
         recording, refusal = outcome.recording, outcome.refusal
@@ -163,6 +173,7 @@ class Captures:
         region.entries.append(entry)
         self.entries.append(entry)
         region.put_first(entry)
+        self._hide_data(entry)
         if wavering and self.breaks is not None:
             place, reason, detail = wavering
             location = Location(place[-1][0].co_filename, line_at(place))
