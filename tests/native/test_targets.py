@@ -55,7 +55,7 @@ def test_the_text_compiles_for_another_cpu(name, monkeypatch):
     class CompiledError(Exception):
         pass
 
-    def compile_only(routines, target, phases):
+    def compile_only(routines, target, phases, is_private):
         module = Module(target)
         for number, routine in enumerate(routines):
             routine.write(module, f"routine{number}", routine.options)

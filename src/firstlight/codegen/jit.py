@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from firstlight.codegen import cache
 from firstlight.codegen.launcher import Entry, table_of, write_launcher
+from firstlight.codegen.resources import has_memory, on_large_stack
 from firstlight.codegen.target import Target, stop_openmp_threads
 from firstlight.codegen.text import Module
 from firstlight.diagnostics import (
@@ -34,6 +35,11 @@ if hasattr(os, "register_at_fork"):
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
     os.register_at_fork(before=stop_openmp_threads)
+
+# LLVM aborts when an allocation fails. These leave a wide margin over what it was seen to take.
+_BYTES_TO_LOAD = 256 << 20
+_BYTES_TO_RUN = 32 << 20
+_BYTES_A_CHARACTER = 32  # of a module's text
 
 _LIBRARIES_A_LINKER = 64
 _library_numbers = itertools.count()
@@ -73,8 +79,14 @@ def _unusable(detail: str) -> UnsupportedError:
     return UnsupportedError(Reason.PLATFORM, f"no native code: {detail}", UNKNOWN_LOCATION)
 
 
+def _require_memory(size: int) -> None:
+    if not has_memory(size):
+        raise _unusable("too little memory is left for LLVM")
+
+
 @functools.cache
 def _llvm() -> Any:
+    _require_memory(_BYTES_TO_LOAD)
     try:
         import llvmlite.binding as llvm
     except (ImportError, OSError) as error:
@@ -122,12 +134,19 @@ def _linker(generation: int) -> Any:
 
 def compile_module(module: Module) -> bytes:
     """The object code of a module."""
-    llvm, machine, text = _llvm(), _machine(module.target), str(module)
+    llvm, text = _llvm(), str(module)
     log("llvm", lambda: text)
-    # A context never frees its constants, so each module has its own.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
-        log("asm", lambda: machine.emit_assembly(parsed.clone()))
-        return machine.emit_object(parsed)
+
+    def emit() -> bytes:
+        _require_memory(_BYTES_TO_RUN + _BYTES_A_CHARACTER * len(text))
+        machine = _machine(module.target)
+        # A context never frees its constants, so each module has its own.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+            log("asm", lambda: machine.emit_assembly(parsed.clone()))
+            return machine.emit_object(parsed)
+
+    with _lock:
+        return on_large_stack(emit)
 
 
 def _object_code(module: Module, kernels: int, is_private: bool) -> bytes:
@@ -154,11 +173,16 @@ def load(
     names = list(names)
     for name in names:
         builder.export_symbol(name)
+
+    def link() -> _Library:
+        _require_memory(_BYTES_TO_RUN)
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_A_LINKER)
+        return _Library(builder.link(linker, f"firstlight{number}"), linker)
+
     try:
         with _lock:
-            number = next(_library_numbers)
-            linker = _linker(number // _LIBRARIES_A_LINKER)
-            library = _Library(builder.link(linker, f"firstlight{number}"), linker)
+            library = on_large_stack(link)
     except RuntimeError as error:
         raise _unusable(f"it does not link ({error})") from error
     return [Code(library, name, module.functions[name].workspace_bytes) for name in names]

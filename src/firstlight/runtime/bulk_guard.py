@@ -12,6 +12,7 @@ from firstlight.capture.inputs import TensorCheck
 from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.codegen import fingerprints
 from firstlight.codegen.fingerprints import Verdict
+from firstlight.diagnostics import UnsupportedError
 
 
 def in_bulk(check: TensorCheck, examples: Sequence[torch.Tensor]) -> Callable[[Any], bool]:
@@ -19,7 +20,10 @@ def in_bulk(check: TensorCheck, examples: Sequence[torch.Tensor]) -> Callable[[A
 
     It passes tensors that look like the last to pass. On all others the check itself decides.
     """
-    compare = fingerprints.comparer()
+    try:
+        compare = fingerprints.comparer()
+    except UnsupportedError:  # LLVM cannot run now
+        return check
     if compare is None or not all(
         type(tensor) in PLAIN_TYPES and fingerprints.can_compare(tensor) for tensor in examples
     ):
