@@ -16,6 +16,7 @@ from torch import fx
 
 from firstlight import _torch
 from firstlight.diagnostics import Phases, is_strict, warn_once
+from firstlight.interpreter.faults import describe_error
 from firstlight.ir.evaluator import conform, evaluate
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
@@ -109,7 +110,7 @@ class _Piece:
         except Exception as error:
             if is_strict():
                 raise RuntimeError("the backend failed") from error
-            warn_once(f"the backend raised {error!r}; its graph replays through ATen")
+            warn_once(f"the backend raised {describe_error(error)}; its graph replays through ATen")
             return self._module
 
 
