@@ -9,11 +9,11 @@ def assert_rounds_alike(actual, expected, exact):
         torch.testing.assert_close(actual, expected, equal_nan=True)
     except AssertionError as error:
         is_comparable = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        if not (is_comparable and expected.is_floating_point()):
+        if not (is_comparable and (expected.is_floating_point() or expected.is_complex())):
             raise
         finite = expected.isfinite()
         torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)
-        truth = exact().double()[finite]
+        truth = exact().to(torch.promote_types(expected.dtype, torch.float64))[finite]
         ours, eagers = ((x[finite] - truth).abs().max() for x in (actual, expected))
         assert ours <= 2 * eagers, f"{ours:.2g} from float64, and eager {eagers:.2g}. {error}"
 

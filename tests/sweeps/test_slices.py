@@ -16,13 +16,19 @@ def test_random_programs_with_gradients():
     assert tally["replayed"] >= 100 and tally["backwards"] >= 60
 
 
-@pytest.mark.parametrize("dtype", [*samples.DTYPES, None], ids=str)
-def test_samples_of_ops_and_modules(dtype):
-    known, rng = samples.entries(), random.Random(str(dtype))
-    names = rng.sample(sorted(known), 60 if dtype in (torch.float32, None) else 20)
-    found = {name: samples.worst(samples.verdicts(name, known[name], dtype, 2)) for name in names}
+def verdicts_of(names, setting):
+    known, setting = samples.entries(), samples.SETTINGS[setting]
+    found = {name: samples.worst(samples.verdicts(name, known[name], setting, 2)) for name in names}
     found = {name: verdict for name, verdict in found.items() if verdict}
     assert not {name: verdict for name, verdict in found.items() if verdict.startswith("WRONG")}
+    return found
+
+
+@pytest.mark.parametrize("setting", samples.PLAIN)
+def test_samples_of_ops_and_modules(setting):
+    rng = random.Random(str(samples.PLAIN[setting].dtype))
+    names = rng.sample(sorted(samples.entries()), 60 if setting in ("float32", "errors") else 20)
+    found = verdicts_of(names, setting)
     assert sum(":" not in verdict for verdict in found.values()) >= 0.8 * len(found) > 0
 
 

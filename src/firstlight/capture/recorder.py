@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight import _torch
+from firstlight.capture import dispatch_keys
 from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.diagnostics import Location, Reason
 from firstlight.ir.evaluator import fresh_results
 from firstlight.ir.graph import Graph, Node, leaves
-from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op, in_grad_mode
+from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
+from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.types import TensorType
+from firstlight.ops import has_lowering
 
 MAX_NODES = 500_000
 _REVIEWS = 100  # of the graph's size, on its way to the limit
@@ -76,6 +79,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.log: list[Dispatched] = []
         self.is_active = True
         self.open_ops = 0
+        self.caller: Any = None  # the torch function that is running, if it is known
         self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
         self.write_counts: Counter[Node] = Counter()  # by owner
         self.change_counts: Counter[Node] = Counter()  # the writes that autograd knows of
@@ -154,9 +158,12 @@ class Recorder(_torch.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not self.is_active or _torch.is_faking():
+        if _torch.is_faking():
             return func(*args, **kwargs)
+        if not self.is_active:
+            return self._run_unrecorded(aten_op(func), args, kwargs)
         if types and any(kind not in PLAIN_TYPES for kind in types):
+            self.caller = dispatch_keys.SUBCLASS
             return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
         tripwire = sys.gettrace()
         sys.settrace(None)  # it watches the user's C call, and would only slow us down
@@ -168,11 +175,15 @@ class Recorder(_torch.TorchDispatchMode):
             self.open_ops -= 1
             sys.settrace(tripwire)
 
+    def _run_unrecorded(self, op: AtenOp, args: Any, kwargs: dict[str, Any]) -> Any:
+        autocast = dispatch_keys.autocast_inside(op, self.caller)
+        run = dispatch_keys.run_parts if expansion(op) else dispatch_keys.run_kernel
+        return run(op, autocast, _run, op.overload, args, kwargs)
+
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         op = aten_op(func)
-        expand = expansion(op)
-        if expand is not None:
-            return self._expand(expand, op, args, kwargs)
+        if expansion(op) is not None:
+            return expand(self, op, self.caller, args, kwargs)
 
         bound = op.bind(args, kwargs)
         if self.ignores_meta and (func is _SAME_STORAGE_SIZE or _is_on_meta(bound)):
@@ -181,21 +192,22 @@ class Recorder(_torch.TorchDispatchMode):
             if func is _LIFT and self.value_of(args[0]) is None:
                 self._add_constant(args[0])
                 return args[0]
-            op = _as_it_behaves(op, bound)
             node_args = tuple(
                 [x if type(x) in _PLAIN_ARGUMENTS else self._argument(x) for x in bound]
             )
         except _RefusedError as refused:
             self.refuse(refused.reason, refused.detail)
-            return func(*args, **kwargs)
+            return self._run_unrecorded(op, args, kwargs)
 
         if op.name == _torch.WAIT:
             self.awaited.add(node_args[0].owner)
             return func(*args, **kwargs)
+        autocast = dispatch_keys.autocast_inside(op, self.caller)
+        op = _as_it_behaves(op, bound, autocast)
         if self.before_op is not None:
             self.before_op(op, node_args)
         try:
-            returned = self.run(func, args, kwargs)
+            returned = dispatch_keys.run_kernel(op, autocast, self.run, func, args, kwargs)
         except Exception as error:
             # If the program catches this, its path depends on a failure that no graph holds.
             self.refuse(Reason.UNSUPPORTED_OP, f"{op} raised {type(error).__name__}")
@@ -218,18 +230,6 @@ class Recorder(_torch.TorchDispatchMode):
         if isinstance(value, (tuple, list)):
             return (list if type(value) is list else tuple)(map(self._nodes_in, value))
         return value
-
-    def _expand(self, expand: Any, op: AtenOp, args: Any, kwargs: dict[str, Any]) -> Any:
-        _torch.push_dispatch_mode(self)
-        try:
-            result = expand(op.overload, args, kwargs)
-        finally:
-            _torch.pop_dispatch_mode(None)
-        # In eager the inner ops raise the version counters. Under a mode nothing does.
-        if op.writes and self.open_ops == 1:
-            bound = op.bind(args, kwargs)
-            _torch.increment_version(leaves([bound[i] for i in op.writes], torch.Tensor))
-        return result
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
@@ -390,7 +390,10 @@ def _is_on_meta(bound: list[Any]) -> bool:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return _torch.raw_callable(func)(*args, **kwargs)
+    op = aten_op(func)
+    if op.is_custom:
+        return with_overrides(op.function, *args, **kwargs)
+    return op.function(*args, **kwargs)
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:
@@ -422,6 +425,20 @@ def expansion(op: AtenOp) -> Callable[..., Any] | None:
     return _torch.run_composite if op.is_composite else None
 
 
+def expand(mode: Any, op: AtenOp, caller: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an op that has an expansion, and send its inner ops to the dispatch mode."""
+    run: Any = expansion(op)
+
+    def under_the_mode() -> Any:
+        _torch.push_dispatch_mode(mode)
+        try:
+            return run(op.overload, args, kwargs)
+        finally:
+            _torch.pop_dispatch_mode(None)
+
+    return dispatch_keys.run_parts(op, dispatch_keys.autocast_inside(op, caller), under_the_mode)
+
+
 def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
     """Whether the size of a result depends on the values of operands."""
     if torch.Tag.dynamic_output_shape not in getattr(op, "tags", ()):
@@ -430,10 +447,23 @@ def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
     return op.overload is not _aten.index.Tensor or any(masks)
 
 
-def _as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
+def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
+    if op.is_custom:
+        modes = Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        return in_modes(op.overload, modes)
     if op.base_name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
-        return in_grad_mode(op.overload)
+        return in_modes(op.overload, Modes(grad_mode=True))  # only so it fills its workspace
     # In training, native_batch_norm updates its statistics, and only its twin says so.
     if op.overload is _BATCH_NORM and bound[5] and bound[3] is not None:
         return aten_op(_BATCH_NORM_TWIN)
+    if autocast and _may_call_autocast_ops(op):
+        return in_modes(op.overload, Modes(autocast=autocast))
     return op
+
+
+@functools.cache
+def _may_call_autocast_ops(op: AtenOp) -> bool:
+    if op.overload.is_view or op.changes_layout or torch.Tag.pointwise in op.tags:
+        return False
+    # A convolution calls `_convolution`, which has a rule, but its callers have cast already.
+    return not has_lowering(op)

@@ -78,7 +78,11 @@ def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
     first_node = len(recorder.graph.nodes)
     recorder.reached.clear()
 
-    result = host.call(function, args, kwargs)
+    recorder.caller = function
+    try:
+        result = host.call(function, args, kwargs)
+    finally:
+        recorder.caller = None
     if not vm.is_recording:
         return result
     results = tensors_in(result)

@@ -102,7 +102,14 @@ def conform(node: Node, result: Any, type: Any, sizes: Any = None) -> Any:
         type = concrete(type, sizes)
     if result.shape != type.shape or result.dtype != type.dtype:
         raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
-    return result if result.stride() == type.strides else copy(type, result)
+    if result.stride() == type.strides:
+        return result
+    if getattr(node.op, "is_custom", False) and type.numel:
+        # Its strides may depend on values, and eager hands them on to the ops that follow.
+        dims = zip(type.shape, type.strides, result.stride(), strict=True)
+        if any(size > 1 and recorded != found for size, recorded, found in dims):
+            raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
+    return copy(type, result)
 
 
 def view(type: TensorType, base: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +35,7 @@ class AtenOp(Op):
         "fresh_results",
         "function",
         "is_composite",
+        "is_custom",
         "overload",
         "parameters",
         "tags",
@@ -50,7 +50,8 @@ class AtenOp(Op):
         self.tags = frozenset(overload.tags)
         self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
         self.is_random = torch.Tag.nondeterministic_seeded in self.tags
-        if overload.namespace != "aten":
+        self.is_custom = overload.namespace != "aten"
+        if self.is_custom:
             # No rule of ATen's applies to it. As it may draw, it runs just once, and in its place.
             self.base_name, self.is_random = f"{overload.namespace}.{self.base_name}", True
         self.is_composite = _torch.is_composite(overload)
@@ -105,19 +106,6 @@ _aten_ops: dict[int, AtenOp] = {}  # by id, as an overload hashes itself in Pyth
 def aten_op(overload: _torch.OpOverload) -> AtenOp:
     return _aten_ops.get(id(overload)) or _aten_ops.setdefault(id(overload), AtenOp(overload))
 
-
-class _InGradMode(AtenOp):
-    """An op that gives what its backward needs only while grad mode is on."""
-
-    __slots__ = ()
-
-    def __init__(self, overload: _torch.OpOverload) -> None:
-        super().__init__(overload)
-        call = torch.enable_grad()(self.function)
-        self.function = lambda *args: call(*[x.detach() if torch.is_tensor(x) else x for x in args])
-
-
-in_grad_mode = functools.cache(_InGradMode)
 
 INPUT = Op("input")
 """``input()``: a tensor that exists before the graph runs, in any layout."""

@@ -118,7 +118,7 @@ class SecondRun:
         args, kwargs = mapped((call.args, call.kwargs), (Ref, Sym), self._operand)
         is_in_state = call.state == self._tape.state()
         state = contextlib.nullcontext() if is_in_state else ambient.restored(*call.state)
-        with state, self._matcher.expecting(call.span):
+        with state, self._matcher.expecting(call.span, call.function):
             results = tensors_in(for_shadows(call.function)(*args, **kwargs))
         for ref, node, shadow in zip(call.results, call.nodes, results, strict=True):
             self._assign(node, shadow)

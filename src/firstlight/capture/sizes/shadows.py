@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import recorder
+from firstlight.capture import dispatch_keys, recorder
 from firstlight.capture.recorder import Dispatched
 from firstlight.capture.sizes.annotations import Annotations, MismatchError, laid_out_like
 from firstlight.capture.sizes.symints import from_torch, to_torch
@@ -57,14 +57,15 @@ class Matcher(_torch.TorchDispatchMode):
         self._assumptions = annotations.assumptions
         self._log = log
         self._next = self._end = 0
+        self._caller: Any = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     @contextlib.contextmanager
-    def expecting(self, span: range) -> Iterator[None]:
-        self._next, self._end = span.start, span.stop
+    def expecting(self, span: range, caller: Any = None) -> Iterator[None]:
+        self._next, self._end, self._caller = span.start, span.stop, caller
         _torch.push_dispatch_mode(self)
         try:
             yield
@@ -98,17 +99,13 @@ class Matcher(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(map(is_wrapper_type, types)):
+            self._caller = dispatch_keys.SUBCLASS
             return NotImplemented  # as with the recorder, its inner ops come back here
         if func in _CONCRETE_READS:
             sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
             return map_sizes(sizes, self._assumptions.pin)
-        expand = recorder.expansion(op := aten_op(func))
-        if expand is not None:
-            _torch.push_dispatch_mode(self)
-            try:
-                return expand(func, args, kwargs)
-            finally:
-                _torch.pop_dispatch_mode(None)
+        if recorder.expansion(op := aten_op(func)) is not None:
+            return recorder.expand(self, op, self._caller, args, kwargs)
         if func is _aten.lift_fresh.default and type_of(args[0]) is None:
             return self.shadow(TensorType.of(args[0]))
         bound = op.bind(args, kwargs)

@@ -1,0 +1,138 @@
+"""Gives a kernel the dispatch keys that it has in eager.
+
+Inside ``__torch_dispatch__`` torch excludes every key above Python. The ops that a kernel calls
+would then miss autocast, lazy conjugation and negation, autograd and ``torch.func``.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import ambient
+from firstlight.ir.modes import Autocast
+from firstlight.ir.op import AtenOp
+
+_C: Any = torch._C
+_included, _excluded = _C._dispatch_tls_local_include_set, _C._dispatch_tls_local_exclude_set
+_ForceKeys = _C._ForceDispatchKeyGuard
+# The keys with which the outermost op entered the dispatcher. Ops inside it take a new snapshot.
+_EntryKeys = _C._RestorePythonTLSSnapshot
+
+
+def _keys(*names: str) -> Any:
+    sets = [_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names]
+    return functools.reduce(operator.or_, sets)
+
+
+_LAZY = _keys("Conjugate", "Negative", "ZeroTensor")
+_SNAPSHOT = _keys("PythonTLSSnapshot")
+_VERSIONS = _keys("ADInplaceOrView")
+_AUTOGRAD = _keys("AutogradOther", "AutogradNestedTensor")
+_AUTOGRAD |= _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+_TRANSFORMS = _keys(
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper"),
+    *("FuncTorchBatched", "FuncTorchVmapMode", "Batched", "VmapMode", "Functionalize"),
+)
+
+SUBCLASS = object()
+"""As a caller: a subclass's ``__torch_dispatch__``, where autocast is off in eager too."""
+
+
+def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
+    """The autocast that the op's kernel sees. ``caller`` is the torch function that led to it.
+
+    An op that autocast has a rule for turns autocast off for all that it calls.
+    """
+    if caller is SUBCLASS:
+        return ()
+    with _EntryKeys():
+        state = ambient.autocast_state()
+    if not state:
+        return ()
+    outer = getattr(caller, "__name__", "").partition(".")[0]
+    return tuple(
+        (device, dtype)
+        for device, dtype, _ in state
+        if not (_has_autocast_rule(op, device) or _casts_arguments(outer, device))
+    )
+
+
+def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:
+    """Call ``run``, which is to run the op whole."""
+    if op.is_custom or op.is_composite:
+        return run_parts(op, autocast, _without_cache, run, *args)
+    with _ForceKeys(_included(), _excluded() - _LAZY):
+        if not autocast:
+            return run(*args)
+        _enable(autocast)
+        return _without_cache(run, *args)
+
+
+def run_parts(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:
+    """Call ``run``, which is to run an op whose inner ops may reach a dispatch mode."""
+    included, excluded = _included(), _excluded() - _restored_keys(op)
+    if op.is_custom and torch.is_inference_mode_enabled():
+        excluded |= _AUTOGRAD
+    with _EntryKeys(), _ForceKeys(included, excluded):
+        _enable(autocast)
+        return run(*args)
+
+
+def _enable(autocast: Autocast) -> None:
+    for device, _ in autocast:
+        torch.set_autocast_enabled(device, True)  # this is a key, which the guard puts back
+
+
+def _without_cache(run: Callable[..., Any], *args: Any) -> Any:
+    """A cast that a kernel left in autocast's cache would have no node in the graph."""
+    was_cached = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        return run(*args)
+    finally:
+        torch.set_autocast_cache_enabled(was_cached)
+
+
+@functools.cache
+def _restored_keys(op: AtenOp) -> Any:
+    """A key stays excluded if the op has a kernel for it, as that has run and excluded it."""
+    name, keys = op.overload.name(), _LAZY | _SNAPSHOT
+    if not _has_kernel(name, "ADInplaceOrView"):
+        keys |= _VERSIONS
+    if op.is_custom:
+        keys |= _TRANSFORMS if has_derivative(op) else _TRANSFORMS | _AUTOGRAD
+    return keys
+
+
+@functools.cache
+def has_derivative(op: AtenOp) -> bool:
+    """Whether the op has a kernel for autograd."""
+    keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU", "AutogradMPS")
+    return any(_has_kernel(op.overload.name(), key) for key in keys)
+
+
+@functools.cache
+def _has_autocast_rule(op: AtenOp, device: str) -> bool:
+    return _has_kernel(op.overload.name(), f"Autocast{device.upper()}")
+
+
+@functools.cache
+def _casts_arguments(function: str, device: str) -> bool:
+    """Whether autocast has a rule for the ATen function of this name."""
+    schemas = _C._jit_get_schemas_for_operator(f"aten::{function}") if function else ()
+    names = [f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas]
+    return any(_has_kernel(name, f"Autocast{device.upper()}") for name in names)
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    return (
+        _torch.is_dispatched(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+        and not _C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
+    )
