@@ -16,6 +16,7 @@ from firstlight import _torch
 from firstlight.capture import dispatch_keys
 from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.diagnostics import Location, Reason
+from firstlight.interpreter.faults import describe_error
 from firstlight.ir.evaluator import fresh_results
 from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
@@ -221,7 +222,7 @@ class Recorder(_torch.TorchDispatchMode):
         except _RefusedError as refused:
             self.refuse(refused.reason, refused.detail)
         except Exception as error:
-            self.refuse(Reason.COMPILER_FAULT, f"recording {op} raised {error!r}")
+            self.refuse(Reason.COMPILER_FAULT, f"recording {op} raised {describe_error(error)}")
         return returned
 
     def _nodes_in(self, value: Any) -> Any:

@@ -170,7 +170,7 @@ def _update(
 
 def _check(_: None, value: Any, expected: Any) -> None:
     if not same_value(value, expected):
-        raise CheckFailedError(f"a value read from a tensor is {value!r:.40}, not {expected!r:.40}")
+        raise CheckFailedError("a value read from a tensor has changed")
 
 
 def _assume(conditions: Sequence[Any], sizes: list[int]) -> None:

@@ -21,6 +21,7 @@ from firstlight.capture.sizes.symints import from_torch, to_torch
 from firstlight.capture.subclasses import Wrapper, leaves_of, map_leaves, rebuild, structure
 from firstlight.capture.tape import Call, Ref, mapped, tensors_in
 from firstlight.diagnostics import log
+from firstlight.interpreter.faults import describe_error
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType, is_symbolic
@@ -69,7 +70,10 @@ class SecondRun:
     def _recover(self, call: Call, error: Exception) -> bool:
         """Pin what the call could not take as symbols. Says whether the run starts over."""
         name = getattr(call.function, "__name__", call.function)
-        log("captures", lambda: f"{self._host.location()}: {name} pins its sizes, as {error!r}")
+        log(
+            "captures",
+            lambda: f"{self._host.location()}: {name} pins its sizes, as {describe_error(error)}",
+        )
         numbers, types = self._operands(call)
         made = [
             size for (node, _), size in self._annotations.late.items() if self._made(call, node)

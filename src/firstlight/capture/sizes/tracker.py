@@ -16,6 +16,7 @@ from firstlight.capture.sizes.inputs import SizeHistory, marked_dims
 from firstlight.capture.sizes.numbers import SizeNumbers
 from firstlight.capture.sizes.writes import assume_no_overlap
 from firstlight.diagnostics import log
+from firstlight.interpreter.faults import describe_error
 from firstlight.interpreter.ledger import Slot, root_of
 from firstlight.interpreter.suspension import Place
 from firstlight.ir.sizes import Sym, hint
@@ -141,7 +142,8 @@ class SizeTracker:
             self.annotations.pin([self.annotations.type_of(part) for part in parts])
 
     def give_up(self, why: object) -> None:
-        log("captures", lambda: f"{self._host.location()}: sizes stay constant, as {why!r}")
+        cause = describe_error(why) if isinstance(why, BaseException) else why
+        log("captures", lambda: f"{self._host.location()}: sizes stay constant, as {cause}")
         self.blame()
         self.annotations.assumptions.pin_all()
         self.is_allowed, self.second_run = False, None
