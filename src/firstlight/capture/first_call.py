@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient
+from firstlight.capture import ambient, collector
 from firstlight.capture.conclusion import conclude
 from firstlight.capture.differentiation import watching_hooks
 from firstlight.capture.forgetting import Forgetter
@@ -26,8 +25,10 @@ from firstlight.diagnostics import (
     Reason,
     Refusal,
 )
+from firstlight.interpreter.faults import describe_error
 from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
+from firstlight.interpreter.signals import reraise_if_asynchronous
 
 _MANY_STATES = 32
 
@@ -38,6 +39,16 @@ class Variation(NamedTuple):
     numbers: bool = True
     sizes: bool = True
     at_once: bool = False
+
+
+class Signals(Protocol):
+    """While they are held, their handlers run only between the interpreter's instructions."""
+
+    has_struck: bool
+
+    def hold(self) -> None: ...
+
+    def release(self) -> None: ...
 
 
 @dataclass
@@ -58,6 +69,7 @@ class Options:
     variation: Variation = field(default_factory=Variation)
     breaks: Breaks | None = None  # without them, the call is one region
     on_overflow: Callable[[Refusal], None] | None = None  # hears at once of a call that is too long
+    signals: Signals | None = None  # held, but for the part of the call that runs natively
 
 
 def capture(
@@ -76,7 +88,11 @@ def capture(
     torch.clear_autocast_cache()  # a cast from it would have no origin
     with outcome.phases.timing("record"), contextlib.closing(host):
         _prepare_for_stop(host, options)
-        with outcome.phases.timing("capture"), host.listening():
+        with (
+            _watching_signals(host, options.signals),
+            outcome.phases.timing("capture"),
+            host.listening(),
+        ):
             roots = {vm.ledger.add_root(target): "self"}
             host.first_argument = len(vm.ledger.slots)
             *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs)
@@ -104,8 +120,9 @@ def capture(
             with _torch.DisableFunctions():  # the program must not see us look at its tensors
                 conclude(outcome, host, roots, now, is_resumed=type(target) is Resumption)
         except Exception as error:
+            reraise_if_asynchronous(error)
             outcome.fault = error
-            vm.refuse(Reason.COMPILER_FAULT, f"capture raised {error!r}")
+            vm.refuse(Reason.COMPILER_FAULT, f"capture raised {describe_error(error)}")
         outcome.refusal = vm.refusal
         if forgetter is not None and vm.is_recording and _can_undo(host, outcome):
             with _torch.DisableFunctions():
@@ -121,7 +138,7 @@ def capture(
 def _prepare_for_stop(host: TorchHost, options: Options) -> None:
     """A call may run for long after its recording has stopped."""
     while_recording = contextlib.ExitStack()
-    while_recording.enter_context(collector_off())
+    while_recording.enter_context(collector.paused())
 
     def on_stop() -> None:
         while_recording.close()
@@ -130,6 +147,23 @@ def _prepare_for_stop(host: TorchHost, options: Options) -> None:
             options.on_overflow(refusal)
 
     host.on_stop.append(on_stop)
+
+
+@contextlib.contextmanager
+def _watching_signals(host: TorchHost, signals: Signals | None) -> Iterator[None]:
+    """Once the recording has stopped, the program may block, and a signal must reach it."""
+    if signals is None:
+        yield
+        return
+    release = signals.release
+    host.on_stop.insert(0, release)
+    try:
+        yield
+    finally:
+        signals.hold()
+        signals.has_struck = host.vm.was_interrupted
+        if release in host.on_stop:
+            host.on_stop.remove(release)
 
 
 def _allow_variation(host: TorchHost, options: Options) -> None:
@@ -166,13 +200,4 @@ def _can_undo(host: TorchHost, outcome: Capture) -> bool:
     return not any(old.has_new_history or old.as_found() is not old.tensor for old in olds)
 
 
-@contextlib.contextmanager
-def collector_off() -> Iterator[None]:
-    """Collections would double the time, and run finalizers under the tripwire."""
-    if was_enabled := gc.isenabled():  # if not, another thread may be about to enable it
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+collector_off = collector.paused

@@ -25,12 +25,13 @@ from firstlight.diagnostics import (
     is_strict,
     log,
 )
-from firstlight.interpreter import standins
+from firstlight.interpreter import faults, signals, standins
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
 from firstlight.interpreter.overhearing import overhearing
 from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.suspension import Suspension, cook, key_of
+from firstlight.ir import draws
 from firstlight.runtime import building, stances
 from firstlight.runtime.building import Compiler
 from firstlight.runtime.entries import MAX_CAPTURES, Captures, Entry, Region
@@ -72,6 +73,7 @@ class Dispatcher:
         self.standing_refusals = {}
         self._captures = Captures(may_split=not self.fullgraph)
         self._has_set_up = self._has_warned = False
+        self._interrupted_captures = 0  # in a row
         self._misses = self._rest = 0  # calls past the capture limit, and those to run unchecked
 
     @property
@@ -96,12 +98,18 @@ class Dispatcher:
         try:
             result = self._run(self._captures.start, state, interrupts, (target, args, kwargs))
             return self._go_on(result, interrupts) if type(result) is Suspension else result
-        except KeyboardInterrupt as interrupt:
-            interrupts.put_back(state, interrupt)
+        except BaseException as error:
+            draws.rewind_spare()
+            if interrupts.has_struck or faults.is_interruption(error):
+                interrupts.put_back(state, error)
             raise
         finally:
             if interrupts.is_engaged:
-                interrupts.disengage()
+                try:
+                    interrupts.disengage()
+                finally:
+                    if interrupts.is_engaged:  # a handler that was back in place has raised
+                        interrupts.disengage()
 
     def _go_on(self, result: Any, interrupts: Interrupts) -> Any:
         """Run the break and the region after it, by turns, until the call returns."""
@@ -175,8 +183,11 @@ class Dispatcher:
                     region.note_failed_check(entry)
                     continue
                 except Exception as error:
+                    signals.reraise_if_asynchronous(error)
                     failed = entry, error.with_traceback(None)  # which would hold the tensors
                     continue
+                if draws.spare:
+                    draws.rewind_spare()
                 entry.calls += 1
                 self._misses = 0
                 if entry.op_count or (entry.split is None and region.resumption is None):
@@ -186,9 +197,11 @@ class Dispatcher:
                 if entry is not region.to_try[0]:
                     region.put_first(entry)
                 return replay.commit(match[0], *computed)
+        draws.rewind_spare()
+        interrupts.hold()
         if refusal is not None:
-            return interrupts.during(self._run_eagerly, refusal, *roots)
-        result = interrupts.during(self._capture, region, state, failed, *roots)
+            return self._run_eagerly(refusal, interrupts, roots)
+        result = self._capture(region, state, failed, interrupts, roots)
         return self._run(region, state, interrupts, roots) if result is _UNDONE else result
 
     def _quicken_guards(self, entry: Entry, replay: Replay, tensors: Any) -> None:
@@ -217,6 +230,7 @@ class Dispatcher:
         except UnsupportedError as error:
             self._give_up(region, entry, error.refusal)
         except Exception as error:
+            signals.reraise_if_asynchronous(error)
             self._fault(region, entry, error)
         return entry.replay
 
@@ -225,7 +239,8 @@ class Dispatcher:
         region.put_first(entry)
 
     def _fault(self, region: Region, entry: Entry, error: Exception) -> None:
-        refusal = Refusal(Reason.COMPILER_FAULT, f"the compiler raised {error!r}", self.origin)
+        detail = f"the compiler raised {faults.describe_error(error)}"
+        refusal = Refusal(Reason.COMPILER_FAULT, detail, self.origin)
         self._give_up(region, entry, refusal)
         self._report_fault(refusal, error)
 
@@ -239,19 +254,20 @@ class Dispatcher:
         region: Region,
         state: ambient.Ambient,
         failed: tuple[Entry, Exception] | None,
-        *roots: Any,
+        interrupts: Interrupts,
+        roots: _Roots,
     ) -> Any:
         """``failed`` is a replay in which an op raised. Unless it raises here too, we are wrong."""
         (target, args, kwargs), known = roots, len(region.entries)
         if not stances.may_capture(self.name, lambda: region.why_none_serves(state, *roots)):
             counters.eager_calls += 1
-            return target(*args, **kwargs)
+            return interrupts.during(_call, *roots)
         refusal = self._obstacle(region, state)
         if refusal is not None:
             self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
             if refusal.reason is Reason.TOO_MANY_CAPTURES and region.resumption is None:
                 self._note_miss()
-            return self._run_eagerly(refusal, target, args, kwargs)
+            return self._run_eagerly(refusal, interrupts, roots)
 
         with _torch.DisableFunctions():
             cause = region.why_none_serves(state, *roots)
@@ -268,13 +284,19 @@ class Dispatcher:
             on_overflow=None if self.fullgraph else self._warn,
             history=region.history,
             variation=self.compiler.variation,
+            signals=interrupts,
         )
         outcome = capture(target, args, kwargs, options)
         self._has_set_up |= outcome.was_set_up
         if type(outcome.result) is Suspension:
             outcome.result.drop_copies()
         has_recorded = outcome.recording is not None or outcome.was_set_up
-        if failed is not None and outcome.recording and outcome.end == failed[0].end:
+        # An interrupt says nothing about later calls, unless it comes every time.
+        self._interrupted_captures = self._interrupted_captures + 1 if interrupts.has_struck else 0
+        is_void = 0 < self._interrupted_captures <= MAX_CAPTURES
+        if is_void:
+            has_recorded = False
+        elif failed is not None and outcome.recording and outcome.end == failed[0].end:
             self._fault(region, *failed)
         # An op that fails on some data only is no cause for a break.
         elif outcome.error is None and failed is None and self._captures.learn_from(outcome):
@@ -289,12 +311,13 @@ class Dispatcher:
 
         if outcome.refusal is not None:
             log("captures", lambda: f"{self.name} runs eagerly: {outcome.refusal}")
-            if outcome.refusal.reason is Reason.COMPILER_FAULT:
+            if outcome.refusal.reason is Reason.COMPILER_FAULT and not is_void:
                 self._report_fault(outcome.refusal, outcome.fault)
-            elif self.fullgraph:
+            elif self.fullgraph and not is_void:
                 raise CaptureError(outcome.refusal)
             if outcome.split is not None:  # no later call comes this way to the next region
-                return Resumption(outcome.result.place, idle_machine)(*outcome.result.values)
+                rest = Resumption(outcome.result.place, idle_machine)
+                return interrupts.during(rest, *outcome.result.values)
         return _UNDONE if outcome.is_undone else outcome.result
 
     def _note_miss(self) -> None:
@@ -317,12 +340,12 @@ class Dispatcher:
             return Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin)
         return None
 
-    def _run_eagerly(self, refusal: Refusal, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    def _run_eagerly(self, refusal: Refusal, interrupts: Interrupts, roots: _Roots) -> Any:
         if self.fullgraph:
             raise CaptureError(refusal)
         counters.eager_calls += 1
         self._warn(refusal)
-        return target(*args, **kwargs)
+        return interrupts.during(_call, *roots)
 
     def _warn(self, refusal: Refusal, share: str = "") -> None:
         if not self._has_warned:
@@ -331,10 +354,16 @@ class Dispatcher:
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
 
 
+def _call(target: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if type(target) is not Resumption:  # whose frames must be open to catch what a handler raises
+        signals.run_pending()
+    return target(*args, **kwargs)
+
+
 def _interrupted(stepper: Splitter, state: Suspension, interrupts: Interrupts) -> Any:
     """An interrupt that has waited strikes in the program's frames, which can then clean up."""
     try:
-        interrupts.deliver()
+        interrupts.during(signals.run_pending)
     except BaseException as error:
         return interrupts.during(stepper.throw, state, error)
     return state

@@ -1,75 +1,87 @@
-"""Ctrl-C. It waits while a replay changes things, and leaves torch's state as the call found it."""
+"""Signals wait while the compiler works or a replay changes things, and strike in the program."""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on enums
 import contextlib
-import gc
+import os
 import sys
 import threading
 import traceback
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from firstlight import _torch
+from firstlight.capture import collector
 from firstlight.capture.ambient import Ambient
+from firstlight.interpreter import signals
+
+# Each signal costs time in every call with effects, so the real-time ones are left to strike.
+_SIGNALS = [number for number in sorted(_signal.valid_signals()) if number < 32]
+_handled: tuple[list[Any], list[int]] = [], []  # all handlers, and the signals of Python's
 
 
 class Interrupts:
-    """Those of one call. They strike at once until ``hold``, and a second one always does."""
+    """Those of one call. They strike at once until ``hold``, and a second Ctrl-C always does."""
 
     is_engaged = False
-    is_pending = False
-    _is_held = False
-    _handler: Any = None
+    is_held = False
+    has_struck = False  # the call's own exception may be one that no code of the call raised
+    _is_in_charge = False  # of the handlers, which only the main thread runs
 
     def hold(self) -> None:
-        self._is_held = True
-        if self.is_engaged:
-            return
-        self._trace, self._collects = sys.gettrace(), gc.isenabled()
-        self._hooks, self._modes = _torch.saved_tensor_hooks(False), _function_modes()
-        self.is_engaged = True
-        is_main = threading.get_ident() == threading.main_thread().ident
-        if is_main and callable(handler := _signal.getsignal(_signal.SIGINT)):
-            self._handler = handler
-            _signal.signal(_signal.SIGINT, self._on_signal)
+        global _latest
+        if not self.is_engaged:
+            self._trace = sys.gettrace()
+            self._hooks, self._modes = _torch.saved_tensor_hooks(False), _function_modes()
+            self._is_in_charge = threading.get_ident() == _main_thread and not _latest.is_held
+            self._deferred: dict[int, _Deferred] = {}
+            self.is_engaged = True
+        if self._is_in_charge and not self.is_held:
+            _latest, self.is_held = self, True
+            for number in _signals_with_handlers():  # the program may have added one
+                handler = _signal.getsignal(number)
+                if type(handler) is _Deferred:
+                    self._deferred[number] = handler
+                else:
+                    deferred = self._deferred[number] = _Deferred(handler)
+                    _signal.signal(number, deferred)
+
+    def release(self) -> None:
+        self.is_held = False
+
+    @property
+    def is_pending(self) -> bool:
+        return self._is_in_charge and bool(signals.pending)
 
     def during(self, function: Any, /, *args: Any) -> Any:
-        """Run the program's own code, which may wait for anything, with interrupts let through."""
+        """Run the program's own code, which may wait for anything, with signals let through."""
         if not self.is_engaged:
             self.hold()
-        self._is_held = False
+        self.is_held = False
         try:
             return function(*args)
         finally:
-            self._is_held = True
-
-    def deliver(self) -> None:
-        if self.is_pending:
-            self.is_pending = False
-            self._handler(_signal.SIGINT, sys._getframe())
+            self.hold()
 
     def disengage(self) -> None:
-        self._is_held = True
-        # The program may have put in a handler of its own meanwhile.
-        if self._handler is not None and _signal.getsignal(_signal.SIGINT) == self._on_signal:
-            _signal.signal(_signal.SIGINT, self._handler)
-        self._is_held = False
-        self.deliver()
+        try:
+            for number, deferred in self._deferred.items():
+                if _signal.getsignal(number) is deferred:
+                    _signal.signal(number, deferred.handler)
+            self.is_engaged = False
+        finally:
+            self.is_held = False
+            if signals.pending and self._is_in_charge:
+                signals.run_pending()
 
-    def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
-        if self._is_held and not self.is_pending:
-            self.is_pending = True
-        else:
-            self.is_pending = False
-            self._handler(number, frame)
-
-    def put_back(self, state: Ambient, interrupt: KeyboardInterrupt) -> None:
+    def put_back(self, state: Ambient, error: BaseException) -> None:
         """An interrupt can fall between a change and the ``finally`` that was to undo it."""
-        _end_abandoned_blocks(interrupt)
+        _end_abandoned_blocks(error)
+        collector.resume()
         _torch.set_grad_enabled(state.grad_mode)
         dtypes = {device: dtype for device, dtype, _ in state.autocast}
         torch.set_autocast_enabled("cpu", "cpu" in dtypes)
@@ -86,17 +98,68 @@ class Interrupts:
         while _torch.saved_tensor_hooks(False) not in (None, self._hooks):
             torch.autograd.graph.saved_tensors_hooks(id, id).__exit__()  # type: ignore[arg-type]
         sys.settrace(self._trace)
-        if self._collects:
-            gc.enable()
 
 
-def _end_abandoned_blocks(interrupt: KeyboardInterrupt) -> None:
+class _Deferred:
+    """Stands in for one of the program's handlers."""
+
+    __slots__ = ("handler",)
+
+    def __init__(self, handler: Any) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: types.FrameType | None) -> None:
+        is_insistent = number == _signal.SIGINT and number in signals.pending
+        if _latest.is_held and not is_insistent:
+            signals.pending[number] = self.handler
+        else:
+            signals.pending.pop(number, None)
+            self.handler(number, frame)
+
+
+_latest = Interrupts()  # the last to hold the main thread's signals
+_main_thread = threading.main_thread().ident
+
+
+def _after_fork() -> None:
+    """The thread that forked is now the main one, and the parent's signals are not its own."""
+    global _main_thread
+    _main_thread, _latest.is_held = threading.get_ident(), False
+    signals.pending.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """For the compiler's work outside a call, such as the build of a backward."""
+    interrupts = Interrupts()
+    try:
+        interrupts.hold()
+        yield
+    finally:
+        if interrupts.is_engaged:
+            interrupts.disengage()
+
+
+def _signals_with_handlers() -> list[int]:
+    global _handled
+    handlers = list(map(_signal.getsignal, _SIGNALS))
+    if handlers != _handled[0]:
+        _handled = handlers, [n for n, x in zip(_SIGNALS, handlers, strict=True) if callable(x)]
+    return _handled[1]
+
+
+def _end_abandoned_blocks(error: BaseException) -> None:
     """A context manager's generator would else clean up late, when the traceback is dropped."""
-    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+    for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals is vars(contextlib):
             with contextlib.suppress(RuntimeError):  # a frame that still runs abandons nothing
                 frame.clear()
 
 
 def _function_modes() -> list[Any]:
-    return list(map(_torch.function_mode_at, range(_torch.function_mode_count())))
+    count = _torch.function_mode_count()
+    return list(map(_torch.function_mode_at, range(count))) if count else []

@@ -1,0 +1,205 @@
+"""Takes back or repeats the random numbers of a run, and never those of another thread.
+
+A process with one thread only needs its generators' earlier states. Any other thread may draw from
+the same generators at any time, so then each random op is logged, and is repeated on a private one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from firstlight import _torch
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+_PLACED = (torch.Tensor, torch.device)
+_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# A CPU generator's state has its seed, and then how many of its block of words are left.
+_WORDS_LEFT, _BLOCK = struct.Struct("8xi"), 624
+_MAX_KNOWN_OPS = 4096
+
+
+class _Draw(NamedTuple):
+    op: _torch.OpOverload
+    generator: torch.Generator
+    before: torch.Tensor
+    after: torch.Tensor
+    results: list[torch.Tensor] | None  # kept if another thread drew between the two states
+
+
+class _ThreadState(threading.local):
+    draws: Draws | None = None
+
+
+_thread = _ThreadState()
+# By thread, the draws of a run that was undone. The next run of the same call uses them first.
+spare: dict[int, deque[_Draw]] = {}
+# By op and result types, the words that it takes from a generator, or None if that varies.
+_words_taken: dict[Any, int | None] = {}
+
+
+class Draws:
+    """The random ops of one run."""
+
+    def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
+        self.seeds = {generator: generator.get_state() for generator in generators}
+        self._log: list[_Draw] | None = [] if threading.active_count() > 1 else None
+
+    def add(self, generators: Iterable[torch.Generator]) -> None:
+        """The run is about to use these too."""
+        self.seeds = {generator: generator.get_state() for generator in generators} | self.seeds
+
+    def run(self, program: Callable[..., Any], *inputs: Any) -> Any:
+        """If the program raises, its random numbers are given back."""
+        outer = _thread.draws
+        try:
+            _thread.draws = self
+            return program(*inputs)
+        except BaseException:
+            self.give_back()
+            raise
+        finally:
+            _thread.draws = outer
+
+    def call(self, function: Any, op: _torch.OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
+        """Run a random op, as ``function(op, args, kwargs)`` does."""
+        given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
+        if self._log is None or not _is_on_cpu(generator := next(given, torch.default_generator)):
+            return function(op, args, kwargs)
+        earlier = spare.get(threading.get_ident())
+        if earlier and earlier[0].op is op and earlier[0].generator is generator:
+            self._log.append(earlier.popleft())
+            return _PrivateGenerator(self._log[-1]).repeat(args, kwargs)
+        rewind_spare()
+        before = generator.get_state()
+        returned = function(op, args, kwargs)
+        draw = _Draw(op, generator, before, generator.get_state(), None)
+        self._log.append(_verified(draw, args, kwargs, _outputs(op, args, returned)))
+        return returned
+
+    def give_back(self) -> None:
+        """Undo the run. Call ``rewind_spare`` before anything but another run draws."""
+        for generator, seed in self.unshared_seeds():
+            generator.set_state(seed)
+        if self._log:
+            spare[threading.get_ident()] = deque(
+                [*self._log, *spare.get(threading.get_ident(), ())]
+            )
+
+    def unshared_seeds(self) -> list[tuple[torch.Generator, torch.Tensor]]:
+        """The first states of the generators whose ops are not logged."""
+        return [x for x in self.seeds.items() if self._log is None or not _is_on_cpu(x[0])]
+
+    def again(self, program: Callable[[], Any]) -> Any:
+        """Run the same ops, and give those that were logged the same numbers."""
+        if not self._log:
+            return program()
+        second = Draws()
+        second._log = []
+        try:
+            spare[threading.get_ident()] = deque(self._log)
+            return second.run(program)
+        finally:
+            spare.pop(threading.get_ident(), None)
+
+
+def random_op(op: _torch.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """How a graph calls an op that may draw."""
+    draws = _thread.draws
+    return _call(op, args, kwargs) if draws is None else draws.call(_call, op, args, kwargs)
+
+
+def rewind_spare() -> None:
+    """Put this thread's unused numbers back, if no other thread has drawn since the first."""
+    chains: dict[torch.Generator, list[_Draw]] = {}
+    for draw in spare.pop(threading.get_ident(), ()):
+        chains.setdefault(draw.generator, []).append(draw)
+    for generator, chain in chains.items():
+        ends = [_bytes(draw.after) for draw in chain if not draw.results]
+        starts = [_bytes(draw.before) for draw in chain[1:]]
+        if ends[:-1] == starts and ends[-1:] == [_bytes(generator.get_state())]:
+            generator.set_state(chain[0].before)
+
+
+class _PrivateGenerator(_torch.TorchDispatchMode):
+    """Runs an op again, on a copy of the generator as the op first found it."""
+
+    def __init__(self, draw: _Draw) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.copy = torch.Generator().set_state(draw.before)
+        self._draw = draw
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo
+
+    def repeat(self, args: _Args, kwargs: _Kwargs) -> Any:
+        op, results = self._draw.op, self._draw.results
+        returned = self.__torch_dispatch__(op, (), args, kwargs)
+        for output, result in zip(_outputs(op, args, returned), results or (), strict=False):
+            output.data.copy_(result)
+        return returned
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: _Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
+        places = [x for x in (*args, kwargs.get("device")) if isinstance(x, _PLACED)]
+        if not may_draw or not all(map(_is_on_cpu, places)):
+            return _call(func, args, kwargs)
+        names = [argument.name for argument in _torch.schema_of(func).arguments]
+        if "generator" in names:
+            named = dict(zip(names, args, strict=False)) | kwargs
+            return _call(func, (), named | {"generator": self.copy})
+        _torch.push_dispatch_mode(self)  # its kernel calls an op that takes a generator
+        try:
+            return func.redispatch(_CPU_KERNEL, *args, **kwargs)
+        finally:
+            _torch.pop_dispatch_mode(None)
+
+
+def _verified(draw: _Draw, args: _Args, kwargs: _Kwargs, outputs: list[torch.Tensor]) -> _Draw:
+    """Torch releases the GIL in an op, so the states around it may span others' draws too."""
+    before, after = _bytes(draw.before), _bytes(draw.after)
+    words = (_WORDS_LEFT.unpack_from(before)[0] - _WORDS_LEFT.unpack_from(after)[0]) % _BLOCK
+    key = draw.op, *[(output.shape, output.dtype) for output in outputs]
+    if before == after or _words_taken.get(key) == words:
+        return draw
+    private = _PrivateGenerator(draw)
+    private.repeat(tuple([x.clone() if torch.is_tensor(x) else x for x in args]), kwargs)
+    alone = _bytes(private.copy.get_state())
+    if alone == before:
+        return draw._replace(after=draw.before)
+    if alone != after:
+        return draw._replace(results=[output.clone() for output in outputs])
+    if len(_words_taken) >= _MAX_KNOWN_OPS:
+        _words_taken.clear()
+    _words_taken[key] = None if key in _words_taken else words
+    return draw
+
+
+def _outputs(op: _torch.OpOverload, args: _Args, returned: Any) -> list[torch.Tensor]:
+    arguments = zip(_torch.schema_of(op).arguments, args, strict=False)
+    written = [x for formal, x in arguments if formal.alias_info and formal.alias_info.is_write]
+    values = (*written, *(returned if isinstance(returned, (tuple, list)) else (returned,)))
+    return list({id(x): x for x in values if isinstance(x, torch.Tensor)}.values())
+
+
+def _call(op: _torch.OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
+    return _torch.raw_callable(op)(*args, **kwargs)
+
+
+def _bytes(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
+def _is_on_cpu(value: torch.Tensor | torch.Generator | torch.device) -> bool:
+    return (value if isinstance(value, torch.device) else value.device).type == "cpu"
