@@ -15,8 +15,9 @@ from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.capture.subclasses import leaves_of, rebuild
 from firstlight.ir import evaluator
+from firstlight.ir.draws import Draws
 from firstlight.ir.graph import Node, leaves, map_nodes
-from firstlight.ir.op import CONSTANT, INPUT, AtenOp
+from firstlight.ir.op import CONSTANT, INPUT, AtenOp, aten_op
 from firstlight.ir.types import concrete
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ class Forgetter:
         self._hooks = _torch.saved_tensor_hooks(False)  # the caller's
         self._tickets: list[_Ticket] | None = []  # None once nothing is forgotten any more
         self._originals: dict[Node, torch.Tensor] = {}  # of the inputs that have been written
-        self._seeds: dict[torch.Generator, torch.Tensor] = {}
+        self._draws = Draws()
+        self._run_op, host.recorder.run = host.recorder.run, self._run
         host.recorder.before_op = self._before_op
         host.on_stop.append(self.remember)
 
@@ -65,11 +67,15 @@ class Forgetter:
 
     def _before_op(self, op: AtenOp, args: tuple[Any, ...]) -> None:
         if op.is_random:
-            for generator in evaluator.generators_of(args):
-                self._seeds.setdefault(generator, generator.get_state())
+            self._draws.add(evaluator.generators_of(args))
         for target in leaves([args[position] for position in op.writes], Node):
             if target.owner.op is INPUT and target.owner not in self._originals:
                 self._originals[target.owner] = evaluator.private_copy(self._olds()[target.owner])
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._tickets is not None and aten_op(func).is_random:
+            return self._draws.call(self._run_op, func, args, kwargs)
+        return self._run_op(func, args, kwargs)
 
     def _olds(self) -> dict[Any, torch.Tensor]:
         return {old.node: old.tensor for old in self._host.olds.values()}
@@ -82,8 +88,7 @@ class Forgetter:
                 old.tensor.data.copy_(self._originals.pop(old.node))
             if _torch.version_of(old.tensor) != old.version:
                 _torch.set_versions((old.tensor,), (old.version,))
-        for generator, seed in self._seeds.items():
-            generator.set_state(seed)
+        self._draws.give_back()
 
     def remember(self) -> None:
         tickets, self._tickets = self._tickets, None
@@ -91,8 +96,8 @@ class Forgetter:
         host.recorder.before_op = None
         if tickets:
             with host.pause(), ambient.restored(False, False, ()):
-                with evaluator.drawing_again(self._seeds.items()):
-                    values = self._run_again()
+                with evaluator.drawing_again(self._draws.unshared_seeds()):
+                    values = self._draws.again(self._run_again)
                 for ticket in tickets:
                     packed = host.autograd.packed[ticket.number]
                     self._fill(ticket, rebuild(packed.value, values.__getitem__))

@@ -158,7 +158,9 @@ class _PrivateGenerator(_torch.TorchDispatchMode):
         names = [argument.name for argument in _torch.schema_of(func).arguments]
         if "generator" in names:
             named = dict(zip(names, args, strict=False)) | kwargs
-            return _call(func, (), named | {"generator": self.copy})
+            if func is self._draw.op or named.get("generator") is None:
+                named["generator"] = self.copy
+            return _call(func, (), named)
         _torch.push_dispatch_mode(self)  # its kernel calls an op that takes a generator
         try:
             return func.redispatch(_CPU_KERNEL, *args, **kwargs)
