@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ _KERNEL_CHOICES = (
     *[get for get, _ in _torch.attention_flags],
     *(_torch.is_onednn_enabled, _torch.is_deterministic),
     functools.partial(_torch.matmul_precision, "mkldnn", "matmul"),
+    # The smallest float counts as 0 after torch.set_flush_denormal(True), which has no getter.
+    struct.unpack("d", struct.pack("q", 1))[0].__bool__,
 )
 # While neither of the first two is on, these decide all of the state.
 _SIGNS = (

@@ -29,6 +29,8 @@ from firstlight.ir.op import (
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType, concrete
 
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the size of an element
+
 
 class Evaluator:
     """Calls a functional graph. Grad mode and autocast must be off."""
@@ -186,9 +188,22 @@ def _require(_: None, tensors: Sequence[torch.Tensor], expected: Sequence[bool |
             raise CheckFailedError("a number that comes from a tensor leads another way")
 
 
-def _write(_: None, target: torch.Tensor, value: torch.Tensor) -> None:
-    # `.data` has a version counter of its own.
-    target.data.copy_(value)
+def _write(
+    _: None, target: torch.Tensor, value: torch.Tensor, before: torch.Tensor | None = None
+) -> None:
+    target = target.data  # which has a version counter of its own
+    if before is None or target.is_meta:
+        target.copy_(value)
+        return
+    target, value, before = map(_bits, (target, value, before))
+    changed = (value != before).nonzero(as_tuple=True)
+    target[changed] = value[changed]
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """An integer view with at least one dimension, in which NaNs and zeros compare by bits."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor[None]
+    return tensor.view(BITS[tensor.itemsize])
 
 
 _PRIMITIVES: dict[Op, Callable[..., Any]] = {

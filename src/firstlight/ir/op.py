@@ -153,5 +153,6 @@ WRITE = Op("write")
 """``write(target, value)``: store into an input, or into a view of one.
 
 Writes come last, in order, and every ``value`` is computed before the first. They leave version
-counters alone.
+counters alone. ``write(target, value, before)`` stores only the elements whose bits differ from
+those of ``before``.
 """
