@@ -198,7 +198,8 @@ def _built(info, sample, dtype):
 
 
 def module_cases(info, dtype):
-    for is_training in (False, True) if _is_inexact(dtype) else ():
+    is_supported = dtype in info.dtypes if dtype.is_complex else dtype.is_floating_point
+    for is_training in (False, True) if is_supported else ():
         for sample in info.module_inputs_func(info, "cpu", dtype, is_training, is_training):
             if sample.forward_input is not None:
                 module, arguments = _built(info, sample, dtype)

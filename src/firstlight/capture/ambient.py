@@ -136,20 +136,18 @@ def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Itera
 
 @contextlib.contextmanager
 def choosing_as(state: Ambient) -> Iterator[None]:
-    """Put back the default dtype and the choice of attention kernels for a while."""
+    """Put back the default dtype and the choice of attention kernels for a while.
 
-    def choose(chosen: Ambient) -> None:
-        if torch.get_default_dtype() is not chosen.default_dtype:
-            torch.set_default_dtype(chosen.default_dtype)
-        for (_, set_flag), flag in zip(_torch.attention_flags, chosen.kernel_choices, strict=False):
-            set_flag(flag)
-
-    before = snapshot()
-    choose(state)
-    try:
+    All threads share them, so only those that differ are set and restored.
+    """
+    settings = [(torch.get_default_dtype, torch.set_default_dtype), *_torch.attention_flags]
+    chosen = (state.default_dtype, *state.kernel_choices)
+    with contextlib.ExitStack() as stack:
+        for (get, put), value in zip(settings, chosen, strict=False):
+            if (before := get()) != value:
+                stack.callback(put, before)
+                put(value)
         yield
-    finally:
-        choose(before)
 
 
 @contextlib.contextmanager

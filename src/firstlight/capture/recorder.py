@@ -17,6 +17,7 @@ from firstlight.capture import dispatch_keys
 from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.diagnostics import Location, Reason
 from firstlight.interpreter.faults import describe_error
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import fresh_results
 from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
@@ -210,6 +211,7 @@ class Recorder(_torch.TorchDispatchMode):
         try:
             returned = dispatch_keys.run_kernel(op, autocast, self.run, func, args, kwargs)
         except Exception as error:
+            reraise_if_asynchronous(error)
             # If the program catches this, its path depends on a failure that no graph holds.
             self.refuse(Reason.UNSUPPORTED_OP, f"{op} raised {type(error).__name__}")
             raise
@@ -222,6 +224,7 @@ class Recorder(_torch.TorchDispatchMode):
         except _RefusedError as refused:
             self.refuse(refused.reason, refused.detail)
         except Exception as error:
+            reraise_if_asynchronous(error)
             self.refuse(Reason.COMPILER_FAULT, f"recording {op} raised {describe_error(error)}")
         return returned
 
@@ -391,10 +394,9 @@ def _is_on_meta(bound: list[Any]) -> bool:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    op = aten_op(func)
-    if op.is_custom:
-        return with_overrides(op.function, *args, **kwargs)
-    return op.function(*args, **kwargs)
+    if aten_op(func).is_custom:
+        return with_overrides(_torch.raw_callable(func), *args, **kwargs)
+    return _torch.raw_callable(func)(*args, **kwargs)
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:

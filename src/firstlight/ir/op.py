@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from firstlight import _torch
+from firstlight.ir import draws
 
 
 class Op:
@@ -61,6 +63,8 @@ class AtenOp(Op):
         # For each result, whether it is new rather than a written argument handed back.
         self.fresh_results = tuple(not _is_written(result) for result in schema.returns)
         self.function = _torch.raw_callable(overload)
+        if self.is_random:
+            self.function = functools.partial(draws.random_op, overload)
         self._positional = sum(not a.kwarg_only for a in arguments)
         self._defaults = tuple(_default(a) for a in arguments)
 

@@ -22,6 +22,7 @@ from firstlight.capture.subclasses import Wrapper, leaves_of, map_leaves, rebuil
 from firstlight.capture.tape import Call, Ref, mapped, tensors_in
 from firstlight.diagnostics import log
 from firstlight.interpreter.faults import describe_error
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType, is_symbolic
@@ -62,6 +63,7 @@ class SecondRun:
                     self._nodes.update(zip(call.results, call.nodes, strict=True))
                     self._done += 1
                 except Exception as error:
+                    reraise_if_asynchronous(error)
                     if self._recover(call, error):
                         break
         if self._done < len(calls) and self._host.sizes.second_run is self:

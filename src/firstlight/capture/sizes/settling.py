@@ -13,6 +13,7 @@ from firstlight.capture.backward import Backward
 from firstlight.capture.inputs import Edge
 from firstlight.capture.sizes.guard import SizeGuard, Sources
 from firstlight.interpreter.ledger import Slot
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.ir.assumptions import Condition
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import INPUT, VIEW
@@ -87,6 +88,7 @@ def _finish_second_run(
         shapes = tracker.second_run.backward(shown, parts, backwards) if parts else {}
         tracker.second_run.check_views(shown)
     except Exception as error:
+        reraise_if_asynchronous(error)
         tracker.give_up(error)
         return {}
     return shapes
