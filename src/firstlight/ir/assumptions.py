@@ -15,6 +15,7 @@ from firstlight.ir.sizes import (
     Size,
     Sym,
     Symbol,
+    atoms_of,
     exact_quotient,
     hint,
     largest,
@@ -236,5 +237,4 @@ class Assumptions:
     def _depends(self, place: int, other: int) -> bool:
         atom = self.algebra.atoms[place]
         operands = atom.operands if isinstance(atom, Derived) else ()
-        inside = {p for operand in operands for monomial in terms_of(operand) for p in monomial}
-        return other in inside or any(self._depends(p, other) for p in inside)
+        return any(other in atoms_of(operand) for operand in operands if isinstance(operand, Sym))

@@ -19,6 +19,7 @@ Monomial: TypeAlias = tuple[int, ...]  # the places of its atoms, in order; () i
 Terms: TypeAlias = dict[Monomial, int]
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "min": min, "max": max}
+LONG = 128  # the length from which a size is written and computed step by step
 _PROOF_DEPTH = 2  # how many facts one proof may use
 
 
@@ -84,18 +85,23 @@ class Algebra:
 
 
 class Sym:
-    __slots__ = ("algebra", "hint", "symbols", "terms")
+    __slots__ = ("algebra", "hint", "length", "symbols", "terms")
 
     def __init__(self, algebra: Algebra, terms: Terms) -> None:
         self.algebra, self.terms = algebra, terms
         atoms = algebra.atoms
         self.hint = sum(k * math.prod([atoms[i].hint for i in m]) for m, k in terms.items())
         self.symbols: set[Symbol] = set()
+        self.length = len(terms)  # written out as a tree, which repeats what is shared
         for atom in (atoms[i] for monomial in terms for i in monomial):
+            self.length += 1
             if isinstance(atom, Symbol):
                 self.symbols.add(atom)
             else:
-                self.symbols.update(*[x.symbols for x in atom.operands if isinstance(x, Sym)])
+                for operand in atom.operands:
+                    if isinstance(operand, Sym):
+                        self.symbols |= operand.symbols
+                        self.length += operand.length
 
     @property
     def symbol(self) -> Symbol | None:
@@ -341,23 +347,46 @@ def _less_a_fact(size: Sym) -> list[Size]:
 # Values
 
 
+def atoms_of(size: Sym) -> list[int]:
+    """The places of all the atoms inside a size. Each comes after those inside it."""
+    places: set[int] = set()
+    pending: list[Size] = [size]
+    while pending:
+        found = {place for monomial in terms_of(pending.pop()) for place in monomial} - places
+        places |= found
+        for atom in map(size.algebra.atoms.__getitem__, found):
+            pending += atom.operands if isinstance(atom, Derived) else ()
+    return sorted(places)
+
+
 def text_of(size: Size, name: Callable[[Symbol], str]) -> str:
-    """The size as a Python expression."""
+    """The size as a Python expression. A long one names its parts, so that each appears once."""
     if not isinstance(size, Sym):
         return str(size)
-
-    def factor_text(atom: Symbol | Derived) -> str:
+    texts: dict[int, str] = {}
+    steps = []
+    for place in atoms_of(size):
+        atom = size.algebra.atoms[place]
         if isinstance(atom, Symbol):
-            return name(atom)
-        first, second = (text_of(operand, name) for operand in atom.operands)
-        if atom.function != "//":
-            return f"{atom.function}({first}, {second})"
-        first, second = (f"({x})" if " " in x or "*" in x else x for x in (first, second))
-        return f"({first}//{second})"
+            texts[place] = name(atom)
+            continue
+        first, second = (_polynomial_text(operand, texts) for operand in atom.operands)
+        if atom.function == "//":
+            first, second = (f"({x})" if " " in x or "*" in x else x for x in (first, second))
+            texts[place] = f"({first}//{second})"
+        else:
+            texts[place] = f"{atom.function}({first}, {second})"
+        if size.length >= LONG:
+            steps.append(f"_part{place} := {texts[place]}")
+            texts[place] = f"_part{place}"
+    text = _polynomial_text(size, texts)
+    return f"({', '.join(steps)}, {text})[-1]" if steps else text
 
+
+def _polynomial_text(size: Size, texts: dict[int, str]) -> str:
     text = ""
-    for monomial, factor in size.terms.items():
-        parts = [factor_text(size.algebra.atoms[place]) for place in monomial]
+    for monomial, factor in terms_of(size).items():
+        parts = [texts[place] for place in monomial]
         parts[:0] = [str(abs(factor))] if abs(factor) != 1 or not parts else []
         text += f" {'-' if factor < 0 else '+'} {'*'.join(parts)}"
     return text[3:] if text[1] == "+" else f"-{text[3:]}"
@@ -368,16 +397,24 @@ def source_of(size: Size) -> str:
     return text_of(size, lambda symbol: f"sizes[{symbol.number}]")
 
 
-def value_of(size: Size, sizes: Sequence[int]) -> int:
+def value_of(size: Size, sizes: Sequence[int], known: dict[int, int] | None = None) -> int:
+    """``known`` holds, by place, the values of the derived atoms computed so far."""
     if not isinstance(size, Sym):
         return size
-    total = 0
+    atoms, total = size.algebra.atoms, 0
+    if known is None:
+        known = {}
+        for place in atoms_of(size) if size.length >= LONG else ():
+            value_of(size.algebra.polynomial({(place,): 1}), sizes, known)
     for monomial, term in size.terms.items():
         for place in monomial:
-            atom = size.algebra.atoms[place]
+            atom = atoms[place]
             if isinstance(atom, Symbol):
                 term *= sizes[atom.number]
-            else:
-                term *= _FUNCTIONS[atom.function](*[value_of(x, sizes) for x in atom.operands])
+                continue
+            if place not in known:
+                operands = [value_of(operand, sizes, known) for operand in atom.operands]
+                known[place] = _FUNCTIONS[atom.function](*operands)
+            term *= known[place]
         total += term
     return total
