@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.faults import fail, gate, is_fault, relay
 from firstlight.interpreter.values import (
+    C_METHOD_TYPES,
     MISSING,
     TUPLE_FIELD,
     describe,
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from firstlight.interpreter.rules import Model
 
 FIELD_TYPES = {types.GetSetDescriptorType, types.MemberDescriptorType, TUPLE_FIELD}
-_C_METHOD_TYPES = {types.MethodDescriptorType, types.WrapperDescriptorType}
 _PLAIN_TYPES = {int, float, bool, str, tuple, types.NoneType, types.BuiltinFunctionType}
 _GENERIC_GETTER = vars(object)["__getattribute__"]
 _TYPE_OF = vars(object)["__class__"]
@@ -92,7 +92,7 @@ def special(vm: Machine, obj: Any, name: str) -> Any:
 def bind(vm: Machine, attribute: Any, obj: Any, owner: type, for_call: bool = False) -> Any:
     """Apply a class attribute's ``__get__``. ``obj`` is MISSING if it is read from the class."""
     kind = type(attribute)
-    if kind is types.FunctionType or kind in _C_METHOD_TYPES:
+    if kind is types.FunctionType or kind in C_METHOD_TYPES:
         if obj is MISSING:
             return attribute
         if obj is None:  # which `__get__` takes for "no instance"
@@ -213,7 +213,7 @@ def _of_method(vm: Machine, method: Any, name: str, for_call: bool) -> Any:
 
 def _is_data_descriptor(vm: Machine, attribute: Any, needs_getter: bool = True) -> bool:
     kind = type(attribute)
-    if kind is types.FunctionType or kind in _C_METHOD_TYPES or kind in _PLAIN_TYPES:
+    if kind is types.FunctionType or kind in C_METHOD_TYPES or kind in _PLAIN_TYPES:
         return False
     if vm.lookup(kind, "__set__") is MISSING and vm.lookup(kind, "__delete__") is MISSING:
         return False

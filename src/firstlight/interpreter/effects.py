@@ -6,11 +6,18 @@ import collections
 import functools
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from firstlight.interpreter.ledger import Ledger, Slot, elements
-from firstlight.interpreter.values import MISSING, is_constant, native_base, slot_descriptors
+from firstlight.interpreter.values import (
+    BOUND_C_METHOD_TYPES,
+    MISSING,
+    is_constant,
+    native_base,
+    slot_descriptors,
+    unbound_method,
+)
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _set_class = vars(object)["__class__"].__set__
@@ -91,10 +98,32 @@ class Effects:
             self.computed.append(value)
             self._unfilled.append(value)
             return f"new[{len(self.computed) - 1}]"
+        self._name_parts_first(value)
         expression = self._construction(value)
         name = f"v{len(self._make)}"
         self._make.append(f"{name} = {expression}")
         return name
+
+    def _name_parts_first(self, value: Any) -> None:
+        """Innermost first, so that a long chain of tuples or of texts takes no recursion."""
+        pending = [value]
+        while pending:
+            unnamed = [x for x in self._parts(pending[-1]) if id(x) not in self._names]
+            unnamed = [x for x in unnamed if self._parts(x)]
+            if unnamed:
+                pending += reversed(unnamed)
+            elif (last := pending.pop()) is not value:
+                self._name(last)
+
+    def _parts(self, value: Any) -> Sequence[Any]:
+        """What must exist before a new immutable value can be made."""
+        if self._ledger.is_old(value):
+            return ()
+        if (maker := self._ledger.makers.get(id(value))) is not None:
+            return maker.args
+        if issubclass(type(value), frozenset):
+            return elements(value)
+        return tuple(tuple.__iter__(value)) if issubclass(type(value), tuple) else ()
 
     def _reject_addresses(self, constant: Any) -> None:
         if type(constant) is int and constant in self._addresses:
@@ -126,8 +155,10 @@ class Effects:
             return self._call(kind, value.__func__, value.__self__)
         if kind is weakref.ref:
             return self._call(_dead_reference) if value() is None else self._call(kind, value())
-        if kind is types.BuiltinMethodType:
-            return self._call(getattr, value.__self__, value.__name__)
+        if kind in BOUND_C_METHOD_TYPES:
+            receiver = value.__self__
+            if (descriptor := unbound_method(value, receiver, value.__name__)) is not None:
+                return self._call(descriptor.__get__, receiver, type(receiver))
 
         self._unfilled.append(value)
         base: Any = native_base(kind)

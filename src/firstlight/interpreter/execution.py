@@ -78,6 +78,12 @@ def run(
                 error, is_reraised = raised, False
                 if vm.is_recording and faults.is_fault(raised):
                     error = _recover(vm, frame, raised, operands, ledger.actions == actions)
+                elif (
+                    vm.is_recording and type(raised) is RecursionError and ledger.actions == actions
+                ):
+                    # Following a value takes more stack than CPython does, so try it natively.
+                    vm.refuse(Reason.TOO_MANY_OPS, "a value nests too deeply")
+                    frame.stack[:], error = operands, None
     finally:
         vm.frame, base.caller, error = base.caller, None, None
         operands.clear()  # an exception among them would hold itself, through its traceback
@@ -126,6 +132,8 @@ def _unwind(
             finally:
                 del error  # its traceback holds this frame
         assert frame.caller is not None
+        if vm.splitter is not None:
+            vm.splitter.note_unwinding(frame, frame.caller)
         frame = frame.caller
         vm.depth -= 1
 

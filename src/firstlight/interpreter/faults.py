@@ -41,7 +41,7 @@ def fail(function: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def describe_error(error: BaseException) -> str:
-    """Its type and where it was raised. Its message is left out, as it may quote the user's data."""
+    """Its type and where it was raised, but not its message, which may quote the user's data."""
     *_, (frame, line) = (None, 0), *traceback.walk_tb(error.__traceback__)
     place = f" at {frame.f_code.co_filename}:{line}" if frame else ""
     return type(error).__name__ + place

@@ -73,7 +73,7 @@ def is_data(vm: Machine, value: Any) -> bool:
 
 def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[Any]:
     """The parts of a value that are neither containers nor constants."""
-    pending, seen = [value], set()
+    pending, seen = [value], {}  # by id, and kept alive
     while pending:
         value = pending.pop()
         kind = type(value)
@@ -89,11 +89,12 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
         elif with_subclasses and not is_immutable_class(kind) and not is_constant(value):
             yield value
         elif issubclass(kind, tuple):
+            seen[id(value)] = value
             pending += tuple.__iter__(value)
         elif kind is slice:
             pending += (value.start, value.stop, value.step)
         elif issubclass(kind, CONTAINERS) or kind in VIEWS:
-            seen.add(id(guard_contents(vm, value)))
+            seen[id(value)] = guard_contents(vm, value)
             pending += relay(tuple, value) if kind in VIEWS else elements(value)
             if issubclass(kind, dict):
                 pending += dict.values(value)

@@ -13,7 +13,7 @@ import gc
 import operator
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,6 +103,7 @@ class Ledger:
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
         self._olds: dict[int, _Contents] = {}  # by id
+        self._open_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
         self._compared: set[Slot] = set()
         self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
         self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
@@ -123,7 +124,7 @@ class Ledger:
 
     def can_name(self, value: Any) -> bool:
         """Whether a guard could find this value, or make its like."""
-        if type(value) is tuple:
+        if type(value) is tuple and not self.is_old(value):
             return all(map(self.can_name, value))
         if type(value) is weakref.ref and not self.is_old(value):
             return self.can_name(value())
@@ -467,8 +468,7 @@ class Ledger:
         if kind in EXACT_CONTAINERS:
             return
         if issubclass(kind, tuple):
-            for index in range(self.read(tuple.__len__, value)):
-                self.read(tuple.__getitem__, value, index)
+            self._open_tuple(value)
         elif issubclass(kind, _SCALAR_BASES):
             base: Any = next(base for base in _SCALAR_BASES if issubclass(kind, base))
             self.read(base.__getnewargs__, value)
@@ -479,6 +479,17 @@ class Ledger:
             self.read(weakref.ref.__call__, value)
         else:
             self._on_first_sight(value, slot)
+
+    def _open_tuple(self, value: tuple[Any, ...]) -> None:
+        """Depth first and without recursion: an inner tuple only adds to the outermost's work."""
+        is_outermost = not self._open_tuples
+        self._open_tuples.append((value, iter(range(self.read(tuple.__len__, value)))))
+        while is_outermost and self._open_tuples:
+            inner, indices = self._open_tuples[-1]
+            if (index := next(indices, None)) is None:
+                self._open_tuples.pop()
+            else:
+                self.read(tuple.__getitem__, inner, index)
 
 
 @gate

@@ -37,6 +37,7 @@ MAX_STEPS = 5_000_000  # jumps and calls
 MAX_READS = 1_000_000
 
 _FRAMES_PER_NESTING = 16  # of our own, at most, between one run of frames and the next
+_FRAMES_PER_CALL = 24  # twice those of a model, so that half the stack is left to CPython
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -104,7 +105,7 @@ class Machine:
         self._ancestries: dict[int, tuple[type, ...]] = {}
         self._codes: dict[int, Code | str] = {}
         self._overrides: dict[int, tuple[Model | None, types.CodeType]] = {}
-        self._steps = 0
+        self._steps = self._open_calls = 0
         if self.is_recording:
             self.generators: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()  # the call's own
             self._depth_limit = sys.getrecursionlimit() - _stack_depth() - 50
@@ -252,7 +253,13 @@ class Machine:
     # Calls
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outcome = self.dispatch(callee, args, kwargs)
+        self._open_calls += 1
+        try:
+            if self.is_recording and self._open_calls * _FRAMES_PER_CALL > self._depth_limit:
+                self.refuse(Reason.TOO_MANY_OPS, "a value nests too deeply")
+            outcome = self.dispatch(callee, args, kwargs)
+        finally:
+            self._open_calls -= 1
         if type(outcome) is not Frame:
             return outcome
         execution.run(self, outcome)

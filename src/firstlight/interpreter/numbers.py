@@ -12,7 +12,7 @@ from __future__ import annotations
 import marshal
 import numbers
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from firstlight.interpreter.faults import relay
@@ -64,6 +64,20 @@ def own_copy(value: Any) -> Any:
     return None if copy is value + 0 else copy
 
 
+def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
+    """Empties the list, in order. Each tuple is opened once, however deep or shared it is."""
+    opened: dict[int, Any] = {}
+    while pending:
+        value = pending.pop()
+        if with_slices and type(value) is slice:
+            pending += (value.step, value.stop, value.start)
+        elif not issubclass(type(value), tuple):
+            yield value
+        elif id(value) not in opened:
+            opened[id(value)] = value
+            pending += tuple.__getitem__(value, slice(None, None, -1))
+
+
 class Numbers:
     def __init__(self, ledger: Ledger) -> None:
         self.varying: dict[int, Any] = {}  # by id
@@ -92,23 +106,25 @@ class Numbers:
 
     def holds(self, value: Any) -> bool:
         """Whether a number varies, or any part of a tuple or slice."""
-        if type(value) is slice:
-            value = (value.start, value.stop, value.step)
-        if issubclass(type(value), tuple):
-            return any(map(self.holds, tuple.__iter__(value)))
-        return id(value) in self.varying
+        varying = self.varying
+        if type(value) is not slice and not issubclass(type(value), tuple):
+            return id(value) in varying
+        return bool(varying) and any(
+            id(part) in varying for part in _scalars_in([value], with_slices=True)
+        )
 
     def pin(self, value: Any) -> Any:
-        if issubclass(type(value), tuple):
-            for part in tuple.__iter__(value):
-                self.pin(part)
-        elif self.varying.pop(id(value), None) is not None:
-            if self._ledger.is_old(value):
-                self._ledger.require(value, str if type(value) is str else operator.pos, value)
-            elif type(value) is str:
-                self.pin(self._ledger.makers.pop(id(value)).args)
-            elif self.calculator is not None:
-                self.calculator.pin(value)
+        if id(value) in self.varying or (self.varying and issubclass(type(value), tuple)):
+            pending = [value]
+            for part in _scalars_in(pending, with_slices=False):
+                if self.varying.pop(id(part), None) is None:
+                    continue
+                if self._ledger.is_old(part):
+                    self._ledger.require(part, str if type(part) is str else operator.pos, part)
+                elif type(part) is str:
+                    pending.append(self._ledger.makers.pop(id(part)).args)
+                elif self.calculator is not None:
+                    self.calculator.pin(part)
         return value
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -134,6 +134,8 @@ def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
         # A number declines whatever its value, so asking need not pin it.
         if id(receiver) in vm.numbers.varying and issubclass(type(other), vm.host.computed_types):
             continue
+        if type(receiver) is int and type(other) in (tuple, list):
+            continue  # it would decline only after all that the sequence holds was guarded
         if method is not MISSING:
             if id(method) in _REPEATERS and vm.lookup(type(other), "__index__") is MISSING:
                 name = type(other).__name__

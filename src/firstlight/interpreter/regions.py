@@ -157,6 +157,11 @@ class Splitter:
             revival.arrange(self._vm, self._suspension)
         return Pause.SPLIT
 
+    def note_unwinding(self, frame: Frame, caller: Frame) -> None:
+        """If the frame that was to stop ends in an exception, its caller stops instead."""
+        if _is_stopping(frame) and not _is_stopping(caller):
+            _stop_after_this(caller)
+
     def note_refusal(self, refusal: Refusal) -> None:
         """Arrange to stop once the instruction that is to be a break has run."""
         vm = self._vm
@@ -206,6 +211,10 @@ class _Stopping:
     def __getitem__(self, index: int) -> Any:
         original = self._instructions[index]
         return original if index == self._at else (_after_break, original)
+
+
+def _is_stopping(frame: Frame) -> bool:
+    return isinstance(frame.code.instructions, _Stopping)
 
 
 def _stop_after_this(frame: Frame) -> None:

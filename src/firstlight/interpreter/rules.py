@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from firstlight.interpreter.values import C_METHOD_TYPES
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -61,14 +62,13 @@ def _checked(implementation: Callable[..., Any], with_function: bool) -> Model:
         all_args = (vm, function, *args) if with_function else (vm, *args)
         if not _fits(implementation, len(all_args), tuple(kwargs)):
             return vm.opaque(function, args, kwargs)
-        if type(function) in _METHOD_TYPES and not issubclass(type(args[0]), function.__objclass__):
+        if type(function) in C_METHOD_TYPES and not issubclass(
+            type(args[0]), function.__objclass__
+        ):
             return vm.opaque(function, args, kwargs)
         return implementation(*all_args, **kwargs)
 
     return model
-
-
-_METHOD_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 @functools.cache

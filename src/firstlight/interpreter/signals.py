@@ -53,7 +53,7 @@ def is_asynchronous(error: BaseException) -> bool:
 
 
 def _handles_a_signal(frame: types.FrameType) -> bool:
-    """A handler is given the frame that it interrupts. If it deletes that, it is still installed."""
+    """A handler gets the frame that it interrupts. If it deletes that, it is still installed."""
     code, caller = frame.f_code, frame.f_back
     if code is run_pending.__code__:
         return True

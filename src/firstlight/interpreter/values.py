@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import numbers
 import operator
 import os
@@ -14,6 +15,7 @@ from typing import Any, Final
 
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
+_MAX_CONSTANT_DEPTH, _MAX_REPEATS = 8, 256  # of nested tuples, and of shared ones at one depth
 
 
 class _Missing:
@@ -24,6 +26,13 @@ class _Missing:
 MISSING: Final[Any] = _Missing()
 
 TUPLE_FIELD = type(vars(collections.namedtuple("_", "field"))["field"])
+
+C_METHOD_TYPES = {types.MethodDescriptorType, types.WrapperDescriptorType}
+BOUND_C_METHOD_TYPES = {
+    types.BuiltinMethodType,
+    types.MethodWrapperType,
+    type(re.compile("").match),
+}
 
 # Immutable, and interchangeable when they print alike.
 VALUE_TYPES: set[type] = {int, float, complex, bool, str, bytes, range}
@@ -54,7 +63,7 @@ def is_constant(value: Any) -> bool:
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
         return True
     if kind is tuple or kind is frozenset:
-        return all(map(is_constant, value))
+        return _holds_constants(value)
     if kind.__flags__ & _HEAP_TYPE:
         return issubclass(kind, type)
     if kind is slice:
@@ -63,6 +72,25 @@ def is_constant(value: Any) -> bool:
         owner = type(value.__self__)
         return issubclass(owner, type) or owner.__name__.startswith(_FUNCTION_OWNERS)
     return issubclass(kind, type) or is_number_type(kind)
+
+
+def _holds_constants(value: Any) -> bool:
+    """A deep or much shared value is no constant, so that constants can be walked as trees."""
+    level = [value]
+    for _ in range(_MAX_CONSTANT_DEPTH):
+        inner = []
+        for part in itertools.chain.from_iterable(level):
+            kind = type(part)
+            if kind is tuple or kind is frozenset:
+                inner.append(part)
+            elif kind not in VALUE_TYPES and not is_constant(part):
+                return False
+        if not inner:
+            return True
+        if len(inner) > _MAX_REPEATS and len(inner) - len(set(map(id, inner))) > _MAX_REPEATS:
+            return False
+        level = inner
+    return False
 
 
 def is_number_type(kind: type) -> bool:
@@ -130,6 +158,18 @@ def slot_descriptors(kind: type) -> list[Any]:
     ]
 
 
+def unbound_method(method: Any, receiver: Any, name: str) -> Any:
+    """The descriptor that gave a bound method of a C type, or None."""
+    kind = type(receiver)
+    for cls in kind.__mro__:
+        descriptor: Any = vars(cls).get(name)
+        is_method = type(descriptor) in C_METHOD_TYPES and issubclass(kind, descriptor.__objclass__)
+        # Without the type, CPython follows a null pointer for methods that use their class.
+        if is_method and descriptor.__get__(receiver, kind) == method:
+            return descriptor
+    return None
+
+
 def describe(value: Any) -> str:
     """A short name for a value, made without running the user's code or quoting their data."""
     kind = type(value)
@@ -152,8 +192,7 @@ def instance_of(kind: type) -> str:
 
 _NAMED_TYPES = {
     types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
     types.GetSetDescriptorType,
+    *C_METHOD_TYPES,
+    *BOUND_C_METHOD_TYPES,
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -26,16 +25,19 @@ from firstlight.interpreter.models import (
 from firstlight.interpreter.models.frames import frame_reader
 from firstlight.interpreter.numbers import NUMBER_TYPES
 from firstlight.interpreter.rules import Model
-from firstlight.interpreter.values import is_constant
+from firstlight.interpreter.values import (
+    BOUND_C_METHOD_TYPES,
+    C_METHOD_TYPES,
+    is_constant,
+    unbound_method,
+)
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
 __all__ = ["C_CALLABLES", "OVERRIDES", "call_c", "frame_reader"]
 
-_BOUND = {types.BuiltinMethodType, types.MethodWrapperType, type(re.compile("").match)}
-_DESCRIPTORS = {types.MethodDescriptorType, types.WrapperDescriptorType}
-C_CALLABLES = {*_BOUND, *_DESCRIPTORS, types.ClassMethodDescriptorType, type}
+C_CALLABLES = {*BOUND_C_METHOD_TYPES, *C_METHOD_TYPES, types.ClassMethodDescriptorType, type}
 
 OVERRIDES = state.OVERRIDES | caches.OVERRIDES
 _MODELS: dict[Any, Model] = {}
@@ -55,14 +57,14 @@ _SLOTS: dict[str, Model] = {
 
 
 def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if type(callee) in _BOUND and not is_constant(callee):
+    if type(callee) in BOUND_C_METHOD_TYPES and not is_constant(callee):
         receiver = vm.ledger.field(callee, "__self__")
-        method = _unbound(callee, receiver, vm.ledger.field(callee, "__name__"))
+        method = unbound_method(callee, receiver, vm.ledger.field(callee, "__name__"))
         if method is None:
             return vm.opaque(callee, args, kwargs)
         callee, args = method, (receiver, *args)
     elif (
-        type(callee) in _BOUND
+        type(callee) in BOUND_C_METHOD_TYPES
         and callee.__self__ is None
         and callee.__qualname__.startswith("NoneType.")
     ):
@@ -94,14 +96,6 @@ def _is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
         return False
     is_plain = all(type(arg) in NUMBER_TYPES and arg not in vm.addresses for arg in args)
     return is_plain and callee not in (math.factorial, math.comb, math.perm)
-
-
-def _unbound(method: Any, receiver: Any, name: str) -> Any:
-    for cls in type(receiver).__mro__:
-        descriptor = vars(cls).get(name)
-        if type(descriptor) in _DESCRIPTORS and descriptor.__get__(receiver) == method:  # type: ignore[union-attr]
-            return descriptor
-    return None
 
 
 def _family_model(callee: Any) -> Model | None:
