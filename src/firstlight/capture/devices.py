@@ -19,6 +19,8 @@ from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import require_data
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.values import same_value
+from firstlight.ir.graph import Graph, Node
+from firstlight.ir.types import TensorType
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -176,6 +178,28 @@ def _property_getters() -> set[Any]:
 
 def _read_property(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return vm.ledger.read(function, *args)
+
+
+def guard_cuda_state(vm: Machine, graph: Graph) -> None:
+    """Guard what decides which ops a call on CUDA runs. Only a graph break can change it."""
+    if not torch.cuda.is_initialized() or not any(map(_is_on_cuda, graph.nodes)):
+        return
+    for getter in (torch.cuda.current_device, torch._C._get_cudnn_enabled, attention_priority):
+        vm.ledger.read(getter)
+    # Kernels are then noted and not run, so a dry backward or a check would find no values.
+    if vm.ledger.read(torch.cuda.is_current_stream_capturing):
+        vm.refuse(Reason.TORCH_STATE, "a CUDA graph is being captured")
+
+
+def _is_on_cuda(node: Node) -> bool:
+    return any(
+        isinstance(x.type, TensorType) and x.type.device.type == "cuda"
+        for x in (node, *node.inputs)
+    )
+
+
+def attention_priority() -> tuple[int, ...]:
+    return tuple(torch._C._get_sdp_priority_order())
 
 
 # These load a library, search for a package or fill a cache, so each is guarded as a whole.

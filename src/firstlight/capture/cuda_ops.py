@@ -1,0 +1,34 @@
+"""Ops of GPUs whose schemas leave out a write."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.ir.op import AtenOp
+
+BATCH_NORM = torch.ops.aten.cudnn_batch_norm.default
+# These change running statistics, or the state of cuDNN's dropout. No graph holds them.
+UNDECLARED_WRITERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
+UNDECLARED_WRITERS |= {"miopen_batch_norm", "_cudnn_rnn", "miopen_rnn"}
+
+
+class _UpdatingStatistics(AtenOp):
+    __slots__ = ()
+
+    def __init__(self, overload: _torch.OpOverload) -> None:
+        super().__init__(overload)
+        self.writes = tuple(map(self.parameters.index, ("running_mean", "running_var")))
+
+
+_updating_statistics = functools.cache(_UpdatingStatistics)
+
+
+def batch_norm_as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
+    """In training, cuDNN's batch norm updates the statistics that it is given."""
+    given = dict(zip(op.parameters, bound, strict=True))
+    updates = given["training"] and given["running_mean"] is not None
+    return _updating_statistics(op.overload) if updates else op
