@@ -16,6 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 _RAISES = {opcode.opmap["RAISE_VARARGS"], opcode.opmap["RERAISE"]}
+# What `throw` gives a generator starts where that waits.
+_WAITS = ("RETURN_GENERATOR", "POP_TOP", "YIELD_VALUE", "SEND", "RESUME")
+_RAISES_IN_GENERATORS = _RAISES | {opcode.opmap[name] for name in _WAITS}
 # CPython itself raises these with no message.
 _WORDLESS = (StopIteration, StopAsyncIteration, GeneratorExit, MemoryError)
 
@@ -47,7 +50,9 @@ def is_asynchronous(error: BaseException) -> bool:
         if _handles_a_signal(entry.tb_frame):
             return True
     # A thread can set only a class, so the exception has no arguments and no `raise` statement.
-    if entry.tb_lasti < 0 or entry.tb_frame.f_code.co_code[entry.tb_lasti] in _RAISES:
+    code = entry.tb_frame.f_code
+    raises = _RAISES_IN_GENERATORS if code.co_flags & inspect.CO_GENERATOR else _RAISES
+    if entry.tb_lasti < 0 or code.co_code[entry.tb_lasti] in raises:
         return False
     return not isinstance(error, _WORDLESS) and (not error.args or _has_default_message(error))
 
