@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from firstlight.interpreter.ledger import Ledger, Slot, elements
+from firstlight.interpreter.ledger import Ledger, Slot, Write, elements
+from firstlight.interpreter.updates import apply_update
 from firstlight.interpreter.values import (
     BOUND_C_METHOD_TYPES,
     MISSING,
@@ -63,8 +64,10 @@ class Effects:
         self._fill_attributes: list[str] = []
         self._fill_items: list[str] = []
 
-        writes = [self._call(w.function, *w.args) for w in ledger.writes if not w.is_dropped]
-        self.write_count = len(writes)
+        kept = [write for write in ledger.writes if not write.is_dropped]
+        self.write_count = len(kept)
+        later = [write for write in kept if not self._update_first(write)]
+        writes = list(map(self._write, [*later, *ledger.cache_hits.values()]))
         returned = f"return {self._name(result)}"
         while self._unfilled:
             self._fill(self._unfilled.pop())
@@ -75,6 +78,28 @@ class Effects:
         namespace = dict(self._constants)
         exec(compile(self.source, "<firstlight effects>", "exec"), namespace)
         return namespace.pop("effects")
+
+    def _write(self, write: Write) -> str:
+        update = write.update
+        if update is None or write.part is None or not update.steps:
+            return self._call(write.function, *write.args)
+        read = self._call(functools.partial, *write.part.reader)
+        store = self._call(functools.partial, write.function, *write.args[:-1])
+        default = self._name(update.start if update.was_absent else type(update.start)())
+        steps = "".join([f"({self._listed(step[:3])}), " for step in update.steps])
+        return f"{self._constant(apply_update)}({read}, {store}, {default}, ({steps}))"
+
+    def _update_first(self, write: Write) -> bool:
+        """Update a counter before all else, so that what the call keeps of it is as fresh."""
+        update, varying = write.update, self._ledger.numbers.varying
+        if update is None or update.was_absent or id(update.start) not in varying:
+            return False
+        line, name = self._write(write), f"v{len(self._make)}"
+        self._make.append(f"{name} = {line}")
+        for index, number in enumerate([update.start, *[step.result for step in update.steps]]):
+            if id(number) in varying:
+                self._names[id(number)] = f"{name}[{index}]"
+        return True
 
     def _name(self, value: Any) -> str:
         name = self._names.get(id(value))
@@ -172,7 +197,7 @@ class Effects:
         if issubclass(base, tuple):
             return self._call(base.__new__, kind, tuple(tuple.__iter__(value)))
         if base is frozenset:
-            return self._call(base.__new__, kind, elements(value))
+            return self._call(base.__new__, kind, self._members(value))
         if base in _SCALARS:
             return self._call(base.__new__, kind, *base.__getnewargs__(value))
         if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
@@ -193,8 +218,16 @@ class Effects:
                 self._fill_items.append(self._call(base.__setitem__, value, key, item))
         elif base is collections.deque:
             self._fill_items.append(self._call(base.__init__, value, elements(value), value.maxlen))
-        elif base is list or base is set:
+        elif base is list:
             self._fill_items.append(self._call(base.__init__, value, elements(value)))
+        elif base is set:
+            self._fill_items.append(self._call(base.__init__, value, self._members(value)))
+
+    def _members(self, container: Any) -> tuple[Any, ...]:
+        """A set's order depends on that in which its keys were added."""
+        added = dict.fromkeys(self._ledger.insertions.get(id(container), ()))
+        ranks = {address: rank for rank, address in enumerate(added)}
+        return tuple(sorted(elements(container), key=lambda x: ranks.get(id(x), len(ranks))))
 
     def _fill_fields(self, value: Any, kind: type) -> None:
         lines = self._fill_attributes

@@ -74,6 +74,10 @@ def run(
                 frame.stack[:] = operands
                 assert vm.splitter is not None
                 return vm.splitter.suspend(*request.args)
+            except faults.Retry:
+                frame.stack[:] = operands
+            except faults.TrialFailed:
+                raise
             except BaseException as raised:
                 error, is_reraised = raised, False
                 if vm.is_recording and faults.is_fault(raised):

@@ -22,6 +22,14 @@ _RAISE = opcode.opmap["RAISE_VARARGS"]
 _gates: set[types.CodeType] = set()
 
 
+class TrialFailed(BaseException):
+    """Leaves a ``__hash__`` that is only being followed, before it has any effect."""
+
+
+class Retry(BaseException):
+    """Leaves a refused instruction that has done nothing yet, so that all of it runs natively."""
+
+
 def gate(function: _Function) -> _Function:
     """Declare that every error which starts in this function's own frame is the program's."""
     _gates.add(function.__code__)

@@ -6,11 +6,11 @@ import collections
 import functools
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.faults import relay
+from firstlight.interpreter.faults import Retry, TrialFailed, relay
 from firstlight.interpreter.ledger import CONTAINERS, elements
 from firstlight.interpreter.values import (
     IDENTITY_TYPES,
@@ -114,13 +114,7 @@ def as_key(vm: Machine, key: Any) -> Any:
         return vm.numbers.pin(key)
     hasher = vm.lookup(type(vm.numbers.pin(key)), "__hash__")
     if type(hasher) is types.FunctionType:
-        # Following the method once guards all that it reads.
-        was_hashing, vm.is_hashing = vm.is_hashing, True
-        try:
-            vm.call(hasher, key)
-        finally:
-            vm.is_hashing = was_hashing
-        vm.trusted.add(hasher.__code__)
+        _follow_hash(vm, hasher, key)
     elif issubclass(kind, tuple):
         for part in tuple.__iter__(key):
             as_key(vm, part)
@@ -128,9 +122,64 @@ def as_key(vm: Machine, key: Any) -> Any:
         as_key(vm, weakref.ref.__call__(key))
     elif hasher is not None and not is_constant(key):
         inspect(vm, key)
+        if vm.hashed is not None and not issubclass(kind, _SCALARS):
+            vm.hashed += _addresses_hashed_in_c(vm, key)
     if not issubclass(kind, tuple):
         vm.ledger.note_identity(key)
     return key
+
+
+def _follow_hash(vm: Machine, hasher: Any, key: Any) -> None:
+    """This guards all that the method reads. C then calls it again, so it must have no effects."""
+    if vm.hashed is not None:
+        vm.call(hasher, key)
+    elif _hashed_addresses(vm, functools.partial(vm.call, hasher), [key]) is None:
+        _refuse_hash(vm)
+    vm.trusted.add(hasher.__code__)
+
+
+def _hashed_addresses(vm: Machine, hash_one: Callable[[Any], Any], keys: Any) -> list[Any] | None:
+    """The objects whose addresses go into the hashes, or None if hashing has effects."""
+    outer, actions = vm.hashed, (vm.ledger.actions, vm.actions_before)
+    vm.hashed = hashed = []
+    try:
+        for key in keys:
+            hash_one(key)
+    except TrialFailed:
+        return None
+    finally:
+        vm.hashed, (vm.ledger.actions, vm.actions_before) = outer, actions
+    return hashed
+
+
+def _refuse_hash(vm: Machine) -> None:
+    vm.split_or_refuse(Reason.HIDDEN_CALLBACK, "C code calls a __hash__ that has effects")
+    if vm.frame is not None and vm.ledger.actions == vm.actions_before:
+        raise Retry
+
+
+def _addresses_hashed_in_c(vm: Machine, key: Any) -> list[Any]:
+    if issubclass(type(key), frozenset):
+        for member in elements(key):
+            as_key(vm, member)
+        return []
+    return [key.__self__, key.__func__] if type(key) is types.MethodType else [key]
+
+
+def guard_order(vm: Machine, container: Any) -> Any:
+    """For C code that shows the order of a set, which follows the hashes of its members."""
+    members = elements(guard_contents(vm, container))
+    if len(members) < 2 or not vm.is_recording or vm.ledger.is_unwritten(container):
+        return container
+    hashed = _hashed_addresses(vm, functools.partial(as_key, vm), members)
+    if hashed is None:
+        _refuse_hash(vm)
+    elif not all(vm.ledger.is_old(value) or is_constant(value) for value in hashed):
+        detail = "the order of a set depends on the addresses of new objects"
+        vm.split_or_refuse(Reason.OPAQUE_OBJECT, detail)
+    for value in hashed or ():
+        pin_address(vm, value)
+    return container
 
 
 def as_key_of(vm: Machine, container: Any, key: Any) -> Any:

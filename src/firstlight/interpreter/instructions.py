@@ -106,6 +106,7 @@ def load_cell(vm: Machine, frame: Frame, index: int) -> None:
 
 
 def store_cell(vm: Machine, frame: Frame, index: int) -> None:
+    _note_stored_result(vm, frame, frame.stack[-1])
     attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], frame.stack.pop())
 
 
@@ -126,6 +127,7 @@ def load_global(vm: Machine, frame: Frame, arg: tuple[str, int]) -> None:
 
 
 def store_global(vm: Machine, frame: Frame, name: str) -> None:
+    _note_stored_result(vm, frame, frame.stack[-1])
     vm.ledger.store(frame.globals, name, dict.__setitem__, frame.globals, name, frame.stack.pop())
 
 
@@ -148,6 +150,7 @@ def load_method(vm: Machine, frame: Frame, name: str) -> None:
 
 def store_attribute(vm: Machine, frame: Frame, name: str) -> None:
     value, owner = frame.pop_many(2)
+    _note_stored_result(vm, frame, value)
     attributes.assign(vm, owner, name, value)
 
 
@@ -161,11 +164,35 @@ def load_item(vm: Machine, frame: Frame, _: int) -> None:
 
 def store_item(vm: Machine, frame: Frame, _: int) -> None:
     value, owner, key = frame.pop_many(3)
+    _note_stored_result(vm, frame, value)
     operators.set_item(vm, owner, key, value)
 
 
 def delete_item(vm: Machine, frame: Frame, _: int) -> None:
     operators.delete_item(vm, *frame.pop_many(2))
+
+
+def _note_stored_result(vm: Machine, frame: Frame, value: Any) -> None:
+    """Look back from a store, past the loads of its target, for an operator that gave its value."""
+    if type(value) not in (int, float) or not vm.is_recording:
+        return
+    is_augmented = True
+    for at in reversed(range(frame.at)):
+        action, arg = frame.code.instructions[at]
+        if action is binary:
+            vm.numbers.arithmetic.stored_result = value
+            vm.numbers.arithmetic.is_augmented = is_augmented and arg.in_place is not None
+        if action not in (
+            swap,
+            push,
+            load_local,
+            load_cell,
+            load_global,
+            load_attribute,
+            load_item,
+        ):
+            return
+        is_augmented &= action is swap
 
 
 # Operators

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import gc
 import operator
+import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -19,6 +21,7 @@ from typing import Any, NamedTuple
 
 from firstlight.interpreter.faults import gate, relay
 from firstlight.interpreter.numbers import Numbers, can_vary, own_copy
+from firstlight.interpreter.updates import Update, apply_update, compare_and_swap
 from firstlight.interpreter.values import MISSING, VALUE_TYPES, describe, is_constant, same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
@@ -63,6 +66,33 @@ class Write:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     is_dropped: bool = False
+    part: Part | None = None  # that it stores to, if it has an update
+    update: Update | None = None
+
+
+class Part(NamedTuple):
+    """An item or a field. ``reader`` is a C function and the arguments with which it gives that."""
+
+    owner: Any
+    key: Hashable
+    reader: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, owner: Any, key: Hashable, args: tuple[Any, ...]) -> Part | None:
+        """``args`` are those of the call that changes it."""
+        if issubclass(type(owner), dict):
+            return cls(owner, key, (dict.get, owner, key, MISSING))
+        if type(owner) is list:
+            return cls(owner, key, (list.__getitem__, owner, key))
+        if type(args[0]) in (types.MemberDescriptorType, types.GetSetDescriptorType):
+            return cls(owner, key, (type(args[0]).__get__, args[0], owner))
+        return None
+
+    def peek(self) -> Any:
+        try:
+            return relay(*self.reader)
+        except (AttributeError, ValueError):
+            return MISSING  # an unset slot or an empty cell
 
 
 class _Contents:
@@ -87,14 +117,20 @@ _SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # as keys of parts
 
 class Ledger:
     def __init__(
-        self, on_first_sight: Callable[[Any, Slot], None], on_unguardable: Callable[[Any], None]
+        self,
+        on_first_sight: Callable[[Any, Slot], None],
+        on_unguardable: Callable[[Any], None],
+        on_change: Callable[[Any, Part | None], None],
     ) -> None:
         """``on_unguardable`` gets an operand that no later call could supply, and must close us."""
+        self.roots: list[Slot] = []
         self.slots: list[Slot] = []
         self.pinned: dict[Slot, Any] = {}  # the same object in every call
         self.exact: dict[int, Any] = {}  # by id, constants that an equal one cannot stand for
         self.reads: list[Read] = []
         self.writes: list[Write] = []
+        self.cache_hits: dict[Hashable, Write] = {}  # only the caches' own statistics show these
+        self.insertions: dict[int, list[int]] = {}  # by a new set's id, those of the keys added
         self.makers: dict[int, Write] = {}  # by id, the one call that can make a new object
         self.sources: list[types.CodeType] = []  # of the frames that have run
         self.is_open = True
@@ -102,6 +138,7 @@ class Ledger:
         self.actions = 0  # counts what was done for the program, and must not be done twice
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
+        self._on_change = on_change
         self._olds: dict[int, _Contents] = {}  # by id
         self._open_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
         self._compared: set[Slot] = set()
@@ -114,6 +151,8 @@ class Ledger:
         self.numbers.varying.clear()
         self._olds.clear()
         self._written_keys.clear()
+        self.cache_hits.clear()
+        self.insertions.clear()
 
     def slot_of(self, value: Any) -> Slot | None:
         contents = self._olds.get(id(value))
@@ -133,6 +172,7 @@ class Ledger:
     def add_root(self, value: Any) -> Slot:
         """Give a slot to an object that each call supplies itself."""
         slot = self._new_slot(value)
+        self.roots.append(slot)
         self.read(type, value)
         self._open_up(value, slot)
         return slot
@@ -142,6 +182,7 @@ class Ledger:
     ) -> tuple[Slot, Slot, tuple[Any, ...], dict[str, Any]]:
         """Roots for a call's arguments, and the arguments as the program is to get them."""
         slots = self._new_slot(args), self._new_slot(kwargs)
+        self.roots += slots
         self.read(tuple.__len__, args)
         args = tuple([self.variable(args, i, tuple.__getitem__, i) for i in range(len(args))])
         self.read(tuple, kwargs)
@@ -213,6 +254,9 @@ class Ledger:
     def _variable(
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> Any:
+        write = contents.written.get(key)
+        if write is not None and type(value) in _NUMBERS and threading.active_count() > 1:
+            return write.args[-1]  # no guard covers what another thread has stored since
         owner, parts = contents.value, self.numbers.history is not None and _numbers_in(value)
         if parts and key not in contents.written:
             if contents.read.get(key, contents) is value:
@@ -309,6 +353,10 @@ class Ledger:
             stale = Read(dict.get, (contents.slot, key, MISSING), _CONSTANT, MISSING)
             self.reads[:] = [r for r in self.reads if r.expected is not MISSING or r != stale]
 
+    def is_unwritten(self, container: Any) -> bool:
+        contents = self._olds.get(id(container))
+        return contents is not None and contents.original is None
+
     def is_untouched(self, container: Any) -> bool:
         """Whether this is an old container that is neither written nor known whole."""
         contents = self._olds.get(id(container))
@@ -357,8 +405,15 @@ class Ledger:
 
     # Writes. Each is noted just before it is made.
 
-    def before_change(self, owner: Any, key: Hashable = _ANY_KEY) -> bool:
+    def is_known(self, part: Part) -> bool:
+        """Whether the call has read or written a part of an old object."""
+        contents = self._olds[id(part.owner)]
+        return part.key in contents.read or part.key in contents.written
+
+    def before_change(self, owner: Any, key: Hashable = _ANY_KEY, part: Part | None = None) -> bool:
         """Get ready for a change to ``owner``, and say whether it must be noted."""
+        if self.is_open:
+            self._on_change(owner, part)
         self.actions += 1
         contents = self._olds.get(id(owner))
         if contents is None:
@@ -378,8 +433,11 @@ class Ledger:
 
     def store(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which puts its last argument in one part of ``owner``."""
-        must_note = self.before_change(owner, key)
-        result = relay(function, *args)
+        part = Part.of(owner, key, args)
+        must_note = self.before_change(owner, key, part)
+        is_number = must_note and type(args[-1]) in _NUMBERS
+        update = self._update(part, function, args) if part and is_number else None
+        result = None if update and update.steps else relay(function, *args)
         if not must_note or not self.is_open:
             return result
         contents = self._olds[id(owner)]
@@ -393,21 +451,47 @@ class Ledger:
         elif write.function is not function:
             write.function, write.args = function, args
         write.args = (*write.args[:-1], args[-1])  # of equal keys, a dict keeps the first
+        write.part, write.update = part, update
         if key in contents.varying or self.numbers.holds(args[-1]):
             write.is_dropped = key in contents.read and contents.varying.get(key) is args[-1]
         else:
             write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
 
+    def _update(self, part: Part, function: Any, args: tuple[Any, ...]) -> Update | None:
+        """How a stored number comes from the one on entry. If it has steps, it has been stored."""
+        contents, key, value = self._olds[id(part.owner)], part.key, args[-1]
+        arithmetic, write = self.numbers.arithmetic, contents.written.get(key)
+        if write is not None and write.update is not None:
+            update, start, found = write.update, write.args[-1], write.args[-1]
+        elif key in contents.read and key not in contents.written:
+            found = contents.read[key]
+            start = contents.varying.get(key, found)
+            start = arithmetic.start_of_absent(value) if found is MISSING else start
+            update = Update(start, found is MISSING, [])
+        else:
+            return None
+        is_result = id(value) in self.numbers.varying or arithmetic.stored_result is value
+        steps = arithmetic.steps(start, value) if is_result else None
+        arithmetic.stored_result = arithmetic.default = MISSING
+        if steps is None:
+            return Update(value, True, []) if found is MISSING else None
+        read, store = functools.partial(*part.reader), functools.partial(function, *args[:-1])
+        if not relay(compare_and_swap, read, store, found, value):
+            relay(apply_update, read, store, type(value)(), steps)
+        update.steps += steps
+        return update
+
     def change_in_place(self, items: list[Any], index: int | None, value: Any) -> None:
         """Set an element of a list that has a ``growth``, or without an index append one."""
         contents, growth = self._olds[id(items)], self.growth(items) or 0
-        self.before_change(items)
         if index is None:
+            self.before_change(items)
             items.append(value)
             self.repeat(list.append, items, value)
         else:
             self.store(items, index, list.__setitem__, items, index, value)
+            self._written_keys[list].add(_ANY_KEY)  # a negative index reaches the same element
         contents.growth = growth + (index is None)
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
@@ -417,7 +501,7 @@ class Ledger:
 
     def remove(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which removes one part of ``owner``. It has been read."""
-        must_note = self.before_change(owner, key)
+        must_note = self.before_change(owner, key, Part.of(owner, key, args))
         result = relay(function, *args)
         if must_note and self.is_open:
             contents = self._olds[id(owner)]

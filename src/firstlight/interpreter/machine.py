@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason, Refusal
 from firstlight.interpreter import attributes, decoding, execution, models, signals, standins
-from firstlight.interpreter.faults import fail, relay
+from firstlight.interpreter.faults import TrialFailed, fail, relay
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
-from firstlight.interpreter.ledger import Ledger, Slot
+from firstlight.interpreter.ledger import Ledger, Part, Slot
+from firstlight.interpreter.lifetimes import Lifetimes
 from firstlight.interpreter.models import warning
 from firstlight.interpreter.overhearing import overhearing
 from firstlight.interpreter.regions import Splitter
@@ -77,7 +78,8 @@ class Machine:
         """Without a host it records nothing, and only runs frames that are open already."""
         self.is_recording = host is not None
         self.host = host = host or _NO_HOST
-        self.ledger = Ledger(host.first_sight, self._refuse_unguardable)
+        self.ledger = Ledger(host.first_sight, self._refuse_unguardable, self._before_change)
+        self.lifetimes = Lifetimes(self)
         self.numbers = self.ledger.numbers
         self.refusal: Refusal | None = None
         self.frame: Frame | None = None
@@ -90,7 +92,7 @@ class Machine:
         self.trusts_library = 0  # while positive, C may call the host's Python too
         self.untouchable: dict[int, str] = {}  # by id, old objects that may only be passed on
         self.has_weak_references = False  # to what the call has made
-        self.is_hashing = False
+        self.hashed: list[Any] | None = None  # while a key is hashed, whose addresses that uses
         self.was_interrupted = False  # then the refusal says nothing about later calls
         self.repeats_warnings = False  # that C code gave
         self.memo: dict[Any, Any] = {}  # for models that must remember something
@@ -131,6 +133,8 @@ class Machine:
     def split_if_possible(
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
+        if self.is_recording and self.hashed is not None:
+            raise TrialFailed
         if self.is_recording and self.splitter is not None and self.splitter.can_split_now():
             raise execution.SplitRequest(Refusal(reason, detail, location or self.location()))
 
@@ -333,6 +337,16 @@ class Machine:
             return
         if not (code in self.trusted or self.host.trusts(code) or handles_a_signal(frame)):
             self.refuse(Reason.HIDDEN_CALLBACK, f"C code calls {code.co_qualname}")
+
+    def _before_change(self, owner: Any, part: Part | None) -> None:
+        is_old = self.ledger.is_old(owner)
+        if self.hashed is not None:
+            # Filling in a cached hash happens once, however often the method runs.
+            value = part.peek() if part else MISSING
+            if (is_old and not part) or not (value is MISSING or value is None):
+                raise TrialFailed
+        elif is_old and part is not None:
+            self.lifetimes.before_overwrite(part, self.ledger.is_known(part))
 
     def _refuse_unguardable(self, value: Any) -> None:
         self.refuse(Reason.OPAQUE_OBJECT, f"{describe(value)} made by the call is used as a key")

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 from firstlight.interpreter.faults import relay
+from firstlight.interpreter.updates import Arithmetic
 from firstlight.interpreter.values import is_number_type, same_value
 
 if TYPE_CHECKING:
@@ -87,6 +88,7 @@ class Numbers:
         self.varies_at_once = False  # whether an argument varies before it has changed
         self.may_be_data = False  # whether some number may have been read from a tensor
         self.calculator: Calculator | None = None
+        self.arithmetic = Arithmetic()
         self._ledger = ledger
         self._results: dict[Any, Any] = {}
 
@@ -129,6 +131,11 @@ class Numbers:
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Call a pure function, whose operands may vary."""
+        result = self._apply(function, operands)
+        self.arithmetic.note(function, operands, result)
+        return result
+
+    def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         varying = [x for x in operands if id(x) in self.varying]
         if not varying:
             return relay(function, *operands)

@@ -10,6 +10,7 @@ interpreter's own, so there the break is the instruction that led into them.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import sys
 from collections.abc import Callable
@@ -49,6 +50,7 @@ class Breaks:
         self.causes: dict[Key, tuple[Refusal, Place]] = {}  # the place keeps the key's ids taken
         # For the next capture, the reads of the last one, whose guards keep failing.
         self.unsettled: list[Read] | None = None
+        self.cache_misses: collections.Counter[int] = collections.Counter()  # by a key's hash
         self._sites: dict[int, set[int]] = {}  # by the id of the code, its instructions
 
     def depth_for(self, place: Place) -> int:
@@ -91,6 +93,7 @@ class Splitter:
         """Like ``vm.call``, but it may give a Suspension."""
         if type(target) is Resumption:
             frames = suspension.resume(target.place, args, self.breaks.mark)
+            self._vm.lifetimes.is_resumed = True
             self._vm.ledger.sources += [source for source, _, _ in target.place]
         elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
             frames = [outcome]

@@ -38,6 +38,8 @@ def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **nam
             kwargs = {
                 key: named.get(key, keywords or modes[last])(vm, arg) for key, arg in kwargs.items()
             }
+        if writes and args:
+            vm.lifetimes.before_change(args[0], function.__name__)
         if not (writes and args and vm.ledger.before_change(args[0])):
             return vm.native(function, args, kwargs)
         result = vm.native(function, args, kwargs)

@@ -16,6 +16,7 @@ from firstlight.interpreter.models import (
     containers,
     copying,
     iterators,
+    lru_cache,
     mappings,
     scalars,
     state,
@@ -42,7 +43,7 @@ C_CALLABLES = {*BOUND_C_METHOD_TYPES, *C_METHOD_TYPES, types.ClassMethodDescript
 OVERRIDES = state.OVERRIDES | caches.OVERRIDES
 _MODELS: dict[Any, Model] = {}
 for _family in (
-    *(scalars, text, callables, caches, classes, copying),
+    *(scalars, text, callables, lru_cache, classes, copying),
     *(containers, comparisons, mappings, iterators, state, warning),
 ):
     _MODELS |= _family.MODELS

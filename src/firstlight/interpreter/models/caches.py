@@ -11,37 +11,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import attributes, operators
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import as_key, inspect
+from firstlight.interpreter.inspection import inspect
 from firstlight.interpreter.models.state import query
-from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.values import IDENTITY_TYPES, MISSING, describe
+from firstlight.interpreter.rules import Model, spelled_out_with_function
+from firstlight.interpreter.values import IDENTITY_TYPES, MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-_CACHE = type(functools.cache(id))
 _CALLABLE_ALIAS: Any = type(vars(Callable)["__class_getitem__"].__func__(Callable, ([], None)))
 IDENTITY_TYPES.add(_CALLABLE_ALIAS)
-
-
-def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A cached function runs once for each key, so the guard is to ask the cache again."""
-    keys = (*args, *kwargs.values())
-    is_computed = any(issubclass(type(key), vm.host.computed_types) for key in keys)
-    if is_computed or not vm.ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
-        return vm.opaque(call, (cache, *args), kwargs)
-    for key in keys:
-        inspect(vm, as_key(vm, key))
-    operands = (cache, args, tuple(kwargs.items()))
-    with vm.aside(f"{describe(cache)} that caches its results"):
-        value = _ask(*operands)
-    vm.ledger.expect(value, _ask, *operands)
-    return value
-
-
-def _ask(cache: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> Any:
-    return relay(cache, *args, **dict(keywords))
 
 
 def _compile_pattern(vm: Machine, function: Any, pattern: Any, flags: Any) -> Any:
@@ -76,10 +55,6 @@ def _get_once(vm: Machine, function: Any, descriptor: Any, obj: Any, owner: Any 
     return value
 
 
-MODELS: dict[Any, Model] = {
-    **methods(_CACHE, "__call__", spelled_out_with_function(_call_cached)),
-    **methods(_CACHE, "__get__", rule(unseen)),
-}
 OVERRIDES: dict[types.CodeType, Model] = {
     vars(re)["_compile"].__code__: spelled_out_with_function(_compile_pattern),
     _CALLABLE_ALIAS.__new__.__code__: spelled_out_with_function(_make_alias),

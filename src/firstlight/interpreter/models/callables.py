@@ -102,9 +102,18 @@ def _call(vm: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.dispatch(function, args, kwargs)
 
 
-def _new_reference(vm: Machine, function: Any, referent: Any, /) -> Any:
+def _new_reference(vm: Machine, function: Any, referent: Any, callback: Any = None, /) -> Any:
+    if callback is not None:
+        vm.lifetimes.before_watching(referent, callback)
+        return vm.opaque(function, (referent, callback))
     vm.has_weak_references |= not vm.ledger.is_old(referent)
     return relay(function, referent)
+
+
+def _dereference(vm: Machine, function: Any, reference: Any, /) -> Any:
+    """An old one was read at first sight."""
+    vm.lifetimes.before_dereference(function(reference))
+    return function(reference)
 
 
 def _referent(vm: Machine, reference: Any) -> Any:
@@ -136,7 +145,7 @@ MODELS: dict[Any, Model] = {
     **methods(types.MethodType, "__eq__ __ne__", spelled_out_with_function(_same_method)),
     **methods(staticmethod, "__call__", spelled_out(_call_wrapped)),
     **methods(_INSTANCE_METHOD, "__get__", spelled_out(_bind_instance_method)),
-    weakref.ref: spelled_out_with_function(_new_reference),  # one with a callback is opaque
-    **methods(weakref.ref, "__call__", _STORES),  # an old one was read at first sight
+    weakref.ref: spelled_out_with_function(_new_reference),
+    **methods(weakref.ref, "__call__", spelled_out_with_function(_dereference)),
     **methods(weakref.ref, "__eq__ __ne__", rule(_referent)),
 }

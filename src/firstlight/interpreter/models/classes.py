@@ -145,13 +145,15 @@ def _getattr(vm: Machine, obj: Any, name: Any, default: Any = MISSING, /) -> Any
     if default is MISSING:
         return attributes.get(vm, obj, _name(vm, name))
     value = attributes.find(vm, obj, _name(vm, name))
-    return default if value is MISSING else value
+    return vm.numbers.arithmetic.note_default(default) if value is MISSING else value
 
 
 def _id(vm: Machine, value: Any, /) -> int:
     vm.ledger.note_identity(value)
-    if not vm.is_hashing:
+    if vm.hashed is None:
         vm.addresses[id(value)] = value
+    else:
+        vm.hashed.append(value)
     return id(value)
 
 
@@ -163,8 +165,10 @@ def _hash(vm: Machine, value: Any, /) -> int:
 
 
 def _hash_by_address(vm: Machine, function: Any, value: Any, /) -> int:
-    if not vm.is_hashing:
+    if vm.hashed is None:
         pin_address(vm, value)
+    else:
+        vm.hashed.append(value)
     return function(value)
 
 
@@ -172,7 +176,7 @@ def _hash_parts(vm: Machine, function: Any, value: Any, /) -> int:
     parts = value if issubclass(type(value), frozenset) else tuple.__iter__(value)
     for part in iteration.drain(vm, parts):
         as_key(vm, part)
-        if not vm.is_hashing and not is_constant(part):
+        if vm.hashed is None and not is_constant(part):
             vm.refuse(Reason.OPAQUE_OBJECT, "a hash that may depend on an address is used")
     return vm.native(function, (value,))
 

@@ -10,6 +10,7 @@ import collections
 import heapq
 import operator
 import types
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import iteration, operators
@@ -18,6 +19,7 @@ from firstlight.interpreter.inspection import (
     VIEWS,
     as_key,
     guard_contents,
+    guard_order,
     inspect,
 )
 from firstlight.interpreter.models import comparisons
@@ -145,7 +147,10 @@ def _set_contains(vm: Machine, function: Any, container: Any, key: Any, /) -> bo
 def _change_member(vm: Machine, function: Any, container: Any, key: Any, /) -> None:
     if function is set.remove:
         guard_contents(vm, container)
-    _ADDS(vm, function, (container, stored_key(vm, container, key)), {})
+    key = stored_key(vm, container, key)
+    _ADDS(vm, function, (container, key), {})
+    if function is set.add and id(container) in vm.ledger.insertions:
+        vm.ledger.insertions[id(container)].append(id(key))
 
 
 def _members(vm: Machine, value: Any) -> Any:
@@ -180,9 +185,23 @@ def _new_set(vm: Machine, values: Any = (), /) -> Any:
     if issubclass(type(values), (set, frozenset)):
         return set(guard_contents(vm, values))
     members: set[Any] = set()
+    added = []
     for value in iteration.native_iterator(vm, values):
         key = vm.numbers.pin(value) if type(value) is str else stored_key(vm, members, value)
         vm.native(set.add, (members, key))
+        added.append(key)
+    return _note_insertions(vm, members, added)
+
+
+def _new_frozen_set(vm: Machine, values: Any = (), /) -> Any:
+    keys = _keys(vm, values)
+    members = vm.native(frozenset, (keys,))
+    return _note_insertions(vm, members, keys) if type(keys) is tuple else members
+
+
+def _note_insertions(vm: Machine, members: Any, keys: Iterable[Any]) -> Any:
+    if vm.is_recording:
+        vm.ledger.insertions[id(members)] = list(map(id, keys))
     return members
 
 
@@ -201,7 +220,7 @@ MODELS: dict[Any, Model] = {
     tuple: spelled_out(_as_tuple),
     list: rule(iteration.drain),
     set: spelled_out(_new_set),
-    frozenset: rule(_keys),
+    frozenset: spelled_out(_new_frozen_set),
     tuple.__new__: rule(unseen, iteration.drain, keywords=unseen),
     frozenset.__new__: rule(unseen, _keys, keywords=unseen),
     vars(tuple)["__getnewargs__"]: _READS,
@@ -219,7 +238,7 @@ MODELS: dict[Any, Model] = {
     **methods(set, "add discard remove", spelled_out_with_function(_change_member)),
     **methods(set, "update", spelled_out_with_function(_extend)),
     **methods(set, "clear", _ADDS),
-    **methods(set, "pop", rule(guard_contents, writes=True)),
+    **methods(set, "pop", rule(guard_order, writes=True)),
     **methods(set, _SET_UPDATERS, rule(guard_contents, _frozen_keys, writes=True)),
     **methods(
         set,
@@ -248,7 +267,8 @@ for _set_kind in (set, frozenset):
     for _names, _model in (
         ("__len__", spelled_out_with_function(length)),
         ("__contains__", spelled_out_with_function(_set_contains)),
-        ("__iter__ copy", _READS),
+        ("__iter__", rule(guard_order)),
+        ("copy", _READS),
         (_SET_READERS, rule(_keys)),
         (f"{_SET_OPERATORS} __eq__ __ne__ {_ORDERINGS}", rule(_members)),
     ):

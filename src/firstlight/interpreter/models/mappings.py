@@ -60,7 +60,7 @@ def _get_item(vm: Machine, mapping: Any, key: Any, /) -> Any:
 
 def _get(vm: Machine, mapping: Any, key: Any, default: Any = None, /) -> Any:
     value = _lookup(vm, mapping, key)
-    return default if value is MISSING else value
+    return vm.numbers.arithmetic.note_default(default) if value is MISSING else value
 
 
 def _set_item(vm: Machine, function: Any, mapping: Any, key: Any, value: Any, /) -> None:

@@ -1,0 +1,135 @@
+"""``functools.lru_cache``. Guards look into its table, as asking it could run the function.
+
+Python has no way to look, so these read the C structures, whose layout is checked on import.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.faults import relay
+from firstlight.interpreter.inspection import as_key, inspect
+from firstlight.interpreter.ledger import Write
+from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.values import MISSING
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_CACHE = type(functools.cache(id))
+_MISSES_UNTIL_SPLIT = 3  # of one key, each of which has cost a capture
+_Keywords = tuple[tuple[str, Any], ...]
+
+
+class _Link(ctypes.Structure):
+    """An entry of a bounded cache."""
+
+    _fields_ = (
+        ("header", ctypes.c_byte * object.__basicsize__),
+        ("neighbours", ctypes.c_void_p * 2),
+        ("hash", ctypes.c_ssize_t),
+        ("key", ctypes.py_object),
+        ("result", ctypes.py_object),
+    )
+
+
+class _Fields(ctypes.Structure):
+    _fields_ = (
+        ("root", _Link),
+        ("call", ctypes.c_void_p),
+        ("is_typed", ctypes.c_int),
+        ("table", ctypes.py_object),
+        ("hits", ctypes.c_ssize_t),
+        ("function", ctypes.py_object),
+        ("maxsize", ctypes.c_ssize_t),  # negative if there is none
+        ("misses", ctypes.c_ssize_t),
+        ("keyword_mark", ctypes.py_object),
+    )
+
+
+def _has_known_layout() -> bool:
+    """Compares addresses, and so follows no pointer that may be none."""
+    cache = functools.lru_cache(maxsize=5, typed=True)(repr)
+    result = cache(0.5)
+    referents = {id(x): x for x in gc.get_referents(cache)}
+
+    def pointer(owner: Any, field: Any) -> int:
+        return ctypes.c_size_t.from_address(id(owner) + field.offset).value
+
+    if _CACHE.__basicsize__ < ctypes.sizeof(_Fields):
+        return False
+    table, fields = referents.get(pointer(cache, _Fields.table)), _Fields.from_address(id(cache))
+    return (
+        type(table) is dict
+        and (fields.is_typed, fields.maxsize) == (1, 5)
+        and type(referents.get(pointer(cache, _Fields.keyword_mark))) is object
+        and [pointer(link, _Link.result) for link in table.values()] == [id(result)]
+    )
+
+
+def _key(fields: _Fields, args: tuple[Any, ...], keywords: _Keywords) -> Any:
+    if not keywords and not fields.is_typed:
+        return args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
+    key = [*args, fields.keyword_mark] if keywords else [*args]
+    key += [part for pair in keywords for part in pair]
+    if fields.is_typed:
+        key += [*map(type, args), *[type(value) for _, value in keywords]]
+    return tuple(key)
+
+
+def cached_result(cache: Any, args: tuple[Any, ...], keywords: _Keywords) -> Any:
+    """What the cache holds for a call, or MISSING."""
+    fields = _Fields.from_address(id(cache))
+    table, key = fields.table, _key(fields, args, keywords)
+    entry = table.get(key, MISSING)
+    if entry is MISSING or fields.maxsize < 0:
+        return entry
+    result = _Link.from_address(id(entry)).result
+    # Another thread may have evicted the entry, and used its link for another key.
+    return result if table.get(key) is entry else MISSING
+
+
+def _hit(cache: Any, args: tuple[Any, ...], keywords: _Keywords, count: int) -> None:
+    """Give the cache eager's count of hits and order of eviction."""
+    fields, named = _Fields.from_address(id(cache)), dict(keywords)
+    table, key = fields.table, _key(fields, args, keywords)
+    for _ in range(count):
+        if key in table:
+            cache(*args, **named)
+
+
+def _call(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A miss runs the function natively. Later calls replay for as long as its result is kept."""
+    ledger, values = vm.ledger, (*args, *kwargs.values())
+    is_computed = any(issubclass(type(value), vm.host.computed_types) for value in values)
+    if is_computed or not ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
+        return vm.opaque(call, (cache, *args), kwargs)
+    for value in values:
+        inspect(vm, as_key(vm, value))
+    if not vm.is_recording:
+        return vm.native(call, (cache, *args), kwargs)
+    operands = (cache, args, tuple(kwargs.items()))
+    entry = id(cache), _key(_Fields.from_address(id(cache)), *operands[1:])
+    if vm.splitter is not None and relay(cached_result, *operands) is MISSING:
+        misses = vm.splitter.breaks.cache_misses
+        misses[hash(entry)] += 1
+        if misses[hash(entry)] >= _MISSES_UNTIL_SPLIT:
+            ledger.expect(MISSING, cached_result, *operands)
+            vm.split_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
+    with vm.aside("a function under lru_cache"):
+        result = relay(cache, *args, **kwargs)
+    if vm.memo.get((_call, entry), MISSING) is not result:
+        vm.memo[_call, entry] = result
+        ledger.expect(result, cached_result, *operands)
+    earlier = ledger.cache_hits.pop(entry, None)
+    ledger.cache_hits[entry] = Write(_hit, (*operands, earlier.args[-1] + 1 if earlier else 1))
+    return result
+
+
+MODELS: dict[Any, Model] = methods(_CACHE, "__get__", rule(unseen))
+if _has_known_layout():
+    MODELS |= methods(_CACHE, "__call__", spelled_out_with_function(_call))
