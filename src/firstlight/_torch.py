@@ -33,7 +33,8 @@ operator.attrgetter(
     *("Tensor._is_zerotensor", "Tensor._cdata", "Tensor._base", "UntypedStorage._cdata"),
     *("_C._autograd._get_creation_meta", "_C._autograd.CreationMeta.NO_GRAD_MODE"),
     *("Tensor._make_wrapper_subclass", "Tensor._backward_hooks"),
-    "Tensor._post_accumulate_grad_hooks",
+    *("Tensor._post_accumulate_grad_hooks", "Tensor._use_count", "_C._will_engine_execute_node"),
+    *("_C._functions.AccumulateGrad._set_sequence_nr", "_C._autograd.SavedTensor.data"),
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
     *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
     *("ops.aten._native_batch_norm_legit", "_TorchCompileInductorWrapper", "_TorchCompileWrapper"),
@@ -130,7 +131,7 @@ torch_function_tests = (
 unwrap_if_dead = _C._functorch.unwrap_if_dead
 log_api_usage = _C._log_api_usage_once
 group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
-current_accelerator = _C._accelerator_getAccelerator
+cuda_device_index = vars(torch.cuda)["_get_device_index"]
 parse_to = _C._nn._parse_to
 # Each pair is a flag's getter and setter. They choose among attention kernels.
 attention_flags = tuple(
@@ -228,6 +229,10 @@ keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 set_versions = _C._autograd._unsafe_set_version_counter  # (tensors, versions)
 DisableTransforms = _C._DisableFuncTorch
 run_engine = torch.autograd.Variable._execution_engine.run_backward
+# False during `autograd.grad` and `backward(inputs=...)`, which may leave nodes out.
+runs_all_nodes = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks  # (pack, unpack)
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 
 @contextlib.contextmanager
@@ -251,6 +256,19 @@ def outside_transforms() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def outside_saved_tensor_hooks() -> Iterator[None]:
+    popped = []
+    try:
+        while (hooks := saved_tensor_hooks(False)) is not None:
+            pop_saved_tensor_hooks()
+            popped.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(popped):
+            push_saved_tensor_hooks(*hooks)
+
+
+@contextlib.contextmanager
 def outside_batched_backward() -> Iterator[None]:
     """The engine will not start under ``is_grads_batched``. Batched tensors work regardless."""
     _C._vmapmode_increment_nesting()
@@ -266,6 +284,14 @@ def outside_batched_backward() -> Iterator[None]:
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward executes an autograd node, or returns its gradient."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf whose gradient `autograd.grad` returns
+        return True
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -312,6 +338,14 @@ def gradient_slots(node: Any) -> Any:
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def is_held_by_python_alone(tensor: torch.Tensor) -> bool:
+    return _C.TensorBase._use_count(tensor) == 1
 
 
 def saved_field_names(node_type: type) -> list[str]:

@@ -43,6 +43,7 @@ class Reason(enum.Enum):
     ALIASED_WRITE = "Clone one of the tensors that share memory."
     TORCH_STATE = "Change torch's global state and modes outside the compiled function."
     AUTOGRAD = "Call under torch.no_grad(), or move this use of autograd outside."
+    EAGER_BACKWARD = "Take a gradient that is differentiated again inside the compiled function."
     TOO_MANY_OPS = "Compile the body of the loop, not the whole loop."
     TOO_MANY_CAPTURES = "Keep what changes from call to call in tensors of a fixed shape."
     PLATFORM = "Use a supported version of Python and torch."
@@ -138,6 +139,16 @@ startup = Phases()  # what the process does once, for all its compiles
 def is_strict() -> bool:
     """Whether to verify every pass and raise the compiler's own faults, as the tests do."""
     return os.environ.get("_FIRSTLIGHT_STRICT") == "1"
+
+
+def count_fallback(refusal: Refusal) -> None:
+    """Count a fall-back that no comparison of results would show.
+
+    In strict mode it is an error, unless ``_FIRSTLIGHT_ALLOW`` names its reason.
+    """
+    counters.eager_calls += 1
+    if is_strict() and refusal.reason.name not in os.environ.get("_FIRSTLIGHT_ALLOW", ""):
+        raise CaptureError(refusal)
 
 
 def is_logged(topic: str) -> bool:

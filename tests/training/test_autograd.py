@@ -78,6 +78,7 @@ def test_outputs_that_share_a_hidden_trunk(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_some_results_of_an_op_get_no_tangent(compile):
     f = compile(lambda x: torch.var_mean(x * 2, 1))
@@ -239,6 +240,7 @@ def test_a_saved_tensor_that_the_call_itself_changes(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_double_backward(compile):
     net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Tanh())
@@ -260,6 +262,7 @@ def test_double_backward(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 def test_gradcheck_to_second_order():
     f = firstlight.compile(lambda x, w: (x @ w).softmax(1) * x.sin(), fullgraph=True)
     inputs = leaf(2, 3, dtype=torch.float64), leaf(3, 3, dtype=torch.float64)
@@ -269,6 +272,7 @@ def test_gradcheck_to_second_order():
     assert firstlight.stats().replays > before
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_a_backward_batched_by_vmap(compile):
     f = compile(lambda x: x.sin() * x)
@@ -372,6 +376,7 @@ def test_the_backward_runs_on_a_compiled_graph():
     assert firstlight.explain(f).graphs[0].library_calls == 0
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_a_second_gradient_passes_through_the_output_and_its_hook(compile):
     f = compile(lambda x: (x * 2).exp())

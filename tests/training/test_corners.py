@@ -55,6 +55,7 @@ def test_checkpoints_around_calls_with_different_numbers(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_a_second_gradient_after_an_unsaved_input_has_changed(compile):
     f = compile(lambda x, shift: (x + shift).sin())
@@ -68,6 +69,7 @@ def test_a_second_gradient_after_an_unsaved_input_has_changed(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_a_second_gradient_of_attention(compile):
     f = compile(lambda x: F.scaled_dot_product_attention(x, x, x))

@@ -1,5 +1,6 @@
 """Autograd used inside the compiled call: custom Functions, hooks, checkpoints and backwards."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from side_by_side import as_in_eager, failure_of, leaf, training_step
@@ -67,6 +68,7 @@ def test_a_custom_function_that_returns_a_view(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_double_backward_through_a_custom_function(compile):
     f = compile(lambda x, w: Scaled.apply(x.sin(), 3.0, w)[0].cos().sum())

@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import firstlight
+from firstlight.capture.backward import saved_by
 from firstlight.capture.forgetting import Forgetter
 
 
@@ -20,26 +21,31 @@ def transformer(layers=4):
     return nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
 
 
+def saved_tensors(out):
+    """What the graph behind a tensor holds, in eager's nodes and in ours."""
+    pending, seen = [out.grad_fn], {None, out.grad_fn}
+    for node in pending:
+        yield from node.saved.tensors if hasattr(node, "saved") else saved_by(node)
+        following = {edge[0] for edge in node.next_functions} - seen
+        seen |= following
+        pending += following
+
+
 def saved_bytes(fn, model, x):
     """Of the distinct storages that a call saves, weights aside."""
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    sizes = {}
-
-    def pack(tensor):
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in weights:
-            sizes[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()
-
-    with saved_tensors_hooks(pack, lambda tensor: tensor):
-        out = fn(x)
+    out = fn(x)
+    sizes = {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved_tensors(out)
+    }
     out.sum().backward()
+    for weight in model.parameters():
+        sizes.pop(weight.untyped_storage().data_ptr(), None)
     return sum(sizes.values())
 
 
 def replayed_bytes(fn, model, **options):
     compiled = firstlight.compile(fn, fullgraph=True, **options)
-    saved_bytes(compiled, model, torch.randn(2, 16, 32))
+    compiled(torch.randn(2, 16, 32))
     before = firstlight.stats().replays
     size = saved_bytes(compiled, model, torch.randn(2, 16, 32))
     assert firstlight.stats().replays >= before + 2

@@ -63,7 +63,8 @@ def test_stages_give_eagers_gradients(tiny_stages, memory_budget):
     assert counts.replays > 20
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.falls_back("EAGER_BACKWARD")
+@pytest.mark.filterwarnings("error", "ignore::firstlight.FallbackWarning")
 def test_a_second_gradient_passes_through_stages(tiny_stages):
     def setup(compile):
         layers = [f() for _ in range(4) for f in (lambda: nn.Linear(5, 5), nn.Tanh)]

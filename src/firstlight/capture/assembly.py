@@ -71,9 +71,11 @@ class AttachSegment(NamedTuple):
     backward: Backward
     outputs: list[int]
     inputs: list[int]  # by exit
-    shown_inputs: list[int]  # which of those the call has made and the program can see
-    watched: list[int]  # eager saved these, and fails if they change
+    shown_inputs: list[int]  # which of those the program can see
+    leaf_order: list[int]  # among the exits
+    watched: dict[int, int]  # eager saved these, and the nodes of that mask fail if they change
     dirty: list[int]
+    packed: list[int]  # the places of what it unpacks
 
 
 class AttachFunction(NamedTuple):
@@ -82,6 +84,15 @@ class AttachFunction(NamedTuple):
     args: list[int | None]
     outputs: list[int | None]
     saved: list[int | None]
+    packed: list[int]  # the places of those, once packed
+
+
+class Pack(NamedTuple):
+    """Give a tensor that eager saves to the caller's saved-tensor hook."""
+
+    target: int
+    source: int
+    requires_grad: bool
 
 
 @dataclass
@@ -90,12 +101,11 @@ class Assembly:
     size: int
     owners: dict[Node, int] = field(default_factory=dict)  # the graph's outputs, and their places
     copies: dict[int, int] = field(default_factory=dict)  # of old tensors, made before any write
-    snapshots: list[int] = field(default_factory=list)  # old tensors that only the tape needs
     steps: list[Any] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)  # what the effects take
     numbers: int | None = None  # the input that holds the old numbers which vary
     sizes: int | None = None  # the values of the symbols, if the graph takes them
-    packed: list[int] = field(default_factory=list)  # what eager gives to the caller's hook
+    packs: list[Pack] = field(default_factory=list)  # these come after the effects
 
     @property
     def segments(self) -> list[AttachSegment]:
@@ -127,12 +137,14 @@ class Planner:
             if edge_of(tensor) is not None and is_root(tensor)
         }
         self._viewed_in_place: dict[Node, bool] = {}
-        self._sharers: dict[Node, list[torch.Tensor]] = {}  # by owner, those with a version counter
+        self._sharers: dict[Node, list[torch.Tensor]] = {}  # by version counter
         for tensor in (*[old.tensor for old in olds], *visible):
             if id(tensor) in host.olds or is_root(tensor):
                 for node in filter(None, host.nodes_of(tensor)):
-                    self._sharers.setdefault(node.owner, []).append(tensor)
+                    self._sharers.setdefault(self._counter_of(node), []).append(tensor)
         self._edge_shapes: dict[Edge, Shape] = {}
+        self._placeholders: set[int] = set()
+        self._packed: list[int] = []  # places, by number of the packing
         if host.scalars.olds:
             self.assembly.numbers = self._new()
         for position, old in enumerate(olds):
@@ -149,12 +161,6 @@ class Planner:
         old = self._host.olds[id(tensor)]
         if old.edge is not None and old.has_new_history:
             self._by_edge[old.edge] = copy
-
-    def snapshot(self, tensor: torch.Tensor) -> None:
-        """Keep an old tensor's values for the tape, as the program is free to change them."""
-        position = self._by_identity[id(tensor)]
-        if position not in self.assembly.copies:
-            self.assembly.snapshots.append(position)
 
     def position(self, value: Any) -> int:
         """Where a visible tensor or a context is, planning how to make it if need be."""
@@ -196,10 +202,16 @@ class Planner:
 
     def _shares_old_counter(self, tensor: torch.Tensor) -> bool:
         node = self._recorder.value_of(tensor)
-        while node is not None and node.op is VIEW:
+        return node is not None and self._counter_of(node).op is INPUT
+
+    def _counter_of(self, node: Node) -> Node:
+        """The first value to have this one's version counter."""
+        while node.op is VIEW:
             call = self._recorder.view_calls[node][0]
-            node = None if call.is_data or call.op.base_name == "_unsafe_view" else call.args[0]
-        return node is not None and node.op is INPUT
+            if call.is_data or call.op.base_name == "_unsafe_view":
+                break
+            node = call.args[0]
+        return node
 
     def _is_visible(self, tensor: torch.Tensor) -> bool:
         return any(tensor is other for other in self._visible)
@@ -256,25 +268,49 @@ class Planner:
 
     # History
 
-    def attach(self, parts: list[Part], backwards: dict[Part, Backward]) -> None:
+    def attach(self, parts: list[Part], backwards: dict[Part, Backward], packs: bool) -> None:
+        """The engine runs the youngest node first, so nodes are made in eager's order."""
         self.part_starts = {part.start for part in parts}
+        packed = self._host.autograd.packed if packs else []
+        self._packed = [self._new() for _ in packed]
+        views = [
+            (_torch.sequence_number(edge[0]), tensor)
+            for edge, tensor in self._shown.items()
+            if edge is not None and not is_root(tensor)
+        ]
+        views.sort(key=lambda view: -view[0])
         for number, part in reversed(list(enumerate(parts))):
+            while views and views[-1][0] < _torch.sequence_number(part.root):
+                self.position(views.pop()[1])
             if is_custom(part.root):
                 self._attach_function(part)
             else:
                 self._attach_segment(number, part, backwards[part])
             shown = [self._shown[edge] for edge in part.entries if edge in self._shown]
             self._unattached -= set(map(self._recorder.value_of, shown))
+        for _, view in reversed(views):
+            self.position(view)
+        self.assembly.packs = [
+            Pack(target, self.position_of_node(item.value), item.requires_grad)
+            for target, item in zip(self._packed, packed, strict=True)
+        ]
 
     def _attach_segment(self, number: int, part: Part, backward: Backward) -> None:
         inputs = [self._source(edge) for edge in part.exits]
         outputs = [self._output(edge) for edge in part.entries]
-        sharers = [tensor for owner in backward.reads for tensor in self._sharers.get(owner, ())]
-        watched = {self.position(tensor): None for tensor in sharers if self._has_history(tensor)}
+        watched: dict[int, int] = {}
+        for node, mask in backward.saved.items():
+            for tensor in filter(self._has_history, self._sharers.get(self._counter_of(node), ())):
+                position = self.position(tensor)
+                watched[position] = watched.get(position, 0) | mask
         dirty = [position for position in outputs if position < len(self._host.olds)]
-        shown = [i for i, edge in enumerate(part.exits) if edge in self._shown]
-        step = AttachSegment(number, backward, outputs, inputs, shown, sorted(watched), dirty)
-        self.assembly.steps.append(step)
+        packed = [self._packed[packing] for packing in backward.unpacked]
+        shown = [i for i, position in enumerate(inputs) if position not in self._placeholders]
+        self.assembly.steps.append(
+            AttachSegment(
+                number, backward, outputs, inputs, shown, part.leaf_order, watched, dirty, packed
+            )
+        )
 
     def _has_history(self, tensor: torch.Tensor) -> bool:
         """False for a root that comes later, which no node before it may hold."""
@@ -298,8 +334,9 @@ class Planner:
                 outputs.append(tensor if tensor is None else self._placeholder(self._type(tensor)))
         kept = [None if tensor is None else self.position(tensor) for tensor in application.saved]
         context = self._by_identity[id(node)] = self._new()
+        packed = self._packed[application.packings]
         self.assembly.steps.append(
-            AttachFunction(context, application.signature, args, outputs, kept)
+            AttachFunction(context, application.signature, args, outputs, kept, packed)
         )
 
     def _output(self, edge: Edge) -> int:
@@ -330,6 +367,7 @@ class Planner:
     def _placeholder(self, type: TensorType) -> int:
         blank = TensorType(type.dtype, type.shape, (0,) * len(type.shape), device=type.device)
         self.assembly.steps.append(MakePlaceholder(position := self._new(), blank))
+        self._placeholders.add(position)
         return position
 
     def _type(self, tensor: torch.Tensor) -> TensorType:

@@ -6,10 +6,14 @@ saved tensors and inputs alone. So a part has a single root, and all its nodes l
 
 A long part is cut again, into *stages*. Each hands over its gradients and frees what it saved
 before the next starts, so communication can overlap the backward and the peak of memory is lower.
+
+A part runs all at once, at its root's turn. So it is also cut where eager would run a node of
+another part before this one's next gradient is finished, as hooks could see that order.
 """
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -19,17 +23,25 @@ from typing import Any
 import torch
 
 from firstlight import _torch
+from firstlight.capture import leaf_order
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import is_wrapper_type
 
 _Leading = list[tuple[Edge, Any]]  # edges, each with the node that must wait for it, or None
 _STAGE_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
 _MANY_LEAVES = 32  # with this many finished, a stage ends even where the graph is wide
-_SAFE_DEPTH, _HELD_TOGETHER = 2000, 250  # in nodes
+_SAFE_DEPTH = 100  # in nodes, for a thread with a small stack
 
 
 class TangledGraphError(Exception):
     pass
+
+
+_RunNode = Callable[[int, Any, list[Any]], Any]  # takes a node's number, the node and its tangents
+
+
+def skipping(numbers: Collection[int]) -> _RunNode:
+    return lambda number, node, tangents: None if number in numbers else node(*tangents)
 
 
 @dataclass(eq=False)
@@ -38,18 +50,35 @@ class Part:
     nodes: list[Any] = field(default_factory=list)  # in the order in which the engine runs them
     exits: list[Edge] = field(default_factory=list)
     start: int = 0  # the root's number among all the call's nodes
+    leaf_order: list[int] = field(default_factory=list)  # the exits that leave the call, in turn
 
     @property
     def root(self) -> Any:
         return self.nodes[0]
 
-    def propagate(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """Run the nodes as the engine would, but with no hook, and leaving all that they saved."""
-        if _torch.is_in_backward():
-            return _in_own_backward(lambda: self._propagate(tangents))
-        return self._propagate(tangents)
+    def exit_masks(self) -> list[int]:
+        """For each node, the exits that lie behind it, as bits."""
+        bits = {edge: 1 << number for number, edge in enumerate(self.exits)}
+        masks: dict[Any, int] = {}
+        for node in reversed(self.nodes):
+            masks[node] = 0
+            for edge in node.next_functions:
+                masks[node] |= bits.get(edge) or masks.get(edge[0], 0)
+        return [masks[node] for node in self.nodes]
 
-    def _propagate(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    def propagate(
+        self, tangents: Sequence[torch.Tensor | None], run: _RunNode | None = None
+    ) -> list[torch.Tensor | None]:
+        """Run the nodes as the engine would, but with no hook, and leaving all that they saved.
+
+        ``run`` stands in for the call of each node, and gives None for one that it leaves out.
+        """
+        work = functools.partial(self._propagate, tangents, run or skipping(()))
+        return _in_own_backward(work) if _torch.is_in_backward() else work()
+
+    def _propagate(
+        self, tangents: Sequence[torch.Tensor | None], run: _RunNode
+    ) -> list[torch.Tensor | None]:
         arrived: dict[Edge, torch.Tensor] = {}
         exits = set(self.exits)
 
@@ -60,11 +89,11 @@ class Part:
                     arrived[edge] = gradient if earlier is None else earlier + gradient
 
         deliver(self.entries, tangents)
-        for node in self.nodes:
+        for number, node in enumerate(self.nodes):
             edges = [(node, slot) for slot in range(len(_torch.gradient_slots(node)))]
             incoming = [None if edge in exits else arrived.pop(edge, None) for edge in edges]
-            if any(tangent is not None for tangent in incoming):
-                results = node(*incoming)
+            has_tangent = any(tangent is not None for tangent in incoming)
+            if has_tangent and (results := run(number, node, incoming)) is not None:
                 deliver(node.next_functions, results if type(results) is tuple else (results,))
         return [arrived.get(edge) for edge in self.exits]
 
@@ -113,7 +142,7 @@ def split(
     """The parts, each before those behind it. ``entries`` lead to what is older than the call.
 
     Given the ``starts`` of an earlier split, it cuts an equal graph alike, whatever its sizes.
-    Given None, it chooses the stages itself.
+    Given None, it chooses the cuts itself.
     """
     slots: dict[Any, dict[int, None]] = defaultdict(dict, {node: {} for node in customs})
     views: dict[Edge, Edge] = {}
@@ -142,13 +171,20 @@ def split(
     part_of: dict[Any, Part] = {}
     users: dict[Any, set[Part]] = defaultdict(set)
     edges = dict(_in_order(roots, following))
-    if starts is None:
-        starts = set(_stage_starts(edges))
+    chooses = starts is None
+    starts = set(_stage_starts(edges)) if starts is None else starts
+    view_turns = sorted(_torch.sequence_number(node) for node, _ in views)
+    running: Part | None = None
     for number, (node, leading) in enumerate(edges.items()):
         part = next(iter(users[node]), None)
         is_first = node in roots or number in starts or len(users[node]) > 1
+        while view_turns and view_turns[-1] > _torch.sequence_number(node):
+            view_turns.pop()
+            running = None
+        if chooses and part is not running:
+            is_first |= any(target is None for _, target in leading)
         if part is None or is_first or is_custom(part.root):
-            part = Part([(node, slot) for slot in sorted(slots[node])], start=number)
+            running = part = Part([(node, slot) for slot in sorted(slots[node])], start=number)
             parts.append(part)
         part.nodes.append(node)
         part_of[node] = part
@@ -163,6 +199,10 @@ def split(
             e for node in part.nodes for e, target in edges[node] if part_of.get(target) is not part
         )
         part.exits = list(dict.fromkeys(leaving))
+    if chooses:
+        numbers = {(part, edge): i for part in parts for i, edge in enumerate(part.exits)}
+        for part, edge in leaf_order.predict(edges, part_of):
+            part.leaf_order.append(numbers[part, edge])
     return parts
 
 
@@ -233,8 +273,8 @@ def _free_without_recursion(order: list[Any]) -> None:
 
     So some nodes hold those that follow in a list, which lets go of them one by one, from its end.
     """
-    for start in range(0, len(order), _HELD_TOGETHER):
-        order[start].metadata[__name__] = order[start + 1 : start + 1 + _HELD_TOGETHER][::-1]
+    for start in range(0, len(order), _SAFE_DEPTH):
+        order[start].metadata[__name__] = order[start + 1 : start + 1 + _SAFE_DEPTH][::-1]
 
 
 def _by_age(node: Any) -> tuple[int, int, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, autograd_graph, sharding
+from firstlight.capture import ambient, autograd_graph, devices, leaf_order, sharding
 from firstlight.capture.assembly import Planner, with_bases
 from firstlight.capture.autograd_graph import Part, TangledGraphError
 from firstlight.capture.backward import Backward, DryRun
@@ -15,7 +15,7 @@ from firstlight.capture.differentiation import effect_count
 from firstlight.capture.host import TorchHost
 from firstlight.capture.inputs import OldTensor, TensorCheck, edge_of
 from firstlight.capture.recorder import sizes_by_data
-from firstlight.capture.recording import Capture, Conditions, Recording, Rerun
+from firstlight.capture.recording import Capture, Conditions, OldInput, Recording, Rerun
 from firstlight.capture.shapes import DataNeededError
 from firstlight.capture.sizes.settling import settle
 from firstlight.diagnostics import (
@@ -29,8 +29,6 @@ from firstlight.interpreter.guards import Guards
 from firstlight.interpreter.ledger import Slot
 from firstlight.interpreter.suspension import with_recipes
 from firstlight.ir.graph import Graph, Node
-
-_MAX_SNAPSHOT_BYTES = 1 << 14
 
 
 def conclude(
@@ -54,6 +52,7 @@ def conclude(
             if old.requires_grad:
                 vm.ledger.read(_gradient_dtype, old.tensor)
         sharding.await_inputs(host)
+        devices.guard_cuda_state(vm, recorder.graph)
         guards = Guards(vm.ledger, roots)
         with ambient.restored(state.grad_mode, state.inference_mode, state.autocast):
             check = TensorCheck(olds, written, recorder.offset_dependent)
@@ -134,7 +133,10 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     assembly = planner.assembly
     assembly.computed = [planner.position(value) for value in effects.computed]
 
-    rerun = _rerun(host, planner, shown) if needs_rerun else None
+    saved = [backwards[part].reads if part in backwards else {} for part in parts]
+    rerun = _rerun(host, planner, shown, written, saved) if needs_rerun else None
+    for part in parts:  # so that this call and its replays agree, whatever else the engine holds
+        leaf_order.impose(part.exits, part.leaf_order)
     graph.outputs = list(assembly.owners)
     bumps = [planner.position(old.tensor) for old in changed for _ in range(_bumps(host, old))]
     inputs = [old.tensor for old in host.olds.values() if old.node is not None]
@@ -153,14 +155,26 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     )
 
 
-def _rerun(host: TorchHost, planner: Planner, shown: list[torch.Tensor]) -> Rerun:
-    tape, olds = host.tape, host.olds.values()
+def _rerun(
+    host: TorchHost, planner: Planner, shown: list[torch.Tensor], written: set[Node], saved: Any
+) -> Rerun:
+    tape, notes, olds = host.tape, host.autograd, {}
+    for old in host.olds.values():
+        ref = tape.ref(old.tensor)
+        offset = old.tensor.storage_offset() if old.node in host.recorder.offset_dependent else 0
+        is_written = not written.isdisjoint(host.nodes_of(old.tensor))
+        olds[ref] = OldInput(
+            tape.first_nodes[ref], int(offset), old.requires_grad, old.edge is not None, is_written
+        )
+    packings = [n for n in range(len(notes.packed)) if n not in notes.function_packings]
     return Rerun(
-        tape,
+        tape.calls,
+        host.recorder.log,
         host.state,
-        [tape.ref(old.tensor) for old in olds],
-        [(old.requires_grad, old.edge is not None) for old in olds],
+        olds,
         {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},
+        packings if _is_hooked(host) else None,
+        saved,
         [tape.ref(tensor) for tensor in shown if edge_of(tensor) is not None],
         planner.part_starts,
         host.sizes.annotations.assumptions.resolved,
@@ -183,16 +197,25 @@ def _record_backward(
         raise TangledGraphError("a tensor changes in place after it has got a hook")
     entries = {old.edge for old in host.olds.values() if old.edge is not None}
     parts = autograd_graph.split(visible, notes.functions, entries, starts=None)
-    mirrors_eager = host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS
-    if mirrors_eager:
-        is_plain = all(type(p.value) is Node and p.is_the_callers for p in notes.packed)
-        if notes.packed and notes.effects_when_packed < effect_count(host):
-            # A recomputation stops at the last tensor that it saves.
-            raise TangledGraphError("a checkpointed call has effects after its last saved tensor")
-        if not is_plain or any(application.saved for application in notes.functions.values()):
-            raise TangledGraphError("a checkpoint holds another, a subclass or a custom Function")
+    if _is_hooked(host):
+        _check_packing(host)
     with host.listening():
-        return parts, DryRun(host, visible, mirrors_eager).record(parts) if parts else {}
+        return parts, DryRun(host, visible, _is_hooked(host)).record(parts) if parts else {}
+
+
+def _is_hooked(host: TorchHost) -> bool:
+    """The caller's saved-tensor hooks get just the tensors that eager would give them."""
+    return host.state.saved_tensor_hooks is not ambient.Hooks.NONE
+
+
+def _check_packing(host: TorchHost) -> None:
+    """A replay packs everything at its end, and the hooks must not be able to tell."""
+    notes = host.autograd
+    if not all(type(p.value) is Node and p.is_the_callers for p in notes.packed):
+        raise TangledGraphError("saved-tensor hooks are on around a checkpoint or a subclass")
+    if notes.packed and notes.effects_when_packed < effect_count(host):
+        # A checkpoint's recomputation stops at its last packing. Other hooks may read any state.
+        raise TangledGraphError("the call has effects after a saved-tensor hook has run")
 
 
 def _plan_history(
@@ -203,29 +226,17 @@ def _plan_history(
     changed: list[OldTensor],
 ) -> bool:
     """Says whether the call has a backward that can run."""
-    notes = host.autograd
-    can_run = any(backward.failure is None for backward in backwards.values())
-    if can_run and notes.accumulates:
+    can_run = any(backward.can_run for backward in backwards.values())
+    if can_run and host.autograd.accumulates:
         # The tape cannot run again, as it would add to `.grad`. Behind a freed node none needs it.
-        if all(backward.failure is None for backward in backwards.values()):
+        if not any(backward.failures for backward in backwards.values()):
             raise TangledGraphError("the call runs a backward, and leaves another to be run")
         can_run = False
     for old in changed:
-        if can_run or old.has_new_history:
+        if old.has_new_history:
             planner.copy_before_writes(old.tensor)
-    if can_run:
-        saved = {owner for backward in backwards.values() for owner in backward.reads}
-        for old in host.olds.values():
-            if old.node is not None and old.node not in saved and _is_cheap_to_copy(old.tensor):
-                planner.snapshot(old.tensor)
-    planner.attach(parts, backwards)
-    if host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS:
-        planner.assembly.packed = [planner.position_of_node(p.value) for p in notes.packed]
+    planner.attach(parts, backwards, packs=_is_hooked(host))
     return can_run
-
-
-def _is_cheap_to_copy(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.nbytes <= _MAX_SNAPSHOT_BYTES
 
 
 def _makes_inference_tensors(

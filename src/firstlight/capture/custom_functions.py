@@ -84,6 +84,7 @@ class Application:
     outputs: list[Any]  # None where it was no tensor
     saved: list[Any]
     versions: list[int]  # of the saved tensors
+    packings: slice  # their numbers among what saved-tensor hooks have packed
 
 
 def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,7 +112,7 @@ def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         with _torch.DisableFunctions():
             if any(_torch.base_of(tensor) is not None for tensor in tensors_in(dirty)):
                 vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} changes a view in place")
-        runs.append((ctx, result, list(ctx.to_save or ()), dirty))
+        runs.append((ctx, result, list(ctx.to_save or ()), dirty, len(host.autograd.packed)))
         return result
 
     shim = vm.memo.get((Shim, cls)) or vm.memo.setdefault((Shim, cls), Shim(cls))
@@ -157,6 +158,7 @@ def _note(
     returned: Any,
     saved: list[Any],
     dirty: Any,
+    first_packing: int,
 ) -> None:
     host = host_of(vm)
     outputs, originals = (
@@ -173,7 +175,9 @@ def _note(
     signature = Signature(shim, flags, vm.memo[apply, id(ctx)], old)
     is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
     versions = [_torch.version_of(tensor) for tensor in tensors_in(saved)]
-    application = Application(signature, is_tensor, outputs, saved, versions)
+    packings = slice(first_packing, len(host.autograd.packed))
+    host.autograd.function_packings.update(range(packings.start, packings.stop))
+    application = Application(signature, is_tensor, outputs, saved, versions, packings)
     if any(flags):
         host.autograd.functions[ctx] = application
     tensor_args = [arg if flag else None for arg, flag in zip(args, is_tensor, strict=True)]

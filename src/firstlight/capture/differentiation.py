@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from firstlight import _torch
-from firstlight.capture import custom_functions, overriding, tensor_calls
-from firstlight.capture.ambient import Hooks
+from firstlight.capture import backward, custom_functions, leaf_hooks, overriding, tensor_calls
 from firstlight.capture.inputs import Edge, edge_of
 from firstlight.capture.subclasses import structure
 from firstlight.capture.tape import tensors_in
@@ -20,6 +19,7 @@ from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.rules import Model, rule, spelled_out_with_function, unseen
 from firstlight.interpreter.values import MISSING
+from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import CPU
@@ -37,6 +37,7 @@ class Packed(NamedTuple):
 
     value: Any  # its node, or for a wrapper subclass a tree of them
     writes: int  # to its memory, until then
+    requires_grad: bool
     is_the_callers: bool  # the hook was on before the call
 
 
@@ -45,8 +46,10 @@ class AutogradNotes:
     hooked: list[tuple[torch.Tensor, Edge]] = field(default_factory=list)
     functions: dict[Any, custom_functions.Application] = field(default_factory=dict)  # by node
     packed: list[Packed] = field(default_factory=list)
+    function_packings: set[int] = field(default_factory=set)  # the numbers of custom Functions'
     checkpointed: set[Node] = field(default_factory=set)
-    effects_when_packed: int = 0
+    is_checkpointed: bool = False  # the caller's hooks are a checkpoint's
+    effects_when_packed: int = 0  # at a checkpoint's last packing, and at other hooks' first
     accumulates: bool = False  # the call has run a backward that sets `.grad`
     unpack: Callable[[int], torch.Tensor] | None = None  # answers for the hooks, in a dry run
 
@@ -176,30 +179,46 @@ def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> A
     tensor_calls.gather(vm, args, operands)
     overriding.rejects(vm, operands)
     accumulates = kwargs["accumulate_grad"]
-    leaves = _guard_reach(host, outputs, targets, accumulates) if vm.is_recording else []
+    leaves, nodes = (
+        _guard_reach(host, outputs, targets, accumulates) if vm.is_recording else ([], [])
+    )
     before = [vm.ledger.field(leaf, "grad") for leaf in leaves] if accumulates else []
     if not vm.is_recording:
         return vm.native(function, args, kwargs)
 
     for leaf, gradient in zip(leaves, before, strict=False):
         host.tape.add(_set_grad, (leaf, gradient), {}, None)  # its shadow must accumulate alike
-    result = host.call(_torch.run_engine, args, kwargs)  # the tripwire finds hooks on nodes
+    with host.pause():
+        saved = backward.values_of(host, [x for node in nodes for x in backward.saved_by(node)])
+    first_op = len(host.recorder.log)
+    # The tripwire finds hooks on nodes, but only on this thread, and a GPU has one of its own.
+    with torch.autograd.set_multithreading_enabled(False):
+        result = host.call(_torch.run_engine, args, kwargs)
+    # Nodes that no wanted gradient passes through have not run, and still hold their tensors.
+    if not backward.are_integers_dispatched(host, saved, first_op):
+        vm.refuse(Reason.HIDDEN_DATA_READ, "a backward may read a tensor's memory unseen")
     if any(None in host.nodes_of(tensor) for tensor in tensors_in(result)):
         _refuse(vm, "a backward gives a gradient of unknown origin")
     for leaf, gradient in zip(leaves, before, strict=False):
         if leaf.grad is not gradient:
             _grad(vm, None, (leaf, leaf.grad), {})
     host.autograd.accumulates |= accumulates
-    host.tape.add(function, args, kwargs, result)
+    if vm.is_recording:
+        host.tape.add(function, args, kwargs, result)
     return result
 
 
-def _guard_reach(host: TorchHost, outputs: Any, targets: Any, accumulates: bool) -> list[Any]:
-    """Make sure that a backward stays inside the call and runs no Python. Returns its leaves."""
+def _guard_reach(
+    host: TorchHost, outputs: Any, targets: Any, accumulates: bool
+) -> tuple[list[Any], Any]:
+    """Make sure that a backward stays inside the call and runs no Python.
+
+    Returns its leaves and its nodes.
+    """
     vm, notes = host.vm, host.autograd
     if not all(isinstance(tensor, torch.Tensor) for tensor in (*outputs, *targets)):
         _refuse(vm, "a backward starts or ends at an edge")
-        return []
+        return [], []
     if notes.hooked or notes.packed:
         _refuse(vm, "a backward inside the call would run hooks")
     entries = {old.edge: old.tensor for old in host.olds.values() if old.edge is not None}
@@ -223,11 +242,21 @@ def _guard_reach(host: TorchHost, outputs: Any, targets: Any, accumulates: bool)
     for tensor in (*leaves, *targets):
         if id(tensor) in host.olds:
             vm.ledger.field(tensor, "is_leaf")
-            if vm.ledger.read(_torch.has_hooks, tensor):
+            if vm.ledger.read(leaf_hooks.has_hooks, tensor):
                 _refuse(vm, "a backward inside the call would run hooks")
         elif None in host.nodes_of(tensor):
             _refuse(vm, "a backward goes on into a graph that is older than the call")
-    return leaves
+    return leaves, seen
+
+
+def _pack_padded(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Its derivative reads the batch sizes by pointer. A break spares the rest of the call."""
+    if torch.is_grad_enabled() and any(
+        x.requires_grad for x in tensors_in((args, *kwargs.values()))
+    ):
+        vm.split_or_refuse(Reason.HIDDEN_DATA_READ, "the backward of packing reads lengths unseen")
+        return vm.native(function, args, kwargs)
+    return tensor_calls.call(vm, function, args, kwargs)
 
 
 # Saved-tensor hooks and checkpoints
@@ -249,6 +278,8 @@ def watching_hooks(host: TorchHost, is_the_callers: bool, hooks: Any = None) -> 
         if (_torch.saved_tensor_hooks(False) or (None,))[0] is pack:
             watch.__exit__()
 
+    if is_the_callers:
+        host.autograd.is_checkpointed = hooks[0].__module__ == "torch.utils.checkpoint"
     host.vm.trusted.add(_pack.__code__)
     host.on_stop.append(leave)  # some of torch refuses to run under any hooks
     watch.__enter__()
@@ -267,10 +298,9 @@ def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor
             if None in nodes:
                 _refuse(host.vm, "a tensor of unknown origin is saved")
             writes = sum(recorder.change_counts[node.owner] for node in nodes if node)
-            notes.packed.append(
-                Packed(structure(tensor, recorder.value_of), writes, is_the_callers)
-            )
-            if host.state.saved_tensor_hooks is Hooks.EAGERS_TENSORS:
+            value = structure(tensor, recorder.value_of)
+            notes.packed.append(Packed(value, writes, tensor.requires_grad, is_the_callers))
+            if notes.is_checkpointed or not number:
                 notes.effects_when_packed = effect_count(host)
         return number, pack(tensor)
 
@@ -334,16 +364,22 @@ def _generator_state_op() -> Any:
     """As an op, a look at the generator keeps its place among the draws."""
     name = "firstlight::generator_state"
     torch.library.define(name, "(Device device) -> Tensor")
-    torch.library.impl(name, "default", lambda device: torch.default_generator.get_state())
+    torch.library.impl(name, "default", lambda device: generators_of((device,))[0].get_state())
     return torch.ops.firstlight.generator_state.default
 
 
-def _generator_state(vm: Machine, function: Any) -> Any:
+def _generator_state(vm: Machine, function: Any, device: torch.device = CPU) -> Any:
     with vm.aside():
         op = _generator_state_op()
     host_of(vm).recorder.vouched_for.add(str(op))
     with _torch.DisableFunctions():
-        return tensor_calls.call(vm, op, (CPU,), {})
+        return tensor_calls.call(vm, op, (device,), {})
+
+
+def _cuda_generator_state(vm: Machine, function: Any, device: Any = "cuda") -> Any:
+    vm.call(torch.cuda.init)
+    index = vm.call(_torch.cuda_device_index, device, optional=True)
+    return _generator_state(vm, function, torch.device("cuda", index))
 
 
 FIELDS: dict[str, Model] = {
@@ -355,6 +391,7 @@ FIELDS: dict[str, Model] = {
 MODELS: dict[Any, Model] = {
     torch.Tensor.requires_grad_: spelled_out_with_function(_set_requires_grad),
     torch.Tensor.retain_grad: spelled_out_with_function(_retain_grad),
+    _torch.variable_functions._pack_padded_sequence: _pack_padded,
     _torch.FunctionBase.register_hook: spelled_out_with_function(_hook_node),
     _torch.FunctionBase.register_prehook: spelled_out_with_function(_hook_node),
 }
@@ -369,5 +406,6 @@ OVERRIDES: dict[tuple[str, str], Model] = {
         custom_functions.set_materialize_grads
     ),
     ("utils/checkpoint.py", "checkpoint"): _checkpoint,
+    ("cuda/random.py", "get_rng_state"): spelled_out_with_function(_cuda_generator_state),
     ("random.py", "get_rng_state"): spelled_out_with_function(_generator_state),
 }

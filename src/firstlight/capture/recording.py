@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from firstlight.capture import ambient
 from firstlight.capture.assembly import Assembly
 from firstlight.capture.inputs import TensorCheck
+from firstlight.capture.recorder import Dispatched
 from firstlight.capture.sizes.guard import SizeGuard
 from firstlight.capture.sizes.tracker import Pin
-from firstlight.capture.tape import Ref, Tape
+from firstlight.capture.tape import Call, Ref
 from firstlight.diagnostics import (
     Phases,
     Refusal,
@@ -70,15 +71,27 @@ class Conditions:
         return self.guards.name(self.tensor_slots[old] if isinstance(old, int) else old)
 
 
+class OldInput(NamedTuple):
+    """An old tensor, as far as autograd's graph depends on it."""
+
+    value: Any  # its node, or for a wrapper subclass a tree of them
+    storage_offset: int  # 0 unless the call relies on it
+    requires_grad: bool
+    has_history: bool
+    is_written: bool
+
+
 @dataclass
 class Rerun:
     """What it takes to make eager's autograd graph of a replayed call."""
 
-    tape: Tape
+    calls: list[Call]
+    log: list[Dispatched]
     state: ambient.Ambient
-    olds: list[Ref]
-    flags: list[tuple[bool, bool]]  # whether each old tensor required grad, and had history
+    olds: dict[Ref, OldInput]
     numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
+    packings: list[int] | None  # the numbers of what the calls give to saved-tensor hooks, if any
+    saved: list[Collection[Node]]  # by part, the owners of what its nodes save
     visible: list[Ref]
     part_starts: set[int]
     resolved: Callable[[Any], Any]  # for the sizes on the tape

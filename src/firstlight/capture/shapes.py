@@ -35,6 +35,11 @@ def empty(type: TensorType) -> torch.Tensor:
     return torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
 
 
+def zeros(type: TensorType) -> torch.Tensor:
+    memory = torch.zeros(type.span, dtype=type.dtype, device=type.device)
+    return memory.as_strided(type.shape, type.strides)
+
+
 class DryRunner:
     """Stands in for ``func(*args, **kwargs)``. Tensors that it did not make are taken as real."""
 
@@ -70,11 +75,7 @@ class DryRunner:
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """Zeros are valid indices, and never slow."""
-        if not self._is_blank(tensor):
-            return tensor
-        type = TensorType.of(tensor)
-        memory = torch.zeros(type.span, dtype=type.dtype, device=type.device)
-        return memory.as_strided(type.shape, type.strides)
+        return zeros(TensorType.of(tensor)) if self._is_blank(tensor) else tensor
 
 
 def _plain_type(tensor: torch.Tensor) -> TensorType:

@@ -1,12 +1,12 @@
 """The calls into torch as the program made them, above autograd.
 
-Running them again gives eager's own autograd graph. That serves the backward passes that no
-compiled graph does: those that are differentiated in turn, and those with unforeseen tangents.
+Making them again on shape-only tensors gives eager's own autograd graph. That serves the backward
+passes that no compiled graph does: those that are differentiated in turn, and those with unforeseen
+tangents.
 """
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight.capture import ambient
-from firstlight.capture.autograd_graph import is_custom
 from firstlight.capture.inputs import OldTensor
 from firstlight.capture.recorder import Recorder
 from firstlight.capture.subclasses import structure
-from firstlight.ir.sizes import Sym
+from firstlight.ir.graph import Node
+from firstlight.ir.op import CHECK, CONTENTS
 
 
 class Ref(NamedTuple):
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     nodes: list[Any]  # of the results: a node, a Wrapper of nodes, or None if it is unknown
     span: range  # its part of the recorder's log
     has_history: bool  # whether an operand or a result requires grad
+    contents: dict[Ref, Any]  # of the operands whose elements it reads directly
 
 
 class Tape:
@@ -50,6 +51,7 @@ class Tape:
         self.first_nodes: dict[Ref, Any] = {}
         self.olds: dict[Ref, OldTensor] = {}
         self._capture: Any = recorder, olds, on_call
+        self._nodes_seen = 0
         self._refs: dict[int, tuple[weakref.ref[torch.Tensor], Ref]] = {}
 
     @staticmethod
@@ -77,6 +79,13 @@ class Tape:
             has_history = has_history or tensor.requires_grad
             return self.ref(tensor)
 
+        graph, contents = recorder.graph.nodes, {}
+        if len(graph) > self._nodes_seen and graph[-1].op is CHECK:
+            checked = _checked_contents(graph[self._nodes_seen :])
+            for tensor in tensors_in((args, *kwargs.values())):
+                if (node := recorder.value_of(tensor)) in checked:
+                    contents[self.ref(tensor)] = checked[node]
+        self._nodes_seen = len(graph)
         args = mapped(args, torch.Tensor, note)
         kwargs = kwargs and mapped(kwargs, torch.Tensor, note)
         tensors = tensors_in(result)
@@ -84,7 +93,9 @@ class Tape:
         nodes = [recorder.value_of(x) or structure(x, recorder.value_of) for x in tensors]
         span = range(self.calls[-1].span.stop if self.calls else 0, len(recorder.log))
         state = self.state()
-        self.calls.append(Call(function, args, kwargs, results, state, nodes, span, has_history))
+        self.calls.append(
+            Call(function, args, kwargs, results, state, nodes, span, has_history, contents)
+        )
         on_call()
 
     def close(self) -> None:
@@ -92,22 +103,11 @@ class Tape:
         for table in (self._refs, self.first_nodes, self.olds):
             table.clear()
 
-    def run(self, tensors: dict[Ref, torch.Tensor], value_of: Callable[[Sym], int]) -> list[Any]:
-        """Add to ``tensors``, which starts with the old ones. Returns the custom nodes made."""
 
-        def operand(value: Ref | Sym) -> Any:
-            return value_of(value) if isinstance(value, Sym) else tensors[value]
-
-        customs: dict[Any, None] = {}
-        with ambient.keeping_autocast_cache():
-            for state, calls in itertools.groupby(self.calls, key=lambda call: call.state):
-                with ambient.restored(*state):
-                    for call in calls:
-                        args, kwargs = mapped((call.args, call.kwargs), (Ref, Sym), operand)
-                        results = tensors_in(call.function(*args, **kwargs))
-                        tensors.update(zip(call.results, results, strict=True))
-                        customs.update({t.grad_fn: None for t in results if is_custom(t.grad_fn)})
-        return list(customs)
+def _checked_contents(nodes: list[Node]) -> dict[Node, Any]:
+    """The values that checks expect of whole tensors."""
+    checks = [node for node in nodes if node.op is CHECK and node.args[0].op is CONTENTS]
+    return {check.args[0].args[0]: check.args[1] for check in checks}
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -10,7 +10,7 @@ import torch
 
 from firstlight.capture.backward import Backward
 from firstlight.capture.subclasses import leaves_of
-from firstlight.ir.graph import Graph, Node
+from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.op import ASSUME, INPUT, VIEW, aten_op
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
@@ -28,6 +28,18 @@ class BackwardGraph:
     graph: Graph
     saved: list[int]  # places among the forward's inputs, followed by its outputs
     views: list[TensorType | None]  # by output, how to view it to get the gradient
+    shared: dict[Node, int]  # the program's own tensors among the saved values, by recorded owner
+    sources: set[Node]  # those of them that other values may be computed from
+    is_on_budget: bool
+    _cut: list[Node]
+    _eagers: dict[Node, Node]  # the values that eager saves, by recorded owner
+
+    def eagers_saved(self) -> tuple[list[Node], Graph]:
+        """The owners that eager saves, inputs aside, and a graph from the saved values to them."""
+        owners = [owner for owner in self._eagers if owner.op is not INPUT]
+        graph, _ = _extract(self._cut, Graph([], [], [self._eagers[x] for x in owners]), False)
+        graph.inputs += filter(None, [self.graph.sizes])
+        return owners, graph
 
 
 def partition(
@@ -45,24 +57,33 @@ def partition(
         joint.visit(node)
         if getattr(node.op, "base_name", None) == "bernoulli_":
             _pass_through_bool(joint, node.args[0])
-        if node in checkpointed:
+        targets = leaves([node.args[i] for i in node.op.writes], Node)
+        if node in checkpointed and all(target.owner in checkpointed for target in targets):
             to_repeat.update(nodes[start:])
     outputs = [joint.read(node) for node in recorded.outputs]
     joint.write_back()
     forward_nodes = nodes[:]
 
     visible = {node: i for i, node in enumerate((*recorded.inputs, *recorded.outputs))}
-    # What the user can change, we may rely on only if eager does, with a version check.
-    read_by_all = {x.owner for node in checkpointed for x in node.inputs if x.owner.op is INPUT}
-    if memory_budget < 1:
-        read_by_all |= {owner for b in backwards for owner in b.reads if owner.op is INPUT}
+    # The program can change its tensors before the backward, and through `.data` no version shows
+    # it. So a backward reads them just where eager's does, and computes nothing else from them.
+    # Only a checkpoint or a budget asks for that.
+    is_on_budget = memory_budget < 1
+    sources = {x.owner for node in checkpointed for x in node.inputs if x.owner.op is INPUT}
+    read = {owner: None for b in backwards for owner in b.reads if owner in visible}
+    if is_on_budget:
+        sources |= {owner for owner in read if owner.op is INPUT}
+    else:
+        for owner in [owner for owner in read if owner not in sources]:
+            joint.store(owner, Node(INPUT, (), owner.type))
     bodies, savers, places = [], [], []
     for backward in backwards:
-        owners = [owner for owner in (*backward.reads, *read_by_all) if owner in visible]
-        free = {joint.read(owner): visible[owner] for owner in owners}
+        owners = [owner for owner in (*backward.reads, *sources) if owner in visible]
+        free = {joint.read(owner): owner for owner in owners}
         body = _functional_backward(joint, backward)
         made = {*body.inputs, *body.nodes}
         operands = (*(x for node in body.nodes for x in node.inputs), *body.outputs)
+        operands += tuple(map(joint.read, backward.reads))  # eager's own nodes may have to run
         needed = {node.owner: None for node in operands if node.owner not in made}
         bodies.append(body)
         savers.append(Saver(needed, free, to_repeat))
@@ -70,14 +91,27 @@ def partition(
 
     private: dict[Node, int] = {}
     graphs = []
-    for body, free, saved in zip(bodies, places, choose_saved(savers, memory_budget), strict=True):
+    cuts = choose_saved(savers, memory_budget)
+    for backward, body, free, saved in zip(backwards, bodies, places, cuts, strict=True):
         for node in saved:
             if node not in free:
                 private.setdefault(node, len(visible) + len(private))
-        where = [free[node] if node in free else private[node] for node in saved]
+        where = [visible[free[node]] if node in free else private[node] for node in saved]
         graph, views = _extract(saved, body)
         graph.inputs += filter(None, [recorded.sizes])
-        graphs.append(BackwardGraph(graph, where, views))
+        shared = {free[node]: i for i, node in enumerate(saved) if node in free}
+        graphs.append(
+            BackwardGraph(
+                graph,
+                where,
+                views,
+                shared,
+                set(shared) if is_on_budget else sources & shared.keys(),
+                is_on_budget,
+                saved,
+                {owner: joint.read(owner) for owner in backward.reads},
+            )
+        )
     return close(recorded.inputs, forward_nodes, [*outputs, *private]), graphs
 
 
@@ -110,7 +144,9 @@ def _functional_backward(joint: Functionalizer, backward: Backward) -> Graph:
     return Graph(inputs, body[::-1], gradients)
 
 
-def _extract(saved: list[Node], body: Graph) -> tuple[Graph, list[TensorType | None]]:
+def _extract(
+    saved: list[Node], body: Graph, gives_views: bool = True
+) -> tuple[Graph, list[TensorType | None]]:
     """Each value that is computed again comes just before its first use."""
     inputs = [Node(INPUT, (), node.type) for node in saved]
     twins: dict[Any, Node] = dict(zip(saved, inputs, strict=True))
@@ -135,7 +171,7 @@ def _extract(saved: list[Node], body: Graph) -> tuple[Graph, list[TensorType | N
         is_whole = (
             hint(owner.numel - gradient.tensor.span) <= 0 and owner.dtype == gradient.tensor.dtype
         )
-        is_viewed = gradient.op is VIEW and is_whole
+        is_viewed = gives_views and gradient.op is VIEW and is_whole
         outputs.append(gradient.owner if is_viewed else gradient)
         views.append(gradient.tensor if is_viewed else None)
     return close([*inputs, *body.inputs], nodes, outputs), views

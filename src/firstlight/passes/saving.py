@@ -74,7 +74,12 @@ class Saver:
     def _can_repeat(self, node: Node, through_heavy: bool) -> bool:
         if node.op is INPUT or node.draws:
             return False
-        if through_heavy or node in self.checkpointed or not isinstance(node.op, AtenOp):
+        if through_heavy or node in self.checkpointed:
+            return True
+        # A checkpoint's values come from the program's tensors, which may have changed by then.
+        if any(x.owner in self.free or x.owner in self.checkpointed for x in node.inputs):
+            return False
+        if not isinstance(node.op, AtenOp):
             return True
         return not node.inputs or (is_fusible(node) and not is_heavy(node))
 

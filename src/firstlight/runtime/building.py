@@ -13,15 +13,27 @@ from typing import Any, Protocol
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient
-from firstlight.capture.first_call import Variation, collector_off
+from firstlight.capture import ambient, collector
+from firstlight.capture.first_call import Variation
 from firstlight.capture.recording import Recording
-from firstlight.diagnostics import Phases, Reason, UnsupportedError, is_strict, warn_once
+from firstlight.diagnostics import (
+    UNKNOWN_LOCATION,
+    Location,
+    Phases,
+    Reason,
+    Refusal,
+    UnsupportedError,
+    count_fallback,
+    is_strict,
+    warn_once,
+)
+from firstlight.interpreter.faults import describe_error
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
 from firstlight.ir.types import CPU
 from firstlight.passes.partition import BackwardGraph
-from firstlight.runtime import stepping
+from firstlight.runtime import interrupts, stepping
 from firstlight.runtime.stages import BackgroundJob, Stages, run_stages
 
 Executable = Callable[..., Sequence[torch.Tensor]]
@@ -60,7 +72,7 @@ if hasattr(os, "register_at_fork"):
 
 def exclusively(work: Callable[[], Any]) -> Any:
     """Run compiler passes, which evaluate constants, clear of the caller's state."""
-    with _lock, collector_off(), ambient.restored(False, False, ()):
+    with interrupts.held(), _lock, collector.paused(), ambient.restored(False, False, ()):
         return work()
 
 
@@ -73,8 +85,10 @@ def other_devices(graph: Graph) -> set[str]:
 class Built:
     """A graph and what runs it. While LLVM is at work in the background, that is ATen."""
 
-    def __init__(self, graph: Graph, stages: Stages[Executable], phases: Phases) -> None:
+    def __init__(self, graph: Graph, stages: Any, phases: Phases) -> None:
         self.graph = graph
+        self.refusal: Refusal | None = None  # why it stays on ATen
+        self.runs_on_aten = 0
         self.kernel_seconds: dict[str, float] = {}  # only a profile measures these
         self._stages, self._phases = stages, phases
         self._job: BackgroundJob | None = None
@@ -87,6 +101,9 @@ class Built:
         job = self._job
         if job is not None and job.is_done():
             exclusively(lambda: self._resume(job))
+        if self.refusal is not None:
+            self.runs_on_aten += 1
+            count_fallback(self.refusal)
         if watcher is not None:
             return watcher(self, inputs)
         if _torch.is_profiling():
@@ -111,12 +128,30 @@ class Built:
             return
         self._job = None
         try:
-            with self._phases.timing("build"), _staying_on_aten():
+            with self._phases.timing("build"), self.staying_on_aten():
                 self.advance(job.result())
         except Exception as error:
-            if is_strict():
+            self.note_fault(error)
+
+    @contextlib.contextmanager
+    def staying_on_aten(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            if error.refusal.reason is not Reason.PLATFORM:
                 raise
-            warn_once(f"a build raised {error!r}; the graph replays through ATen. Please report it")
+            self._refuse(Reason.PLATFORM, f"{error}; graphs replay through ATen")
+
+    def note_fault(self, error: Exception) -> None:
+        reraise_if_asynchronous(error)
+        if is_strict():
+            raise error
+        detail = f"a build raised {describe_error(error)}; the graph replays through ATen"
+        self._refuse(Reason.COMPILER_FAULT, detail)
+
+    def _refuse(self, reason: Reason, detail: str) -> None:
+        self.refusal = Refusal(reason, detail, location_of(self.graph))
+        warn_once(f"{detail}. {reason.value}" if reason is Reason.COMPILER_FAULT else detail)
 
 
 # Where set, it runs every graph in that graph's place.
@@ -129,7 +164,7 @@ def build(compiler: Compiler, graph: Graph, phases: Phases, weights: Sequence[in
         graph = compiler.simplify(graph, phases)
         stages = compiler.build(graph, phases, weights)
         built = Built(graph, stages, phases)
-        with _staying_on_aten():
+        with built.staying_on_aten():
             if compiler.background:
                 built.advance()
             else:
@@ -137,17 +172,23 @@ def build(compiler: Compiler, graph: Graph, phases: Phases, weights: Sequence[in
     return built
 
 
+def build_backward(compiler: Compiler, graph: Graph, phases: Phases) -> Built:
+    """It is too late to run the call eagerly, so a fault leaves the graph on ATen."""
+    try:
+        return build(compiler, graph, phases)
+    except Exception as error:
+        built = Built(graph, None, phases)
+        built.note_fault(error)
+        return built
+
+
+def location_of(graph: Graph) -> Location:
+    """The first line of the program that has added to a graph."""
+    places = (node.location for node in graph.nodes if node.location != UNKNOWN_LOCATION)
+    return next(places, UNKNOWN_LOCATION)
+
+
 def finish_background_builds() -> None:
     for built in list(_unfinished):
         built.finish()
         _unfinished.discard(built)
-
-
-@contextlib.contextmanager
-def _staying_on_aten() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedError as error:
-        if error.refusal.reason is not Reason.PLATFORM:
-            raise
-        warn_once(f"{error}; graphs replay through ATen")

@@ -18,7 +18,9 @@ from firstlight.capture.inputs import Edge
 from firstlight.ir.types import TensorType
 
 
-def propagate(part: Part, tangents: Sequence[Any], links: dict[Edge, torch.Tensor]) -> list[Any]:
+def propagate(
+    part: Part, tangents: Sequence[Any], links: dict[Edge, torch.Tensor], run_node: Any = None
+) -> list[Any]:
     """``links`` gives, for edges of the private graph, the tensors that stand there in the real."""
     links, private = dict(links), []
     for tangent in tangents:
@@ -27,7 +29,7 @@ def propagate(part: Part, tangents: Sequence[Any], links: dict[Edge, torch.Tenso
             links[_edge(twin)] = tangent
             tangent = twin
         private.append(tangent)
-    gradients = part.propagate(private)
+    gradients = part.propagate(private, run_node)
     flowing = [i for i, g in enumerate(gradients) if g is not None and g.requires_grad]
     if flowing:
         inner = [gradients[i] for i in flowing]
@@ -60,6 +62,17 @@ class Bridge(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, *propagate(part, tangents, links)
         return None, *part.propagate(tangents)
+
+
+def with_history(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Make these the results of a node that never runs."""
+    return _torch.apply_function(Earlier, torch.empty(0, device="cpu", requires_grad=True), tensors)
+
+
+class Earlier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
+        return tuple(tensors)
 
 
 def fence(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,13 +15,15 @@ from firstlight.capture import ambient, shapes
 from firstlight.capture import assembly as plan
 from firstlight.capture.recording import Recording
 from firstlight.diagnostics import CheckFailedError, Phases
+from firstlight.ir.draws import Draws
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
 from firstlight.ir.sizes import value_of
 from firstlight.ir.types import concrete, is_symbolic
-from firstlight.runtime import building
+from firstlight.runtime import building, saved_tensors
 from firstlight.runtime.building import Compiler
 from firstlight.runtime.run import Run
+from firstlight.runtime.saved_tensors import Packed
 from firstlight.runtime.segments import Segment
 
 Step = Callable[[list[Any], Run | None], None]
@@ -59,8 +61,11 @@ class Replay:
 
         places = [*self._inputs, *self._outputs]
         results = {position: number for number, position in enumerate(assembly.computed)}
+        location = building.location_of(forward)
         self.segments = [
-            Segment(step, graph, [places[i] for i in graph.saved], results, state, compiler, phases)
+            Segment(
+                step, graph, [places[i] for i in graph.saved], results, compiler, phases, location
+            )
             for step, graph in zip(assembly.segments, backwards, strict=True)
         ]
         attachers = iter([segment.attach for segment in self.segments])
@@ -75,7 +80,7 @@ class Replay:
 
     def compute(
         self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None
-    ) -> tuple[list[Any], list[torch.Tensor]]:
+    ) -> tuple[list[Any]]:
         """Run the graph. If this raises, nothing has changed."""
         values: list[Any] = [*olds, *self._blank, sizes]  # the steps find the sizes at the end
         if self._assembly.copies:
@@ -89,38 +94,32 @@ class Replay:
             values[self._assembly.sizes] = sizes
             olds = (*olds, sizes)
         inputs = olds if self._takes_all else [values[i] for i in self._inputs]
-        seeds = list(map(torch.Generator.get_state, self._generators)) if self._generators else []
+        program: Callable[..., Any] = self._run_program
+        if self._generators:
+            program = functools.partial(Draws(self._generators).run, program)
         _torch.set_grad_enabled(False)
         try:
             if self._modes is None:
-                outputs = self._run_program(*inputs)
+                outputs = program(*inputs)
             else:
                 with self._modes():
-                    outputs = self._run_program(*inputs)
-        except BaseException:
-            for generator, seed in zip(self._generators, seeds, strict=True):
-                generator.set_state(seed)
-            raise
+                    outputs = program(*inputs)
         finally:
             _torch.set_grad_enabled(self._state.grad_mode)
         for number, position in enumerate(self._outputs):
             values[position] = outputs[number]
-        return values, seeds
+        return (values,)
 
-    def commit(self, found: list[Any], values: list[Any], seeds: list[torch.Tensor]) -> Any:
+    def commit(self, found: list[Any], values: list[Any]) -> Any:
         assembly = self._assembly
         if self._pick_written is not None:
             _torch.increment_version(self._pick_written(values)[:-1])
         run = None
         if self._rerun is not None:
-            olds = values[: assembly.old_count]
-            for old, copy in assembly.copies.items():
-                olds[old] = values[copy]
-            for old in assembly.snapshots:
-                olds[old] = values[old].detach().clone()
-            draws = list(zip(self._generators, seeds, strict=True))
             numbers = {ref: values[i] for ref, i in self._rerun.numbers.items()}
-            run = Run(self._rerun, olds, numbers, assembly.copies, draws, values[-1])
+            run = Run(self._rerun, numbers, values[-1])
+        for pack in assembly.packs:
+            values[pack.target] = Packed()
         if self.segments and not self._state.grad_mode:
             with torch.enable_grad():
                 self._assemble(values, run)
@@ -128,13 +127,9 @@ class Replay:
             self._assemble(values, run)
 
         result = self._effects(found, self._pick_computed(values))[0]
-        if assembly.packed:
+        if assembly.packs:
             # A checkpoint that is recomputing raises from its last packing, so effects go first.
-            pack, unpack = _torch.saved_tensor_hooks(False)
-            for number, position in enumerate(assembly.packed):
-                packed = pack(values[position])
-                if run is not None:
-                    run.packed[number] = functools.partial(unpack, packed)
+            saved_tensors.pack(assembly.packs, values)
         return result
 
     def _assemble(self, values: list[Any], run: Run | None) -> None:
@@ -196,7 +191,7 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
             [None if position is None else values[position] for position in positions]
             for positions in (step.args, step.outputs, step.saved)
         )
-        with torch.enable_grad():
+        with torch.enable_grad(), saved_tensors.packing_later([values[i] for i in step.packed]):
             values[target], results = step.signature.attach(args, outputs, saved)
         for position, result in zip(step.outputs, results, strict=True):
             if position is not None:

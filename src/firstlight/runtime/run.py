@@ -1,97 +1,156 @@
-"""What the autograd nodes of one replayed call share."""
+"""Eager's own autograd graph of a replayed call, for the backwards that no compiled graph serves.
+
+The forward is not computed again, as its inputs may have changed since. The nodes are made on
+shape-only tensors, which then get the values that eager would have saved.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, autograd_graph
+from firstlight.capture import ambient, autograd_graph, shapes
 from firstlight.capture.assembly import with_bases
 from firstlight.capture.inputs import edge_of
-from firstlight.capture.recording import Rerun
+from firstlight.capture.recording import OldInput, Rerun
+from firstlight.capture.subclasses import Wrapper, rebuild
 from firstlight.capture.tape import Ref
-from firstlight.ir.evaluator import drawing_again
-from firstlight.ir.sizes import Sym, value_of
+from firstlight.ir.graph import Node
+from firstlight.ir.op import INPUT
+from firstlight.ir.types import TensorType, concrete
+from firstlight.runtime.higher_order import with_history
+from firstlight.runtime.saved_tensors import Saved
+
+
+class EagerPart(NamedTuple):
+    """One part's nodes, in a graph apart from the program's."""
+
+    part: autograd_graph.Part
+    owners: dict[Node, torch.Tensor]  # the tensors whose memory its nodes have saved
+    unfilled: dict[Node, torch.Tensor]  # aliases of those that have no values yet
+    packed: weakref.WeakValueDictionary[int, Slot]  # by number, what its nodes hold under hooks
+
+
+class Slot:
+    """Where a node of eager's finds what the caller's hook has unpacked."""
+
+    tensor: torch.Tensor
 
 
 class Run:
-    __slots__ = (
-        "_draws",
-        "_numbers",
-        "_olds",
-        "_parts",
-        "_rerun",
-        "_written",
-        "packed",
-        "sizes",
-        "versions",
-    )
+    """What the autograd nodes of one replayed call share."""
 
-    def __init__(
-        self,
-        rerun: Rerun,
-        olds: list[torch.Tensor],
-        numbers: dict[Ref, torch.Tensor],
-        written: Collection[int],
-        draws: list[tuple[torch.Generator, torch.Tensor]],
-        sizes: list[int],
-    ) -> None:
-        """``draws`` has the generators as the call found them.
+    __slots__ = ("_numbers", "_parts", "_rerun", "holders", "sizes")
 
-        ``olds`` has copies of the old tensors that are small or that the call wrote. The others are
-        the program's own, and only their versions show whether they have changed.
-        """
-        self.packed: dict[int, Callable[[], torch.Tensor]] = {}
-        self.versions = _torch.versions_of(olds)
+    def __init__(self, rerun: Rerun, numbers: dict[Ref, torch.Tensor], sizes: Any) -> None:
+        self.holders: list[weakref.ref[Saved]] = []
         self.sizes = sizes
         self._rerun = rerun
-        self._olds = olds
         self._numbers = numbers
-        self._written = written
-        self._draws = draws
-        self._parts: list[autograd_graph.Part] | None = None
+        self._parts: dict[int, EagerPart] = {}
 
-    def eager_part(self, number: int, entries: int, exits: int) -> autograd_graph.Part:
-        """One part's backward as eager's own nodes, in a graph apart from the program's."""
-        if self._parts is None:
-            with _torch.outside_transforms(), _torch.outside_dispatch_modes():
-                self._parts = self._run_forward_again()
-        for part in self._parts[number : number + 1]:
-            if (len(part.entries), len(part.exits)) == (entries, exits):
-                return part
-        raise RuntimeError(
-            "firstlight: a call's second run differs from its first. Please report it"
+    def eager_part(self, number: int, entries: int, exits: int) -> EagerPart:
+        from firstlight.runtime.shape_only_forward import DIFFERS
+
+        if number not in self._parts:
+            with apart_from_the_backward():
+                self._parts = self._make_parts() | self._parts
+        found = self._parts.get(number)
+        if found is None or (len(found.part.entries), len(found.part.exits)) != (entries, exits):
+            raise RuntimeError(DIFFERS)
+        return found
+
+    def free(self, number: int) -> None:
+        self._parts.pop(number, None)
+
+    def _make_parts(self) -> dict[int, EagerPart]:
+        from firstlight.runtime.shape_only_forward import ShapeOnlyForward
+
+        rerun = self._rerun
+        forward = ShapeOnlyForward(rerun, self.sizes, {x for saved in rerun.saved for x in saved})
+        with ambient.restored(True, False, ()):
+            olds = self._twins()
+        entries = set(filter(None, map(edge_of, olds.values())))
+        outside = {id(t) for old in olds.values() for t in (old, _torch.base_of(old))}
+        tensors = olds | self._numbers
+        slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+        with self._packing_into(slots):
+            customs = forward.run(tensors)
+
+        shown = [tensors[ref] for ref in rerun.visible]
+        visible = with_bases(shown, lambda tensor: id(tensor) in outside)
+        parts = autograd_graph.split(visible, customs, entries, rerun.part_starts)
+        owners = {
+            rerun.olds[ref].value: twin for ref, twin in olds.items() if _is_plain(rerun.olds[ref])
+        }
+        owners |= forward.owners
+        blanks = {owner: tensor.data for owner, tensor in forward.owners.items()}
+        return {
+            number: EagerPart(part, _among(owners, saved), _among(blanks, saved), slots)
+            for number, (part, saved) in enumerate(zip(parts, rerun.saved, strict=False))
+        }
+
+    def _packing_into(self, slots: Any) -> contextlib.AbstractContextManager[Any]:
+        if self._rerun.packings is None:
+            return contextlib.nullcontext()
+        numbers = iter(self._rerun.packings)
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda _: slots.setdefault(next(numbers), Slot()), lambda slot: slot.tensor
         )
 
-    def _run_forward_again(self) -> list[autograd_graph.Part]:
-        if _torch.versions_of(self._olds) != self.versions:
-            raise RuntimeError(
-                "an input of a compiled call has been modified by an inplace operation, and this "
-                "backward (with create_graph=True, or an unforeseen kind of gradient) needs it"
-            )
-        with ambient.restored(True, False, ()):
-            olds = [self._twin(i, *flags) for i, flags in enumerate(self._rerun.flags)]
-        entries = set(filter(None, map(edge_of, olds)))
-        outside = {id(t) for old in olds for t in (old, _torch.base_of(old))}
-        tensors = dict(zip(self._rerun.olds, olds, strict=True)) | self._numbers
+    def _twins(self) -> dict[Ref, torch.Tensor]:
+        """Stand-ins for the old tensors. Those that eager saves share the program's memory."""
+        holders = [saved for holder in self.holders if (saved := holder()) is not None]
+        kept = {x: t for saved in holders for x, t in saved.originals().items() if x.op is INPUT}
+        kept |= {x: t for saved in holders for x, t in saved.input_aliases()}
+        olds = self._rerun.olds
+        plain = {
+            old.value: self._twin(old, kept.get(old.value))
+            for old in olds.values()
+            if _is_plain(old)
+        }
+        return {
+            ref: _with_history(old, rebuild(old.value, plain.__getitem__))
+            for ref, old in olds.items()
+        }
 
-        with drawing_again(self._draws), ambient.choosing_as(self._rerun.state):
-            customs = self._rerun.tape.run(tensors, self._value_of)
-        shown = [tensors[ref] for ref in self._rerun.visible]
-        visible = with_bases(shown, lambda tensor: id(tensor) in outside)
-        return autograd_graph.split(visible, customs, entries, self._rerun.part_starts)
+    def _twin(self, old: OldInput, kept: torch.Tensor | None) -> torch.Tensor:
+        type = concrete(old.value.tensor, self.sizes)
+        if kept is not None and TensorType.of(kept) is type:
+            # `.data` has a version counter of its own, for the call's writes to raise.
+            return kept.data if old.is_written else kept.detach()
+        whole = TensorType(type.dtype, (old.storage_offset + type.span,), device=type.device)
+        return shapes.empty(whole).as_strided(type.shape, type.strides, old.storage_offset).detach()
 
-    def _value_of(self, size: Sym) -> int:
-        return value_of(self._rerun.resolved(size), self.sizes)
 
-    def _twin(self, position: int, requires_grad: bool, has_history: bool) -> torch.Tensor:
-        twin = self._olds[position].detach()
-        if position in self._written and not has_history:
-            twin = twin.clone()
-        if requires_grad:
-            twin.requires_grad_()
-        if not has_history:
-            return twin
-        return twin.clone() if position in self._written else twin.view_as(twin)
+def _among(tensors: dict[Node, torch.Tensor], owners: Iterable[Node]) -> dict[Node, torch.Tensor]:
+    return {owner: tensors[owner] for owner in owners if owner in tensors}
+
+
+def _is_plain(old: OldInput) -> bool:
+    return type(old.value) is not Wrapper
+
+
+def _with_history(old: OldInput, twin: torch.Tensor) -> torch.Tensor:
+    twin = twin if _is_plain(old) else twin.detach()
+    if not old.has_history:
+        return twin.requires_grad_(old.requires_grad)
+    return with_history([twin])[0]
+
+
+@contextlib.contextmanager
+def apart_from_the_backward() -> Iterator[None]:
+    """Set aside all that watches or transforms the ops of the running backward."""
+    with (
+        _torch.outside_transforms(),
+        _torch.outside_batched_backward(),
+        _torch.outside_dispatch_modes(),
+        _torch.outside_saved_tensor_hooks(),
+        ambient.restored(False, False, ()),
+    ):
+        yield

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
+import collections
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient
+from firstlight.capture import ambient, leaf_order, shapes
 from firstlight.capture.assembly import AttachSegment
-from firstlight.capture.autograd_graph import Part
-from firstlight.capture.inputs import Edge
 from firstlight.capture.subclasses import Wrapper, rebuild
-from firstlight.diagnostics import CheckFailedError, Phases, counters, is_strict, warn_once
-from firstlight.ir import evaluator
+from firstlight.diagnostics import (
+    CheckFailedError,
+    Location,
+    Phases,
+    Reason,
+    Refusal,
+    count_fallback,
+    counters,
+    warn_once,
+)
 from firstlight.ir.graph import Node
 from firstlight.ir.types import concrete
 from firstlight.passes.partition import BackwardGraph
 from firstlight.runtime import building, higher_order
 from firstlight.runtime.building import Compiler, Executable
 from firstlight.runtime.run import Run
+from firstlight.runtime.saved_tensors import Saved, SavePlan, Wanted
 from firstlight.runtime.tangents import tangent_unpacker
 
 _FREED = (
@@ -40,136 +46,139 @@ class Segment:
         backward: BackwardGraph,
         saved: list[int],
         results: dict[int, int],
-        state: ambient.Ambient,
         compiler: Compiler,
         phases: Phases,
+        location: Location,
     ) -> None:
         self.step = step
+        self._location = location
         self.program: Executable | None = None  # built when it is first needed
+        self.eager_runs: collections.Counter[Refusal] = collections.Counter()
         self._graph = backward.graph
         self._views = [(i, type) for i, type in enumerate(backward.views) if type is not None]
-        self._is_hooked = state.saved_tensor_hooks is not ambient.Hooks.NONE
-        # Saving is what makes autograd check versions, which under hooks it does not.
-        watched = () if self._is_hooked else step.watched
-        # The graph's saved inputs come first.
-        self._kept = list(dict.fromkeys((*saved, *watched)))
-        outputs = zip(step.outputs, step.backward.tangents, strict=True)
-        wrappers = {position for position, tree in outputs if type(tree) is Wrapper}
-        self._kept_wrappers = [i for i, position in enumerate(self._kept) if position in wrappers]
-        self._fenced = step.shown_inputs if step.backward.saves_tensors else []
-        self._names = [
-            f"Output {results[i]} of the compiled call" if i in results else "An inner value"
-            for i in step.outputs
-        ]
-        self._saved_count = len(saved)
-        self._build = functools.partial(building.build, compiler, backward.graph, phases)
-        self._unpack = tangent_unpacker(step.backward.tangents)
+        self._plan = SavePlan(step, backward, saved)
+        # A second gradient flows back into the outputs that eager saves.
+        self._saved_outputs = [i for i, x in enumerate(step.outputs) if x in step.watched]
+        self._unlinked = [None] * len(step.inputs)
+        self._make_eager = backward, results
+        self._build = functools.partial(building.build_backward, compiler, backward.graph, phases)
+        self._unpack = tangent_unpacker(step.backward.tangents) if step.backward.can_run else None
         self._is_flat = all(type(tree) is Node for tree in step.backward.gradients)
 
     def attach(self, values: list[Any], run: Run | None) -> None:
         step = self.step
         inputs = [values[i] for i in (*step.inputs, *step.dirty)]
-        # What a second gradient flows into. Those that the program may drop are held by a fence.
-        sources = inputs[: len(step.inputs)] if step.backward.saves_tensors else []
-        for i in self._fenced:
-            sources[i] = higher_order.fence(sources[i])
+        # What a second gradient flows into. A fence lets the program drop or change the tensor.
+        sources: list[Any] = self._unlinked
+        if step.backward.saving_masks:
+            sources = inputs[: len(step.inputs)]
+            for i in step.shown_inputs:
+                if not sources[i].is_leaf:
+                    sources[i] = higher_order.fence(sources[i])
         outputs = _torch.apply_function(Compiled, (self, values, run, sources), *inputs)
         for position, output in zip(step.outputs, outputs, strict=True):
             values[position] = output
+        # Only now have the outputs that were changed in place got their last versions.
+        saved = outputs[0].grad_fn.saved = Saved(self._plan, values)
+        if run is not None:
+            run.holders.append(weakref.ref(saved))
 
     def forward(self, ctx: Any, values: list[Any]) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.sizes = values[-1]
-        kept = [values[i] for i in self._kept]
-        if self._kept_wrappers:
-            # Saving an output detaches it, through a wrapper's own Python. Only its version counts.
-            ctx.wrappers = {self._kept[i]: weakref.ref(kept[i]) for i in self._kept_wrappers}
-            with _torch.DisableDispatch():
-                for i in self._kept_wrappers:
-                    kept[i] = kept[i].detach()
-        ctx.to_save = tuple(kept)
+        outputs = tuple([values[i] for i in self.step.outputs])
+        if self._saved_outputs:
+            # Saving a wrapper would detach it, through its own Python.
+            kept = [outputs[i] for i in self._saved_outputs]
+            if Wrapper in map(type, self.step.backward.tangents):
+                ctx.weak_outputs = list(map(weakref.ref, kept))
+            else:
+                ctx.to_save = tuple(kept)
         if self.step.dirty:
             ctx.mark_dirty(*[values[i] for i in self.step.dirty])
-        return tuple([values[i] for i in self.step.outputs])
+        return outputs
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-        recorded, run, sources = self.step.backward, ctx.run, ctx.sources
-        if recorded.failure is not None:
-            raise copy.copy(recorded.failure)
-        kept = ctx.saved_tensors if recorded.saves_tensors else ()
-        saved = kept[: self._saved_count]
-        if recorded.unpacked:
-            saved += tuple([run.packed[number]() for number in recorded.unpacked])
-        if not _torch.keeps_graph():
-            ctx.run = ctx.sources = None
-            for number in recorded.unpacked:
-                del run.packed[number]
-
+        saved, wanted = ctx.saved, Wanted(ctx)
         with _torch.DisableFunctions():  # eager's nodes never call a `__torch_function__`
-            return self._gradients(ctx, run, sources, kept, saved, tangents)
+            saved.check(ctx, wanted)
+        unpacked = saved.unpack(wanted) if self.step.packed else []
+        with _torch.DisableFunctions():
+            gradients = self._gradients(ctx, wanted, unpacked, tangents)
+        if not _torch.keeps_graph() and saved.free(wanted) and ctx.run is not None:
+            ctx.run.free(self.step.number)
+        if len(self.step.leaf_order) > 1:
+            leaf_order.impose(ctx.next_functions, self.step.leaf_order)
+        return gradients
 
-    def _gradients(
-        self, ctx: Any, run: Run | None, sources: Any, kept: Any, saved: Any, tangents: Any
-    ) -> Sequence[Any]:
-        recorded = self.step.backward
-        if not (torch.is_grad_enabled() or ambient.interception()):
-            gradients = self._compiled_backward(saved, tangents, ctx.sizes)
-            if gradients is not None:
-                return gradients
-        if all(tangent is None for tangent in tangents):
-            return [None] * len(recorded.gradients)
-        if run is None:
+    def _gradients(self, ctx: Any, wanted: Wanted, unpacked: Any, tangents: Any) -> Sequence[Any]:
+        missing = [tangent is None for tangent in tangents]
+        if all(missing):
+            return self._unlinked
+        gradients = self._compiled_backward(ctx, unpacked, tangents, any(missing))
+        if not isinstance(gradients, str):
+            return gradients
+        if ctx.run is None:
             raise RuntimeError(_FREED)
-        part = run.eager_part(self.step.number, len(tangents), len(recorded.gradients))
-        with self._naming_unforeseen(tangents):
-            if not torch.is_grad_enabled():
-                return part.propagate(tangents)
-            return higher_order.propagate(part, tangents, self._links(ctx, part, sources, kept))
+        self._note_eager_run(gradients)
+        part = self._eager.part(ctx.run, ctx.saved, unpacked)
+        return self._eager.propagate(part, tangents, wanted, (*ctx.sources, *self._outputs(ctx)))
 
-    def _links(
-        self, ctx: Any, part: Part, sources: Sequence[Any], kept: Sequence[Any]
-    ) -> dict[Edge, torch.Tensor]:
-        """Where a second gradient must join the program's graph: our inputs, and saved outputs."""
-        links = dict(zip(part.exits, sources, strict=False))
-        at = dict(zip(self._kept, kept, strict=False))
-        if self._kept_wrappers:
-            at |= {position: wrapper() for position, wrapper in ctx.wrappers.items()}
-        for entry, position in zip(part.entries, self.step.outputs, strict=True):
-            if at.get(position) is not None and at[position].grad_fn is ctx:
-                links[entry] = at[position]
-        return links
+    @functools.cached_property
+    def _eager(self) -> Any:
+        from firstlight.runtime.eager_backward import EagerBackward
 
-    @contextlib.contextmanager
-    def _naming_unforeseen(self, tangents: Sequence[Any]) -> Iterator[None]:
-        """If eager's nodes fail on a tangent of another class than its output, say so."""
-        try:
-            yield
-        except Exception as error:
-            trees = self.step.backward.tangents
-            for name, tree, tangent in zip(self._names, trees, tangents, strict=True):
-                kind = tree.kind if type(tree) is Wrapper else torch.Tensor
-                if tangent is not None and type(tangent) is not kind:
-                    found = type(tangent).__name__
-                    error.args = (
-                        f"{error}\n{name} expected a {kind.__name__} gradient, and got a {found}",
-                    )
-            raise
+        return EagerBackward(self.step, *self._make_eager)
 
-    def _compiled_backward(self, saved: Sequence[Any], tangents: Sequence[Any], sizes: Any) -> Any:
-        plain = self._unpack(sizes, *tangents)
+    def _outputs(self, ctx: Any) -> list[torch.Tensor | None]:
+        """The outputs that eager saves, while they still have this node."""
+        outputs: list[torch.Tensor | None] = [None] * len(self.step.outputs)
+        if self._saved_outputs and torch.is_grad_enabled():
+            weak = getattr(ctx, "weak_outputs", None)
+            kept = ctx.saved_tensors if weak is None else [output() for output in weak]
+            for i, output in zip(self._saved_outputs, kept, strict=True):
+                if output is not None and output.grad_fn is ctx:
+                    outputs[i] = output
+        return outputs
+
+    def _note_eager_run(self, cause: str) -> None:
+        refusal = Refusal(
+            Reason.EAGER_BACKWARD, f"the backward runs eagerly, as {cause}", self._location
+        )
+        self.eager_runs[refusal] += 1
+        count_fallback(refusal)
+        if self.eager_runs[refusal] == 2:
+            warn_once(f"{refusal.location}: {refusal.detail}")
+
+    def _compiled_backward(
+        self, ctx: Any, unpacked: Any, tangents: Any, lacks_tangents: bool
+    ) -> Sequence[Any] | str:
+        """The gradients, or why the compiled graph does not serve."""
+        if torch.is_grad_enabled():
+            return "create_graph=True"
+        if interception := ambient.interception():
+            return f"{interception} is on"
+        sizes = ctx.sizes
+        whole = self._with_zeros(tangents, sizes) if lacks_tangents else tangents
+        plain = self._unpack and self._unpack(sizes, *whole)
         if plain is None:
-            return None
-        if self._is_hooked:  # a hook may give back any layout
-            pairs = zip(self._graph.inputs, saved, strict=False)
-            saved = [evaluator.conform(node, x, node.type, sizes) for node, x in pairs]
+            return "a gradient is batched, or of an unforeseen kind"
+        inputs = ctx.saved.graph_inputs(unpacked)
+        if inputs is None:
+            return "a saved tensor has got another size, dtype or memory"
+        may_differ = (lacks_tangents or _torch.is_any_autocast_enabled()) and ctx.run is not None
+        if may_differ and not self._eager.is_as_recorded(
+            ctx.run, ctx.saved, unpacked, tangents, whole
+        ):
+            return "autocast, or the lack of a gradient for some result of an op, changes its ops"
         if self._graph.sizes:
             plain = (*plain, sizes)
         program = self.program or self.build()
         try:
             with _torch.DisableAutocast():
-                results = list(program(*saved, *plain))
+                results = list(program(*inputs, *plain))
         except CheckFailedError:
-            return None
+            return "its values lead another way"
         counters.replays += 1
         for i, type in self._views:
             type = concrete(type, sizes) if type.is_symbolic else type
@@ -184,19 +193,17 @@ class Segment:
             for tree in self.step.backward.gradients
         ]
 
+    def _with_zeros(self, tangents: Sequence[Any], sizes: Any) -> list[Any]:
+        pairs = zip(tangents, self.step.backward.tangents, strict=True)
+        return [
+            shapes.zeros(concrete(tree.tensor, sizes)) if x is None and type(tree) is Node else x
+            for x, tree in pairs
+        ]
+
     def build(self) -> Executable:
-        program: Executable = building.exclusively(self._built)
+        program: Executable = building.exclusively(lambda: self.program or self._build())
         self.program = program
         return program
-
-    def _built(self) -> Executable:
-        try:
-            return self.program or self._build()
-        except Exception as error:
-            if is_strict():
-                raise
-            warn_once(f"building a backward raised {error!r}; it runs on ATen. Please report this")
-            return evaluator.Evaluator(self._graph)
 
 
 class Compiled(torch.autograd.Function):

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import shapes
 from firstlight.capture.recorder import unsupported_kind
 from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, flatten
 from firstlight.ir.evaluator import copy
@@ -20,7 +19,7 @@ from firstlight.ir.types import TensorType, concrete, is_symbolic
 
 
 def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor] | None]:
-    scope: dict[str, Any] = {"coerce": _coerce_wrapper, "conform": _conform, "flatten": flatten}
+    scope: dict[str, Any] = {"coerce": _coerce_wrapper, "flatten": flatten}
     parameters = [f"t{i}" for i in range(len(trees))]
     lines, plain, types = [f"def unpack(sizes, {', '.join(parameters)}):"], [], []
     pending = list(zip(parameters, trees, strict=True))[::-1]
@@ -42,14 +41,8 @@ def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tenso
         pending += list(zip(parts, tree.parts, strict=True))[::-1]
 
     listed = "".join(f"{name}, " for name in plain)
-    if is_symbolic(types):
-        scope |= {"concrete": concrete, "types": types}
-        lines.append(f"return conform(({listed}), concrete(types, sizes))")
-    else:
-        examples = [shapes.empty(type) for type in types]
-        guard = _torch.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        scope |= {"fits": guard.check, "types": types}
-        lines.append(f"return ({listed}) if fits({listed}) else conform(({listed}), types)")
+    scope["conform"] = Conformer(types)
+    lines.append(f"return conform(({listed}), sizes)")
     exec(compile("\n    ".join(lines), "<firstlight tangents>", "exec"), scope)
     return scope.pop("unpack")
 
@@ -70,6 +63,26 @@ def _coerce_wrapper(tangent: Any, expected: Wrapper) -> Any:
         if flatten(tangent) == (expected.names, expected.metadata, expected.others)
         else None
     )
+
+
+class Conformer:
+    """Gives tensors the strides that a graph expects, or gives None if they differ in more."""
+
+    def __init__(self, types: list[TensorType]) -> None:
+        self._types = types
+        self._is_symbolic = is_symbolic(types)
+        self._fits: Callable[..., bool] | None = None  # a quick guard, from tensors that did
+
+    def __call__(self, tensors: Sequence[Any], sizes: Any) -> Sequence[torch.Tensor] | None:
+        if self._fits is not None and self._fits(*tensors):
+            return tensors
+        if self._is_symbolic:
+            return _conform(tensors, concrete(self._types, sizes))
+        conformed = _conform(tensors, self._types)
+        if conformed is not None and self._fits is None:
+            options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+            self._fits = _torch.TensorGuards(*conformed, **options).check
+        return conformed
 
 
 def _conform(tensors: Sequence[Any], types: list[TensorType]) -> list[torch.Tensor] | None:
