@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from side_by_side import compare, failure_of, leaf
+from torch.utils.checkpoint import checkpoint
 
 import firstlight
 
@@ -155,3 +156,101 @@ def test_dynamic_false_keeps_every_number_constant():
         return lambda: f(torch.randn(3), next(scales))
 
     assert captures_of(setup, calls=4, dynamic=False) == 3
+
+
+def outcome_of(f, *args):
+    try:
+        return f(*args)
+    except firstlight.CaptureError:
+        raise
+    except (RuntimeError, OverflowError) as error:
+        return str(error)
+
+
+CONVERSIONS = {
+    "masked_fill": lambda x, s: x.masked_fill(x > 0, s),
+    "fill_": lambda x, s: x.clone().fill_(s),
+    "full_like": lambda x, s: torch.full_like(x, s) + x,
+    "clamp_max": lambda x, s: x.clamp_max(s),
+    "lerp": lambda x, s: x.lerp(x * 2, s),
+    "alpha": lambda x, s: x.sub(x, alpha=s),
+    "value": lambda x, s: x.addcdiv(x, x, value=s),
+    "lists": lambda x, s: torch._foreach_add([x], [x], alpha=s),
+    "operand": lambda x, s: x * s,
+}
+EXTREMES = {
+    "float": [0.25, 0.5, 0.5, 1.0001, 7e4, 3.39e38, 3.4028235e38, -1e300, math.inf, math.nan],
+    "int": [3, 4, 4, 70_000, 2**53 + 1, 2**64],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("source", ["float", "int", "tensor"])
+@pytest.mark.parametrize("use", CONVERSIONS)
+def test_a_number_that_its_op_cannot_convert_raises_as_in_eager(use, source, dtype):
+    numbers = EXTREMES["int" if source == "int" else "float"]
+
+    def program(x, s):
+        return CONVERSIONS[use](x, s.item() if source == "tensor" else s)
+
+    def setup(compile):
+        f, x, values = compile(program), torch.tensor([-2, 1, 3], dtype=dtype), iter(numbers)
+        if source == "tensor":
+            values = iter(torch.tensor(numbers, dtype=torch.float64))
+        return lambda: outcome_of(f, x, next(values))
+
+    compare(setup, calls=len(numbers))
+
+
+CHECKPOINTED = {
+    "scaling": lambda x, s: ((x / s).sin() * s + s).cos() / (s / x.exp()),
+    "in place": lambda x, s: x.sin().mul_(s).add_(x, alpha=s).cos(),
+    "size": lambda x, s: (x * len(x) ** -0.5).sin() * len(x),
+    "fills": lambda x, s: (x.masked_fill(x > s, s) * torch.full_like(x, s) * torch.tensor(s)).sin(),
+    "read from a tensor": lambda x, s: (x / x.detach().abs().max().item()).sin(),
+}
+SAVING_OTHERWISE = {
+    "lerp": lambda x, s: x.lerp(x.sin(), s).cos(),
+    "value": lambda x, s: x.addcmul(x.sin(), x.cos(), value=s).cos(),
+    "clamp": lambda x, s: x.clamp_min(s).sin(),
+}
+
+
+def checkpointed(body, place, is_reentrant, settings):
+    def setup(compile):
+        run, calls = functools.partial(checkpoint, use_reentrant=is_reentrant), iter(settings)
+        if place == "inside":
+            f = compile(lambda x, s: run(lambda t: body(t, s), x) * s)
+        else:
+            f = functools.partial(run, compile(body))
+
+        def step():
+            size, number = next(calls)
+            x = leaf(size)
+            y = f(x, number)
+            y.backward(torch.randn(size))
+            return y, x.grad
+
+        return step
+
+    return setup
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    ("place", "is_reentrant"), [("inside", False), ("inside", True), ("around", True)]
+)
+@pytest.mark.parametrize("use", CHECKPOINTED)
+def test_a_number_varies_under_a_checkpoint(use, place, is_reentrant, dynamic):
+    settings = [(4 + n, 0.5 + n / 16) for n in range(8)]
+    setup = checkpointed(CHECKPOINTED[use], place, is_reentrant, settings)
+    assert captures_of(setup, calls=len(settings), dynamic=dynamic) <= 4
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("place", ["inside", "around"])
+@pytest.mark.parametrize("use", ["scaling", *SAVING_OTHERWISE])
+def test_both_runs_of_a_checkpoint_save_the_same_tensors(use, place, dynamic):
+    settings = [(4, 0.5), (4, 0.75), (5, 0.25)] * 3
+    setup = checkpointed((CHECKPOINTED | SAVING_OTHERWISE)[use], place, False, settings)
+    compare(setup, calls=len(settings), dynamic=dynamic)

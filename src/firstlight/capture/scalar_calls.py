@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _Tensor = torch.Tensor
+_suspend_saved_tensor_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing
 
 # These use a number at the precision of their arithmetic, which for half types is float32.
 _SCALINGS = {"mul", "div", "truediv", "true_divide"}
@@ -29,6 +31,11 @@ _SCALINGS = {"mul", "div", "truediv", "true_divide"}
 _OTHERS = {"add", "sub", "rsub", "lt", "le", "gt", "ge", "eq", "ne", "lerp", "fill", "masked_fill"}
 _OTHERS |= {"clamp_min", "clamp_max"}
 _SCALED_OPERANDS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+# These reject a number that the type of their arithmetic cannot hold. The rest make it infinite.
+_CHECK_RANGE = {"lerp", "fill", "masked_fill", "clamp_min", "clamp_max"}
+# For the backward these save the number alone, which as a Python number passes through no hook.
+_SAVE_THE_NUMBER = {*_SCALINGS, "add", "sub", "rsub"}
+_SAVE_AS_FOR_A_NUMBER = {"lt", "le", "gt", "ge", "eq", "ne", "fill", "masked_fill"}
 _COPIERS = {"tensor", "as_tensor"}
 _FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1}
 
@@ -43,7 +50,7 @@ def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
         if is_number and _name(function).removeprefix("foreach_") in _SCALED_OPERANDS:
             kwargs = kwargs | {keyword: read_number(vm, _Tensor.item, (scalar,), {})}
     varying = vm.numbers.varying
-    # A checkpoint needs both its runs to save alike, and the tensor for a number is saved too.
+    # The caller's hooks must get what eager saves, and the tensor for a number is saved too.
     if varying and host_of(vm).state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS:
         name = getattr(function, "__name__", "")
         if name.startswith("_foreach_") and (tensors := _loop_over(vm, args, kwargs)):
@@ -53,9 +60,31 @@ def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
         numbers = [value for value in (*args, *kwargs.values()) if id(value) in varying]
         if numbers and (name in _COPIERS or not all(number in sizes for number in numbers)):
             substitute = _substitute(vm, function, args, kwargs)
-            if substitute is not None:
+            if substitute is not None and not _is_saved_through_hooks((*args, *kwargs.values())):
+                return substitute()
+            # A checkpoint inside the call runs its function again natively, with Python's numbers.
+            if substitute is not None and _name(function) in _SAVE_THE_NUMBER:
+                with _without_saved_tensor_hooks():
+                    return substitute()
+            if substitute is not None and _name(function) in {*_SAVE_AS_FOR_A_NUMBER, *_FACTORIES}:
                 return substitute()
     return tensor_calls.call(vm, function, args, kwargs)
+
+
+def _is_saved_through_hooks(values: _Args) -> bool:
+    if _torch.saved_tensor_hooks(False) is None or not torch.is_grad_enabled():
+        return False
+    with _torch.DisableFunctions():
+        return any(isinstance(value, _Tensor) and value.requires_grad for value in values)
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    was_tracing = _suspend_saved_tensor_hooks(True)
+    try:
+        yield
+    finally:
+        _suspend_saved_tensor_hooks(was_tracing)
 
 
 def _one_hot(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -100,10 +129,11 @@ def _substitute(
     if not dtype.is_floating_point or not all(_is_like(x, dtype) for x in operands):
         return None
     is_half = dtype.itemsize < 4
-    if not all(_fits(vm, number, dtype) for number in numbers):
+    factor = kwargs.get(_SCALED_OPERANDS.get(name, ""))
+    checks_range = name in _CHECK_RANGE or id(factor) in varying or dtype is torch.float16
+    if checks_range and not all(_fits(vm, number, dtype) for number in numbers):
         return None
 
-    factor = kwargs.get(_SCALED_OPERANDS.get(name, ""))
     if id(factor) in varying:
         is_plain = len(kwargs) == 1 and len(operands) == len(args)
         return (lambda: _scaled(vm, function, name, args, factor)) if is_plain else None
@@ -121,8 +151,8 @@ def _substitute(
 
 def _fits(vm: Machine, number: Any, dtype: torch.dtype) -> bool:
     """Eager rejects a number that overflows, which a tensor would turn into infinity."""
-    apply = vm.numbers.apply
-    return dtype is not torch.float16 or apply(operator.le, apply(abs, number), 65504.0)
+    apply, limit = vm.numbers.apply, torch.finfo(dtype).max
+    return dtype is torch.float64 or apply(operator.le, apply(abs, number), limit)
 
 
 def _is_like(tensor: Any, dtype: torch.dtype) -> bool:
@@ -144,7 +174,8 @@ def _scaled(vm: Machine, function: Any, name: str, args: _Args, factor: Any) -> 
     first, second, *rest = args
     dtype = torch.promote_types(first.dtype, torch.float32)
     is_in_place = function.__name__.endswith("_")
-    scale = host_of(vm).scalars.tensor_for(factor, dtype)
+    # Eager rounds `alpha` to the tensors' type, and `value` to that of its arithmetic.
+    scale = host_of(vm).scalars.tensor_for(factor, dtype if rest else first.dtype)
     if first.dtype is not dtype:
         second = run(_Tensor.to, second, dtype)
     if rest:

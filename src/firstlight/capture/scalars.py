@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 _aten = torch.ops.aten
 _NUMBER = TensorType(torch.float64, ())
 _TRUTH = TensorType(torch.bool, ())
-_EXACT_INTEGERS = range(-(2**53), 2**53)
 
 _TOTAL: dict[Any, str] = {
     **dict.fromkeys((operator.add, operator.iadd), "add.Tensor"),
@@ -55,12 +54,17 @@ def _op(name: str) -> AtenOp:
     return _OPS[name]
 
 
+def _is_exact(integer: int) -> bool:
+    return abs(integer) <= 2**53
+
+
 class Scalars:
     def __init__(self, host: TorchHost) -> None:
         self.input = Node(INPUT, (), _NUMBER)  # its length is known when the call ends
         self.olds: list[Any] = []  # its elements
         self.slots: list[Slot] = []
         self.stand_ins: dict[Ref, Node] = {}  # the tensors that calls on the tape got for numbers
+        self.has_read = False  # a float from a tensor
         self._host = host
         self._nodes: dict[Any, tuple[Node, Any]] = {}  # by id, or for a constant by its digits
         self._tensors: dict[tuple[int, torch.dtype], torch.Tensor] = {}
@@ -70,7 +74,11 @@ class Scalars:
         return [self.input] if self.olds else []
 
     def can_hold(self, number: Any) -> bool:
-        return type(number) is float or (isinstance(number, int) and number in _EXACT_INTEGERS)
+        """An integer that is older than the call may be larger in the next one."""
+        vm = self._host.vm
+        if type(number) is int and vm.ledger.is_old(number):
+            return vm.numbers.apply(_is_exact, number)
+        return type(number) is float or (isinstance(number, int) and _is_exact(number))
 
     def node_of(self, number: Any) -> Node:
         is_varying = id(number) in self._host.vm.numbers.varying
@@ -93,7 +101,7 @@ class Scalars:
 
     def read(self, source: Node, value: float) -> float:
         """Follow the float that the program takes from a tensor with one element."""
-        type = source.tensor
+        type, self.has_read = source.tensor, True
         if type.shape:
             annotations = self._host.sizes.annotations
             offset = annotations.type_of(source).offset
