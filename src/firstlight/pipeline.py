@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from firstlight.capture.first_call import Variation
@@ -34,6 +34,10 @@ class Pipeline:
     background: bool
     dynamic: bool | None = None
     freeze: bool = False
+    is_private: bool = False
+
+    def private(self) -> Pipeline:
+        return replace(self, is_private=True)
 
     @property
     def variation(self) -> Variation:
@@ -70,7 +74,8 @@ class Pipeline:
             return Evaluator(graph)
         with phases.timing("import"):
             from firstlight.runtime.driver import program_stages
-        return (yield from program_stages(graph, phases, frozen=weights if self.freeze else ()))
+        frozen = weights if self.freeze else ()
+        return (yield from program_stages(graph, phases, frozen=frozen, is_private=self.is_private))
 
 
 def simplified(graph: Graph, phases: Phases) -> Graph:

@@ -6,8 +6,10 @@ import gc
 import json
 import os
 import pathlib
+import struct
 
 import pytest
+import torch
 from public import assert_replays, counting, python, write
 
 import firstlight
@@ -146,3 +148,124 @@ def test_a_log_of_the_assembly_does_not_depend_on_it(monkeypatch, capsys):
     monkeypatch.setenv("FIRSTLIGHT_LOG", "asm")
     built_and_loaded()
     assert "kernel0:" in capsys.readouterr().err
+
+
+def test_no_home_costs_only_the_cache(monkeypatch, capsys, tmp_path):
+    for name in ("HOME", "XDG_CACHE_HOME", "FIRSTLIGHT_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert (built_and_loaded(), built_and_loaded()) == ((1, 0), (1, 0))
+    assert not list(tmp_path.iterdir())
+    assert main(["cache", "info"]) == main(["cache", "clear"]) == 2
+    assert capsys.readouterr().err.count("no home folder") == 2
+
+
+def test_a_relative_place_in_a_working_folder_that_is_gone(monkeypatch, tmp_path):
+    monkeypatch.setenv("FIRSTLIGHT_CACHE_DIR", "cache")
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert built_and_loaded() == (1, 0)
+
+
+SECRET = 73519.25
+
+
+class Holder:
+    number = 0.0
+
+
+@firstlight.disable
+def keep_natively(x):
+    Holder.number = x.max().item()
+
+
+def across_a_break(x):
+    number = x.max().item()
+    print(end="")
+    return x / number
+
+
+def stored_at_a_break(x):
+    keep_natively(x)
+    return x / Holder.number
+
+
+def stored_for_the_next_call(x):
+    result = torch.nn.functional.leaky_relu(x.neg(), Holder.number)
+    Holder.number = x.max().item()
+    return result
+
+
+def has_secret_on_disk():
+    stored = b"".join(path.read_bytes() for path in files())
+    forms = [struct.pack(code, sign * SECRET) for code in "fd" for sign in (1, -1)]
+    forms += [struct.pack("i", sign * int(SECRET)) for sign in (1, -1)]
+    return any(form in stored for form in forms)
+
+
+def train(program, calls):
+    compiled, Holder.number = firstlight.compile(program), 0.0
+    for other in range(calls):
+        x = torch.tensor([SECRET, other], requires_grad=True)
+        compiled(x).sum().backward()
+    return firstlight.explain(compiled).graphs[-1]
+
+
+def test_a_constant_of_the_code_is_on_disk():
+    train(lambda x: x / SECRET, calls=2)
+    assert has_secret_on_disk()
+
+
+READERS = {
+    "item": lambda x: x / x.max().item(),
+    "item as an option": lambda x: torch.nn.functional.leaky_relu(-x, x.max().item()),
+    "item in a new tensor": lambda x: x / torch.tensor(x.max().item()),
+    "item as a fill": lambda x: x / torch.full((2,), x.max().item()),
+    "int": lambda x: x * (x.long() - int(x.max())),
+    "tolist": lambda x: x / x[:1].tolist()[0],
+    "tensors in a list": lambda x: x / torch.tensor([x.detach().max()]),
+    "numpy": lambda x: x / float(x.detach().numpy().max()),
+    "across a break": across_a_break,
+    "stored at a break": stored_at_a_break,
+    "stored for the next call": stored_for_the_next_call,
+}
+
+
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+@pytest.mark.parametrize("reader", READERS)
+def test_no_number_from_a_tensor_is_on_disk(reader):
+    firstlight.reset()
+    gc.collect()
+    graph = train(READERS[reader], calls=4)
+    assert graph.kernels and graph.replays
+    assert not has_secret_on_disk()
+
+
+def test_nor_is_one_that_a_first_step_keeps_as_state():
+    def step():
+        for tensor in tensors:
+            if tensor not in state:
+                state[tensor] = {"scale": tensor.max().item()}
+            tensor.div_(state[tensor]["scale"])
+
+    tensors, state = [torch.full((3,), SECRET) for _ in range(40)], {}
+    compiled = firstlight.compile(step)
+    with counting() as counts:
+        compiled(), compiled(), compiled()
+    assert counts.kernels_built and counts.replays == 1
+    assert not has_secret_on_disk()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: x.erf() if (x < 9).all() else x, lambda x: x.erf() * x.sum().item()],
+    ids=["a branch", "a float that varies"],
+)
+def test_a_call_that_keeps_no_number_from_a_tensor_starts_warm(program):
+    for is_warm in (False, True):
+        firstlight.reset()
+        gc.collect()
+        with counting() as counts:
+            assert_replays(firstlight.compile(program, fullgraph=True), program)
+        assert (bool(counts.kernels_built), bool(counts.kernels_loaded)) == (not is_warm, is_warm)

@@ -17,6 +17,7 @@ from firstlight.capture.conclusion import conclude
 from firstlight.capture.differentiation import watching_hooks
 from firstlight.capture.forgetting import Forgetter
 from firstlight.capture.host import TorchHost
+from firstlight.capture.privacy import Privacy
 from firstlight.capture.recording import Capture
 from firstlight.capture.sizes.inputs import SizeHistory
 from firstlight.diagnostics import (
@@ -69,6 +70,7 @@ class Options:
     variation: Variation = field(default_factory=Variation)
     breaks: Breaks | None = None  # without them, the call is one region
     on_overflow: Callable[[Refusal], None] | None = None  # hears at once of a call that is too long
+    privacy: Privacy = field(default_factory=Privacy)
     signals: Signals | None = None  # held, but for the part of the call that runs natively
 
 
@@ -114,6 +116,7 @@ def capture(
             outcome.end = outcome.result.place if outcome.split else None
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True
+            options.privacy.note_set_up(host.recorder.graph, host.scalars.has_read)
             return outcome
         now, outcome.warns = ambient.snapshot(), vm.repeats_warnings
         try:

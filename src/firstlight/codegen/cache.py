@@ -20,11 +20,19 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
+    """Raises OSError if the cache has no place."""
     chosen = os.environ.get("FIRSTLIGHT_CACHE_DIR")
     if not chosen:
         import platformdirs
 
-        chosen = platformdirs.user_cache_dir("firstlight", appauthor=False)
+        try:
+            # Without a home, platformdirs either raises or leaves the `~`, on which pathlib raises.
+            chosen = str(
+                Path(platformdirs.user_cache_dir("firstlight", appauthor=False)).expanduser()
+            )
+        except RuntimeError as error:
+            reason = "there is no home folder to hold the cache; set FIRSTLIGHT_CACHE_DIR"
+            raise FileNotFoundError(reason) from error
     return Path(chosen, "firstlight-kernels").absolute()
 
 
@@ -34,9 +42,9 @@ def key_of(*sources: object) -> str:
 
 
 def load(key: str) -> bytes | None:
-    root = directory()
-    path = root / key[0] / key
     try:
+        root = directory()
+        path = root / key[0] / key
         if not _is_private(root):
             return None
         entry = path.read_bytes()
@@ -51,23 +59,25 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, code: bytes) -> None:
-    root = directory()
-    shard = root / key[0]
+    with contextlib.suppress(OSError):
+        root = directory()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_private(root):
+            _write(root / key[0], key, code)
+
+
+def _write(shard: Path, key: str, code: bytes) -> None:
+    shard.mkdir(mode=0o700, exist_ok=True)
     draft = shard / f"{key}.{os.urandom(8).hex()}"
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(root):
-            return
-        shard.mkdir(mode=0o700, exist_ok=True)
         draft.write_bytes(_checksum(key, code) + code)
         draft.replace(shard / key)
-        # Listing a full shard costs more than a build, so it is done about once in each 64th of
-        # the shard's room. The key stands for a throw of dice.
-        if int(key[-8:], 16) / 16**8 < 64 * len(code) * len(_SHARDS) / MAX_BYTES:
-            _trim(shard)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    finally:
+        draft.unlink(missing_ok=True)
+    # Listing a full shard costs more than a build, so it is done about once in each 64th of the
+    # shard's room. The key stands for a throw of dice.
+    if int(key[-8:], 16) / 16**8 < 64 * len(code) * len(_SHARDS) / MAX_BYTES:
+        _trim(shard)
 
 
 def usage() -> tuple[int, int]:

@@ -13,6 +13,7 @@ from typing import Any
 from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.capture.first_call import Options, capture
+from firstlight.capture.privacy import Privacy
 from firstlight.diagnostics import (
     CaptureError,
     CheckFailedError,
@@ -67,6 +68,7 @@ class Dispatcher:
 
     def __post_init__(self) -> None:
         _dispatchers.add(self)
+        self._privacy = Privacy()  # the program's objects keep their numbers across a reset
         self.forget()
 
     def forget(self) -> None:
@@ -221,7 +223,9 @@ class Dispatcher:
         def work() -> None:
             recording, state = entry.recording, entry.conditions.state
             if recording is not None:
-                entry.replay = Replay(recording, state, self.compiler, entry.phases)
+                is_private = self._privacy.is_private(recording)
+                compiler = self.compiler.private() if is_private else self.compiler
+                entry.replay = Replay(recording, state, compiler, entry.phases)
                 entry.recording = None
 
         try:
@@ -284,10 +288,12 @@ class Dispatcher:
             on_overflow=None if self.fullgraph else self._warn,
             history=region.history,
             variation=self.compiler.variation,
+            privacy=self._privacy,
             signals=interrupts,
         )
         outcome = capture(target, args, kwargs, options)
         self._has_set_up |= outcome.was_set_up
+        self._privacy.note_capture(outcome)
         if type(outcome.result) is Suspension:
             outcome.result.drop_copies()
         has_recorded = outcome.recording is not None or outcome.was_set_up
@@ -344,6 +350,7 @@ class Dispatcher:
         if self.fullgraph:
             raise CaptureError(refusal)
         counters.eager_calls += 1
+        self._privacy.note_eager_call()
         self._warn(refusal)
         return interrupts.during(_call, *roots)
 

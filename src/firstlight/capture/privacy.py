@@ -1,0 +1,51 @@
+"""Decides whose kernels may go to the disk cache.
+
+A number that Python reads from a tensor can become a constant of a kernel, after any arithmetic and
+by way of any object. So once a callable may have read one, its later captures stay in memory.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+from firstlight.capture.assembly import ReadNumber
+from firstlight.capture.recording import Capture, Recording
+from firstlight.ir.graph import Graph
+from firstlight.ir.op import CHECK
+
+
+class Privacy:
+    """Follows the calls of one compiled callable."""
+
+    def __init__(self) -> None:
+        self._may_hold_data = False  # whether the program's numbers may have come from tensors
+        self._was_set_up = False
+        self._public: weakref.WeakValueDictionary[int, Recording] = weakref.WeakValueDictionary()
+
+    def is_private(self, recording: Recording) -> bool:
+        return id(recording) not in self._public
+
+    def note_eager_call(self) -> None:
+        self._may_hold_data = True
+
+    def note_set_up(self, graph: Graph, has_read_a_float: bool) -> None:
+        """The start of a call that only makes state stands for its rest, which ran natively."""
+        self._was_set_up = True
+        self._may_hold_data |= has_read_a_float or _reads_constants(graph)
+
+    def note_capture(self, outcome: Capture) -> None:
+        recording = outcome.recording
+        if recording is None:
+            self._may_hold_data |= not outcome.was_set_up
+            return
+        keeps_a_float = any(type(step) is ReadNumber for step in recording.assembly.steps)
+        self._may_hold_data |= _reads_constants(recording.graph)
+        self._may_hold_data |= keeps_a_float and self._was_set_up  # which has kept one too
+        if not self._may_hold_data:
+            self._public[id(recording)] = recording
+        self._may_hold_data |= keeps_a_float or outcome.split is not None
+
+
+def _reads_constants(graph: Graph) -> bool:
+    """A branch on a tensor gives Python no number, and a float that varies is not a constant."""
+    return any(node.op is CHECK and type(node.args[1]) is not bool for node in graph.nodes)
