@@ -215,7 +215,7 @@ def install() -> None:
     if _is_available():
         from firstlight import dropin
 
-        dropin.install(_compile)
+        dropin.install(_compile, compile)
 
 
 def uninstall() -> None:

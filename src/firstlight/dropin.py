@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,25 +23,49 @@ Compile = Callable[[Any, dict[str, Any], Any, Any], Any]
 
 
 class _Router:
-    """``function`` is our ``torch.compile``. Others may keep it, so it can be switched off."""
+    """Our ``torch.compile`` and ``reset``. Others may keep them, so they can be switched off."""
 
-    def __init__(self, ours: Compile) -> None:
-        self.ours, self.torchs, self.is_on = ours, torch.compile, True
+    def __init__(self, ours: Compile, public: Callable[..., Any]) -> None:
+        self.ours, self.public, self.is_on = ours, public, True
+        self.torchs, self.torchs_reset = torch.compile, torch.compiler.reset
         self._signature = inspect.signature(torch.compile)
 
         @functools.wraps(torch.compile)
         def compile(model: Any = None, **options: Any) -> Any:
-            if not self.is_on or _is_torchs_own(sys._getframe(1).f_globals.get("__name__", "")):
+            if not self.is_on or _is_torchs_own(sys._getframe(1)):
                 return self.torchs(model, **options)
             self._signature.bind(model, **options)
             request = _Request(self, options)
             return request if model is None else request(model)
 
-        self.function = compile
+        @functools.wraps(torch.compiler.reset)
+        def reset() -> None:
+            self.torchs_reset()
+            if self.is_on:
+                from firstlight.runtime import dispatch
+
+                dispatch.for_each_dispatcher(dispatch.Dispatcher.forget)
+
+        self.function, self.reset = compile, reset
 
 
-def _is_torchs_own(caller: str) -> bool:
-    return caller.startswith("torch.") and caller not in _USERS_AGENTS
+def _is_torchs_own(caller: types.FrameType) -> bool:
+    """Code that does not name ``compile`` was handed it by the user, as ``torch.load`` is."""
+    module = caller.f_globals.get("__name__", "")
+    is_torchs = module.partition(".")[0] == "torch" and module not in _USERS_AGENTS
+    return is_torchs and "compile" in caller.f_code.co_names
+
+
+def _needs_dynamo(target: Any) -> bool:
+    """Torch changes a class itself, and ``wrap_numpy`` has gradients only under Dynamo."""
+    is_function = type(target) is types.FunctionType
+    is_numpy = is_function and target.__code__.co_qualname == "wrap_numpy.<locals>.wrap"
+    return is_numpy or isinstance(target, type)
+
+
+def _default_backend() -> Any:
+    """Only Dynamo can have been given one, and importing it takes a second."""
+    return torch.compiler.get_default_backend() if "torch._dynamo" in sys.modules else "inductor"
 
 
 class _Request:
@@ -48,18 +73,27 @@ class _Request:
 
     def __init__(self, router: _Router, options: dict[str, Any]) -> None:
         self._router, self._options = router, options
+        self._backend = options.get("backend") or _default_backend()
 
     def __call__(self, target: Any) -> Any:
-        asked = self._options
-        if isinstance(target, type):  # torch changes the class itself
-            return self._router.torchs(target, **asked)
-        options = {name: bool(asked.get(name)) for name in ("fullgraph", "disable")}
-        if asked.get("backend") in (None, "inductor"):
-            torchs = functools.partial(self._router.torchs, **asked)
+        asked, route = self._options, None
+        torchs: Any = functools.partial(self._router.torchs, **asked)
+        if _needs_dynamo(target):
+            return torchs(target)
+        options: dict[str, Any] = {name: bool(asked.get(name)) for name in ("fullgraph", "disable")}
+        options["dynamic"] = None if asked.get("dynamic") is None else bool(asked["dynamic"])
+        if self._backend == "inductor":
             route = functools.partial(_Handover, torchs)
-            return self._router.ours(target, options, self, route)
-        options |= {name: asked[name] for name in ("backend", "mode", "options") if name in asked}
-        return self._router.ours(target, options, self, None)
+        elif self._backend == "firstlight":
+            return self._router.public(target, **options | (asked.get("options") or {}))
+        else:
+            options |= {name: asked[name] for name in ("mode", "options") if name in asked}
+            options["backend"] = self._backend
+        compiled = self._router.ours(target, options, self, route)
+        if compiled is not target and not isinstance(compiled, torch.nn.Module):
+            function: Any = getattr(compiled, "__func__", compiled)
+            function.aot_compile = lambda inputs: torchs(target).aot_compile(inputs)
+        return compiled
 
     def __reduce__(self) -> Any:
         """A pickle of a compiled module then loads where there is no firstlight."""
@@ -111,11 +145,11 @@ def _parts(value: Any) -> Any:
 _router: _Router | None = None
 
 
-def install(ours: Compile) -> None:
+def install(ours: Compile, public: Callable[..., Any]) -> None:
     global _router
     if _router is None:
-        _router = _Router(ours)
-        torch.compile = _router.function
+        _router = _Router(ours, public)
+        torch.compile, torch.compiler.reset = _router.function, _router.reset
 
 
 def uninstall() -> None:
@@ -123,4 +157,6 @@ def uninstall() -> None:
     if _router is not None:
         if torch.compile is _router.function:  # or someone has wrapped ours since
             torch.compile = _router.torchs
+        if torch.compiler.reset is _router.reset:
+            torch.compiler.reset = _router.torchs_reset
         _router.is_on, _router = False, None

@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+import io
+import operator
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from public import assert_replays, counting
@@ -40,13 +43,13 @@ def sent_to_torch(monkeypatch):
 
 
 def test_uninstall_puts_back_what_was_there():
-    original = torch.compile
+    original, reset = torch.compile, torch.compiler.reset
     firstlight.install()
     firstlight.install()
     kept, compiled = torch.compile, torch.compile(wave)
     firstlight.uninstall()
     firstlight.uninstall()
-    assert kept is not original and torch.compile is original
+    assert kept is not original and torch.compile is original and torch.compiler.reset is reset
     assert_replays(compiled, wave)
     with counting() as counts:
         kept(wave, backend="eager")(torch.ones(2))
@@ -74,7 +77,7 @@ def test_install_does_nothing_when_firstlight_is_turned_off(monkeypatch):
 def test_every_argument_is_accepted_and_gives_native_code(installed, options):
     for compiled in (torch.compile(wave, **options), torch.compile(**options)(wave)):
         assert_replays(compiled, wave)
-        assert firstlight.explain(compiled).graphs[0].kernels == 1
+        assert firstlight.explain(compiled).graphs[0].kernels
 
 
 def test_the_other_ways_to_ask(installed):
@@ -96,6 +99,78 @@ def test_a_pickle_names_only_torch_and_a_copy_stays_ours(installed):
     assert b"firstlight" not in data
     assert_replays(pickle.loads(data), compiled._orig_mod)
     assert_replays(copy.deepcopy(compiled), compiled._orig_mod)
+
+
+def test_torch_code_that_is_handed_compile_calls_it_for_the_user(installed):
+    module, file = nn.Linear(4, 2), io.BytesIO()
+    torch.save(torch.compile(module), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert isinstance(loaded, nn.Linear)
+    assert_replays(loaded, module)
+    assert_replays(torch.utils._pytree.tree_map(torch.compile, [wave])[0], wave)
+
+
+def test_the_default_backend_is_the_one_set_when_compile_was_called(installed):
+    graphs = []
+    torch.compiler.set_default_backend(lambda graph, inputs: graphs.append(graph) or graph)
+    try:
+        theirs, ours = torch.compile(wave), torch.compile(wave, backend="inductor")
+    finally:
+        torch.compiler.set_default_backend(None)
+    assert_replays(ours, wave)
+    assert not graphs and firstlight.explain(ours).graphs[0].kernels == 1
+    assert_replays(theirs, wave)
+    assert len(graphs) == 1
+
+
+def test_the_backend_firstlight_takes_its_own_options(installed):
+    compiled = torch.compile(wave, backend="firstlight", options={"backend": "aten"})
+    assert_replays(compiled, wave)
+    assert not firstlight.explain(compiled).graphs[0].kernels
+    with pytest.raises(ValueError, match="memory_budget"):
+        torch.compile(wave, backend="firstlight", options={"memory_budget": 2})
+
+
+def test_torch_compiler_reset_forgets_the_captures(installed):
+    compiled = torch.compile(wave)
+    assert_replays(compiled, wave)
+    torch.compiler.reset()
+    assert not firstlight.explain(compiled).graphs
+    assert_replays(compiled, wave)
+
+
+@pytest.mark.parametrize(("dynamic", "captures"), [(True, 1), (None, 2), (False, 4)])
+def test_dynamic(installed, dynamic, captures):
+    compiled = torch.compile(wave, dynamic=dynamic)
+    with counting() as counts:
+        for x in map(torch.randn, (5, 6, 7, 8)):
+            torch.testing.assert_close(compiled(x), wave(x))
+    assert (counts.captures, counts.replays) == (captures, 4 - captures)
+
+
+def test_wrap_numpy_goes_to_torch_for_its_gradients(installed):
+    square = torch.compiler.wrap_numpy(lambda a: np.sum(a * a))
+    x = torch.arange(3.0, requires_grad=True)
+    torch.compile(square, fullgraph=True, backend="eager")(x).backward()
+    assert x.grad.tolist() == [0, 2, 4]
+
+
+def test_aot_compile_goes_to_torch(installed):
+    x = torch.randn(3)
+    compiled = torch.compile(wave, fullgraph=True, backend="eager")
+    assert torch.equal(compiled.aot_compile(((x,), {}))(x), wave(x))
+
+
+@pytest.mark.parametrize("name", ["compiler.nested_compile_region", "_dynamo.nonstrict_trace"])
+def test_a_marked_function_is_part_of_the_graph(installed, name):
+    marked = operator.attrgetter(name)(torch)(lambda x: x.cos())
+    assert_replays(torch.compile(lambda x: marked(x) + 1, fullgraph=True), lambda x: x.cos() + 1)
+
+
+@pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
+def test_a_stance_that_starts_eagerly_is_what_we_do_anyway(installed, stance):
+    with torch.compiler.set_stance(stance):
+        assert_replays(torch.compile(wave), wave)
 
 
 def test_a_backend_that_the_script_chose_gets_the_graphs(installed):

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.runtime.dispatch import Dispatcher
-from firstlight.runtime.wrappers import Settings, compiled_function, dispatcher_of
+from firstlight.runtime.stances import is_traced
+from firstlight.runtime.wrappers import Settings, compiled_function, dispatcher_of, scriptable
 
 _STATE = "_firstlight_state"
 
@@ -84,6 +85,8 @@ class _CompiledModule:
         return cls.__bases__[1](*args, **kwargs)  # as in `type(model)(config)`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_traced():  # a tracer finds a submodule's name by its identity
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
         return _state(self).call(*args, **kwargs)
 
     # Parametrizations and lazy modules change the original's class, and add attributes to that.
@@ -107,6 +110,9 @@ class _CompiledModule:
 
     def _replicate_for_data_parallel(self) -> Any:
         return _state(self).original._replicate_for_data_parallel()
+
+    def __prepare_scriptable__(self) -> Any:
+        return scriptable(_state(self).original)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = _state(self)

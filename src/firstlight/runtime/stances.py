@@ -1,17 +1,28 @@
-"""What ``torch.compiler.set_stance`` asks of compiled callables."""
+"""What ``torch.compiler.set_stance`` and torch's tracers ask of compiled callables."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from firstlight import _torch
 
 
+def is_traced() -> bool:
+    """Whether Dynamo, export, FX or ``jit.trace`` is at work. Each must see the original."""
+    return (
+        is_dynamo_compiling()
+        or is_exporting()
+        or is_fx_symbolic_tracing()
+        or _torch.is_jit_tracing()
+    )
+
+
 def must_stand_aside() -> bool:
-    """Whether to call the original at once. Dynamo, too, must trace the original and not us."""
-    return is_dynamo_compiling() or _torch.stance() == "force_eager"
+    """Whether to call the original at once."""
+    return is_traced() or _torch.stance() == "force_eager"
 
 
 def may_capture(name: str, cause: Callable[[], str | None]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # (target, args, kwargs)
 
 _DISPATCHER = "_firstlight_dispatcher"
+_MAX_DECORATORS = 16
 
 # Each hears of every new dispatcher, which would otherwise go with its callable.
 observers: list[Callable[[Dispatcher], None]] = []
@@ -65,8 +65,31 @@ def _calling(call: Call, target: Any) -> Any:
 
 
 def _passing_for(target: Any, wrapper: Any) -> Any:
-    is_function = type(target) is types.FunctionType
-    return functools.update_wrapper(wrapper, target, updated=("__dict__",) if is_function else ())
+    if type(target) is types.FunctionType:
+        functools.update_wrapper(wrapper, target)
+    else:
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            if (text := _declared(target, name, str)) is not None:
+                setattr(wrapper, name, text)
+        wrapper.__wrapped__ = target
+    wrapper.__prepare_scriptable__ = functools.partial(scriptable, target)
+    return wrapper
+
+
+def scriptable(target: Any) -> Any:
+    """What ``torch.jit.script`` is to compile in a wrapper's place."""
+    prepare = getattr(target, "__prepare_scriptable__", None)
+    return target if prepare is None else prepare()
+
+
+def _declared(target: Any, name: str, kind: type) -> Any:
+    """An attribute of the expected type, or None. It skips ``__getattr__``, which may raise."""
+    owner: Any = type(target)
+    try:
+        value = owner.__getattribute__(target, name)
+    except AttributeError:
+        return None
+    return value if isinstance(value, kind) else None
 
 
 def _inline(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -108,12 +131,16 @@ bindings.OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse_unles
 
 
 def _name_and_origin(target: Any) -> tuple[str, Location]:
-    owner = getattr(target, "__self__", None) if type(target) is types.MethodType else None
-    if isinstance(owner, torch.nn.Module) and target.__name__ == "_call_impl":
+    owner = target.__self__ if type(target) is types.MethodType else None
+    if isinstance(owner, torch.nn.Module) and _declared(target, "__name__", str) == "_call_impl":
         target = owner  # this is how Module.compile asks
     is_module = isinstance(target, torch.nn.Module)
-    name = type(target).__name__ if is_module else getattr(target, "__qualname__", None)
+    name = type(target).__name__ if is_module else _declared(target, "__qualname__", str)
     function = target.forward if is_module else target
-    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    function = function.func if isinstance(function, functools.partial) else function
+    for _ in range(_MAX_DECORATORS):
+        if (inner := _declared(function, "__wrapped__", object)) is not None:
+            function = inner
+    code = _declared(function, "__code__", types.CodeType)
     origin = Location(code.co_filename, code.co_firstlineno) if code else UNKNOWN_LOCATION
     return name or type(target).__name__, origin
