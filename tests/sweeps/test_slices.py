@@ -4,11 +4,11 @@ import random
 from collections import Counter
 
 import pytest
-import torch
 from sweeps import fuzz, samples, zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ARCHITECTURES = ("GRU", "Transformer", "Normalizations", "gpt2", "t5", "llama", "vit")
+MADE_OF_OTHERS = ("einsum", "linalg.pinv", "pinverse", "unsafe_split", "nn.Bilinear", "nn.GRU")
 
 
 def test_random_programs_with_gradients():
@@ -30,6 +30,18 @@ def test_samples_of_ops_and_modules(setting):
     names = rng.sample(sorted(samples.entries()), 60 if setting in ("float32", "errors") else 20)
     found = verdicts_of(names, setting)
     assert sum(":" not in verdict for verdict in found.values()) >= 0.8 * len(found) > 0
+
+
+@pytest.mark.parametrize("setting", samples.MODES)
+def test_samples_in_other_modes(setting):
+    names = random.Random(setting).sample(sorted(samples.entries()), 25)
+    found = verdicts_of([*names, *MADE_OF_OTHERS], setting)
+    # No graph holds a lazy conjugate, and most complex backwards make one.
+    expected = [v for v in found.values() if ":" not in v or "lazily conjugated" in v]
+    assert len(expected) >= 0.8 * len(found) > 0
+    if setting not in ("complex", "conjugate"):
+        assert sum(":" not in verdict for verdict in found.values()) >= 0.8 * len(found)
+    assert "replayed" in found.values() or setting == "conjugate"
 
 
 @pytest.mark.parametrize("is_training", [False, True])

@@ -1,5 +1,6 @@
 """Wrapper subclasses as inputs, parameters, outputs and tangents."""
 
+import cProfile
 from collections import Counter
 
 import pytest
@@ -143,21 +144,15 @@ def test_a_tangent_that_eager_rejects_is_named():
         grad(outputs[1], x, Stubborn(torch.ones(3), "red"))
 
 
-def test_a_saved_output_that_changes_is_noticed_and_costs_no_dispatch(monkeypatch):
+def test_a_saved_output_that_changes_is_noticed_and_costs_no_dispatch():
     compiled = firstlight.compile(lambda x: x.tanh(), fullgraph=True)
     x, tangent = (TwoTensor(torch.randn(3), torch.randn(3)) for _ in range(2))
-    dispatch, dispatched = TwoTensor.__torch_dispatch__, []
-
-    def __torch_dispatch__(cls, func, *rest):
-        dispatched.append(func)
-        return dispatch(func, *rest)
-
-    monkeypatch.setattr(TwoTensor, "__torch_dispatch__", classmethod(__torch_dispatch__))
     compiled(x.requires_grad_())
-    dispatched.clear()
-    with counting() as counts:
+    with counting() as counts, cProfile.Profile() as profile:
         torch.autograd.grad(compiled(x), x, tangent)
-    assert (counts.replays, dispatched) == (2, [])
+    called = {entry.code for entry in profile.getstats()}
+    assert counts.replays == 2 and TwoTensor.__tensor_flatten__.__code__ in called
+    assert TwoTensor.__torch_dispatch__.__code__ not in called
     changed = compiled(x).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(changed, x, tangent)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, tensor_calls
+from firstlight.capture import ambient, dispatch_keys, tensor_calls
 from firstlight.capture.autograd_graph import is_custom
 from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
+from firstlight.capture.watching import KernelWatch
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
-from firstlight.interpreter.purity import PurityWatch
 from firstlight.ir.op import aten_op
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
-_CALLABLES = (type, _torch.OpOverload, _torch.OpOverloadPacket, vars(torch.library)["CustomOpDef"])
 
 
 def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -35,6 +34,9 @@ def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
     operands: list[torch.Tensor] = []
     tensor_calls.gather(vm, (*args, *kwargs.values()), operands)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+    if (detail := _obstacle(vm, pure, needs_grad)) is not None:
+        vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} {detail}")
+        return vm.native(operator, args, kwargs)
     if needs_grad and len(overloads) == 1 and not ambient.autocast_state():
         function = _differentiable(overloads[0])
         op = aten_op(overloads[0])
@@ -43,6 +45,15 @@ def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
             vm.ledger.expect(function, _differentiable_of, operator)
             return vm.call(attributes.get(vm, function, "apply"), *op.bind(args, kwargs))
     return _watched_call(vm, operator, pure, args, kwargs)
+
+
+def _obstacle(vm: Machine, overloads: list[Any], needs_grad: bool) -> str | None:
+    ops = list(map(aten_op, overloads))
+    if needs_grad and not all(op.is_composite or dispatch_keys.has_derivative(op) for op in ops):
+        return "leaves its derivative to the ops in its kernel"
+    if ambient.snapshot().kernel_choices != host_of(vm).state.kernel_choices:
+        return "may depend on the call's choice of attention kernels"
+    return None
 
 
 def _is_declared_pure(overload: Any) -> bool:
@@ -61,7 +72,7 @@ def _watched_call(vm: Machine, operator: Any, pure: list[Any], args: _Args, kwar
     """A schema says nothing of what a kernel written in Python does besides computing."""
     host = host_of(vm)
     recorder, usual = host.recorder, host.recorder.run
-    watch = PurityWatch(host.library_files, _CALLABLES)
+    watch = KernelWatch()
     recorder.vouched_for.update(map(str, pure))
     recorder.run = functools.partial(watch.run, usual)
     try:
@@ -71,7 +82,7 @@ def _watched_call(vm: Machine, operator: Any, pure: list[Any], args: _Args, kwar
         recorder.vouched_for.clear()
     if watch.doubt is not None:
         vm.refuse(Reason.UNSUPPORTED_OP, f"{operator} may have effects: {watch.doubt}")
-    elif any(watch.could_read(write) for write in vm.ledger.writes if not write.is_dropped):
+    elif watch.could_read([write for write in vm.ledger.writes if not write.is_dropped]):
         vm.refuse(Reason.UNSUPPORTED_OP, f"{operator} may read what the call has changed")
     elif any(is_custom(tensor.grad_fn) for tensor in tensors_in(result)):
         vm.refuse(Reason.AUTOGRAD, f"the derivative of {operator} is out of reach")

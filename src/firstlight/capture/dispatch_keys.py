@@ -40,6 +40,9 @@ _TRANSFORMS = _keys(
     *("FuncTorchBatched", "FuncTorchVmapMode", "Batched", "VmapMode", "Functionalize"),
 )
 
+# They multiply matrices, and only a function that autocast has a rule for calls them.
+_PARTS_OF_CDIST = ("_euclidean_dist", "_cdist_forward")
+
 SUBCLASS = object()
 """As a caller: a subclass's ``__torch_dispatch__``, where autocast is off in eager too."""
 
@@ -49,7 +52,7 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
 
     An op that autocast has a rule for turns autocast off for all that it calls.
     """
-    if caller is SUBCLASS:
+    if caller is SUBCLASS or op.base_name in _PARTS_OF_CDIST:
         return ()
     with _EntryKeys():
         state = ambient.autocast_state()
@@ -67,7 +70,9 @@ def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: A
     """Call ``run``, which is to run the op whole."""
     if op.is_custom or op.is_composite:
         return run_parts(op, autocast, _without_cache, run, *args)
-    with _ForceKeys(_included(), _excluded() - _LAZY):
+    # Where autograd is on, its kernel has excluded the key that counts versions and tracks views.
+    keys = _restored_keys(op) if torch.is_inference_mode_enabled() else _LAZY
+    with _ForceKeys(_included(), _excluded() - keys):
         if not autocast:
             return run(*args)
         _enable(autocast)

@@ -91,6 +91,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self.on_check: Callable[[Any], None] = lambda outcome: None
+        self.on_subclass: Callable[[Any, Any], None] = lambda types, args: None
         self.final_size: Callable[[int], float] = lambda size: size  # a guess, from the size now
         self.ignores_meta = False  # forward-mode AD works out the shapes of zeros on that device
         self.vouched_for: set[str] = set()  # other libraries' ops that may be recorded
@@ -166,6 +167,7 @@ class Recorder(_torch.TorchDispatchMode):
             return self._run_unrecorded(aten_op(func), args, kwargs)
         if types and any(kind not in PLAIN_TYPES for kind in types):
             self.caller = dispatch_keys.SUBCLASS
+            self.on_subclass(types, (*args, *kwargs.values()))
             return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
         tripwire = sys.gettrace()
         sys.settrace(None)  # it watches the user's C call, and would only slow us down
@@ -272,8 +274,11 @@ class Recorder(_torch.TorchDispatchMode):
         for tensor in tensors if op.overload is not LAZY_ZEROS else ():
             if (fault := unsupported_kind(tensor)) is not None:
                 raise _RefusedError(Reason.UNSUPPORTED_TENSOR, f"{op} gives {fault}")
+            if op.is_custom and tensor.requires_grad:
+                raise _RefusedError(Reason.AUTOGRAD, f"the kernel of {op} gives its result history")
         operands = leaves(bound, torch.Tensor)
-        if tensors and not op.writes and operands and _torch.is_alias_of(tensors[0], operands[0]):
+        may_view = op.overload.is_view if op.is_custom else not op.writes
+        if tensors and may_view and operands and _torch.is_alias_of(tensors[0], operands[0]):
             self._record_views(op, args, results, is_list=not isinstance(returned, torch.Tensor))
             return
         if any(_torch.is_alias_of(result, operand) for result in tensors for operand in operands):
@@ -329,14 +334,14 @@ class Recorder(_torch.TorchDispatchMode):
         type = TensorType.of(tensor, target.tensor.offset)
         if target.op in (INPUT, VIEW) or target.tensor.numel:
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} resizes a tensor in place")
-        if torch.Tag.dynamic_output_shape in op.tags:
-            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} sizes its argument by the data")
         args = (type.shape, type.strides, type.dtype, None, type.device, None)
         node = self.graph.add(aten_op(_aten.empty_strided.default), args, type, self._locate())
         self._bind_owner(tensor, node)
         return node
 
     def _note_writes(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if _resizes_by_data(op):
+            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} sizes its argument by the data")
         updated = list(args)
         for position in op.writes:
             if isinstance(bound[position], torch.Tensor):
@@ -450,6 +455,14 @@ def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
     return op.overload is not _aten.index.Tensor or any(masks)
 
 
+@functools.cache
+def _resizes_by_data(op: AtenOp) -> bool:
+    """Whether other values could make an op resize its ``out=``. Not all such forms are tagged."""
+    packet = op.overload.overloadpacket
+    forms = [getattr(packet, name) for name in packet.overloads()]
+    return any(torch.Tag.dynamic_output_shape in form.tags for form in forms)
+
+
 def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
     if op.is_custom:
         modes = Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
@@ -468,5 +481,4 @@ def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
 def _may_call_autocast_ops(op: AtenOp) -> bool:
     if op.overload.is_view or op.changes_layout or torch.Tag.pointwise in op.tags:
         return False
-    # A convolution calls `_convolution`, which has a rule, but its callers have cast already.
     return not has_lowering(op)

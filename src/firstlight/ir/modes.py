@@ -14,7 +14,7 @@ from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.graph import leaves
 from firstlight.ir.op import AtenOp
 
-_EnableFunctions = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+_EnableFunctions = torch._C._EnableTorchFunction
 _NEVER_OVERRIDE = {torch.Tensor, torch.nn.Parameter}
 
 Autocast = tuple[tuple[str, torch.dtype], ...]  # the devices for which it is on, and their dtypes
