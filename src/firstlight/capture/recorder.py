@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight import _torch
-from firstlight.capture import dispatch_keys
+from firstlight.capture import cuda_ops, dispatch_keys
 from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.diagnostics import Location, Reason
 from firstlight.interpreter.faults import describe_error
@@ -32,13 +32,14 @@ _aten = torch.ops.aten
 LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
 _LIFT, _BATCH_NORM = _aten.lift_fresh.default, _aten.native_batch_norm.default
 _BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
+_UNTRACKED_WRITERS = (_BATCH_NORM_TWIN, cuda_ops.BATCH_NORM)  # these raise no version counter
 _SAME_STORAGE_SIZE = _aten._has_same_storage_numel.default  # decides only if a tangent is copied
 _PLAIN_ARGUMENTS = {int, float, bool, str, type(None)}
 _ARRAY_CODES = {torch.float32: "f", torch.float64: "d"}
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
 # These read or change more than their schemas say.
-_DISHONEST = {"batch_norm_update_stats", "cudnn_batch_norm", "miopen_batch_norm", "_print"}
+_DISHONEST = {"batch_norm_update_stats", "_print", *cuda_ops.UNDECLARED_WRITERS}
 _DISHONEST |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
 _DISHONEST |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "from_file"}
 
@@ -352,7 +353,7 @@ class Recorder(_torch.TorchDispatchMode):
             if owner.may_overlap or target.tensor.may_overlap or target.tensor.dtype != owner.dtype:
                 raise _RefusedError(Reason.ALIASED_WRITE, f"{op} writes to overlapping elements")
             self.write_counts[target.owner] += 1
-            self.change_counts[target.owner] += op.overload is not _BATCH_NORM_TWIN
+            self.change_counts[target.owner] += op.overload not in _UNTRACKED_WRITERS
         if len(targets) == 1:
             target = targets[0]
             others = (x for x in leaves(updated, Node) if x.owner is target.owner)
@@ -472,6 +473,8 @@ def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
     # In training, native_batch_norm updates its statistics, and only its twin says so.
     if op.overload is _BATCH_NORM and bound[5] and bound[3] is not None:
         return aten_op(_BATCH_NORM_TWIN)
+    if op.overload is cuda_ops.BATCH_NORM:
+        return cuda_ops.batch_norm_as_it_behaves(op, bound)
     if autocast and _may_call_autocast_ops(op):
         return in_modes(op.overload, Modes(autocast=autocast))
     return op

@@ -51,7 +51,9 @@ class AtenOp(Op):
         self.base_name = self.name.split(".")[1]  # "add_" for aten.add_.Tensor
         self.tags = frozenset(overload.tags)
         self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
-        self.is_random = torch.Tag.nondeterministic_seeded in self.tags
+        # A backward of attention has the tag too, but it takes its forward's seed as an argument.
+        is_seeded = torch.Tag.nondeterministic_seeded in self.tags
+        self.is_random = is_seeded and not self.base_name.endswith("_backward")
         self.is_custom = overload.namespace != "aten"
         if self.is_custom:
             # No rule of ATen's applies to it. As it may draw, it runs just once, and in its place.
