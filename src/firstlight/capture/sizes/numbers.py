@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.capture.sizes.guard import NumberSource
 from firstlight.interpreter.numbers import own_copy
-from firstlight.ir.sizes import Sym, hint, largest, smallest
+from firstlight.ir.sizes import LONG, Sym, hint, largest, smallest
 from firstlight.ir.types import Size
 
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ class SizeNumbers:
             return self._test(function, [self.size_of(operand) for operand in operands])
         else:
             size = self._integer(function, [self.size_of(operand) for operand in operands])
+        if isinstance(size, Sym) and size.length >= LONG:
+            return False  # a loop of products would make it grow without bound
         if size is not None:
             assert hint(size) == result
             self._sizes[id(result)] = size, result
