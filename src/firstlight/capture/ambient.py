@@ -21,7 +21,6 @@ class Hooks(enum.Enum):
     """Which saved-tensor hooks are on."""
 
     NONE = enum.auto()
-    ANY_TENSORS = enum.auto()
     # Checkpointing runs a call twice, and needs both runs to save alike even if only one replays.
     EAGERS_TENSORS = enum.auto()
 
@@ -84,7 +83,7 @@ def _read_all() -> Ambient:
         torch.is_inference_mode_enabled(),
         autocast_state(),
         torch.get_default_dtype(),
-        Hooks.NONE if hooks is None else _kind_of_hook(hooks[0]),
+        Hooks.NONE if hooks is None else Hooks.EAGERS_TENSORS,
         tuple([read() for read in _KERNEL_CHOICES]),
         _torch.function_mode_count(),
         (_torch.is_torch_function_enabled(), _torch.are_all_functions_disabled()),
@@ -109,11 +108,6 @@ def interception() -> str | None:
     if _torch.is_jit_tracing():
         return "torch.jit.trace"
     return "anomaly detection" if torch.is_anomaly_enabled() else None
-
-
-def _kind_of_hook(pack: Any) -> Hooks:
-    is_checkpoint = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
-    return Hooks.EAGERS_TENSORS if is_checkpoint else Hooks.ANY_TENSORS
 
 
 def difference(was: Ambient, now: Ambient) -> str:

@@ -116,6 +116,10 @@ class Recorder(_torch.TorchDispatchMode):
         entry = self._values.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
+    def forget_tensors(self) -> None:
+        """``torch.utils.swap_tensors`` refuses a tensor that has even a weak reference."""
+        self._values.clear()
+
     def mark_as_data(self, tensor: torch.Tensor) -> None:
         node = self.value_of(tensor)
         if node is not None and node in self.view_calls:

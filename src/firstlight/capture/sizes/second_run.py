@@ -218,7 +218,7 @@ class SecondRun:
             for part, twin in zip(parts, twins, strict=True):
                 edges = zip((*part.entries, *part.exits), (*twin.entries, *twin.exits), strict=True)
                 shapes.update({edge: _shape_at(other) for edge, other in edges})
-                if part in backwards and backwards[part].failure is None:
+                if part in backwards and backwards[part].can_run:
                     self._propagate(twin, backwards[part])
         return shapes
 
@@ -255,7 +255,7 @@ class SecondRun:
             saved = self._host.autograd.packed[number].value
             annotations.assign(node, annotations.type_of(saved).at(0))
         with ambient.restored(False, False, ()), self._matcher.expecting(backward.span):
-            gradients = twin.propagate(tangents)
+            gradients = twin.propagate(tangents, autograd_graph.skipping(backward.skipped))
         for node, gradient in zip(backward.gradients, gradients, strict=True):
             if node is not None or gradient is not None:
                 self._assign(node, gradient)
