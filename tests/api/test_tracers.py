@@ -3,7 +3,6 @@
 import copy
 import functools
 import io
-import itertools
 
 import pytest
 import torch
@@ -67,11 +66,8 @@ TRACERS = {
 }
 
 
-# Torch cannot script a module after `Module.compile`, whichever compiler that has used.
-@pytest.mark.parametrize(
-    ("kind", "tracer"),
-    [pair for pair in itertools.product(MODELS, TRACERS) if pair != ("in place", "script")],
-)
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("kind", MODELS)
 def test_a_tracer_gives_what_it_gives_for_the_original(kind, tracer):
     results = []
     for compile in (lambda target: target, whole):

@@ -43,7 +43,8 @@ def compiled_function(target: Any, settings: Settings) -> Any:
     for observe in observers:
         observe(dispatcher)
     call = dispatcher.call if settings.route is None else settings.route(dispatcher)
-    is_method = type(target) is types.MethodType
+    # TorchScript rejects a method in the place where `Module.compile` keeps this.
+    is_method = type(target) is types.MethodType and not _is_module_call(target)
     compiled = _calling(call, target.__func__ if is_method else target)
     setattr(compiled, _DISPATCHER, dispatcher)
     # A method stays one, so that copying or pickling its object binds it to the copy.
@@ -130,10 +131,14 @@ def _refuse_unless_torchs(
 bindings.OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse_unless_torchs))
 
 
+def _is_module_call(target: Any) -> bool:
+    """Whether this is what ``Module.compile`` asks to have compiled."""
+    is_method = type(target) is types.MethodType and isinstance(target.__self__, torch.nn.Module)
+    return is_method and _declared(target.__func__, "__name__", str) == "_call_impl"
+
+
 def _name_and_origin(target: Any) -> tuple[str, Location]:
-    owner = target.__self__ if type(target) is types.MethodType else None
-    if isinstance(owner, torch.nn.Module) and _declared(target, "__name__", str) == "_call_impl":
-        target = owner  # this is how Module.compile asks
+    target = target.__self__ if _is_module_call(target) else target
     is_module = isinstance(target, torch.nn.Module)
     name = type(target).__name__ if is_module else _declared(target, "__qualname__", str)
     function = target.forward if is_module else target
