@@ -16,6 +16,7 @@ from firstlight.interpreter.values import (
     C_METHOD_TYPES,
     MISSING,
     TUPLE_FIELD,
+    cell_contents,
     describe,
     is_constant,
     is_immutable_class,
@@ -279,14 +280,7 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
 
 
 def read_cell(vm: Machine, cell: Any) -> Any:
-    return vm.ledger.variable(cell, _CELL_KEY, _cell_contents)
-
-
-def _cell_contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
+    return vm.ledger.variable(cell, _CELL_KEY, cell_contents)
 
 
 def _host_model(vm: Machine, descriptor: Any) -> Model | None:

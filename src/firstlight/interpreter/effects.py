@@ -9,19 +9,24 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from firstlight.interpreter.ledger import Ledger, Slot, Write, elements
+from firstlight.interpreter.ledger import Ledger, Read, Slot, Write, elements
 from firstlight.interpreter.updates import apply_update
 from firstlight.interpreter.values import (
     BOUND_C_METHOD_TYPES,
+    EQUAL_WHEN_ALIKE,
     MISSING,
+    SHARED_INTS,
+    cell_contents,
     is_constant,
     native_base,
+    same_value,
     slot_descriptors,
     unbound_method,
 )
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _set_class = vars(object)["__class__"].__set__
+_GETTERS = (dict.get, tuple.__getitem__, list.__getitem__, tuple, cell_contents)
 _SCALARS = (int, float, complex, str, bytes)
 
 
@@ -118,7 +123,7 @@ class Effects:
             return f"new[{len(self.computed) - 1}]"
         if is_constant(value) and not (numbers.varying and numbers.holds(value)):
             self._reject_addresses(value)
-            return self._constant(value)
+            return self._very_object(value)
         if issubclass(type(value), self._computed_types):
             self.computed.append(value)
             self._unfilled.append(value)
@@ -128,6 +133,38 @@ class Effects:
         name = f"v{len(self._make)}"
         self._make.append(f"{name} = {expression}")
         return name
+
+    def _very_object(self, constant: Any) -> str:
+        """Guards take an equal constant for the one that was read, but ``is`` would not."""
+        origin = self._origins.get(id(constant)) if _has_identity(constant) else None
+        if origin is None:
+            return self._constant(constant)
+        if type(origin) is not Read:
+            return f"{self._name(origin[0])}[{origin[1]}]"
+        operands = [
+            f"old[{self._position(x)}]" if type(x) is Slot else self._constant(x)
+            for x in (constant, origin.function, *origin.operands)
+        ]
+        name = f"v{len(self._make)}"
+        self._make.append(f"{name} = {self._constant(_read_again)}({', '.join(operands)})")
+        return name
+
+    @functools.cached_property
+    def _origins(self) -> dict[int, Read | tuple[Any, int]]:
+        """By a constant's id, the read that gave it, or the tuple that holds it and its index."""
+        literals = {id(x) for code in self._ledger.sources for x in code.co_consts + code.co_names}
+        origins: dict[int, Read | tuple[Any, int]] = {}
+        pending: list[tuple[Any, Any]] = [
+            (read.expected, read)
+            for read in self._ledger.reads
+            if type(read.expected) in EQUAL_WHEN_ALIKE and read.function in _GETTERS
+        ]
+        for value, origin in pending:
+            if id(value) not in origins and id(value) not in literals:
+                origins[id(value)] = origin
+                if type(value) is tuple:
+                    pending += [(part, (value, index)) for index, part in enumerate(value)]
+        return origins
 
     def _name_parts_first(self, value: Any) -> None:
         """Innermost first, so that a long chain of tuples or of texts takes no recursion."""
@@ -256,6 +293,20 @@ class Effects:
     def _pairs(self, mapping: dict[Any, Any]) -> str:
         pairs = [f"{self._name(key)}: {self._name(item)}" for key, item in mapping.items()]
         return f"{{{', '.join(pairs)}}}"
+
+
+def _has_identity(constant: Any) -> bool:
+    kind = type(constant)
+    return kind in EQUAL_WHEN_ALIKE and not (kind is int and constant in SHARED_INTS)
+
+
+def _read_again(constant: Any, function: Any, *operands: Any) -> Any:
+    """Another thread may have changed the place since the guards looked."""
+    try:
+        value = function(*operands)
+    except IndexError:
+        return constant
+    return value if value is constant or same_value(value, constant) else constant
 
 
 def _dead_reference() -> weakref.ref[Any]:

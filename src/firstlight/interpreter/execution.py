@@ -130,6 +130,7 @@ def _unwind(
             frame.stack += (frame.at, error) if handler.wants_position else (error,)
             frame.at = handler.target
             return frame
+        standins.show_variables(error, frame)
         if frame is base:
             try:
                 exceptions.propagate(error)

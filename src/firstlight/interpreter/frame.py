@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.values import MISSING, cell_contents
 
 if TYPE_CHECKING:
     from firstlight.interpreter.ledger import Ledger
@@ -62,6 +62,16 @@ class Frame:
     @property
     def line(self) -> int:
         return self.code.line(self.at)
+
+    def variables(self) -> dict[str, Any]:
+        """Those that are bound, for a traceback. Nothing notes these reads."""
+        source, found = self.code.source, {}
+        for name, value in zip(self.code.names, self.locals, strict=True):
+            if type(value) is types.CellType and name in source.co_cellvars + source.co_freevars:
+                value = cell_contents(value)
+            if value is not MISSING:
+                found[name] = value
+        return found
 
     def pop_many(self, count: int) -> list[Any]:
         if not count:

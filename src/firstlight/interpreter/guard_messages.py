@@ -77,7 +77,7 @@ class GuardMessages:
         if any(map(_is_computed_number, operands)) and _is_arithmetic(read):
             return f"{function}(a number computed from {self.name(_source_of(read), budget)})"
         names = [self._operand(operand, budget) for operand in operands]
-        if function == "_cell_contents":
+        if function == "cell_contents":
             return f"{names[0]}.cell_contents"
         if function in ("getattr", "__getattribute__"):
             return f"{names[0]}.{operands[1]}"

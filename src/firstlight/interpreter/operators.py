@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from firstlight.interpreter import attributes
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.ledger import EXACT_CONTAINERS
-from firstlight.interpreter.values import MISSING, is_constant, same_value
+from firstlight.interpreter.values import (
+    EQUAL_WHEN_ALIKE,
+    MISSING,
+    SHARED_INTS,
+    is_constant,
+    same_value,
+)
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -57,8 +63,6 @@ COMPARISONS = {
     for symbol, (name, mirror) in ((symbol, pair.split()) for symbol, pair in _MIRRORS.items())
 }
 
-_EQUAL_WHEN_ALIKE = {int, float, complex, str, bytes, tuple, frozenset, range}
-_SHARED_INTS = range(-5, 257)
 _SCALARS = {int, float, bool, str, type(None)}
 # CPython concatenates and repeats only after both operands have declined the arithmetic.
 _SEQUENCE_METHODS = {
@@ -220,10 +224,10 @@ def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
             is_same = originals.get(id(left), left) is originals.get(id(right), right)
             vm.ledger.require(is_same, operator.is_, left, right)
             return is_same
-    if kind is not type(right) or kind not in _EQUAL_WHEN_ALIKE:
+    if kind is not type(right) or kind not in EQUAL_WHEN_ALIKE:
         return identical(vm, left, right)
     vm.numbers.pin((left, right))
-    if kind is int and left in _SHARED_INTS:
+    if kind is int and left in SHARED_INTS:
         return left == right
     if is_constant(left) and same_value(left, right):
         vm.ledger.exact.update({id(left): left, id(right): right})

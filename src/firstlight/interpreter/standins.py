@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import functools
+import itertools
 import os
 import types
 import warnings
@@ -16,6 +17,7 @@ from firstlight.interpreter.frame import Frame
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FUTURE = __future__.annotations.compiler_flag  # which `exec` inherits from its caller
 _CALLERS_SHOWN = 6
+_LONG_LOCATION = 0x80 | 14 << 3  # starts an entry for one instruction, with lines and columns
 # On one line, so that the whole of it is at the line that we give it.
 CALL = gate(lambda function, args, kwargs, /: function(*args, **kwargs)).__code__
 # The frame of a generator has no caller, so a traceback that holds it holds nothing else.
@@ -39,20 +41,14 @@ def call_from(
 
 
 def position(frame: Frame) -> types.CodeType:
-    return _placed(CALL, *_place(frame))
-
-
-def _place(frame: Frame) -> tuple[str, str, int, int]:
     source = frame.code.source
-    return source.co_filename, source.co_name, frame.line, source.co_flags & _FUTURE
+    return _calling_code(source.co_filename, source.co_name, frame.line, source.co_flags & _FUTURE)
 
 
 @functools.lru_cache(maxsize=4096)
-def _placed(
-    template: types.CodeType, file: str, name: str, line: int, future: int
-) -> types.CodeType:
-    flags = template.co_flags & ~_FUTURE | future
-    return template.replace(co_filename=file, co_name=name, co_firstlineno=line, co_flags=flags)
+def _calling_code(file: str, name: str, line: int, future: int) -> types.CodeType:
+    flags = CALL.co_flags & ~_FUTURE | future
+    return CALL.replace(co_filename=file, co_name=name, co_firstlineno=line, co_flags=flags)
 
 
 def call_at(
@@ -69,10 +65,48 @@ def add_to_traceback(
     while rest is not None and (_is_ours(rest) or is_plumbing(rest.tb_frame.f_code)):
         rest = rest.tb_next
     if not frame.code.source.co_filename.startswith(_PACKAGE):
-        code = _placed(_IDLE, *_place(frame))
+        source = frame.code.source
+        code = _idle_at(source, source.co_filename, frame.code.offsets[frame.at], frame.line)
         standin = types.FunctionType(code, frame.globals)().gi_frame
-        rest = types.TracebackType(rest, standin, -1, frame.line)
+        rest = types.TracebackType(rest, standin, 0, frame.line)
     error.__traceback__ = rest
+
+
+def show_variables(error: BaseException, frame: Frame) -> None:
+    """A frame that an exception ends lives on in its traceback, with its variables."""
+    entry, source = error.__traceback__, frame.code.source
+    code = entry.tb_frame.f_code if entry else _IDLE
+    if entry and code.co_code == _IDLE.co_code and code.co_qualname == source.co_qualname:
+        variables = frame.variables()
+        code = _with_parameters(code, code.co_filename, tuple(variables))
+        standin = types.FunctionType(code, frame.globals)(*variables.values()).gi_frame
+        error.__traceback__ = types.TracebackType(entry.tb_next, standin, 0, entry.tb_lineno)
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_parameters(code: types.CodeType, file: str, names: tuple[str, ...]) -> types.CodeType:
+    """The file is part of the key, as equal code objects may differ in it."""
+    return code.replace(co_varnames=names, co_nlocals=len(names), co_argcount=len(names))
+
+
+@functools.lru_cache(maxsize=4096)
+def _idle_at(source: types.CodeType, file: str, offset: int, line: int) -> types.CodeType:
+    """Idle code, all of which has the lines and columns of one instruction."""
+    _, end_line, *columns = next(itertools.islice(source.co_positions(), offset // 2, None))
+    numbers = (0, max((end_line or line) - line, 0), *[0 if x is None else x + 1 for x in columns])
+    entry = bytes([_LONG_LOCATION]) + b"".join(map(_varint, numbers))
+    return _IDLE.replace(
+        co_filename=file,
+        co_name=source.co_name,
+        co_qualname=source.co_qualname,
+        co_firstlineno=line,
+        co_linetable=entry * (len(_IDLE.co_code) // 2),
+    )
+
+
+def _varint(number: int) -> bytes:
+    """As in CPython's table of locations: six bits to a byte, and a seventh if more follow."""
+    return bytes([number]) if number < 64 else bytes([64 | number & 63]) + _varint(number >> 6)
 
 
 def drop_own_frames(error: BaseException) -> None:

@@ -53,6 +53,9 @@ IDENTITY_TYPES: set[type] = {
     types.UnionType,
     types.GenericAlias,
 }
+# Only `is` tells two equal ones apart, and not even that for small integers.
+EQUAL_WHEN_ALIKE = {int, float, complex, str, bytes, tuple, frozenset, range}
+SHARED_INTS = range(-5, 257)
 # What a C function that is no method has for its ``__self__``.
 _FUNCTION_OWNERS = ("NoneType", "module", "PyCapsule", "pybind11_detail_function_record")
 
@@ -156,6 +159,13 @@ def slot_descriptors(kind: type) -> list[Any]:
         for member in vars(cls).values()
         if type(member) is types.MemberDescriptorType and member.__objclass__ is cls
     ]
+
+
+def cell_contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
 
 
 def unbound_method(method: Any, receiver: Any, name: str) -> Any:
