@@ -9,7 +9,7 @@ from typing import TypeAlias
 from firstlight.ir.expressions import Value, apply
 from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.arithmetic import rsqrt
-from firstlight.ops.reductions import average, count_along
+from firstlight.ops.reductions import average, count_along, precise_average
 from firstlight.ops.shaping import reshaped, split
 from firstlight.ops.staging import reduce
 from firstlight.ops.table import lowers
@@ -24,8 +24,11 @@ def _is_pair(*sizes: Size) -> bool:
 
 def _moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
     """The mean, the deviations from it, and their mean square. Two passes cancel no digits."""
-    mean = average(x, dims)
+    precise = precise_average(x, dims)
+    mean = precise.to(x.dtype)
     deviation = x - mean
+    if x.dtype is not precise.dtype:
+        deviation -= (precise - mean.to(precise.dtype)).to(x.dtype)
     return mean, deviation, average(deviation * deviation, dims)
 
 
@@ -39,7 +42,8 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 def _input_gradient(grad: Value, normal: Value, scale: Value, dims: Sequence[int]) -> Value:
     """The gradient through ``normal = (x - mean) * scale``, with statistics over ``dims``."""
-    return (grad - average(grad, dims) - normal * average(grad * normal, dims)) * scale
+    centre = precise_average(grad, dims).to(grad.dtype)
+    return (grad - centre - normal * average(grad * normal, dims)) * scale
 
 
 def _parameter_gradients(

@@ -20,6 +20,8 @@ def product_with_bias(
 ) -> Value | None:
     if not out.dtype.is_floating_point:
         return None
+    if alpha == 0:
+        return None  # whether eager then spreads the operands' NaNs depends on its BLAS and sizes
     left, right = left.widened(), right.widened()
     if bias is not None:
         bias = None if beta == 0 else bias.widened() if beta == 1 else bias.widened() * beta

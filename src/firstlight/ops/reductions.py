@@ -32,6 +32,18 @@ def average(x: Value, dims: Sequence[int]) -> Value:
     return reduce("sum", x, dims) / count_along(x, dims)
 
 
+def precise_average(x: Value, dims: Sequence[int]) -> Value:
+    """In float64, and exact where all elements are equal.
+
+    A norm subtracts the mean and divides by the spread, which magnifies any error in the mean.
+    """
+    rough = average(x.to(torch.float64), dims)
+    if x.dtype is not torch.float64:
+        return rough
+    error = average(x - rough, dims)
+    return where(error.is_nan(), rough, rough + error)
+
+
 @lowers("sum")
 def total(
     out: TensorType, x: Value, dims: Dims = None, keep: bool = False, *, dtype: object
@@ -53,7 +65,9 @@ def mean(
     out: TensorType, x: Value, dims: Dims = None, keep: bool = False, *, dtype: object
 ) -> Value:
     x = x.to(torch.float64 if out.dtype is torch.float64 else torch.float32)
-    return reshaped(average(x, _chosen(x, dims)), out.shape)
+    # Programs write their own norms with it. Other types gain nothing from the precision.
+    mean_of = precise_average if out.dtype is torch.float32 else average
+    return reshaped(mean_of(x, _chosen(x, dims)), out.shape)
 
 
 @lowers("amax", "max.default")
@@ -112,8 +126,10 @@ def var_mean(
     out: TensorType, x: Value, dims: Dims, *, correction: Number | None, keepdim: bool
 ) -> tuple[Value, Value]:
     # As in eager, the squares of float32 are taken in float64, and so do not overflow.
-    x, dims = x.to(torch.float64), _chosen(x, dims)
-    centre = average(x, dims)
+    dims = _chosen(x, dims)
+    mean_of = precise_average if x.dtype is torch.float64 else average
+    x = x.to(torch.float64)
+    centre = mean_of(x, dims)
     deviation = x - centre
     count = constant(count_along(x, dims), x.dtype)
     freedom = apply("maximum", count - (1 if correction is None else correction), 0)
