@@ -63,6 +63,7 @@ class Arguments(NamedTuple):
     routine: Any  # packs a panel, or is BLAS; 0 if the right operand is packed
     block_rows: Any = 0
     block_depth: Any = 0
+    chain_lines: Any = 0
     tall_tile: Any = 0
     short_tile: Any = 0
     last_tall_tile: Any = 0  # for the last panel
@@ -192,6 +193,7 @@ class _Loops:
         next_left = part.left + choose(is_last, next_block, part.depth * size)
         self._pass(
             depth=part.depth,
+            chain_lines=args.chain_lines,
             left_row=choose(is_packed, size, args.left_row),
             left_step=choose(is_packed, TILE_ROWS * size, size),
             addend_row=part.addend_row,

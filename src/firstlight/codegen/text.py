@@ -205,6 +205,18 @@ class Function:
         self.start_block(after)
 
     @contextlib.contextmanager
+    def changing(self, condition: str, type: str, values: Sequence[str]) -> Iterator[list[str]]:
+        """Code that runs if a condition holds, and replaces the values in the list that it gets."""
+        before, changed = self._block, list(values)
+        with self.when(condition):
+            yield changed
+            inside = self._block
+        changed[:] = [
+            self.value(f"phi {type} [{old}, %{before}], [{new}, %{inside}]")
+            for old, new in zip(values, changed, strict=True)
+        ]
+
+    @contextlib.contextmanager
     def loop(
         self, begin: Scalar, end: Scalar, carried: Sequence[tuple[str, str]] = ()
     ) -> Iterator[Loop]:

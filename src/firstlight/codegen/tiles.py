@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class Tile(NamedTuple):
     rows: Any
     columns: Any
     depth: Any
+    chain_lines: Any  # how much of the depth one sum in registers takes, in cache lines
     left: Any
     left_row: Any
     left_step: Any
@@ -66,6 +68,47 @@ def _parameters(function: Function, rows: int, again: bool = False) -> tuple[Til
     return tile, [(tile.rows - 1).at_most(row) if row else 0 for row in range(rows)]
 
 
+class _Chains:
+    """Rounding errors grow with the terms in a sum, so a deep one is summed in a few chains.
+
+    The sums of the chains that have ended wait on the stack.
+    """
+
+    def __init__(self, v: Vectors, dtype: torch.dtype, count: int) -> None:
+        function, size = v.function, v.lanes * dtype.itemsize
+        self._vectors, self._dtype = v, dtype
+        self._first, self._offsets = function.scratch(count * size), range(0, count * size, size)
+        self._end = function.early_value("alloca i64")  # the line at which this chain ends
+        function.do(f"store i64 {self._length()}, ptr {self._end}")
+
+    def going_on(self, sums: list[str], line: Integer) -> list[str]:
+        """The sums with which a line begins: zeros if it begins a chain."""
+        v, function = self._vectors, self._vectors.function
+        with self._changing(line >= self._current_end(), sums) as sums:
+            for total, offset in zip(self.totals(sums), self._offsets, strict=True):
+                v.store(self._dtype, total, self._first + offset)
+            function.do(f"store i64 {line + self._length()}, ptr {self._end}")
+            sums[:] = ["zeroinitializer"] * len(sums)
+        return sums
+
+    def totals(self, sums: list[str]) -> list[str]:
+        v, dtype = self._vectors, self._dtype
+        with self._changing(self._current_end() > self._length(), sums) as sums:
+            earlier = [v.load(dtype, self._first + offset) for offset in self._offsets]
+            sums[:] = [v.apply("add", dtype, *pair) for pair in zip(sums, earlier, strict=True)]
+        return sums
+
+    def _changing(self, condition: str, sums: list[str]) -> AbstractContextManager[list[str]]:
+        return self._vectors.function.changing(condition, self._vectors.types[self._dtype], sums)
+
+    def _length(self) -> Integer:
+        return self._vectors.function.argument(Tile._fields.index("chain_lines"), again=True)
+
+    def _current_end(self) -> Integer:
+        function = self._vectors.function
+        return Integer(function, function.value(f"load i64, ptr {self._end}"))
+
+
 def write_tile(module: Module, name: str, shape: TileShape) -> None:
     """Vectors run along the rows of the result. Only the last of a row may be incomplete."""
     function, target, (dtype, rows, vectors) = (
@@ -82,14 +125,14 @@ def write_tile(module: Module, name: str, shape: TileShape) -> None:
         for offset in range(0, offsets.stop, CACHE_LINE):
             function.prefetch(tile.result + tile.result_row * number + offset)
 
-    line = CACHE_LINE // size
-    with function.loop(
-        0, tile.depth.over(line), [(type, "zeroinitializer")] * rows * vectors
-    ) as lines:
+    line, chains = CACHE_LINE // size, _Chains(v, dtype, rows * vectors)
+    zeros = [(type, "zeroinitializer")] * rows * vectors
+    with function.loop(0, tile.depth.over(line), zeros) as lines:
         _prefetch(function, tile, lines.index)
+        sums = chains.going_on(lines.carried, lines.index)
         first = lines.index * line
         end = (first + line).at_most(tile.depth)
-        with function.loop(first, end, [(type, x) for x in lines.carried]) as steps:
+        with function.loop(first, end, [(type, x) for x in sums]) as steps:
             panel_row = tile.panel + steps.index * (panel_columns(target, dtype) * size)
             across = [v.load(dtype, panel_row + offset) for offset in offsets]
             along, sums = steps.index * tile.left_step, steps.carried
@@ -102,6 +145,7 @@ def write_tile(module: Module, name: str, shape: TileShape) -> None:
                     sums[i] = v.apply("fma", dtype, factors, vector, sums[i])
         lines.carried = steps.carried
 
+    totals = chains.totals(lines.carried)
     # Read again, these take no registers in the loop.
     tile, numbers = _parameters(function, rows, again=True)
 
@@ -110,7 +154,7 @@ def write_tile(module: Module, name: str, shape: TileShape) -> None:
         places = [(n, *pair) for n in numbers for pair in zip(offsets, masks, strict=True)]
         sums = [
             v.apply("add", dtype, x, v.load(dtype, tile.addend + tile.addend_row * n + at, mask))
-            for x, (n, at, mask) in zip(lines.carried, places, strict=True)
+            for x, (n, at, mask) in zip(totals, places, strict=True)
         ]
         for total, (n, at, mask) in zip(sums, places, strict=True):
             v.store(dtype, total, tile.result + tile.result_row * n + at, mask)

@@ -43,6 +43,11 @@ _DEEP = 8  # in vectors: the depth from which sums across the lanes pay
 # A product with few rows waits for memory, which serves only so many rows well at a time.
 _FEW_ROWS, _STREAMS = 12, 16
 
+# Rounding errors grow with the terms in one sum. A tile sums chains of terms in registers, and a
+# product sums the blocks of its depth. These keep both sums about as short as those of BLAS.
+_CHAIN, _NARROW_CHAIN = 192, 64
+_MANY_BLOCKS = 192
+
 
 def leaves_to_aten(node: Node, target: Target) -> bool:
     """Whether ATen is quicker at an op that we would make of products."""
@@ -142,11 +147,11 @@ def _generated(step: Multiply, target: Target) -> Launch:
     most = max(product.panel_bytes(target) // (width * dtype.itemsize * unit), 1) * unit
     streams = step.patches is None and step.right.type.strides[-1] == 1
     constants = (width, unit, most, dtype.itemsize, streams, torch.get_num_threads())
-    block_rows, block_depth, items, threads = _chosen(
-        _blocks, 4, *step.sizes, math.prod(step.batch), *constants
+    block_rows, block_depth, chain_lines, items, threads = _chosen(
+        _blocks, 5, *step.sizes, math.prod(step.batch), *constants
     )
     pack, extra = _packing(step, width)
-    sizes = {"block_rows": block_rows, "block_depth": block_depth}
+    sizes = {"block_rows": block_rows, "block_depth": block_depth, "chain_lines": chain_lines}
     args = [*_arguments(step, pack, **sizes, **_tiles(step, target)), *extra]
     return Launch(Routine(product.write_product, dtype), args, (), items, threads)
 
@@ -163,11 +168,14 @@ def _blocks(
     itemsize: int,
     streams: bool,
     threads: int,
-) -> tuple[int, int, int, int]:
-    """The rows and the depth of a block, the items of work, and the threads that they are worth."""
+) -> tuple[int, int, int, int, int]:
+    """A block's rows, depth and chains, the items of work, and the threads that they are worth."""
     if streams and rows <= _FEW_ROWS and columns > 4 * width:
-        most = _STREAMS
+        most = min(max(_STREAMS, depth // _MANY_BLOCKS // unit * unit), most)
     block_depth = _even_share(depth, -(-depth // most), unit)
+    # With few rows or columns, BLAS may spread a sum over the lanes of its vectors.
+    chain = _NARROW_CHAIN if min(rows, columns) <= _FEW_ROWS else _CHAIN
+    chain_lines = -(-block_depth * itemsize // (-(-block_depth // chain) * tiles.CACHE_LINE))
     panels = batch * -(-columns // width)
     blocks = -(-rows * max(block_depth, product.SHALLOWEST_BLOCK) * itemsize // product.BLOCK_BYTES)
     while (
@@ -179,7 +187,7 @@ def _blocks(
     block_rows = _even_share(rows, blocks, 2)
     items = panels * -(-rows // block_rows)
     grain = -(-_WORK_FOR_A_THREAD // (block_rows * width * depth))
-    return block_rows, block_depth, items, -(-items // grain)
+    return block_rows, block_depth, chain_lines, items, -(-items // grain)
 
 
 def _tiles(step: Multiply, target: Target) -> dict[str, Any]:
