@@ -68,6 +68,15 @@ class Access:
         else:
             v.masked("store", self._stored, ("ptr", self._address), mask, value)
 
+    def store_where(self, value: str, condition: str) -> None:
+        """The memory of the other lanes is not touched."""
+        if self._stride != 0:
+            self.store(value, condition)
+            return
+        first = f"extractelement {self._vectors.types[BOOL]} {condition}, i64 0"
+        with self._function.when(self._function.value(first)):
+            self.store(value)
+
     def store_interleaved(self, values: Sequence[str]) -> None:
         """Store each value one element after the one before, as ``stack`` along the last axis does.
 

@@ -101,7 +101,11 @@ class Scope:
 
     def store(self, numbers: Sequence[int]) -> None:
         mask = self.mask if self.facts.tiling.kernel.in_place else None
-        for run in self._adjacent([self.facts.body[number] for number in numbers], mask is None):
+        stores = [self.facts.body[number] for number in numbers]
+        for store in (store for store in stores if len(store.operands) > 1):
+            value, chosen = map(self.get, store.operands)
+            self._access(store).store_where(value, chosen)
+        for run in self._adjacent([x for x in stores if len(x.operands) == 1], mask is None):
             values = [self.get(statement.operands[0]) for statement in run]
             access = self._access(run[0])
             if len(run) > 1:

@@ -49,7 +49,7 @@ class Statement(NamedTuple):
     ``const``   the number ``literal``; a float is in hexadecimal, so that -0.0 and NaN compare
     ``index``   the value of ``at``
     ``load``    element ``at`` of ``pointer``; an operand, if any, is added to ``at``
-    ``store``   puts its operand in element ``at`` of ``pointer``
+    ``store``   puts its operand in element ``at`` of ``pointer``, if any second operand is true
     a reduction combines its operand over all the kernel's inner axes
     any other   is elementwise; half types appear only in ``cast`` and ``where``
     """
@@ -82,7 +82,7 @@ def format_kernel(kernel: Kernel) -> str:
     for number, statement in enumerate(kernel.body):
         operands = [f"s{operand}" for operand in statement.operands]
         if statement.op == "store":
-            lines.append(f"    p{statement.pointer}[{statement.at}] = {operands[0]}")
+            lines.append(f"    p{statement.pointer}[{statement.at}] = {' if '.join(operands)}")
             continue
         if statement.op == "load":
             text = f"p{statement.pointer}[{' + '.join([str(statement.at), *operands])}]"

@@ -2,11 +2,31 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from firstlight.ir.graph import Graph, Node, leaves, map_nodes
-from firstlight.ir.op import INPUT, PICK, UPDATE, VIEW, WRITE
+from firstlight.ir.op import COPY, INPUT, PICK, UPDATE, VIEW, WRITE, Op
 from firstlight.ir.types import TensorType
 from firstlight.passes.rewrite import close
 from firstlight.passes.simplify import without_template
+
+# These leave some elements of their targets alone. Another thread or process may be writing those.
+_PARTIAL_WRITERS = frozenset({
+    "_amp_update_scale", "_fused_moving_avg_obs_fq_helper", "_index_put_impl", "embedding_renorm",
+    "index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_fill",
+    "masked_scatter", "put", "scatter", "scatter_add", "scatter_reduce", "tril", "triu",
+})  # fmt: skip
+
+
+def _may_skip_elements(op: Op) -> bool:
+    namespace, name, _ = op.name.split(".")
+    return namespace != "aten" or name.removesuffix("_") in _PARTIAL_WRITERS
+
+
+class _InputWrite(NamedTuple):
+    window: TensorType
+    value: Node
+    before: Node | None  # if given, only the elements that differ from it were written
 
 
 def functionalize(recorded: Graph) -> Graph:
@@ -30,7 +50,7 @@ class Functionalizer:
         self._contents: dict[Node, Node] = {node: node for node in inputs}
         self._views: dict[tuple[Node, TensorType], Node] = {}
         self._fresh_results: dict[Node, list[Node]] = {}
-        self._input_writes: dict[Node, list[tuple[TensorType, Node]]] = {}
+        self._input_writes: dict[Node, list[_InputWrite]] = {}
 
     def add_input(self, node: Node) -> None:
         self._contents[node] = node
@@ -58,11 +78,12 @@ class Functionalizer:
         return self._view(contents, node.type, node)
 
     def write_back(self) -> None:
-        """Store into each input only the windows that were written."""
+        """Store into each input only the elements that were written."""
         for owner, writes in self._input_writes.items():
-            for window, value in writes:
+            for window, value, before in writes:
                 target = owner if window is owner.type else self._view(owner, window, value)
-                self.graph.add(WRITE, (target, value), None, value.location)
+                args = (target, value) if before is None else (target, value, before)
+                self.graph.add(WRITE, args, None, value.location)
 
     def _view(self, base: Node, type: TensorType, origin: Node) -> Node:
         view = self._views.get((base, type))
@@ -74,16 +95,27 @@ class Functionalizer:
         targets = leaves([node.args[position] for position in node.op.writes], Node)
         fresh = node.type if isinstance(node.type, tuple) else (node.type,)
         types = [*fresh, *(target.tensor.at(0) for target in targets)]
-        args = map_nodes(node.args, self.read)
+        old = {x: self.read(x) for x in node.inputs}
+        before = {}
+        if _may_skip_elements(node.op):
+            for target in (x for x in targets if x.owner.op is INPUT):
+                writes = self._input_writes.get(target.owner)
+                if writes and writes[-1].window is target.type:
+                    before[target] = writes[-1].before
+                else:
+                    # The op and the comparison must see the same contents, whoever else writes.
+                    copy = self.graph.add(COPY, (old[target],), target.tensor.at(0), node.location)
+                    before[target] = old[target] = copy
+        args = map_nodes(node.args, old.__getitem__)
         results = self.graph.add_with_results(node.op, args, types, node.location)
         if isinstance(node.type, tuple):
             self._fresh_results[node] = results
         else:
             self._contents[node] = results[0]
         for target, value in zip(targets, results[len(fresh) :], strict=True):
-            self.store(target, value)
+            self.store(target, value, before.get(target))
 
-    def store(self, target: Node, value: Node) -> None:
+    def store(self, target: Node, value: Node, before: Node | None = None) -> None:
         owner, window = target.owner, target.tensor
         is_whole = window is owner.type or (
             window.numel == owner.tensor.numel and window.is_dense and owner.tensor.is_dense
@@ -99,8 +131,8 @@ class Functionalizer:
 
         if owner.op is INPUT:
             writes = self._input_writes.setdefault(owner, [])
-            if is_whole:
+            if is_whole and before is None:
                 writes.clear()
-            elif writes and writes[-1][0] is window:
+            elif writes and writes[-1].window is window:
                 writes.pop()
-            writes.append((window, value))
+            writes.append(_InputWrite(window, value, before))

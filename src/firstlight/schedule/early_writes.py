@@ -3,6 +3,8 @@
 A functional graph changes a copy of the input and writes back at its end. For a large tensor of
 which little changes, such as a cache of keys, those copies would cost more than all the rest. An
 early write first notes what it replaces, and a run that fails later puts that back.
+
+A scatter is done early at any size, so that it meets other threads' writes as it does in eager.
 """
 
 from __future__ import annotations
@@ -44,11 +46,17 @@ def _undo_indexed(target: torch.Tensor, indices: Sequence[torch.Tensor | None], 
 
 
 _SCATTERS: dict[str, Callable[..., Undo]] = {
+    "aten._index_put_impl_.default": _undo_indexed,
     "aten.index_add_.default": _undo_slices,
     "aten.index_copy_.default": _undo_slices,
     "aten.index_put_.default": _undo_indexed,
+    "aten.index_reduce_.default": _undo_slices,
+    "aten.scatter_.reduce": _undo_elements,
     "aten.scatter_.src": _undo_elements,
+    "aten.scatter_.value": _undo_elements,
+    "aten.scatter_.value_reduce": _undo_elements,
     "aten.scatter_add_.default": _undo_elements,
+    "aten.scatter_reduce_.two": _undo_elements,
 }
 
 
@@ -81,8 +89,9 @@ def with_early_writes(graph: Graph) -> tuple[Graph, set[Node]]:
     """The graph without the writes that are done early, and the nodes that do them."""
     writes: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if node.op is WRITE and _is_large(node.args[0].owner):
+        if node.op is WRITE:
             writes[node.args[0].owner].append(node)
+    writes = {owner: each for owner, each in writes.items() if _are_better_early(owner, each)}
     if not writes or not any(map(changes_a_part, graph.nodes)):
         return graph, set()
     search = _Search(graph)
@@ -91,9 +100,10 @@ def with_early_writes(graph: Graph) -> tuple[Graph, set[Node]]:
     return Graph(graph.inputs, nodes, graph.outputs), search.in_place
 
 
-def _is_large(owner: Node) -> bool:
-    type = owner.tensor
-    return fits_kernels(type) and not type.may_overlap and hint(type.nbytes) >= _FEWEST_BYTES
+def _are_better_early(owner: Node, writes: Sequence[Node]) -> bool:
+    type, scatters = owner.tensor, any(write.args[1].op.name in _SCATTERS for write in writes)
+    is_worth_it = scatters or hint(type.nbytes) >= _FEWEST_BYTES
+    return is_worth_it and fits_kernels(type) and not type.may_overlap
 
 
 class _Search:
@@ -105,7 +115,7 @@ class _Search:
         self._updates: dict[tuple[Any, ...], Node] = {}
         self._viewed = {node.args[0] for node in graph.nodes if node.op is VIEW}
         for node in graph.nodes:
-            operands = node.inputs[1:] if node.op in (VIEW, WRITE) else node.inputs
+            operands = node.inputs[1:2] if node.op in (VIEW, WRITE) else node.inputs
             for operand in operands:
                 self._readers[operand.owner].append(node)
             if node.op is UPDATE:
@@ -116,9 +126,11 @@ class _Search:
         state, aliases = owner, [owner]  # what the input holds by now, and all that lies in it
         done: list[Node] = []
         for write in writes:
-            target, value = write.args
+            target, value, *before = write.args
             update = self._updates.get((state, value, target.tensor))
-            scatters = self._scatters(state, target, value)
+            scatters = self._scatters(state, target, value, before)
+            if before and not scatters:
+                break  # an update would store all of the window
             steps = [*scatters, *filter(None, [update])]
             if not steps or not self._are_safe(steps, aliases, write, writes):
                 break
@@ -129,10 +141,13 @@ class _Search:
             state, aliases = steps[-1], [steps[-1], *scatters[-1:]]
         return done
 
-    def _scatters(self, state: Node, target: Node, value: Node) -> list[Node]:
-        """The scatters, in order, that make ``value`` of the target's part of ``state``."""
+    def _scatters(self, state: Node, target: Node, value: Node, before: list[Node]) -> list[Node]:
+        """The scatters, in order, that make ``value`` of the target's part of ``state``.
+
+        The copy that was taken ``before`` them comes first. In place it has nothing to do.
+        """
         chain: list[Node] = []
-        while value.op.name in _SCATTERS and value is not state:
+        while (value.op.name in _SCATTERS or value in before) and value is not state:
             if target.op is VIEW and value in self._viewed:
                 return []  # a view counts from the start of its buffer
             chain.insert(0, value)

@@ -106,14 +106,17 @@ class _Fusion:
             is_sibling = store.is_piece and later.store is not None and later.store.is_piece
             group = group if is_sibling else None
         group = group or self._new_group(store.window)
-        address = self._add_store(store.value, group.root, buffer, store.window)
+        address = self._add_store(store.value, group.root, buffer, store.window, store.mask)
         self._overwrites[buffer] = _Overwrite(group.rank, store, address)
         self._want(store.value, group.root)
 
-    def _add_store(self, value: Value, site: Site, buffer: Buffer, window: Window) -> Site:
+    def _add_store(
+        self, value: Value, site: Site, buffer: Buffer, window: Window, mask: Value | None = None
+    ) -> Site:
         address = site.address(window.strides, window.offset)
         element = (value, site)
-        _group(site).stores.append(Recipe(element, "store", [element], address, buffer))
+        operands = [element] if mask is None else [element, self._want(mask, site)]
+        _group(site).stores.append(Recipe(element, "store", operands, address, buffer))
         return address
 
     def _new_group(self, window: Window) -> Group:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from firstlight.diagnostics import UNKNOWN_LOCATION
-from firstlight.ir.evaluator import evaluate
+from firstlight.ir.evaluator import BITS, evaluate
 from firstlight.ir.expressions import (
     Assembly,
     Buffer,
@@ -337,10 +337,11 @@ class Lowering:
     def _write_early(self, node: Node) -> Ref:
         journal = self._plan.journal = self._plan.journal or Variable()
         ref = self.memory(node.args[0])
-        if node.op is not UPDATE:
+        if isinstance(node.op, AtenOp):
             args = (journal, *map_nodes(node.args, self.argument))
             self.emit(Call(node, scattering(node.op), args, writes=[ref.buffer]))
-        elif self._refs.get(node.args[1]) != (window := Ref(ref.buffer, node.args[2])):
+        elif node.op is UPDATE and self._refs.get(node.args[1]) != Ref(ref.buffer, node.args[2]):
+            window = Ref(ref.buffer, node.args[2])
             self.emit(Call(node, note_window, (journal, window)))
             self._store(ref.buffer, Window.of(window.type), self._values[node.args[1]])
         return ref
@@ -351,9 +352,15 @@ class Lowering:
         self._require_none(self._place(~functools.reduce(operator.and_, tests)))
 
     def _write(self, node: Node) -> None:
-        target, value = node.args
+        target, value, *before = node.args
         ref = self.memory(target)
-        self._store(ref.buffer, Window.of(ref.type), self._values[value])
+        if not before:
+            self._store(ref.buffer, Window.of(ref.type), self._values[value])
+            return
+        dtype, stored = BITS[ref.type.dtype.itemsize], map(self.memory, (value, *before))
+        new, old = (read(x.buffer, dtype, Window.of(x.type)) for x in stored)
+        changed = self._place(new.differs(old))
+        self._plan.sequence.append(Store(ref.buffer, Window.of(ref.type), new, mask=changed))
 
     def _evaluated(self, node: Node) -> Any:
         """Leave a primitive to the evaluator."""

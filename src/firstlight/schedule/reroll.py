@@ -114,11 +114,12 @@ def _chains(graph: Graph) -> list[_Chain]:
     members = []
     for node in reversed(graph.nodes):
         if node.op is WRITE:
-            target, value = node.args
+            target, value = node.args[:2]
             belongs = (
                 target.op is INPUT and target not in viewed and readers[target] <= _MAX_READERS
             )
-            belongs = belongs and not changes_a_part(value)  # which is better done early
+            # A write to a part is better done early.
+            belongs = belongs and len(node.args) == 2 and not changes_a_part(value)
             if belongs:
                 leader[target] = target  # its readers must be in the chain that writes it
         elif node in needed_elsewhere or readers[node] > _MAX_READERS or _is_literal(node):

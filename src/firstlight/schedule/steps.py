@@ -67,6 +67,7 @@ class Store:
     window: Window
     value: Value
     is_piece: bool = False  # one of several stores that fill a new buffer and do not overlap
+    mask: Value | None = None  # the elements to store, if not all
 
 
 @dataclass
