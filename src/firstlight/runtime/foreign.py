@@ -19,6 +19,7 @@ from firstlight.diagnostics import Phases, is_strict, warn_once
 from firstlight.interpreter.faults import describe_error
 from firstlight.ir.evaluator import conform, evaluate
 from firstlight.ir.graph import Graph, Node, map_nodes
+from firstlight.ir.modes import InModes
 from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
 from firstlight.ir.types import TensorType
 
@@ -63,7 +64,7 @@ def _is_pure(node: Node) -> bool:
     types = node.type if isinstance(node.type, tuple) else (node.type,)
     if not all(type is None or (isinstance(type, TensorType) and type.is_dense) for type in types):
         return False
-    if not isinstance(op, AtenOp):
+    if not isinstance(op, AtenOp) or isinstance(op, InModes):  # FX would lose the modes
         return op in (COPY, UPDATE)
     returns = _torch.schema_of(op.overload).returns
     has_one_level = len(returns) == 1 or len(returns) == len(types) > 1
