@@ -19,6 +19,7 @@ from firstlight.capture.recorder import Recorder, unsupported_kind
 from firstlight.capture.scalars import Scalars
 from firstlight.capture.sizes.tracker import SizeTracker
 from firstlight.capture.tape import Tape
+from firstlight.capture.watching import SubclassWatch
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.interpreter.forecast import Forecast
 from firstlight.interpreter.frame import Frame
@@ -60,6 +61,7 @@ class TorchHost:
         self.on_old_tensor: Callable[[], None] | None = None
         self.on_stop: list[Callable[[], None]] = []
         self.forward_length: int | None = None  # in nodes, once a dry backward has added more
+        self.recorder.on_subclass = SubclassWatch(self).start
         self._overrides = overrides
         self._is_listening = False
         self._open_calls = 0
