@@ -19,7 +19,8 @@ from firstlight.ir.op import CONSTANT, WRITE
 from firstlight.ir.types import TensorType
 from firstlight.passes.simplify import remove_dead_code
 from firstlight.runtime import building, stepping
-from firstlight.runtime.driver import Program, build_program
+from firstlight.runtime.driver import Program, program_stages
+from firstlight.runtime.stages import run_stages
 
 # In units of a dtype's epsilon times a tensor's largest element.
 _ROUNDINGS = {torch.float16: 4, torch.bfloat16: 4}
@@ -159,7 +160,8 @@ def _cut(graph: Graph, last: int, wanted: Sequence[Node]) -> Graph:
 
 
 def _compiled(graph: Graph) -> Program:
-    return building.exclusively(lambda: build_program(graph, Phases()))
+    stages = program_stages(graph, Phases(), is_private=True)
+    return building.exclusively(lambda: run_stages(stages))
 
 
 def _last_kernel(part: Program, whole: Program, trial: _Trial) -> str:
