@@ -47,6 +47,28 @@ def test_traceback_names_each_line_of_the_program_once(refuses):
     assert [name for name, _ in places(program, 0)] == ["program", "quotients"]
 
 
+def test_traceback_has_the_columns_and_variables_of_the_programs_frames():
+    def divide(n, shared=5):
+        with contextlib.nullcontext():
+            return (lambda: shared)() + max(
+                1, 2
+            ) // n  # fmt: skip
+
+    def program(n):
+        doubled = n * 2
+        return 1 + divide(doubled)
+
+    def frames(function):
+        with pytest.raises(ZeroDivisionError) as caught:
+            function(0)
+        error = traceback.TracebackException.from_exception(caught.value, capture_locals=True)
+        ours = [entry for entry in error.stack[1:] if entry.filename == __file__]
+        return [(e.lineno, e.end_lineno, e.colno, e.end_colno, e.locals) for e in ours]
+
+    assert frames(Compiled(program)) == frames(program)
+    assert frames(program)[-1][-1] == {"n": "0", "shared": "5"}
+
+
 def test_warning_comes_from_the_programs_line_on_each_call():
     def helper():
         warnings.warn("old", DeprecationWarning, stacklevel=2)

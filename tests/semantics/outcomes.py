@@ -91,3 +91,15 @@ def like_eager(*eager_stages):
 def fed(function, *shape):
     """The stage that calls a function on a fresh random tensor."""
     return lambda: function(torch.randn(shape or (2, 4)))
+
+
+def kernel_replays(compiled):
+    """How often a graph with generated kernels has replayed."""
+    return sum(graph.replays for graph in firstlight.explain(compiled).graphs if graph.kernels)
+
+
+def reasons(compiled):
+    """The details of the callable's splits and fallbacks, by their reason codes."""
+    explanation = firstlight.explain(compiled)
+    causes = [*explanation.fallbacks, *[graph.split for graph in explanation.graphs if graph.split]]
+    return {cause.reason: cause.detail for cause in causes}

@@ -99,8 +99,7 @@ class Effects:
         update, varying = write.update, self._ledger.numbers.varying
         if update is None or update.was_absent or id(update.start) not in varying:
             return False
-        line, name = self._write(write), f"v{len(self._make)}"
-        self._make.append(f"{name} = {line}")
+        name = self._variable(self._write(write))
         for index, number in enumerate([update.start, *[step.result for step in update.steps]]):
             if id(number) in varying:
                 self._names[id(number)] = f"{name}[{index}]"
@@ -129,7 +128,9 @@ class Effects:
             self._unfilled.append(value)
             return f"new[{len(self.computed) - 1}]"
         self._name_parts_first(value)
-        expression = self._construction(value)
+        return self._variable(self._construction(value))
+
+    def _variable(self, expression: str) -> str:
         name = f"v{len(self._make)}"
         self._make.append(f"{name} = {expression}")
         return name
@@ -138,16 +139,22 @@ class Effects:
         """Guards take an equal constant for the one that was read, but ``is`` would not."""
         origin = self._origins.get(id(constant)) if _has_identity(constant) else None
         if origin is None:
-            return self._constant(constant)
+            return (
+                self._variable(f"({self._listed(constant)})")
+                if self._holds_read(constant)
+                else self._constant(constant)
+            )
         if type(origin) is not Read:
             return f"{self._name(origin[0])}[{origin[1]}]"
         operands = [
             f"old[{self._position(x)}]" if type(x) is Slot else self._constant(x)
             for x in (constant, origin.function, *origin.operands)
         ]
-        name = f"v{len(self._make)}"
-        self._make.append(f"{name} = {self._constant(_read_again)}({', '.join(operands)})")
-        return name
+        return self._variable(f"{self._constant(_read_again)}({', '.join(operands)})")
+
+    def _holds_read(self, constant: Any) -> bool:
+        parts = filter(_has_identity, constant if type(constant) is tuple else ())
+        return any(id(part) in self._origins or self._holds_read(part) for part in parts)
 
     @functools.cached_property
     def _origins(self) -> dict[int, Read | tuple[Any, int]]:
@@ -285,9 +292,8 @@ class Effects:
         elif self._ledger.is_old(namespace) or id(namespace) in self._names:
             lines.append(self._call(object.__setattr__, value, "__dict__", namespace))
         else:
-            name = self._names[id(namespace)] = f"v{len(self._make)}"
             owner = self._call(object.__getattribute__, value, "__dict__")
-            self._make.append(f"{name} = {owner}")
+            name = self._names[id(namespace)] = self._variable(owner)
             lines.append(f"{name}.update({self._pairs(namespace)})")
 
     def _pairs(self, mapping: dict[Any, Any]) -> str:

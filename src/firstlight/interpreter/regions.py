@@ -110,15 +110,11 @@ class Splitter:
 
     def step(self, state: Suspension) -> Any:
         """Run the next instruction natively. Gives the next Suspension, or the call's result."""
-        frames = suspension.resume(state.place, state.values, lambda code: code)
-        _stop_after_this(frames[-1])
-        return self._run(frames)
+        return self._run(_frames_for_one_step(state))
 
     def throw(self, state: Suspension, error: BaseException) -> Any:
         """The same, but the instruction raises in place of running."""
-        frames = suspension.resume(state.place, state.values, lambda code: code)
-        _stop_after_this(frames[-1])
-        return self._run(frames, error)
+        return self._run(_frames_for_one_step(state), error)
 
     def step_to(self, end: Place | None, state: Any) -> Any:
         """Run natively up to the break that ``end`` is, or for a while if it does not come."""
@@ -214,6 +210,13 @@ class _Stopping:
     def __getitem__(self, index: int) -> Any:
         original = self._instructions[index]
         return original if index == self._at else (_after_break, original)
+
+
+def _frames_for_one_step(state: Suspension) -> list[Frame]:
+    frames = suspension.resume(state.place, state.values, lambda code: code)
+    state.values, state.originals = (), None  # or they would outlive the variables
+    _stop_after_this(frames[-1])
+    return frames
 
 
 def _is_stopping(frame: Frame) -> bool:
