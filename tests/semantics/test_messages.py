@@ -15,7 +15,7 @@ STATE = types.SimpleNamespace(last=0.0)
 
 
 def all_that_is_said(program, calls, monkeypatch, capsys, **options):
-    monkeypatch.setenv("FIRSTLIGHT_LOG", "captures,effects,graph,passes")
+    monkeypatch.setenv("FIRSTLIGHT_LOG", "all")
     compiled, said = firstlight.compile(program, **options), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -59,9 +59,17 @@ def test_key_that_the_code_spells_out_is_named():
     assert firstlight.explain(f).graphs[-1].cause == "args[1]['prompt'] is another str"
 
 
+def test_number_of_python_code_is_shown():
+    f = firstlight.compile(lambda x, n: x * len(str(n)))
+    for n in (10, 10, 200):
+        f(torch.randn(2), n)
+    assert kernel_replays(f) == 1
+    assert firstlight.explain(f).graphs[-1].cause == "args[1] is 200, was 10"
+
+
 def across_a_split(x):
     value = x.numpy()[0].item()
-    return x * len(str(value))
+    return x * len(str(value)) + value
 
 
 def from_call_to_call(x):
@@ -77,7 +85,7 @@ def specialized(x):
 @pytest.mark.parametrize("program", [across_a_split, from_call_to_call, specialized])
 def test_numbers_from_tensors_are_not_shown(program, monkeypatch, capsys):
     calls = [(torch.full((2,), 7654300.0 + n),) for n in range(6) for _ in range(2)]
-    said = all_that_is_said(program, calls, monkeypatch, capsys, backend="aten")
+    said = all_that_is_said(program, calls, monkeypatch, capsys)
     assert "captured because" in said
     assert "76543" not in said
 

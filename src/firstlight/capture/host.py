@@ -136,7 +136,6 @@ class TorchHost:
 
     def _note_check(self, outcome: Any) -> None:
         self._has_read_values = True
-        self.vm.numbers.may_be_data |= type(outcome) is not bool
         if self.vm.splitter is not None:
             self.checks.append((self.vm.splitter.outermost_place(), outcome))
 

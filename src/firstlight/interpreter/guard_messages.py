@@ -19,10 +19,8 @@ _MAX_SHOWN_INTEGER = 1 << 64
 class GuardMessages:
     """Names values by their place and type. A key is quoted only if the code spells it out."""
 
-    def __init__(
-        self, roots: Mapping[Slot, str], sources: Iterable[types.CodeType], shows_numbers: bool
-    ) -> None:
-        self.shows_numbers = shows_numbers  # False if a number may have come from a tensor
+    def __init__(self, roots: Mapping[Slot, str], sources: Iterable[types.CodeType]) -> None:
+        self.shows_numbers = True  # until a number may have come from a tensor
         self._roots = roots
         self._sources = list(sources)
 

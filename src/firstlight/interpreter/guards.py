@@ -26,7 +26,7 @@ class Guards:
 
     def __init__(self, ledger: Ledger, roots: dict[Slot, str]) -> None:
         self.reads = ledger.reads
-        self.messages = GuardMessages(roots, ledger.sources, not ledger.numbers.may_be_data)
+        self.messages = GuardMessages(roots, ledger.sources)
         self._roots = roots
         self._exact = ledger.exact
         self._pinned = ledger.pinned

@@ -118,7 +118,6 @@ class Machine:
     def refuse(self, reason: Reason, detail: str, location: Location | None = None) -> None:
         if self.is_recording:
             self.refusal = Refusal(reason, detail, location or self.location())
-            self.numbers.may_be_data = True  # what runs natively may read a tensor
             if self.splitter is not None:
                 self.splitter.note_refusal(self.refusal)
             self.stop()

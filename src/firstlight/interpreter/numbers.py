@@ -86,7 +86,6 @@ class Numbers:
         # By its path, each number that earlier captures read. Without it all are constant.
         self.history: dict[Hashable, Any] | None = None
         self.varies_at_once = False  # whether an argument varies before it has changed
-        self.may_be_data = False  # whether some number may have been read from a tensor
         self.calculator: Calculator | None = None
         self.arithmetic = Arithmetic()
         self._ledger = ledger
@@ -103,7 +102,6 @@ class Numbers:
 
     def adopt(self, number: Any) -> Any:
         self.varying[id(number)] = number
-        self.may_be_data |= type(number) is float and not self._ledger.is_old(number)
         return number
 
     def holds(self, value: Any) -> bool:

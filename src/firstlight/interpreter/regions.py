@@ -146,7 +146,6 @@ class Splitter:
 
     def suspend(self, cause: Refusal | None) -> Pause:
         self.cause = cause
-        self._vm.numbers.may_be_data = True  # the step that runs natively may read a tensor
         frames = suspension.chain_of(self._vm.frame)
         if self._vm.is_recording:
             liveness.drop_dead_values(self._vm, frames)

@@ -10,7 +10,6 @@ import torch
 from firstlight.diagnostics import UNKNOWN_LOCATION
 from firstlight.ir.assumptions import Condition
 from firstlight.ir.graph import Graph, Node
-from firstlight.ir.op import CHECK
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType
 
@@ -18,10 +17,9 @@ from firstlight.ir.types import TensorType
 _PRINTED_AS_TEXT = (torch.device, torch.layout, torch.memory_format, TensorType, Condition)
 
 
-def format_graph(graph: Graph, name: str = "graph") -> str:
+def format_graph(graph: Graph, name: str = "graph", shows_numbers: bool = True) -> str:
+    """Numbers are to be left out if they may have been read from tensors."""
     names = {node: f"in{i}" for i, node in enumerate(graph.inputs)}
-
-    shows_numbers = True  # until one is read from a tensor, as later ones may be made from it
 
     def text(arg: Any) -> str:
         if isinstance(arg, Node):
@@ -38,7 +36,6 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
     lines = [f"def {name}({parameters}):"]
     location = UNKNOWN_LOCATION
     for index, node in enumerate(graph.nodes):
-        shows_numbers &= node.op is not CHECK or type(node.args[1]) is bool
         line = f"{node.op}({', '.join(map(text, node.args))})"
         if node.type not in (None, ()):
             names[node] = f"v{index}"

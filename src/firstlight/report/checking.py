@@ -179,4 +179,8 @@ def _last_kernel(part: Program, whole: Program, trial: _Trial) -> str:
     # Where the whole program has no such kernel, the op is fused with later ones there.
     name = stepping.kernel_names(whole).get(address, f"a kernel that begins like {launched[-1]}")
     kernel = stepping.loop_nest(part.routines[address])
-    return f", in {name}" + (f":\n{textwrap.indent(format_kernel(kernel), '  ')}" if kernel else "")
+    if not kernel:
+        return f", in {name}"
+    # A constant may be a number that Python has read from a tensor.
+    body = tuple(x._replace(op="constant") if x.op == "const" else x for x in kernel.body)
+    return f", in {name}:\n{textwrap.indent(format_kernel(kernel._replace(body=body)), '  ')}"

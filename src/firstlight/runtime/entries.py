@@ -74,8 +74,12 @@ class Region:
         if self.is_full and entry.failed_checks > 4 * entry.calls:
             self.to_try = tuple(other for other in self.to_try if other is not entry)
 
-    def why_none_serves(self, state: ambient.Ambient, *roots: Any) -> str | None:
+    def why_none_serves(
+        self, state: ambient.Ambient, *roots: Any, shows_numbers: bool = False
+    ) -> str | None:
         """By the capture that comes nearest."""
+        for entry in self.to_try:
+            entry.conditions.guards.messages.shows_numbers = shows_numbers
         mismatches = [entry.conditions.mismatch(state, *roots) for entry in self.to_try]
         return max(mismatches, key=lambda mismatch: mismatch[0])[1]() if mismatches else None
 
@@ -108,7 +112,6 @@ class Captures:
         self.start = Region()
         self.breaks = Breaks() if may_split else None
         self._later: dict[Key, Region] = {}  # by where they start
-        self._shows_numbers = True
 
     @property
     def regions(self) -> list[Region]:
@@ -140,15 +143,6 @@ class Captures:
             return breaks.learn(outcome.end[:-1], Refusal(refusal.reason, detail, split.location))
         return False
 
-    def _hide_data(self, newest: Entry) -> None:
-        """A number that one capture has read from a tensor can turn up in the guards of any."""
-        messages = newest.conditions.guards.messages
-        if self._shows_numbers and (self._later or not messages.shows_numbers):
-            self._shows_numbers = False
-            for entry in self.entries:
-                entry.conditions.guards.messages.shows_numbers = False
-        messages.shows_numbers = self._shows_numbers
-
     def keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
         assert outcome.conditions is not None
         recording, refusal = outcome.recording, outcome.refusal
@@ -173,7 +167,6 @@ class Captures:
         region.entries.append(entry)
         self.entries.append(entry)
         region.put_first(entry)
-        self._hide_data(entry)
         if wavering and self.breaks is not None:
             place, reason, detail = wavering
             location = Location(place[-1][0].co_filename, line_at(place))
