@@ -39,6 +39,7 @@ def whole(compile, target):
     return target if compile(abs) is abs else firstlight.compile(target, fullgraph=True)
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @like_eager()
 def test_a_pure_op_stays_in_the_graph_with_its_derivative(compile):
     def sine(x: Tensor, scale: float = 2.0) -> Tensor:
@@ -226,6 +227,7 @@ def test_default_devices(compile):
     yield fed(g)
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @like_eager()
 def test_transforms_inside_the_call(compile):
     weight = torch.randn(4, 4, requires_grad=True)
@@ -272,6 +274,7 @@ def test_a_transform_with_a_split_inside_runs_whole(compile):
     yield fed(compile(lambda x: func.vmap(chatty)(x.sin()).cos()))
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @pytest.mark.filterwarnings("ignore:flex_attention")
 @like_eager()
 def test_higher_order_ops_and_batched_backwards(compile):
@@ -315,6 +318,7 @@ class Exponentiate(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0] * 3
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @like_eager()
 def test_a_function_that_marks_its_argument_dirty(compile):
     def on_a_new_tensor(x):

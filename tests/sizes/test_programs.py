@@ -199,6 +199,7 @@ def test_inputs_that_come_to_overlap_are_noticed():
     assert counts.replays == 1
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 def test_a_second_gradient_at_a_new_size():
     def f(x):
         return x.view(len(x), 1, -1).tanh().mean(2) * x.shape[1]

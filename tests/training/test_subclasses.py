@@ -73,6 +73,7 @@ def test_a_wrapped_parameter_and_a_plain_one(compile):
     return step
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
 def test_tangents_of_unforeseen_kinds(compile):
     f = compile(lambda x: x.cos() * x)
@@ -130,6 +131,7 @@ def test_a_tangent_with_other_metadata_is_coerced():
     torch.testing.assert_close(gradient.inner, x.inner.exp())
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 def test_a_tangent_that_eager_rejects_is_named():
     class Stubborn(Labelled):
         @classmethod
