@@ -127,6 +127,7 @@ class Function:
             self._stack_bytes += size
             place = f"alloca [{size} x i8], align 64"
         else:
+            assert KERNEL_PARAMETERS in self._signature, "only a kernel has a workspace"
             workspace = self.early_argument("ptr", -1)
             place = f"getelementptr i8, ptr {workspace}, i64 {self.workspace_bytes}"
             self.workspace_bytes += size

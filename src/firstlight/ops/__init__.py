@@ -15,6 +15,7 @@ from firstlight.ops import (  # noqa: F401  (importing a family enters it in the
     reductions,
 )
 from firstlight.ops.table import (
+    IfFinite,
     fits_kernels,
     has_lowering,
     is_fusible,
@@ -25,6 +26,7 @@ from firstlight.ops.table import (
 )
 
 __all__ = [
+    "IfFinite",
     "fits_kernels",
     "has_lowering",
     "is_fusible",

@@ -24,6 +24,8 @@ from firstlight.ir.types import TensorType
 from firstlight.ops.promotion import arithmetic_type, common_type, float_type, promoted, rounded
 from firstlight.ops.table import lowers
 
+_EXACT_IN_FLOAT32 = 1 << 24
+
 
 def _primitive(op: str) -> Callable[..., Value]:
     return lambda *operands: apply(op, *operands)
@@ -97,8 +99,10 @@ for _name, _formula in _FLOATING.items():
 
 
 @lowers("add")
-def add(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
+def add(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
     dtype = common_type(x, y)
+    if isinstance(alpha, Sym) and dtype not in (torch.float32, torch.float64, torch.int64):
+        return None  # eager raises if it does not fit
     first, second = rounded(x, dtype), rounded(y, dtype)
     if alpha == 1:
         return first + second
@@ -108,12 +112,12 @@ def add(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
 
 
 @lowers("sub")
-def sub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
+def sub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
     return add(out, x, y, -alpha)
 
 
 @lowers("rsub")
-def rsub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value:
+def rsub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
     return add(out, y, x, -alpha)
 
 
@@ -180,6 +184,8 @@ def power(out: TensorType, x: Operand, y: Operand) -> Value | None:
     if dtype is torch.bool:
         return None
     if not isinstance(y, Value):
+        if abs(y) > _EXACT_IN_FLOAT32:
+            return None  # an odd exponent would be rounded to an even one
         if y == 0:
             return constant(1, dtype)
         if y == 1:

@@ -14,9 +14,9 @@ from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.layout import above_diagonal
 from firstlight.ops.products import multiplied
 from firstlight.ops.promotion import arithmetic_type
-from firstlight.ops.shaping import reshaped, split, transposed
+from firstlight.ops.shaping import narrowed, reshaped, split, transposed
 from firstlight.ops.staging import reduce
-from firstlight.ops.table import lowers
+from firstlight.ops.table import IfFinite, lowers
 
 _MAX_SCORES = 1 << 22  # with more, ATen's blocked kernel moves less memory
 _KEYS = 4  # the dimension of the scores along which the keys run
@@ -71,6 +71,11 @@ def _mixed(weights: Value, x: Value, key: Value, like: Value | None = None) -> V
     )
 
 
+def _samples(is_causal: bool, *products: Value) -> list[Value]:
+    """Eager skips whole blocks above the diagonal. All of an operand goes into our first row."""
+    return [narrowed(x, x.rank - 2, 0, 1) for x in products] if is_causal else []
+
+
 def _rounded(x: Value, like: Value) -> Value:
     return x.to(like.dtype).widened()
 
@@ -86,7 +91,7 @@ def attention(
     *,
     attn_mask: Value | None,
     scale: float | None,
-) -> tuple[Value, Value] | None:
+) -> IfFinite | None:
     if not _is_suitable(query, key, value, dropout):
         return None
     scores = _scores(query, key, is_causal, attn_mask, _factor(query, scale))
@@ -97,10 +102,12 @@ def attention(
     total = reduce("sum", weights, [_KEYS])
     total = where(total.equals(0), 1, total)
     if query.dtype in HALF_TYPES:  # eager rounds the weights before it divides them
-        result = _mixed(_rounded(weights, query), value, key, like=query) * (1 / total)
+        mixed = _mixed(_rounded(weights, query), value, key, like=query)
+        result = mixed * (1 / total)
     else:
-        result = _mixed(weights * (1 / total), value, key, like=query)
-    return reshaped(result, out.shape), reshaped(top + apply("log", total), out.shape[:3])
+        result = mixed = _mixed(weights * (1 / total), value, key, like=query)
+    results = reshaped(result, out.shape), reshaped(top + apply("log", total), out.shape[:3])
+    return IfFinite(results, _samples(is_causal, mixed))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward", is_heavy=True, room=_room)
@@ -117,7 +124,7 @@ def attention_backward(
     *,
     attn_mask: Value | None,
     scale: float | None,
-) -> list[Value] | None:
+) -> IfFinite | None:
     if not _is_suitable(query, key, value, dropout):
         return None
     factor = _factor(query, scale)
@@ -128,7 +135,8 @@ def attention_backward(
     average = reduce("sum", _grouped(grad, key) * _grouped(result, key), [_KEYS])
     score_grad = _rounded(weights * (weight_grad - average), query) * factor
     query_grad = _mixed(score_grad, key, key)
-    key_grad = reduce("sum", _mixed(transposed(score_grad), query, key), [2])
+    key_grads = _mixed(transposed(score_grad), query, key)
     value_grad = reduce("sum", _mixed(transposed(_rounded(weights, query)), grad, key), [2])
-    pairs = ((query_grad, query), (key_grad, key), (value_grad, value))
-    return [reshaped(gradient, x.shape) for gradient, x in pairs]
+    pairs = ((query_grad, query), (reduce("sum", key_grads, [2]), key), (value_grad, value))
+    results = [reshaped(gradient, x.shape) for gradient, x in pairs]
+    return IfFinite(results, _samples(is_causal, query_grad, key_grads))

@@ -24,12 +24,12 @@ from firstlight.ir.expressions import (
     read,
 )
 from firstlight.ir.graph import Node
-from firstlight.ir.sizes import Sym, hint, proves
+from firstlight.ir.sizes import Sym, hint, proves, smallest
 from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.pooling import taps_of, windows
 from firstlight.ops.shaping import narrowed, permuted, reshaped, split, transposed
 from firstlight.ops.staging import reduce
-from firstlight.ops.table import lowers, result_types
+from firstlight.ops.table import IfFinite, lowers, result_types
 
 _MAX_TAPS = 128
 _MAX_DEPTHWISE_TAPS = 49
@@ -71,7 +71,7 @@ def convolution(
     is_transposed: bool,
     output_padding: Sequence[int],
     groups: int,
-) -> Value | None:
+) -> IfFinite | None:
     if not _is_suitable(out, x, weight, groups):
         return None
     rank, x, weight = x.rank - 2, _as_image(x), _as_image(weight)
@@ -80,13 +80,15 @@ def convolution(
         patches = _patches(weight, stride, padding, dilation, rank, x.shape[2:])
         result = _spread(x, weight, patches, groups, size)
     else:
-        result = _convolved(
-            x, weight, _patches(weight, stride, padding, dilation, rank, size), groups
-        )
+        patches = _patches(weight, stride, padding, dilation, rank, size)
+        result = _convolved(x, weight, patches, groups)
     if result is None:
         return None
+    samples = _weight_samples(result, weight, patches, groups, is_transposed)
     result = reshaped(result, out.shape)
-    return result if bias is None else result + reshaped(bias.widened(), (bias.numel, *[1] * rank))
+    if bias is not None:
+        result += reshaped(bias.widened(), (bias.numel, *[1] * rank))
+    return IfFinite([result], samples)
 
 
 @lowers("convolution_backward.default", is_heavy=True, room=_backward_room)
@@ -103,7 +105,7 @@ def convolution_backward(
     output_padding: Sequence[int],
     groups: int,
     wanted: Sequence[bool],
-) -> list[Value | None] | None:
+) -> IfFinite | None:
     if is_transposed or not _is_suitable(out, x, weight, groups) or not any(wanted[:2]):
         return None
     rank, shapes = x.rank - 2, (x.shape, weight.shape, weight.shape[:1])
@@ -116,7 +118,30 @@ def convolution_backward(
     ]
     if any(is_wanted and x is None for x, is_wanted in zip(gradients, wanted, strict=True)):
         return None
-    return [x and reshaped(x, shape) for x, shape in zip(gradients, shapes, strict=True)]
+    results = [x and reshaped(x, shape) for x, shape in zip(gradients, shapes, strict=True)]
+    samples = _weight_samples(gradients[0], weight, patches, groups, True) if gradients[0] else []
+    if wanted[1] and results[1] and any(patches.padding):
+        # All of a channel of the gradient goes into each weight of its filter.
+        samples.append(_corner(results[1], [shapes[1][0], *[1] * (rank + 1)]))
+    return IfFinite(results, samples)
+
+
+def _weight_samples(
+    result: Value, weight: Value, patches: Patches, groups: int, is_transposed: bool
+) -> list[Value]:
+    """A few values that are not all finite if a weight that meets padding is not."""
+    if not any(patches.padding) and not (is_transposed and patches[:2] != ((1, 1), (1, 1))):
+        return []
+    if _is_depthwise(weight, groups):
+        return [weight]
+    # A whole filter goes into each result, or in the transpose into one result of each phase.
+    return [_corner(result, [1, result.shape[1], *(patches.stride if is_transposed else (1, 1))])]
+
+
+def _corner(x: Value, most: Sequence[Size]) -> Value:
+    for dim, length in enumerate(most):
+        x = narrowed(x, dim, 0, smallest(length, x.shape[dim]))
+    return x
 
 
 def _is_suitable(out: TensorType, x: Value, weight: Value, groups: int) -> bool:

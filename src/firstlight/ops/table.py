@@ -3,7 +3,7 @@
 A lowering takes the type of the op's first result, then the op's arguments as Python passes them,
 with a Value for each tensor. It returns a Value or an Assembly for each result, in any dtype and
 any shape that broadcasts to the recorded one, or None to leave this call to ATen. It also serves
-the in-place and ``out=`` forms of its op.
+the in-place and ``out=`` forms of its op. One that multiplies by padding returns ``IfFinite``.
 
 Sizes and numbers may be Syms. A lowering that cannot do without the value of one leaves the call to
 ATen, by comparing it in vain or by using it as a Python number.
@@ -23,6 +23,16 @@ from firstlight.ir.sizes import UndecidedError
 from firstlight.ir.types import CPU, Size, TensorType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class IfFinite(NamedTuple):
+    """Results that are eager's unless zeros that eager may skip were multiplied by inf or NaN.
+
+    That would show in the samples. A run in which any is not finite leaves the op to ATen.
+    """
+
+    results: Sequence[Value | None]
+    samples: Sequence[Value]
 
 
 class _Lowering(NamedTuple):
@@ -136,7 +146,7 @@ def _has_kernel_types(node: Node, takes_empty: bool) -> bool:
 
 def lower_op(
     node: Node, value_of: Callable[[Node], Value]
-) -> Sequence[Value | Assembly | None] | None:
+) -> Sequence[Value | Assembly | None] | IfFinite | None:
     """The results of an ATen node, or None if it stays a library call."""
     entry = _entry(node)
     if entry is None:

@@ -17,8 +17,8 @@ from firstlight.ir.op import Op
 from firstlight.ir.sizes import hint, proves
 from firstlight.ir.types import Size
 from firstlight.ops import room_of
-from firstlight.runtime import building
-from firstlight.runtime.driver_text import DriverWriter
+from firstlight.runtime.detours import Detour, LastingDetour
+from firstlight.runtime.driver_text import Detours, DriverWriter
 from firstlight.runtime.frozen import Preparations
 from firstlight.runtime.library import lower_call
 from firstlight.runtime.products import leaves_to_aten, packing_for
@@ -54,6 +54,7 @@ class _Options(NamedTuple):
     frozen: Collection[int]
     avoided: frozenset[Op]  # these stay with ATen wherever they might outgrow their lowerings
     is_private: bool  # the graph's constants may be the user's data
+    declined: frozenset[Op] = frozenset()  # these stay with ATen at any size
 
 
 def build_program(
@@ -95,13 +96,23 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
     codes = yield jit.prepare(routines.distinct, target, phases, options.is_private)
 
     launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
-    if hoisted and hoisted.plan.outputs:
-        prepare, _, _ = _drive(hoisted.plan, early, codes, phases)
-        steps.insert(0, _preparing(hoisted.plan, prepare))
-    detours = [
-        (list(room), _Detour(graph, phases, options._replace(avoided=options.avoided | {op})))
+
+    def rebuilt(**changes: Any) -> Callable[[], Stages[Program]]:
+        return functools.partial(_stages, graph, phases, options._replace(**changes))
+
+    too_large = [
+        (list(room), Detour(rebuilt(avoided=options.avoided | {op})))
         for op, room in rooms.needed.items()
     ]
+    not_finite = unfrozen = None
+    if padded := {x.op_to_decline for x in steps if isinstance(x, Require) and x.op_to_decline}:
+        kind = LastingDetour if any(node.draws for node in graph.nodes) else Detour
+        not_finite = kind(rebuilt(declined=options.declined | padded))
+    if hoisted and hoisted.plan.outputs:
+        prepare, _, _ = _drive(hoisted.plan, early, codes, phases, Detours())
+        steps.insert(0, _preparing(hoisted.plan, prepare))
+        unfrozen = Detour(rebuilt(frozen=()))
+    detours = Detours(too_large, not_finite, unfrozen)
     run, source, arena_bytes = _drive(plan, steps, codes, phases, detours)
     by_address = {code.address: x for code, x in zip(codes, routines.distinct, strict=True)}
     return Program(run, source, len(codes), launches, calls, arena_bytes, by_address, blocks)
@@ -112,7 +123,7 @@ def _drive(
     steps: Sequence[Call | Launch | Require],
     codes: Sequence[jit.Code],
     phases: Phases,
-    detours: Sequence[Any] = (),
+    detours: Detours,
 ) -> tuple[Callable[..., Sequence[torch.Tensor]], str, int]:
     """The function that runs some steps, its source, and the size of its arena."""
     with phases.timing("plan memory"):
@@ -139,32 +150,19 @@ class _Rooms:
     """Decides which heavy ops are lowered, and notes the sizes up to which that holds."""
 
     def __init__(self, options: _Options) -> None:
-        self._target, self._avoided = options.target, options.avoided
+        self._options = options
         self.needed: dict[Op, dict[Size, None]] = {}
 
     def prefers_library(self, node: Node) -> bool:
-        if leaves_to_aten(node, self._target):
+        if node.op in self._options.declined or leaves_to_aten(node, self._options.target):
             return True
         room = [size for size in room_of(node) if not proves(size)]
         if not room:
             return False
-        if node.op in self._avoided or any(hint(size) < 0 or size.is_late for size in room):
+        if node.op in self._options.avoided or any(hint(n) < 0 or n.is_late for n in room):
             return True
         self.needed.setdefault(node.op, {}).update(dict.fromkeys(room))
         return False
-
-
-class _Detour:
-    """The program for sizes at which some op is too large to lower, built if they ever come."""
-
-    def __init__(self, graph: Graph, phases: Phases, options: _Options) -> None:
-        self._stages = functools.partial(_stages, graph, phases, options)
-        self._program: Program | None = None
-
-    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        if self._program is None:
-            self._program = building.exclusively(lambda: run_stages(self._stages()))
-        return self._program(*inputs)
 
 
 def _template(graph: Graph) -> Template | None:

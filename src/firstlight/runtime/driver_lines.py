@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from firstlight.codegen import jit
@@ -33,6 +34,15 @@ class Lines:
 
     def add(self, line: str) -> None:
         self.text.append(line)
+
+    @contextlib.contextmanager
+    def trying(self, error: str, *handler: str) -> Iterator[None]:
+        """Put the lines that are added meanwhile in a ``try`` statement."""
+        self.add("try:")
+        opening = len(self.text)
+        yield
+        self.text[opening:] = [f"    {line}" for line in self.text[opening:]]
+        self.text += [f"except {error}:", *[f"    {line}" for line in handler]]
 
     def named(self, kind: str, value: Any) -> str:
         """The name of a global that holds this very object."""

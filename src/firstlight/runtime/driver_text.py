@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -19,13 +20,15 @@ from firstlight import _torch
 from firstlight.codegen import jit
 from firstlight.codegen.addresses import address_appender
 from firstlight.codegen.launcher import Entry, table_of
-from firstlight.diagnostics import CheckFailedError, Location
+from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.evaluator import conform, view
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Size, TensorType, concrete
 from firstlight.runtime.arena import Arena, shared_pool
+from firstlight.runtime.detours import Detour, LastingDetour, NotFiniteError
 from firstlight.runtime.driver_lines import Lines, RoutineNumber
+from firstlight.runtime.frozen import UnfrozenError
 from firstlight.schedule.early_writes import roll_back
 from firstlight.schedule.memory import ALIGNMENT, MemoryPlan
 from firstlight.schedule.steps import Call, Launch, Plan, Pointer, Ref, Require, Step, Variable
@@ -49,8 +52,19 @@ class _ArenaTensors:
         return tensors
 
 
-def _fail(locations: dict[int, Location], number: int) -> NoReturn:
-    raise CheckFailedError(f"{locations[number]}: an index is out of range, or a divisor is 0")
+class Detours(NamedTuple):
+    """What takes the whole call in each case that the steps cannot serve."""
+
+    too_large: Sequence[tuple[Sequence[Size], Detour]] = ()  # if any of its sizes is negative
+    not_finite: Detour | None = None
+    unfrozen: Detour | None = None  # if the first step cannot give prepared weights
+
+
+def _fail(checks: dict[int, Require], number: int) -> NoReturn:
+    check = checks[number]
+    if check.op_to_decline is not None:
+        raise NotFiniteError(f"{check.location}: an operand is not finite")
+    raise CheckFailedError(f"{check.location}: an index is out of range, or a divisor is 0")
 
 
 def _batches(steps: Sequence[Call | Launch | Require]) -> Iterator[list[Any]]:
@@ -67,10 +81,11 @@ def _batches(steps: Sequence[Call | Launch | Require]) -> Iterator[list[Any]]:
 class _Bases:
     """What the words of one table are added to. The addresses of tensors come last."""
 
-    def __init__(self, has_workspaces: bool) -> None:
+    def __init__(self, has_workspaces: bool, written: set[Buffer]) -> None:
         first = ("0", "workspaces", "threads") if has_workspaces else ("0",)
         self.numbers = {source: i for i, source in enumerate(first)}  # by their Python
         self.tensors: dict[Buffer, int] = {}
+        self._written = written
 
     def of_number(self, source: str) -> int:
         return self.numbers.setdefault(source, len(self.numbers))
@@ -78,6 +93,11 @@ class _Bases:
     def of_tensor(self, buffer: Buffer) -> int:
         """It counts from the end, since more numbers may come."""
         return self.tensors.setdefault(buffer, ~len(self.tensors))
+
+    def address_getter(self, buffer: Buffer) -> Callable[[torch.Tensor], int]:
+        """``data_ptr`` copies a lazy clone, and counts as a change of a frozen weight."""
+        may_write = buffer.origin != "planned" and buffer in self._written
+        return torch.Tensor.data_ptr if may_write else torch.Tensor.const_data_ptr
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.tensors)
@@ -95,9 +115,9 @@ class DriverWriter:
         self._global = self._lines.named
         self.namespace = self._lines.namespace
         self.namespace.update(
-            address_of=torch.Tensor.data_ptr,
             allocate=_torch.empty_strided_cpu,
             alias=_torch.reinterpret_tensor,
+            call=operator.call,
             concrete=concrete,
             conform=conform,
             fail=_fail,
@@ -107,24 +127,33 @@ class DriverWriter:
             view=view,
         )
 
-    def write(
-        self,
-        steps: Sequence[Call | Launch | Require],
-        detours: Sequence[tuple[Sequence[Size], Callable[..., Any]]] = (),
-    ) -> str:
-        """A detour is a function that takes the whole call if any of its sizes is negative."""
+    def write(self, steps: Sequence[Call | Launch | Require], detours: Detours) -> str:
         plan, lines = self._plan, self._lines
         self._names.update({buffer: f"in{i}" for i, buffer in enumerate(plan.inputs)})
         if plan.sizes is not None:
             self._names[plan.sizes] = "sizes"
         parameters = ", ".join(self._names.values())
         self._names.update({b: self._global("constant", x) for b, x in plan.constants.items()})
-        for room, detour in detours:
+        for room, detour in detours.too_large:
             lines.add(f"if min(0, {', '.join(map(lines.number, room))}):")
             lines.add(f"    return {self._global('detour', detour)}({parameters})")
-        with self._leasing(self._workspace_bytes(steps)), self._undoing():
-            done = 0
-            for batch in _batches(steps):
+        not_finite: Any = detours.not_finite
+        if isinstance(not_finite, LastingDetour):
+            lines.add(f"if {(name := self._global('detour', not_finite))}.is_taken:")
+            lines.add(f"    return {name}({parameters})")
+            not_finite = not_finite.take
+        done = 0
+        if detours.unfrozen is not None:
+            assert isinstance(steps[0], Call)
+            with self._catching(UnfrozenError, detours.unfrozen, parameters):
+                self._call(steps[0])
+            done = 1
+        with (
+            self._catching(NotFiniteError, not_finite, parameters),
+            self._leasing(self._workspace_bytes(steps)),
+            self._undoing(),
+        ):
+            for batch in _batches(steps[done:]):
                 is_call = isinstance(batch[0], Call)
                 touched = self._call(batch[0]) if is_call else self._launch(batch)
                 done += len(batch)
@@ -132,6 +161,17 @@ class DriverWriter:
             outputs = [self._output(ref) for ref in plan.outputs]
         lines.add(f"return [{', '.join(outputs)}]")
         return "\n    ".join([f"def run({parameters}):", *lines.text])
+
+    @contextlib.contextmanager
+    def _catching(
+        self, error: type[Exception], detour: Callable[..., Any] | None, parameters: str
+    ) -> Iterator[None]:
+        if detour is None:
+            yield
+            return
+        handler = f"return {self._global('detour', detour)}({parameters})"
+        with self._lines.trying(self._global("error", error), handler):
+            yield
 
     def _workspace_bytes(self, steps: Sequence[Step]) -> int:
         """What each thread needs for these steps."""
@@ -172,12 +212,10 @@ class DriverWriter:
         if self._plan.journal is None:
             yield
             return
-        self._names[self._plan.journal], text = "journal", self._lines.text
-        text += ["journal = []", "try:"]
-        opening = len(text)
-        yield
-        text[opening:] = [f"    {line}" for line in text[opening:]]
-        text += ["except BaseException:", "    roll_back(journal)", "    raise"]
+        self._names[self._plan.journal] = "journal"
+        self._lines.add("journal = []")
+        with self._lines.trying("BaseException", "roll_back(journal)", "raise"):
+            yield
 
     def _local(self, key: Buffer | Variable | None) -> str:
         return "_" if key is None else self._names.setdefault(key, f"t{len(self._names)}")
@@ -217,7 +255,8 @@ class DriverWriter:
             for step in steps
         ]
         workspace_bytes = self._workspace_bytes(steps)
-        bases, lines = _Bases(workspace_bytes > 0), self._lines
+        written = {buffer for launch in launches for buffer in launch.writes}
+        bases, lines = _Bases(workspace_bytes > 0, written), self._lines
         entries = []
         for launch in launches:
             pairs: list[int] = []
@@ -234,14 +273,12 @@ class DriverWriter:
             name if (count := len(list(run))) == 1 else f"{count} x {name}"
             for name, run in itertools.groupby(names)
         )
-        locations = {
-            i: step.location for i, step in enumerate(steps, 1) if isinstance(step, Require)
-        }
-        if not locations:
+        checks = {i: step for i, step in enumerate(steps, 1) if isinstance(step, Require)}
+        if not checks:
             lines.add(call + comment)
         else:
             lines.add(f"if failed := {call}:{comment}")
-            lines.add(f"    fail({self._global('locations', locations)}, failed)")
+            lines.add(f"    fail({self._global('checks', checks)}, failed)")
         return list(bases.tensors)
 
     def _packed(self, bases: _Bases) -> str:
@@ -256,8 +293,13 @@ class DriverWriter:
         if len(bases.tensors) >= _MANY_TENSORS and (append := address_appender()):
             self.namespace["with_addresses"] = append
             return f"with_addresses({pack(len(bases.numbers))}({numbers}), {tensors})"
+        getters = tuple(map(bases.address_getter, reversed(bases.tensors)))
         # One call site, as hundreds would each be cold.
-        return f"{pack(len(bases))}({numbers}, *map(address_of, {tensors}))"
+        if len(set(getters)) == 1:
+            addresses = f"map({self._global('address', getters[0])}, {tensors})"
+        else:
+            addresses = f"map(call, {self._global('addresses', getters)}, {tensors})"
+        return f"{pack(len(bases))}({numbers}, *{addresses})"
 
     def _pair(self, word: Any, bases: _Bases) -> tuple[int, int]:
         """A word of a table, as a base and an offset."""
@@ -276,7 +318,8 @@ class DriverWriter:
             return bases.of_number(f"start + slot{memory.slots[buffer]}{shift}"), offset
         base = bases.of_tensor(buffer)
         if shift:
-            base = bases.of_number(f"address_of({self._tensor(buffer)}){shift}")
+            address = self._global("address", bases.address_getter(buffer))
+            base = bases.of_number(f"{address}({self._tensor(buffer)}){shift}")
         return base, offset
 
     def _call(self, step: Call) -> list[Buffer]:

@@ -1,25 +1,68 @@
-"""Keeps what was computed from frozen weights, for as long as those very weights are unchanged."""
+"""Keeps what was computed from frozen weights, for as long as their memory is not written.
+
+Version counters miss fused optimizers and writes through ``.data``. So a weight's storage is marked
+copy-on-write instead. Torch takes the mark off, and copies nothing, whenever anything asks for a
+pointer through which it could write.
+"""
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from firstlight import _torch
+_Mark = tuple[object, int]
+
+# For each storage, an object that is replaced whenever the mark is put back. Programs share them.
+_epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+_marking = threading.Lock()
 
 
-class _Prepared(NamedTuple):
+class UnfrozenError(Exception):
+    """The weights must be read where they lie in this call."""
+
+
+def _can_be_watched(weight: torch.Tensor) -> bool:
+    """Whether nobody has a pointer to its memory already."""
+    # Sharded weights are resized around each call, and torch then cannot take the mark off.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return False
+    storage = weight.untyped_storage()
+    # Memory that NumPy or a mapped file shares is not resizable.
+    if not storage.resizable() or storage.is_shared():
+        return False
+    # DLPack lends memory by holding a tensor, though never one that needs a gradient.
+    is_lent = not weight.requires_grad and weight._use_count() > 1
+    return not is_lent and torch._C._storage_Use_Count(storage._cdata) <= 2  # with `storage`
+
+
+def _mark(weight: torch.Tensor) -> _Mark | None:
+    """It stays equal until the weight is written or rebound. None if that cannot be seen."""
+    storage = weight.untyped_storage()
+    if not torch._C._is_cow_tensor(weight) or storage not in _epochs:
+        # A thread that waited here could deadlock a signal handler or the child of a fork.
+        if not _can_be_watched(weight) or not _marking.acquire(blocking=False):
+            return None
+        try:
+            _epochs[storage] = object()
+            torch._lazy_clone(weight)  # which goes at once, and leaves the mark
+        except RuntimeError:  # its allocator does not allow that
+            return None
+        finally:
+            _marking.release()
+    return _epochs[storage], weight.const_data_ptr()
+
+
+@dataclass
+class _Prepared:
     weights: list[weakref.ref[torch.Tensor]]
-    marks: list[int]
-    results: Sequence[torch.Tensor]
-
-
-def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
-    """They change with every write, but for one through ``.data`` or to an inference tensor."""
-    return [*_torch.versions_of(list(weights)), *map(torch.Tensor.data_ptr, weights)]
+    marks: list[Any]
+    results: Sequence[torch.Tensor] | None
+    has_paid: bool = False  # whether the results served a second call
 
 
 class Preparations:
@@ -30,10 +73,14 @@ class Preparations:
         self._kept: dict[tuple[int, ...], _Prepared] = {}
 
     def __call__(self, *weights: torch.Tensor) -> Sequence[torch.Tensor]:
-        key, marks = tuple(map(id, weights)), _marks(weights)
+        key, marks = tuple(map(id, weights)), list(map(_mark, weights))
         kept = self._kept.get(key)
-        if kept is not None and kept.marks == marks:
+        is_same = kept is not None and kept.marks == marks
+        if kept is not None and is_same and kept.results is not None:
+            kept.has_paid = True
             return kept.results
+        # Weights that change before every call are cheaper to read where they lie.
+        is_worth_it = None not in marks and (kept is None or kept.has_paid or is_same)
         del kept
         self._kept.pop(key, None)
         owner = weakref.ref(self)
@@ -43,6 +90,8 @@ class Preparations:
                 alive._kept.pop(key, None)
 
         with torch.inference_mode(False), torch.no_grad():
-            results = self._prepare(*weights)
+            results = self._prepare(*weights) if is_worth_it else None
         self._kept[key] = _Prepared([weakref.ref(x, forget) for x in weights], marks, results)
+        if results is None:
+            raise UnfrozenError
         return results

@@ -26,7 +26,7 @@ from firstlight.ir.expressions import (
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import TensorType
-from firstlight.ops import fits_kernels, lower_op, result_types
+from firstlight.ops import IfFinite, fits_kernels, lower_op, result_types
 from firstlight.ops.staging import reduce
 from firstlight.schedule.early_writes import note_window, scattering
 from firstlight.schedule.matrices import multiplication
@@ -248,11 +248,11 @@ class Lowering:
         for window, piece in pieces:
             self._store(buffer, window, piece, contents.is_disjoint)
 
-    def _require_none(self, failure: Value) -> None:
+    def _require_none(self, failure: Value, op_to_decline: Op | None = None) -> None:
         flag = reduce("amax", failure, range(failure.rank))
         buffer = Buffer(TensorType(torch.bool, flag.shape))
         self._store(buffer, Window.of(buffer.type), self._place(flag))
-        self.emit(Require(buffer, self._location))
+        self.emit(Require(buffer, self._location, op_to_decline))
 
     def _store(self, buffer: Buffer, window: Window, value: Value, is_piece: bool = False) -> None:
         value = expanded(value, window.shape)
@@ -271,14 +271,18 @@ class Lowering:
         results = lower_op(node, self._operand)
         if results is None:
             return None
+        results, samples = results if isinstance(results, IfFinite) else (results, ())
         types, first = result_types(node), results[0]
         has_gaps = isinstance(node.type, TensorType) and not node.type.is_dense
         if has_gaps and isinstance(first, Value) and node not in self._laid_out:
             types = (TensorType(node.tensor.dtype, node.tensor.shape),)
-        return [
+        finished = [
             type and self.finish(result or Assembly([]), type)
             for result, type in zip(results, types, strict=True)
         ]
+        for sample in samples:
+            self._require_none(~(abs(sample) < math.inf), node.op)
+        return finished
 
     @functools.cached_property
     def _laid_out(self) -> set[Node]:

@@ -11,6 +11,7 @@ import torch
 from firstlight.diagnostics import Location
 from firstlight.ir.expressions import Buffer, Patches, Value, Window
 from firstlight.ir.graph import Node, leaves
+from firstlight.ir.op import Op
 from firstlight.ir.types import Shape, Size, TensorType
 
 
@@ -125,6 +126,7 @@ class Require:
 
     flag: Buffer
     location: Location
+    op_to_decline: Op | None = None  # if given, the run would be right with this op left to ATen
     writes: Sequence[Buffer] = ()
 
     @property
@@ -132,7 +134,7 @@ class Require:
         return [self.flag]
 
     def moved(self, places: Places) -> Require:
-        return Require(places[self.flag], self.location)
+        return Require(places[self.flag], self.location, self.op_to_decline)
 
 
 @dataclass
