@@ -135,27 +135,29 @@ def _linker(generation: int) -> Any:
 def compile_module(module: Module) -> bytes:
     """The object code of a module."""
     llvm, text = _llvm(), str(module)
-    log("llvm", lambda: text)
+    if not module.is_private:
+        log("llvm", lambda: text)
 
     def emit() -> bytes:
         _require_memory(_BYTES_TO_RUN + _BYTES_A_CHARACTER * len(text))
         machine = _machine(module.target)
         # A context never frees its constants, so each module has its own.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
-            log("asm", lambda: machine.emit_assembly(parsed.clone()))
+            if not module.is_private:
+                log("asm", lambda: machine.emit_assembly(parsed.clone()))
             return machine.emit_object(parsed)
 
     with _lock:
         return on_large_stack(emit)
 
 
-def _object_code(module: Module, kernels: int, is_private: bool) -> bytes:
+def _object_code(module: Module, kernels: int) -> bytes:
     versions = _llvm().llvm_version_info, sys.modules["llvmlite"].__version__
     key = cache.key_of(versions, _MACHINE_OPTIONS, module.target, module)
     code = None if is_logged("llvm") or is_logged("asm") else cache.load(key)
     if code is None:
         code = compile_module(module)
-        if not is_private:
+        if not module.is_private:
             cache.store(key, code)
         counters.kernels_built += kernels
     else:
@@ -163,10 +165,8 @@ def _object_code(module: Module, kernels: int, is_private: bool) -> bytes:
     return code
 
 
-def load(
-    module: Module, names: Iterable[str], kernels: int = 0, is_private: bool = False
-) -> list[Code]:
-    builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels, is_private))
+def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels))
     builder.add_current_process()
     for name, address in module.imports.items():
         builder.import_symbol(name, address)
@@ -194,11 +194,10 @@ def prepare(
     """Write those of some distinct routines that are new, into one module.
 
     The result gives the code for each routine. It is LLVM's part, and any thread may call it.
-    Private code may hold the user's data as constants, and is never written to disk.
     """
     codes = [_built.get((target, routine)) for routine in routines]
     missing = {f"{routines[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
-    module = Module(target)
+    module = Module(target, is_private)
     with phases.timing("emit"):
         for name, i in missing.items():
             routines[i].write(module, name, routines[i].options)
@@ -206,7 +205,7 @@ def prepare(
     def finish() -> list[Code]:
         if missing:
             with _lock, phases.timing("llvm"):
-                loaded = load(module, missing, len(missing), is_private)
+                loaded = load(module, missing, len(missing))
                 for i, code in zip(missing.values(), loaded, strict=True):
                     codes[i] = _built[target, routines[i]] = code
         return [code for code in codes if code is not None]

@@ -16,8 +16,9 @@ _MAX_STACK_BYTES = 4096
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, is_private: bool = False) -> None:
         self.target = target
+        self.is_private = is_private  # its constants may be the user's data: no log or file gets it
         self.imports: dict[str, int] = {}  # the addresses of functions from outside
         self.functions: dict[str, Function] = {}
         self._declarations: dict[str, str] = {}

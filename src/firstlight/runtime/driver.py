@@ -92,7 +92,8 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
             hoisted = hoist(plan, fused, options.frozen, lambda step: packing_for(step, target))
         steps = routines.choose(hoisted.remaining if hoisted else fused)
         early = routines.choose(hoisted.steps if hoisted else [])
-        log("loops", routines.describe)
+        if not options.is_private:
+            log("loops", routines.describe)
     codes = yield jit.prepare(routines.distinct, target, phases, options.is_private)
 
     launches, calls = (sum(isinstance(step, kind) for step in steps) for kind in (Launch, Call))
@@ -114,6 +115,8 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
         unfrozen = Detour(rebuilt(frozen=()))
     detours = Detours(too_large, not_finite, unfrozen)
     run, source, arena_bytes = _drive(plan, steps, codes, phases, detours)
+    if not options.is_private:
+        log("driver", lambda: source)
     by_address = {code.address: x for code, x in zip(codes, routines.distinct, strict=True)}
     return Program(run, source, len(codes), launches, calls, arena_bytes, by_address, blocks)
 
@@ -131,7 +134,6 @@ def _drive(
     with phases.timing("driver"):
         writer = DriverWriter(plan, memory, codes)
         source = writer.write(steps, detours)
-        log("driver", lambda: source)
         exec(compile(source, "<firstlight driver>", "exec"), writer.namespace)
     # Taken out of its own globals, the function is in no cycle and goes with the program.
     return writer.namespace.pop("run"), source, memory.hinted_size
