@@ -7,10 +7,12 @@ import sys
 import textwrap
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import firstlight
+from firstlight.runtime import building
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,6 +23,22 @@ def counting():
     counts, before = types.SimpleNamespace(), vars(firstlight.stats())
     yield counts
     vars(counts).update({name: n - before[name] for name, n in vars(firstlight.stats()).items()})
+
+
+@contextlib.contextmanager
+def running_kernels(least=1, is_native=True):
+    """Graphs must run in the block. If native, all must be, and so many must launch kernels."""
+    programs, outer = [], building.watcher
+
+    def watch(built, inputs):
+        programs.append(built.program)
+        return built.program(*inputs) if outer is None else outer(built, inputs)
+
+    with mock.patch.object(building, "watcher", watch):
+        yield
+    assert programs
+    if is_native:
+        assert sum(program.launches > 0 for program in programs) >= least
 
 
 def assert_replays(compiled, eager, shape=(3, 4)):

@@ -1,9 +1,11 @@
 """Runs one program eagerly and compiled, and compares what it saw."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
+from public import running_kernels
 
 import firstlight
 
@@ -37,8 +39,12 @@ def assert_same(actual, expected, where="seen"):
         assert actual == expected, where
 
 
-def compare(setup, *, calls=CALLS, replays=True, **options):
-    """`setup(compile)` gives a step. It must compile whole and replay, or else be refused whole."""
+def compare(setup, *, calls=CALLS, refusal=None, kernels=1, **options):
+    """`setup(compile)` gives a step. It must compile whole and run kernels, or else be refused.
+
+    `refusal` is the reason code that it is refused with. `kernels` is the least number of graphs,
+    forward or backward, that launch generated kernels.
+    """
 
     def run(compile):
         torch.manual_seed(0)
@@ -46,15 +52,14 @@ def compare(setup, *, calls=CALLS, replays=True, **options):
         return [[observed(step()) for _ in range(calls)], torch.rand(2)]
 
     expected = run(lambda fn: fn)
-    before = firstlight.stats()
-    actual = run(functools.partial(firstlight.compile, fullgraph=replays, **options))
-    after = firstlight.stats()
+    is_native = not options.keys() & {"backend", "background"}
+    with running_kernels(kernels, is_native) if refusal is None else contextlib.nullcontext():
+        actual = run(functools.partial(firstlight.compile, fullgraph=refusal is None, **options))
     assert_same(actual, expected)
-    if replays:
-        assert after.replays > before.replays
-    else:
-        with pytest.raises(firstlight.CaptureError):
+    if refusal is not None:
+        with pytest.raises(firstlight.CaptureError) as caught:
             run(functools.partial(firstlight.compile, fullgraph=True, **options))
+        assert caught.value.reason == refusal, caught.value
 
 
 def as_in_eager(setup=None, **options):

@@ -84,7 +84,7 @@ def test_a_second_gradient_of_attention(compile):
 
 
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
-@as_in_eager(replays=False)
+@as_in_eager(refusal="AUTOGRAD")
 def test_an_op_with_no_derivative_fails_in_the_backward(compile):
     f = compile(lambda a, b: a // b)
 

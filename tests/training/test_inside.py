@@ -151,7 +151,7 @@ def test_checkpoints_inside(compile):
     return training_step(compile(model), blocks, 3, 4)
 
 
-@as_in_eager(replays=False)
+@as_in_eager(refusal="AUTOGRAD")
 def test_a_checkpoint_whose_effects_repeat(compile):
     net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
     return training_step(compile(lambda x: checkpoint(net, x, use_reentrant=False)), net, 3, 4)
@@ -264,7 +264,7 @@ def test_a_whole_step_with_its_update(compile):
     return lambda: (f(torch.randn(3, 4)), [(p, p.grad, p._version) for p in net.parameters()])
 
 
-@as_in_eager(replays=False)
+@as_in_eager(refusal="AUTOGRAD")
 def test_a_backward_that_leaves_the_call(compile):
     f = compile(lambda hidden: hidden.sin().sum().backward())
 

@@ -76,7 +76,7 @@ def test_muon():
 
 
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
-@as_in_eager(replays=False)
+@as_in_eager(refusal="AUTOGRAD")
 def test_lbfgs_and_sparse_adam(compile):
     table, weight = nn.Embedding(5, 2, sparse=True), nn.Parameter(torch.randn(3))
     sparse, lbfgs = optim.SparseAdam(table.parameters()), optim.LBFGS([weight], max_iter=3)
@@ -186,7 +186,7 @@ def test_chains_that_read_each_others_tensors(compile):
 
 
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
-@as_in_eager(replays=False)
+@as_in_eager(refusal="ALIASED_WRITE")
 def test_tensors_that_come_to_overlap(compile):
     f, memory = compile(lambda xs: torch._foreach_add_(xs, 1)), torch.zeros(64)
     spacings = iter([8, 8, 5])

@@ -160,8 +160,16 @@ def test_the_first_call_on_a_budget_keeps_no_activation_meanwhile():
     assert max(alive) <= 3
 
 
+REFUSALS = {
+    "effect": None,
+    "opaque call": "OPAQUE_CALL",
+    "transform": "AUTOGRAD",
+    "changed tensor": "AUTOGRAD",
+}
+
+
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
-@pytest.mark.parametrize("obstacle", ["effect", "opaque call", "transform", "changed tensor"])
+@pytest.mark.parametrize("obstacle", REFUSALS)
 def test_a_first_call_on_a_budget_that_cannot_be_undone(obstacle):
     def setup(compile):
         net, log = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Tanh()), []
@@ -181,4 +189,4 @@ def test_a_first_call_on_a_budget_that_cannot_be_undone(obstacle):
         step = training_step(compile(model), net, 6, 4)
         return lambda: (failure_of(step), log)
 
-    compare(setup, replays=obstacle == "effect", memory_budget=0.5)
+    compare(setup, refusal=REFUSALS[obstacle], memory_budget=0.5)

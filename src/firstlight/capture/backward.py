@@ -14,7 +14,7 @@ from firstlight import _torch
 from firstlight.capture import ambient, shapes, sharding
 from firstlight.capture.autograd_graph import Part, TangledGraphError, is_custom
 from firstlight.capture.inputs import Edge, edge_of
-from firstlight.capture.subclasses import leaves_of, map_leaves, rebuild, structure
+from firstlight.capture.subclasses import map_leaves, rebuild, structure
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.faults import describe_error
 from firstlight.ir.graph import Node, leaves
@@ -53,10 +53,6 @@ class Backward:
     @property
     def can_run(self) -> bool:
         return bool(self.masks[0] & ~functools.reduce(operator.or_, self.failures, 0))
-
-    @property
-    def failure(self) -> Exception | None:
-        return None if self.can_run else next(iter(self.failures.values()))
 
     @functools.cached_property
     def reads(self) -> dict[Node, None]:
@@ -166,7 +162,7 @@ class DryRun:
     def _unpack(self, number: int) -> torch.Tensor:
         """A stand-in for what a saved-tensor hook would give."""
         recorder, packed = self._recorder, self._host.autograd.packed[number]
-        if sum(recorder.change_counts[n.owner] for n in leaves_of(packed.value)) != packed.writes:
+        if packed.has_changed(recorder):
             raise TangledGraphError("a tensor changes after a saved-tensor hook has packed it")
         with self._host.pause():
             tree, unpacked = packed.value, self._current.unpacked

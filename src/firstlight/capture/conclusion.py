@@ -11,7 +11,7 @@ from firstlight.capture import ambient, autograd_graph, devices, leaf_order, sha
 from firstlight.capture.assembly import Planner, with_bases
 from firstlight.capture.autograd_graph import Part, TangledGraphError
 from firstlight.capture.backward import Backward, DryRun
-from firstlight.capture.differentiation import effect_count
+from firstlight.capture.differentiation import has_effects_since_packing
 from firstlight.capture.host import TorchHost
 from firstlight.capture.inputs import OldTensor, TensorCheck, edge_of
 from firstlight.capture.recorder import sizes_by_data
@@ -209,12 +209,10 @@ def _is_hooked(host: TorchHost) -> bool:
 
 
 def _check_packing(host: TorchHost) -> None:
-    """A replay packs everything at its end, and the hooks must not be able to tell."""
     notes = host.autograd
     if not all(type(p.value) is Node and p.is_the_callers for p in notes.packed):
         raise TangledGraphError("saved-tensor hooks are on around a checkpoint or a subclass")
-    if notes.packed and notes.effects_when_packed < effect_count(host):
-        # A checkpoint's recomputation stops at its last packing. Other hooks may read any state.
+    if notes.packed and has_effects_since_packing(host):
         raise TangledGraphError("the call has effects after a saved-tensor hook has run")
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,8 +14,10 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import backward, custom_functions, leaf_hooks, overriding, tensor_calls
+from firstlight.capture.ambient import Hooks
 from firstlight.capture.inputs import Edge, edge_of
-from firstlight.capture.subclasses import structure
+from firstlight.capture.recorder import Recorder
+from firstlight.capture.subclasses import leaves_of, structure
 from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
@@ -39,6 +43,12 @@ class Packed(NamedTuple):
     writes: int  # to its memory, until then
     requires_grad: bool
     is_the_callers: bool  # the hook was on before the call
+    version: tuple[torch.Tensor, int] | None  # where eager has no hook, and checks that instead
+
+    def has_changed(self, recorder: Recorder) -> bool:
+        if self.version is not None:
+            return _torch.version_of(self.version[0]) != self.version[1]
+        return sum(recorder.change_counts[x.owner] for x in leaves_of(self.value)) != self.writes
 
 
 @dataclass
@@ -49,13 +59,15 @@ class AutogradNotes:
     function_packings: set[int] = field(default_factory=set)  # the numbers of custom Functions'
     checkpointed: set[Node] = field(default_factory=set)
     is_checkpointed: bool = False  # the caller's hooks are a checkpoint's
-    effects_when_packed: int = 0  # at a checkpoint's last packing, and at other hooks' first
+    effects_when_packed: int = 0  # at the last packing
+    stored_when_packed: list[Any] = field(default_factory=list)  # each write's args, at the first
     accumulates: bool = False  # the call has run a backward that sets `.grad`
     unpack: Callable[[int], torch.Tensor] | None = None  # answers for the hooks, in a dry run
 
     def forget(self) -> None:
         self.hooked.clear()
         self.functions.clear()
+        self.stored_when_packed.clear()
 
 
 def _refuse(vm: Machine, detail: str) -> None:
@@ -279,7 +291,9 @@ def watching_hooks(host: TorchHost, is_the_callers: bool, hooks: Any = None) -> 
             watch.__exit__()
 
     if is_the_callers:
-        host.autograd.is_checkpointed = hooks[0].__module__ == "torch.utils.checkpoint"
+        host.autograd.is_checkpointed = (
+            getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+        )
     host.vm.trusted.add(_pack.__code__)
     host.on_stop.append(leave)  # some of torch refuses to run under any hooks
     watch.__enter__()
@@ -299,10 +313,23 @@ def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor
                 _refuse(host.vm, "a tensor of unknown origin is saved")
             writes = sum(recorder.change_counts[node.owner] for node in nodes if node)
             value = structure(tensor, recorder.value_of)
-            notes.packed.append(Packed(value, writes, tensor.requires_grad, is_the_callers))
-            if notes.is_checkpointed or not number:
+            is_ours = is_the_callers and host.state.saved_tensor_hooks is Hooks.NONE
+            version = _version_alone(tensor) if is_ours and type(value) is Node else None
+            notes.packed.append(
+                Packed(value, writes, tensor.requires_grad, is_the_callers, version)
+            )
+            if notes.is_checkpointed:
                 notes.effects_when_packed = effect_count(host)
+            elif not number:
+                notes.stored_when_packed = [write.args for write in host.vm.ledger.writes]
         return number, pack(tensor)
+
+
+def _version_alone(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A tensor with this one's version counter but without its memory, and the version now."""
+    counter = tensor.detach()
+    counter.data = counter.new_empty(0)
+    return counter, _torch.version_of(tensor)
 
 
 def _unpack(notes: AutogradNotes, unpack: Any, packed: tuple[int, Any]) -> torch.Tensor:
@@ -315,6 +342,18 @@ def effect_count(host: TorchHost) -> int:
     written = sum(count for node, count in recorder.write_counts.items() if node.op is INPUT)
     passing = set(map(id, host.state_changes))
     return written + sum(not (w.is_dropped or id(w) in passing) for w in host.vm.ledger.writes)
+
+
+def has_effects_since_packing(host: TorchHost) -> bool:
+    """A replay packs everything at its end, and the hooks must not be able to tell."""
+    notes = host.autograd
+    if notes.is_checkpointed:  # its recomputation stops at the last packing
+        return notes.effects_when_packed < effect_count(host)
+    # Any other hook may read what the call writes, even if the call later puts it back.
+    passing = set(map(id, host.state_changes))
+    pairs = itertools.zip_longest(host.vm.ledger.writes, notes.stored_when_packed)
+    writes = [write for write, args in pairs if write.args is not args and id(write) not in passing]
+    return any(not (w.is_dropped and w.args and type(w.args[0]) is ContextVar) for w in writes)
 
 
 def _checkpoint(vm: Machine, checkpoint: Any, args: _Args, kwargs: _Kwargs) -> Any:

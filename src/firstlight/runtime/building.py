@@ -51,6 +51,9 @@ class Compiler(Protocol):
     @property
     def variation(self) -> Variation: ...
 
+    def private(self) -> Compiler:
+        """The same passes, with nothing written to the disk cache."""
+
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]: ...
 
     def simplify(self, graph: Graph, phases: Phases) -> Graph: ...
