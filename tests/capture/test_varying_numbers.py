@@ -134,6 +134,7 @@ def test_a_branch_on_a_float_from_a_tensor_keeps_a_graph_for_each_way():
     assert captures_of(setup, calls=20) == 2
 
 
+@pytest.mark.falls_back("EAGER_BACKWARD")
 def test_a_number_that_varies_reaches_the_first_and_second_gradient():
     def setup(compile):
         f = compile(lambda x, beta: (x.sin() * beta).exp().sum())

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
+from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 9, 16, 17, 33)
 FLOATS = ("f32", "f32", "f32", "f32", "f64", "bf16", "f16")
@@ -134,6 +136,36 @@ PRODUCTS = """
 {x}.to({w}) @ {y}.to({w}).flatten(0, -2).mT
 F.linear({x}.to({w}), {y}.to({w}).flatten(0, -2), {y}.to({w})[..., 0].flatten())
 """
+# These raise no version counter, so a backward reads what they wrote.
+DATA_WRITES = """
+({x}.data.neg_(), {x})[1]
+({x}.data[..., ::2].fill_({k}), {x})[1]
+({x}.data.clamp_(-1, 1), {x})[1]
+{x}.data.copy_({y}.detach().clone())
+{x}.data
+"""
+# The lengths differ from call to call.
+PACKED = """
+unpack(pack({x}, lengths, {b}), {b}, total_length={x}.shape[int({b})])[0]
+unpack(pack({x}, lengths, {b}), padding_value={k}.0)[0]
+pack({x}, lengths, {b}).data
+pack({x}, lengths.clamp(max=1), {b}).data
+recur(pack({x}, lengths, {b}))
+"""
+# s is a float that differs from call to call. In a whole program it is whole.
+NUMBERS = """
+{x} * s
+{x} * (s - 1) + s
+{x} / (s * 0 + 1)
+s - {x}
+{x}.add({x}, alpha=s)
+{x}.addcmul({x}, {x}.sign(), value=s)
+{x}.masked_fill({mask}, s)
+{x}.lerp({x} * 2, s)
+{x} * torch.full_like({x}, s)
+{x} * (len({x}) % 3 * 1.0)
+{x} * ({x}.shape[-1] / {x}.shape[-1])
+"""
 _MASK = "(torch.arange({x}.shape[-1]) % 3 == 1)"
 
 
@@ -147,8 +179,10 @@ class Input:
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, kind="plain"):
         self._rng = rng = random.Random(seed)
+        self._kind = kind
+        self.draws = kind != "threads"  # whether a seed decides its random numbers
         self.is_smooth = rng.random() < 0.4
         self.sizes = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))] + [rng.choice(SIZES[:7])]
         del self.sizes[rng.randint(1, len(self.sizes)) :]
@@ -175,7 +209,9 @@ class Program:
         bounded = "({}).atan()" if self.is_smooth else "({}).clamp(-3, 3)"
         kinds.append(list(map(bounded.format, PRODUCTS.strip().splitlines())))
         weights = (3, 1, 2, 5, rng.choice((0, 0, 5)))
-        scope = namespace()
+        kinds.append(self._of_its_kind(kinds, bounded))
+        weights += (4 if kinds[-1] else 0,)
+        scope = namespace() | dict(zip(("s", "lengths"), self.extras(0), strict=True))
         values = self.arguments(0, self.sizes, self.sharing)[0]
         scope |= {f"v{i}": value for i, value in enumerate(values)}
         lines = []
@@ -194,6 +230,8 @@ class Program:
                 w="f64" if self.is_smooth else "f32",
                 b=rng.random() < 0.5,
             )
+            if "dropout" in text and not self.draws:
+                continue
             if "_(" in text and _overlaps_itself(values[x]):
                 continue  # eager's result would depend on the order of its writes
             try:
@@ -205,7 +243,45 @@ class Program:
                 values.append(scope.setdefault(f"v{count}", value))
         shown = sorted({len(values) - 1, *rng.sample(range(len(values)), rng.randint(0, 3))})
         lines.append(f"return [{', '.join(f'v{i}' for i in shown)}]")
-        return "\n    ".join(["def program(v0, v1, v2):", *lines])
+        return "\n    ".join(["def program(v0, v1, v2, s, lengths):", *lines])
+
+    def _of_its_kind(self, kinds, bounded):
+        rng = self._rng
+        if self._kind == "data":
+            return DATA_WRITES.strip().splitlines()
+        if self._kind == "packed":
+            return [x for x in PACKED.strip().splitlines() if self.is_smooth or "recur" not in x]
+        if self._kind != "checkpoints":
+            return []
+        numbers = list(map(bounded.format, NUMBERS.strip().splitlines()))
+        steps = [x for x in (*kinds[2], *kinds[3]) if "_(" not in x]
+        templates = []
+        for _ in range(20):
+            inner, outer = rng.sample([rng.choice(numbers), rng.choice(steps)], 2)
+            body = f"(lambda a: {outer})({inner})".replace("{mask}", _MASK)
+            body = body.replace("{x}", "a").replace("{y}", "b")
+            operands = "{x}.clone(), {y}.clone(), use_reentrant={b}"
+            templates.append(f"checkpoint(lambda a, b: {body}, {operands})")
+        return templates + numbers[:5]
+
+    def extras(self, seed):
+        """The number and the lengths of one call."""
+        rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        number = rng.uniform(-2, 2) if self.is_smooth else float(rng.randint(-3, 3))
+        return number, torch.randint(1, 6, (64,), generator=generator)
+
+    def meddle(self, tensors, rng):
+        """What the caller does to a call's arguments and results before the backward."""
+        for tensor in tensors if self._kind == "data" else ():
+            way = rng.randrange(8)
+            if not tensor.is_floating_point() or _overlaps_itself(tensor):
+                continue
+            if way == 0:
+                tensor.data.neg_()
+            elif way == 1:
+                tensor.data.clamp_(-1, 1)
+            elif way == 2 and tensor.is_leaf:
+                tensor.data = -tensor.data
 
     def function(self, is_wide=False):
         scope = namespace(is_wide)
@@ -243,7 +319,26 @@ class Program:
 def namespace(is_wide=False):
     """With `is_wide`, every float is a float64."""
     wide = dict.fromkeys(FLOATS, torch.float64) if is_wide else {}
-    return {"torch": torch, "F": functional} | DTYPES | wide
+    names = {"torch": torch, "F": functional, "checkpoint": checkpoint}
+    names |= {"pack": _pack, "unpack": rnn.pad_packed_sequence, "recur": _recur}
+    return names | DTYPES | wide
+
+
+def _pack(tensor, lengths, batch_first):
+    steps, batch = tensor.shape[:2][:: -1 if batch_first else 1]
+    lengths = lengths[:batch].clamp(max=steps)
+    if len(lengths) < batch:
+        raise ValueError("the batch is larger than its lengths")
+    return rnn.pack_padded_sequence(tensor, lengths, batch_first, enforce_sorted=False)
+
+
+def _recur(packed):
+    """The last state of an RNN whose weights are the first step's features."""
+    _, width = packed.data.shape
+    weights = [packed.data[:1].expand(2, width).sin(), packed.data[0, 0].cos().expand(2, 2)]
+    state = packed.data.new_zeros(1, int(packed.batch_sizes[0]), 2)
+    options = False, 1, 0.0, True, False  # no biases, one layer, no dropout, one direction
+    return torch.rnn_tanh(packed.data, packed.batch_sizes, state, weights, *options)[1]
 
 
 def _overlaps_itself(tensor):

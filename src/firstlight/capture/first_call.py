@@ -201,6 +201,3 @@ def _can_undo(host: TorchHost, outcome: Capture) -> bool:
         return False
     olds = host.olds.values()
     return not any(old.has_new_history or old.as_found() is not old.tensor for old in olds)
-
-
-collector_off = collector.paused

@@ -1,0 +1,108 @@
+"""Random numbers, when other threads exist, and when they draw from the same generator."""
+
+import contextlib
+import sys
+import threading
+
+import pytest
+import torch
+from public import counting
+from torch.nn import functional
+
+import firstlight
+
+
+@contextlib.contextmanager
+def other_thread(draws):
+    """Gives the numbers that it has drawn."""
+    drawn, stop, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def work():
+        while draws and not stop.is_set():
+            drawn.append(torch.rand((), dtype=torch.float64).item())
+        stop.wait()
+
+    thread = threading.Thread(target=work)
+    sys.setswitchinterval(1e-4)
+    thread.start()
+    try:
+        yield drawn
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+@torch.library.custom_op("shared_generators::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+OWN = torch.Generator()
+SAMPLERS = {
+    "uniform": lambda x: torch.rand(5),
+    "normal, which caches every other number": lambda x: torch.randn(1),
+    "dropout": lambda x: functional.dropout(x.expand(700, 5), 0.5).sum(0),
+    "poisson, which takes more for a higher rate": lambda x: torch.poisson(x.abs() * 4),
+    "several": lambda x: torch.randperm(5) + x.abs().multinomial(1) + torch.randn_like(x),
+    "with a second result": lambda x: functional.rrelu(x, training=True),
+    "custom op": jitter,
+    "own generator": lambda x: torch.rand(5, generator=OWN) + torch.rand(5),
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "aten"])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_an_idle_thread_leaves_eagers_stream(sampler, backend):
+    def program(x):
+        noise = SAMPLERS[sampler](x)
+        return noise + torch.rand(5) if (x + torch.rand(5)).sum() > 2.5 else noise * 2
+
+    def run(f):
+        torch.manual_seed(0), OWN.manual_seed(0)
+        return [f(torch.randn(5)) for _ in range(30)], torch.rand(2), torch.rand(2, generator=OWN)
+
+    expected = run(program)
+    with other_thread(draws=False), counting() as counts:
+        actual = run(firstlight.compile(program, fullgraph=True, backend=backend))
+    torch.testing.assert_close(actual, expected)
+    assert (counts.captures, counts.replays) == (2, 28)
+
+
+def test_failed_checks_repeat_no_number_and_favour_no_branch():
+    def program(x):
+        number = torch.rand((), dtype=torch.float64)
+        return number, x + 1 if number < 0.25 else x - 1
+
+    f = firstlight.compile(program, fullgraph=True)
+    for _ in range(20):
+        f(torch.zeros(()))
+    with other_thread(draws=True) as drawn, counting() as counts:
+        results = [[x.item() for x in f(torch.zeros(()))] for _ in range(600)]
+    numbers = drawn + [number for number, _ in results]
+    assert len(set(numbers)) == len(numbers) > 600
+    assert all((number < 0.25) == (way > 0) for number, way in results)
+    assert 90 < sum(way > 0 for _, way in results) < 210  # 5.6 standard deviations
+    assert counts.replays == 600
+
+
+@pytest.mark.parametrize("has_effects", [False, True], ids=["undone", "computed again"])
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_first_call_under_a_memory_budget(draws, has_effects):
+    def program(x):
+        if has_effects:
+            log.append(1)
+        return (functional.dropout(x, 0.5) * torch.rand_like(x)).square()
+
+    x, log = torch.ones(2000, requires_grad=True), []
+    with other_thread(draws) as drawn:
+        for seed in range(10):
+            if not draws:
+                torch.manual_seed(seed)
+            y = firstlight.compile(program, fullgraph=True, memory_budget=0.5)(x)
+            torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+            if not draws:
+                after = torch.rand(2)
+                torch.manual_seed(seed)
+                torch.testing.assert_close((y, after), (program(x), torch.rand(2)))
+    assert len(set(drawn)) == len(drawn)
