@@ -12,7 +12,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_CACHE = type(functools.cache(id))
 TORCH_PACKAGES = ("torch", "torchgen")
 _MAX_OBJECTS = 5_000
 _PURE_MODULES = {"math", "cmath", "numbers", "operator", "itertools", "functools", "builtins"}
@@ -46,8 +47,21 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    type(functools.cache(id)): ("__wrapped__",),
+    _CACHE: ("__wrapped__",),
 }
+
+
+class Reading(NamedTuple):
+    """One piece of state, and the value that it had."""
+
+    name: str
+    owner: Any
+    read: Callable[..., Any]
+    args: tuple[Any, ...]
+    value: Any
+
+    def holds(self) -> bool:
+        return same_value(self.read(self.owner, *self.args), self.value)
 
 
 class Reachable:
@@ -57,17 +71,18 @@ class Reachable:
         self.settings: list[str] = []  # the names of data, as opposed to code
         self.mutables: list[str] = []  # those among them that can change in place
         self.tensors: list[str] = []
+        self.caches: list[str] = []
+        self.readings: dict[tuple[int, Any], Reading] = {}  # by the owner's id, and a key
+        self.names: set[str] = set()  # of attributes
         self.functions: dict[types.CodeType, list[Any]] = {}
         self.objects: dict[int, Any] = {}  # by id
         self._vm, self._ledger = vm, vm.ledger
-        self._names: set[str] = set()
         self._owners: list[Any] = []  # classes and modules
-        self._seen: list[tuple[str, Callable[[], Any], Any]] = []  # a name, a reader, its result
         self._pending: list[tuple[str, Any, bool]] = []
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was found."""
-        return next((name for name, read, was in self._seen if not same_value(read(), was)), None)
+        return next((x.name for x in self.readings.values() if not x.holds()), None)
 
     def add(self, name: str, value: Any, is_setting: bool = True) -> None:
         self._pending.append((name, value, is_setting))
@@ -81,8 +96,8 @@ class Reachable:
         self._follow()
 
     def add_attributes(self, names: Iterable[str]) -> None:
-        for name in [name for name in names if name not in self._names]:
-            self._names.add(name)
+        for name in [name for name in names if name not in self.names]:
+            self.names.add(name)
             for owner in list(self._owners):
                 self._attribute(owner, name)
         self._follow()
@@ -100,7 +115,7 @@ class Reachable:
         cells = ledger.field(function, "__closure__") or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
             self.objects[id(cell)] = cell
-            self._note(name, functools.partial(_field, cell, _CELL_CONTENTS))
+            self._note(name, cell, _field, _CELL_CONTENTS)
             self._pending.append((name, attributes.read_cell(self._vm, cell), True))
         positional = ledger.field(function, "__defaults__") or ()
         keywords = ledger.field(function, "__kwdefaults__") or {}
@@ -135,20 +150,22 @@ class Reachable:
         self.objects[id(value)] = value
         if isinstance(value, (type, types.ModuleType)):
             return self._visit_owner(value)
+        if kind is _CACHE and _package(value) not in TORCH_PACKAGES:
+            self.caches.append(name)
         if kind in _HOLDERS and not is_constant(value):
             fields = [self._ledger.field(value, field) for field in _HOLDERS[kind]]
             fields = [x for x in fields if x is not None and not (type(x) is dict and not x)]
             self._pending += [(name, field, is_setting) for field in fields]
             return True
         if kind is contextvars.ContextVar and not self._vm.is_recording:
-            self._note(name, functools.partial(value.get, None))
+            self._note(name, value, kind.get, None)
             return True
         if issubclass(kind, CONTAINERS):
             self._visit_container(name, value, is_setting)
         elif kind is types.FunctionType:
             return self._visit_function(name, value)
         elif issubclass(kind, torch.Tensor):  # the ledger has shown it to the recorder
-            self.tensors.append(name)
+            self.tensors += [name] * is_setting
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 return True
         elif _is_torchs(value) or (callable(value) and native_base(kind) is not object):
@@ -163,20 +180,22 @@ class Reachable:
             self._pin(owner)
             return not _has_effects(owner)
         self._owners.append(owner)
-        for name in list(self._names):
+        for name in list(self.names):
             self._attribute(owner, name)
         return True
 
     def _visit_function(self, name: str, function: Any) -> bool:
         code = self._ledger.field(function, "__code__")
         self.functions.setdefault(code, []).append(function)
-        if "__wrapped__" in vars(function):  # its decorator may be one that is not watched
-            self._pending.append((name, self._ledger.field(function, "__wrapped__"), False))
+        if vars(function):  # `__wrapped__` is the way past a decorator that is not watched
+            namespace = attributes.instance_dict(self._vm, function)
+            for key in ["__wrapped__"] if _is_trusted(function) else list(namespace):
+                self._item(namespace, key)
         return not _has_effects(function)
 
     def _visit_container(self, name: str, container: Any, is_setting: bool) -> None:
         self._ledger.whole(container)
-        self._note(name, functools.partial(_contents, container))
+        self._note(name, container, _contents)
         if not isinstance(container, dict):
             self._pending += [(name, item, is_setting) for item in elements(container)]
             return
@@ -191,7 +210,7 @@ class Reachable:
             self.objects[id(namespace)] = namespace
             self._visit_container(name, namespace, is_setting)
         for slot in slot_descriptors(kind):
-            self._note(name, functools.partial(_field, instance, slot))
+            self._note(name, instance, _field, slot)
             value = attributes.read_field(vm, slot, instance)
             self._pending.append((name, value, is_setting or _can_change(value)))
         return True
@@ -207,11 +226,12 @@ class Reachable:
 
     def _item(self, namespace: dict[str, Any], name: str) -> None:
         self.objects[id(namespace)] = namespace
-        self._note(name, functools.partial(dict.get, namespace, name, MISSING))
+        self._note(name, namespace, dict.get, name, MISSING)
         self._pending.append((name, self._ledger.item(namespace, name), not name.startswith("__")))
 
-    def _note(self, name: str, read: Callable[[], Any]) -> None:
-        self._seen.append((name, read, read()))
+    def _note(self, name: str, owner: Any, read: Callable[..., Any], *args: Any) -> None:
+        reading = Reading(name, owner, read, args, read(owner, *args))
+        self.readings.setdefault((id(owner), args), reading)
 
     def _pin(self, value: Any) -> None:
         if self._ledger.is_old(value):
@@ -226,7 +246,7 @@ def _package(value: Any) -> str:
 
 
 def _is_trusted(owner: Any) -> bool:
-    """Whether a class or a module is torch's or the standard library's."""
+    """Whether a class, a function or a module is torch's or the standard library's."""
     package = _package(owner)
     return package in TORCH_PACKAGES or package in sys.stdlib_module_names
 

@@ -88,6 +88,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.change_counts: Counter[Node] = Counter()  # the writes that autograd knows of
         self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
         self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
+        self.conditions: dict[Any, Callable[[], bool]] = {}  # on which the backward's ops depend
         self.awaited: set[Node] = set()  # owners that a collective may still have been filling
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -54,6 +55,20 @@ def flatten(tensor: Any) -> tuple[list[str], Any, dict[str, Any]]:
     names, metadata = tensor.__tensor_flatten__()
     others = {x: value for x in names if not torch.is_tensor(value := getattr(tensor, x))}
     return [name for name in names if name not in others], metadata, others
+
+
+def unlisted_attributes(tensor: Any) -> set[str]:
+    """The attributes of a wrapper whose values ``__tensor_flatten__`` does not give."""
+    names, metadata, others = flatten(tensor) if is_wrapper_type(type(tensor)) else ([], None, {})
+    given, pending = set(), [metadata]
+    while pending:
+        if id(value := pending.pop()) not in given:
+            given.add(id(value))
+            if isinstance(value, (tuple, list, dict)):
+                pending += value.values() if isinstance(value, dict) else value
+            elif dataclasses.is_dataclass(value):
+                pending += getattr(value, "__dict__", {}).values()
+    return {k for k, v in vars(tensor).items() if id(v) not in given} - {*names, *others}
 
 
 def structure(tensor: Any, leaf: Callable[[torch.Tensor], Any]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight.capture.reachable import TORCH_PACKAGES, Reachable
+from firstlight.capture.subclasses import unlisted_attributes
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine, idle_machine
 from firstlight.interpreter.values import is_standard_library
@@ -27,21 +29,32 @@ _TRUSTED_FILES = (
     os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
 )
 _LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "attrgetter"}
+# The instructions for `owner.a.b, "name"`, and perhaps a default, up to the call.
+_CONSTANT_NAME = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_\w+ )?(PRE)?CALL\b")
 _MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "add", "update", "setdefault"}
+_STORES_INTO = {"STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR"}
 _WARNINGS = ("warnings", "warn")
-# No op reaches the recorder for these.
+# These read or change something of torch's that neither the recorder nor a guard sees.
 _UNSEEN = {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__", "__repr__", "__format__"}
 _UNSEEN |= {"manual_seed", "seed", "set_state", "get_state", "set_rng_state", "get_rng_state"}
+_UNSEEN |= {"initial_seed", "backends", "get_num_threads"}
 
 
 @functools.lru_cache(maxsize=1024)
 def _lines(code: types.CodeType) -> dict[int | None, list[tuple[str, Any]]]:
     """The instructions that name something, by line."""
     lines: dict[int | None, list[tuple[str, Any]]] = {}
-    for x in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    for index, x in enumerate(instructions):
+        if x.argval in ("getattr", "hasattr") and _has_constant_name(instructions[index + 1 :]):
+            continue  # the constant stands for the attribute
         if type(x.argval) is str or x.opname.startswith(("STORE_", "DELETE_")):
             lines.setdefault(x.positions and x.positions.lineno, []).append((x.opname, x.argval))
     return lines
+
+
+def _has_constant_name(arguments: list[dis.Instruction]) -> bool:
+    return _CONSTANT_NAME.match(" ".join([x.opname for x in arguments[:8]])) is not None
 
 
 def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
@@ -50,9 +63,15 @@ def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
 
 def _names_that_may_change(code: types.CodeType) -> set[str]:
     """The names on each line that stores into an object, or calls a method that does."""
-    stores = {"STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR"}
-    lines = [x for x in _lines(code).values() if any(a in stores or n in _MUTATORS for a, n in x)]
-    return {name for line in lines for _, name in line}
+    return {name for line in _lines(code).values() if _may_mutate(line) for _, name in line}
+
+
+def _may_mutate(line: Iterable[tuple[str, Any]]) -> bool:
+    return any(action in _STORES_INTO or name in _MUTATORS for action, name in line)
+
+
+def _is_shared_store(action: str) -> bool:
+    return action.startswith(("STORE_", "DELETE_")) and "_FAST" not in action
 
 
 def _is_watched(code: types.CodeType) -> bool:
@@ -120,7 +139,7 @@ class _Watch:
         code: types.CodeType,
         namespace: dict[str, Any],
         builtins: dict[str, Any],
-        instructions: Iterable[tuple[str, Any]],
+        instructions: Sequence[tuple[str, Any]],
     ) -> None:
         state = self.state
         for action, name in instructions:
@@ -244,8 +263,8 @@ def _package_of(namespace: dict[str, Any]) -> str:
 class SubclassWatch:
     """A replay does not run a wrapper subclass's ``__torch_dispatch__``.
 
-    So what that reads is guarded, and it must have no effect. Guards are checked before the
-    forward, so the backward must not depend on any setting.
+    So that must have no effect, and what it reads is guarded. What it reads in the dry backward is
+    compared again before each compiled backward.
     """
 
     def __init__(self, host: TorchHost) -> None:
@@ -271,11 +290,13 @@ class _DispatchWatch(_Watch):
     """For one op on wrappers, with the ops on the wrappers inside those."""
 
     def __init__(self, host: TorchHost, operands: list[torch.Tensor]) -> None:
-        is_backward = host.forward_length is not None
-        super().__init__(idle_machine() if is_backward else host.vm)
+        self._is_backward = host.forward_length is not None
+        super().__init__(idle_machine() if self._is_backward else host.vm)
         self._recorder = host.recorder
         has_history = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        self._allows_settings = not (is_backward or has_history)
+        self._has_backward = self._is_backward or has_history
+        self._unlisted: set[str] = set()  # attributes that a wrapper loses when it is flattened
+        self._own: set[int] = set()  # the ids of the wrappers and their dicts
         self._name = ""
         self._outermost: types.FrameType | None = None
         self._previous = sys.gettrace()
@@ -287,8 +308,14 @@ class _DispatchWatch(_Watch):
         self._name = self._name or f"the dispatch of {type(wrappers[0]).__name__}"
         sys.settrace(None)
         self.state.add_attributes(["__torch_dispatch__"])
+        before = len(self.state.settings)
         for wrapper in wrappers:
             self.state.add("its own attributes", wrapper, is_setting=False)
+            self._own.update((id(wrapper), id(vars(wrapper))))
+            if self._has_backward:
+                self._unlisted |= unlisted_attributes(wrapper)
+        if self._has_backward and len(self.state.settings) > before:
+            self._object("holds an object that may change before the backward")
         sys.settrace(self._on_call)
         self._judge()
 
@@ -316,6 +343,10 @@ class _DispatchWatch(_Watch):
             self._outermost = None
             if (name := self.state.changed()) is not None:
                 self._object(f"changes {name}")
+            if self._is_backward:
+                readings = self.state.readings.items()
+                shared = {key: x.holds for key, x in readings if key[0] not in self._own}
+                self._recorder.conditions.update(shared)
             if self._judge() and arg is not NotImplemented:
                 self._stop()
         return self._on_line if self._judge() else None
@@ -325,17 +356,27 @@ class _DispatchWatch(_Watch):
         code: types.CodeType,
         namespace: dict[str, Any],
         builtins: dict[str, Any],
-        instructions: Iterable[tuple[str, Any]],
+        instructions: Sequence[tuple[str, Any]],
     ) -> None:
         for action, name in instructions:
             if name in _UNSEEN and action.endswith(("_ATTR", "_METHOD")):
                 self._object(f"uses {name}")
         super()._follow(code, namespace, builtins, instructions)
+        if self._is_backward:  # eager has not run this yet, so an effect must not happen even once
+            stored = {x for action, x in instructions if _is_shared_store(action)}
+            changed = stored.intersection(self.state.settings)
+            if code.co_name != "__init__" and _may_mutate(instructions):
+                changed |= set(self.state.mutables).intersection(self.state.settings)
+            if changed:
+                self._object(f"may change {min(changed)} in the backward")
 
     def _judge(self) -> bool:
         """Whether to go on watching."""
-        if self.state.settings and not self._allows_settings:
-            self._object(f"reads {self.state.settings[0]}, which may change before the backward")
+        state = self.state
+        if state.caches:
+            self._object(f"uses the cache of {state.caches[0]}")
+        if self._has_backward and (names := [*state.tensors, *self._unlisted & state.names]):
+            self._object(f"reads {min(names)}, which may change before the backward")
         if self.is_tracing() and (self.state.doubt or not self._recorder.is_active):
             self._stop()
             if self.state.doubt is not None:
