@@ -89,6 +89,7 @@ class Recorder(_torch.TorchDispatchMode):
         self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
         self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
         self.conditions: dict[Any, Callable[[], bool]] = {}  # on which the backward's ops depend
+        self.saved_wrappers: set[int] = set()  # the ids of the old wrappers that the backward reads
         self.awaited: set[Node] = set()  # owners that a collective may still have been filling
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None

@@ -275,10 +275,13 @@ class SubclassWatch:
         """Watch the dispatch that is about to run."""
         if all(map(_is_torchs_own, kinds)):
             return
-        tensors = leaves(args, torch.Tensor)
+        host, tensors = self._host, leaves(args, torch.Tensor)
+        wrappers = [tensor for tensor in tensors if type(tensor) in kinds]
+        if host.forward_length is not None:
+            host.recorder.saved_wrappers.update(host.olds.keys() & set(map(id, wrappers)))
         if self._current is None or not self._current.is_tracing():
-            self._current = _DispatchWatch(self._host, tensors)
-        self._current.add_wrappers([tensor for tensor in tensors if type(tensor) in kinds])
+            self._current = _DispatchWatch(host, tensors)
+        self._current.add_wrappers(wrappers)
 
 
 def _is_torchs_own(kind: Any) -> bool:
