@@ -83,7 +83,7 @@ def capture(
     breaks = options.breaks
     splitter = vm.splitter = Splitter(vm, breaks, host.can_suspend) if breaks else None
     host.on_old_tensor = _SetUpWatch(host) if options.skips_set_up else None
-    can_forget = state.grad_mode and state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS
+    can_forget = state.grad_mode and state.saved_tensor_hooks is ambient.Hooks.NONE
     can_forget &= _torch.are_saved_tensor_hooks_allowed()
     forgetter = Forgetter(host) if options.spares_memory and can_forget else None
     hooks = forgetter and (forgetter.pack, forgetter.unpack)

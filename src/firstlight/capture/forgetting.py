@@ -13,7 +13,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import ambient
-from firstlight.capture.subclasses import leaves_of, rebuild
+from firstlight.capture.subclasses import rebuild
 from firstlight.ir import evaluator
 from firstlight.ir.draws import Draws
 from firstlight.ir.graph import Node, leaves, map_nodes
@@ -34,7 +34,6 @@ class _Ticket:
 class Forgetter:
     def __init__(self, host: TorchHost) -> None:
         self._host = host
-        self._hooks = _torch.saved_tensor_hooks(False)  # the caller's
         self._tickets: list[_Ticket] | None = []  # None once nothing is forgotten any more
         self._originals: dict[Node, torch.Tensor] = {}  # of the inputs that have been written
         self._draws = Draws()
@@ -52,8 +51,6 @@ class Forgetter:
 
     def unpack(self, ticket: _Ticket) -> torch.Tensor:
         self.remember()
-        if self._hooks is not None:
-            return self._hooks[1](ticket.content)
         if _torch.version_of(ticket.content) != ticket.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -62,7 +59,7 @@ class Forgetter:
         return ticket.content
 
     def _fill(self, ticket: _Ticket, tensor: torch.Tensor) -> None:
-        ticket.content = tensor.detach() if self._hooks is None else self._hooks[0](tensor)
+        ticket.content = tensor.detach()
         ticket.version = _torch.version_of(tensor)
 
     def _before_op(self, op: AtenOp, args: tuple[Any, ...]) -> None:
@@ -101,10 +98,7 @@ class Forgetter:
                 for ticket in tickets:
                     packed = host.autograd.packed[ticket.number]
                     self._fill(ticket, rebuild(packed.value, values.__getitem__))
-                    writes = sum(
-                        host.recorder.change_counts[n.owner] for n in leaves_of(packed.value)
-                    )
-                    if writes != packed.writes:
+                    if packed.has_changed(host.recorder):
                         ticket.version = -1  # no tensor has it, so unpacking fails as in eager
         self._originals.clear()
 

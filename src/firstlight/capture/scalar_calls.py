@@ -51,7 +51,7 @@ def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
             kwargs = kwargs | {keyword: read_number(vm, _Tensor.item, (scalar,), {})}
     varying = vm.numbers.varying
     # The caller's hooks must get what eager saves, and the tensor for a number is saved too.
-    if varying and host_of(vm).state.saved_tensor_hooks is not ambient.Hooks.EAGERS_TENSORS:
+    if varying and host_of(vm).state.saved_tensor_hooks is ambient.Hooks.NONE:
         name = getattr(function, "__name__", "")
         if name.startswith("_foreach_") and (tensors := _loop_over(vm, args, kwargs)):
             return _one_by_one(vm, name.removeprefix("_foreach_"), tensors, args, kwargs)
