@@ -199,6 +199,7 @@ class Dispatcher:
                 if entry is not region.to_try[0]:
                     region.put_first(entry)
                 return replay.commit(match[0], *computed)
+        match = None  # or what the guards found would outlive the program's last reference
         draws.rewind_spare()
         interrupts.hold()
         if refusal is not None:
