@@ -48,7 +48,7 @@ class Pipeline:
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]:
         """From a recording to functional graphs: the forward, and a backward for each segment."""
         graph = recording.graph
-        _observe(graph, "recorded", functional=False)
+        _observe(graph, "recorded", not self.is_private, functional=False)
         backwards = [segment.backward for segment in recording.assembly.segments]
         if not backwards:
             with phases.timing("functionalize"):
@@ -57,8 +57,8 @@ class Pipeline:
             return partition(graph, backwards, recording.checkpointed, self.memory_budget)
 
     def simplify(self, graph: Graph, phases: Phases) -> Graph:
-        graph = simplified(graph, phases)
-        log("graph", functools.partial(format_graph, graph))
+        graph = simplified(graph, phases, not self.is_private)
+        log("graph", functools.partial(format_graph, graph, "graph", not self.is_private))
         return graph
 
     def build(self, graph: Graph, phases: Phases, weights: Sequence[int]) -> Stages[Executable]:
@@ -78,12 +78,12 @@ class Pipeline:
         return (yield from program_stages(graph, phases, frozen=frozen, is_private=self.is_private))
 
 
-def simplified(graph: Graph, phases: Phases) -> Graph:
-    _observe(graph, "functional")
+def simplified(graph: Graph, phases: Phases, shows_numbers: bool = True) -> Graph:
+    _observe(graph, "functional", shows_numbers)
     for run in SIMPLIFICATIONS:
         with phases.timing("simplify"):
             graph = run(graph)
-        _observe(graph, f"after_{run.__name__}")
+        _observe(graph, f"after_{run.__name__}", shows_numbers)
     return graph
 
 
@@ -92,7 +92,7 @@ def optimize(recorded: Graph, phases: Phases) -> Graph:
     return simplified(functionalize(recorded), phases)
 
 
-def _observe(graph: Graph, name: str, functional: bool = True) -> None:
-    log("passes", functools.partial(format_graph, graph, name))
+def _observe(graph: Graph, name: str, shows_numbers: bool, functional: bool = True) -> None:
+    log("passes", functools.partial(format_graph, graph, name, shows_numbers))
     if is_strict():
         verify(graph, functional=functional)

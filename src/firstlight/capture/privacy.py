@@ -18,7 +18,7 @@ class Privacy:
     """Follows the calls of one compiled callable."""
 
     def __init__(self) -> None:
-        self._may_hold_data = False  # whether the program's numbers may have come from tensors
+        self.may_hold_data = False  # whether the program's numbers may have come from tensors
         self._was_set_up = False
         self._public: weakref.WeakValueDictionary[int, Recording] = weakref.WeakValueDictionary()
 
@@ -26,24 +26,24 @@ class Privacy:
         return id(recording) not in self._public
 
     def note_eager_call(self) -> None:
-        self._may_hold_data = True
+        self.may_hold_data = True
 
     def note_set_up(self, graph: Graph, has_read_a_float: bool) -> None:
         """The start of a call that only makes state stands for its rest, which ran natively."""
         self._was_set_up = True
-        self._may_hold_data |= has_read_a_float or _reads_constants(graph)
+        self.may_hold_data |= has_read_a_float or _reads_constants(graph)
 
     def note_capture(self, outcome: Capture) -> None:
         recording = outcome.recording
         if recording is None:
-            self._may_hold_data |= not outcome.was_set_up
+            self.may_hold_data |= not outcome.was_set_up
             return
         keeps_a_float = any(type(step) is ReadNumber for step in recording.assembly.steps)
-        self._may_hold_data |= _reads_constants(recording.graph)
-        self._may_hold_data |= keeps_a_float and self._was_set_up  # which has kept one too
-        if not self._may_hold_data:
+        self.may_hold_data |= _reads_constants(recording.graph)
+        self.may_hold_data |= keeps_a_float and self._was_set_up  # which has kept one too
+        if not self.may_hold_data:
             self._public[id(recording)] = recording
-        self._may_hold_data |= keeps_a_float or outcome.split is not None
+        self.may_hold_data |= keeps_a_float or outcome.split is not None
 
 
 def _reads_constants(graph: Graph) -> bool:

@@ -264,7 +264,12 @@ class Dispatcher:
     ) -> Any:
         """``failed`` is a replay in which an op raised. Unless it raises here too, we are wrong."""
         (target, args, kwargs), known = roots, len(region.entries)
-        if not stances.may_capture(self.name, lambda: region.why_none_serves(state, *roots)):
+
+        def why() -> str | None:
+            shows_numbers = not self._privacy.may_hold_data
+            return region.why_none_serves(state, *roots, shows_numbers=shows_numbers)
+
+        if not stances.may_capture(self.name, why):
             counters.eager_calls += 1
             return interrupts.during(_call, *roots)
         refusal = self._obstacle(region, state)
@@ -275,7 +280,7 @@ class Dispatcher:
             return self._run_eagerly(refusal, interrupts, roots)
 
         with _torch.DisableFunctions():
-            cause = region.why_none_serves(state, *roots)
+            cause = why()
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
         recent, breaks = region.entries[-_UNSETTLED:], self._captures.breaks
         if breaks and len(recent) == _UNSETTLED and not any(entry.calls for entry in recent):
