@@ -10,7 +10,7 @@ import contextlib
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import firstlight
 from firstlight.capture import shapes
+from firstlight.capture.backward import saved_by
 from firstlight.capture.subclasses import map_leaves, structure
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
@@ -150,21 +151,24 @@ def equal_layers() -> None:
 
 
 @measurement
+def saved_tensors(out: torch.Tensor) -> Iterator[torch.Tensor]:
+    """What the graph behind a tensor holds. Saved-tensor hooks would change that."""
+    pending, seen = [out.grad_fn], {None, out.grad_fn}
+    for node in pending:
+        yield from node.saved.tensors if hasattr(node, "saved") else saved_by(node)
+        following = {edge[0] for edge in node.next_functions} - seen
+        seen |= following
+        pending += following
+
+
 def saved_bytes() -> None:
     """The distinct storages that a forward saves, weights aside."""
 
     def megabytes(fn: Any) -> float:
-        sizes = {}
-
-        def pack(tensor: torch.Tensor) -> torch.Tensor:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        for _ in range(2):
-            sizes.clear()
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-                loss = fn(**batch).loss
-            loss.backward()
+        fn(**batch).loss.backward()
+        loss = fn(**batch).loss
+        storages = [tensor.untyped_storage() for tensor in saved_tensors(loss)]
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
         return sum(size for address, size in sizes.items() if address not in weights) / 1e6
 

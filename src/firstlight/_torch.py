@@ -52,6 +52,8 @@ TensorBase = _C.TensorBase
 variable_functions = _C._VariableFunctions
 nn_functions = _C._nn
 
+# `data_ptr` asks for a writable pointer, which ends a copy-on-write. Torch 2.11 has no other.
+address_for_reading = getattr(TensorBase, "const_data_ptr", TensorBase.data_ptr)
 is_alias_of = _C._is_alias_of
 increment_version = _C._increment_version  # takes a sequence of tensors
 push_dispatch_mode = _C._push_on_torch_dispatch_stack

@@ -108,6 +108,20 @@ def test_a_weight_gets_other_memory(replacement, use):
 
 @pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
+def test_a_weight_that_no_wanted_gradient_needs_is_freed_in_place(compile):
+    f = compile(lambda a, b, w: (a.sin() + b * w).sum())
+
+    def step():
+        a, b, w = leaf(9000), leaf(9000), torch.randn(9000)
+        out = f(a, b, w)
+        w.untyped_storage().resize_(0)
+        return grad(out, a)
+
+    return step
+
+
+@pytest.mark.falls_back("EAGER_BACKWARD")
+@as_in_eager
 def test_a_result_that_a_later_op_saved_gets_other_memory(compile):
     f = compile(lambda x: (hidden := x.tanh(), hidden.sin()))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from public import counting
-from side_by_side import as_in_eager, compare, leaf, training_step
+from side_by_side import as_in_eager, compare, failure_of, leaf, training_step
 from torch import nn
 from torch.autograd import grad
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -159,6 +159,24 @@ def test_a_backward_under_autocast_casts_as_eagers_does(compile):
 def test_an_op_that_fills_what_it_has_saved_on_a_budget(compile):
     net = nn.Sequential(nn.Linear(8, 8), nn.RReLU(), nn.Linear(8, 2))
     return training_step(compile(net), net, 5, 8)
+
+
+@as_in_eager(kernels=4)
+def test_indices_that_an_inner_backward_never_reaches_are_no_unseen_read(compile):
+    table = nn.Embedding(4, 3)
+
+    def forces(positions, kinds):
+        energy = (table(kinds) * positions).sin().sum()
+        return grad(energy, positions, create_graph=True)[0]
+
+    f = compile(forces)
+    return lambda: grad(f(leaf(5, 3), torch.randint(4, (5,))).square().sum(), table.weight)
+
+
+@as_in_eager(refusal="AUTOGRAD")
+def test_a_derivative_of_the_wrong_shape(compile):
+    f = compile(lambda x: x.scatter_add(0, torch.tensor(0), x).sin())
+    return lambda: failure_of(f(leaf(1)).sum().backward)
 
 
 def packed_by_op(x, lengths):

@@ -49,6 +49,7 @@ class Backward:
     saving_masks: set[int] = field(default_factory=set)  # of the nodes that saved anything
     failures: dict[int, Exception] = field(default_factory=dict)  # by the mask of the failing node
     skipped: set[int] = field(default_factory=set)  # the nodes that only a failing backward runs
+    conditions: list[Callable[[], bool]] = field(default_factory=list)  # on subclasses' settings
 
     @property
     def can_run(self) -> bool:
@@ -100,6 +101,7 @@ class DryRun:
 
         backward.nodes = recorder.graph.nodes[first_node:]
         backward.span = range(first_op, len(recorder.log))
+        backward.conditions, recorder.conditions = list(recorder.conditions.values()), {}
         with self._host.pause():
             for edge, gradient in zip(part.exits, gradients, strict=True):
                 tree = None if gradient is None else structure(gradient, self._known)

@@ -163,9 +163,9 @@ def _rerun(
         ref = tape.ref(old.tensor)
         offset = old.tensor.storage_offset() if old.node in host.recorder.offset_dependent else 0
         is_written = not written.isdisjoint(host.nodes_of(old.tensor))
-        olds[ref] = OldInput(
-            tape.first_nodes[ref], int(offset), old.requires_grad, old.edge is not None, is_written
-        )
+        is_saved = id(old.tensor) in host.recorder.saved_wrappers
+        flags = old.requires_grad, old.edge is not None, is_written, is_saved
+        olds[ref] = OldInput(tape.first_nodes[ref], int(offset), *flags)
     packings = [n for n in range(len(notes.packed)) if n not in notes.function_packings]
     return Rerun(
         tape.calls,

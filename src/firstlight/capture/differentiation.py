@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -201,12 +202,11 @@ def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> A
     for leaf, gradient in zip(leaves, before, strict=False):
         host.tape.add(_set_grad, (leaf, gradient), {}, None)  # its shadow must accumulate alike
     with host.pause():
-        saved = backward.values_of(host, [x for node in nodes for x in backward.saved_by(node)])
+        saved = backward.values_of(host, _saved_on_the_way(nodes, targets))
     first_op = len(host.recorder.log)
     # The tripwire finds hooks on nodes, but only on this thread, and a GPU has one of its own.
     with torch.autograd.set_multithreading_enabled(False):
         result = host.call(_torch.run_engine, args, kwargs)
-    # Nodes that no wanted gradient passes through have not run, and still hold their tensors.
     if not backward.are_integers_dispatched(host, saved, first_op):
         vm.refuse(Reason.HIDDEN_DATA_READ, "a backward may read a tensor's memory unseen")
     if any(None in host.nodes_of(tensor) for tensor in tensors_in(result)):
@@ -218,6 +218,23 @@ def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> A
     if vm.is_recording:
         host.tape.add(function, args, kwargs, result)
     return result
+
+
+def _saved_on_the_way(nodes: set[Any], targets: Any) -> list[Any]:
+    """What the nodes that a backward will run have saved. With no targets, it runs them all."""
+    earlier = collections.defaultdict(list)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            earlier[following].append(node)
+    ends = [torch.autograd.graph.get_gradient_edge(x).node for x in targets if x.requires_grad]
+    running = set() if targets else nodes
+    for end in ends:
+        ends += [node for node in earlier[end] if node not in running]
+        running.update(earlier[end])
+    try:
+        return [saved for node in running for saved in backward.saved_by(node)]
+    except RuntimeError:  # a node has been freed, and the backward will say so
+        return []
 
 
 def _guard_reach(

@@ -93,7 +93,7 @@ class TensorCheck:
     def _overlap(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a written tensor shares memory with another."""
         tensors, extents = list(itertools.compress(tensors, self._has_memory)), self._extents
-        starts = list(map(torch.Tensor.data_ptr, tensors))
+        starts = list(map(_torch.address_for_reading, tensors))
         if self._resizable:
             extents = extents[:]
             for i in self._resizable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -79,6 +80,7 @@ class OldInput(NamedTuple):
     requires_grad: bool
     has_history: bool
     is_written: bool
+    is_saved_wrapper: bool  # the backward's dispatch sees its attributes as they are by then
 
 
 @dataclass
@@ -95,6 +97,11 @@ class Rerun:
     visible: list[Ref]
     part_starts: set[int]
     resolved: Callable[[Any], Any]  # for the sizes on the tape
+
+    @functools.cached_property
+    def saved_wrappers(self) -> list[tuple[int, Ref]]:
+        """Each with its position among the old tensors."""
+        return [(i, ref) for i, (ref, old) in enumerate(self.olds.items()) if old.is_saved_wrapper]
 
 
 @dataclass

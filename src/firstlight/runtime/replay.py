@@ -118,6 +118,9 @@ class Replay:
         if self._rerun is not None:
             numbers = {ref: values[i] for ref, i in self._rerun.numbers.items()}
             run = Run(self._rerun, numbers, values[-1])
+            for position, ref in self._rerun.saved_wrappers:
+                attributes = vars(values[position])
+                run.wrappers[ref] = attributes, tuple(attributes.values())
         for pack in assembly.packs:
             values[pack.target] = Packed()
         if self.segments and not self._state.grad_mode:

@@ -20,6 +20,7 @@ from firstlight.capture.inputs import edge_of
 from firstlight.capture.recording import OldInput, Rerun
 from firstlight.capture.subclasses import Wrapper, rebuild
 from firstlight.capture.tape import Ref
+from firstlight.interpreter.values import same_value
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType, concrete
@@ -45,11 +46,13 @@ class Slot:
 class Run:
     """What the autograd nodes of one replayed call share."""
 
-    __slots__ = ("_numbers", "_parts", "_rerun", "holders", "sizes")
+    __slots__ = ("_numbers", "_parts", "_rerun", "holders", "sizes", "wrappers")
 
     def __init__(self, rerun: Rerun, numbers: dict[Ref, torch.Tensor], sizes: Any) -> None:
         self.holders: list[weakref.ref[Saved]] = []
         self.sizes = sizes
+        # The attributes of each wrapper that eager saves, and their values in the forward.
+        self.wrappers: dict[Ref, tuple[dict[str, Any], tuple[Any, ...]]] = {}
         self._rerun = rerun
         self._numbers = numbers
         self._parts: dict[int, EagerPart] = {}
@@ -64,6 +67,9 @@ class Run:
         if found is None or (len(found.part.entries), len(found.part.exits)) != (entries, exits):
             raise RuntimeError(DIFFERS)
         return found
+
+    def has_changed_wrapper(self) -> bool:
+        return not all(same_value(tuple(now.values()), was) for now, was in self.wrappers.values())
 
     def free(self, number: int) -> None:
         self._parts.pop(number, None)
@@ -81,6 +87,8 @@ class Run:
         slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         with self._packing_into(slots):
             customs = forward.run(tensors)
+        for ref, (attributes, _) in self.wrappers.items():
+            vars(olds[ref]).update(attributes)
 
         shown = [tensors[ref] for ref in rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)

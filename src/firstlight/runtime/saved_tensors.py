@@ -122,6 +122,7 @@ class SavePlan:
         }
         self.wrappers = [i for i, tree in outputs.items() if type(tree) is Wrapper]
         self.aliased = sorted({*self.shared.values(), *outputs} - {*self.exposed, *self.wrappers})
+        self.with_memory = [i for i in self.shared.values() if self.types[i].numel != 0]
         self.conform_exposed = Conformer([self.types[i] for i in self.exposed])
         self.conform_unpacked = Conformer(self.types[self.count :])
 
@@ -191,6 +192,9 @@ class Saved:
                 return None
             for i, tensor in zip(plan.exposed, exposed, strict=True):
                 inputs[i] = tensor
+        # Sharding frees a weight's memory in place, and need not restore one that eager skips.
+        if tensors and not all([tensors[i].untyped_storage().nbytes() for i in plan.with_memory]):
+            return None
         if tensors and not all(_is_same(tensors[i], tensors[j]) for i, j in plan.doubled):
             return None
         if unpacked:

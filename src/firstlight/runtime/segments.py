@@ -158,6 +158,11 @@ class Segment:
             return "create_graph=True"
         if interception := ambient.interception():
             return f"{interception} is on"
+        conditions = self.step.backward.conditions
+        if conditions and not all(holds() for holds in conditions):
+            return "something that a subclass's dispatch reads has changed"
+        if ctx.run is not None and ctx.run.wrappers and ctx.run.has_changed_wrapper():
+            return "an attribute of a saved wrapper has changed"
         sizes = ctx.sizes
         whole = self._with_zeros(tangents, sizes) if lacks_tangents else tangents
         plain = self._unpack and self._unpack(sizes, *whole)
