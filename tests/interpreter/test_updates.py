@@ -104,6 +104,15 @@ def test_overlapping_replays_end_as_calls_in_turn_do(body, numbers_vary):
     assert overlapping(body, EverythingVaries() if numbers_vary else None) == in_turn(body)
 
 
+def test_update_of_an_unset_slot():
+    def program(obj):
+        obj.n = getattr(obj, "n", 4) + 1
+        return obj.n
+
+    compiled = Compiled(program)
+    assert (compiled(Slotted()), compiled(Slotted()), compiled.replays) == (5, 5, 1)
+
+
 def test_what_a_call_keeps_of_a_counter_is_as_fresh_as_the_counter():
     body = "before = s.n\ns.n += 1\ns.x += s.n\ns.log.append((before, s.n, f'call {s.n}'))"
     assert overlapping(body, EverythingVaries()) == in_turn(body)

@@ -87,6 +87,20 @@ def test_weak_reference_to_what_the_call_still_reaches_replays_whole():
     assert kernel_replays(compiled) == 3
 
 
+def test_weak_reference_to_a_gradient():
+    weight = torch.nn.Parameter(torch.ones(1))
+
+    @firstlight.compile
+    def f(x, reference):
+        weight.grad = None
+        return x + 1 if reference() is None else x - 1
+
+    for call in range(3):
+        weight.grad = torch.ones(1)
+        assert f(torch.tensor([float(call)]), weakref.ref(weight.grad)).item() == call + 1
+    assert kernel_replays(f) > 0
+
+
 def test_variable_that_is_deleted_after_a_split():
     @firstlight.compile
     def f(x):

@@ -202,7 +202,28 @@ def test_hash_with_effects_runs_as_often_as_in_eager(is_nested):
         Key.hashes = 0
         assert (f(torch.tensor([float(call)])).item(), Key.hashes) == (3 * call + 3, 1)
     assert kernel_replays(f) > 0
-    assert reasons(f) == {"HIDDEN_CALLBACK": "C code calls a __hash__ that has effects"}
+    assert reasons(f) == {"HIDDEN_CALLBACK": "a key's __hash__ or __eq__ has effects"}
+
+
+@pytest.mark.parametrize("is_cache", [False, True])
+def test_equality_with_effects_runs_as_often_as_in_eager(is_cache):
+    log = []
+
+    class Key(tuple):
+        __hash__ = tuple.__hash__
+
+        def __eq__(self, other):
+            log.append("compared")
+            return True
+
+    find = functools.cache(lambda key: 3) if is_cache else {Key(): 3}.get
+    key, _ = Key(), find(Key())
+    f = firstlight.compile(lambda x: (x + 1) * find(key))
+    for call in range(5):
+        log.clear()
+        assert (f(torch.tensor([float(call)])).item(), log) == (3 * call + 3, ["compared"])
+    assert kernel_replays(f) > 0
+    assert reasons(f) == {"HIDDEN_CALLBACK": "a key's __hash__ or __eq__ has effects"}
 
 
 def test_hash_that_is_cached_on_first_use_replays():

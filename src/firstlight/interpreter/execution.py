@@ -76,7 +76,7 @@ def run(
                 return vm.splitter.suspend(*request.args)
             except faults.Retry:
                 frame.stack[:] = operands
-            except faults.TrialFailed:
+            except faults.RehearsalFailed:
                 raise
             except BaseException as raised:
                 error, is_reraised = raised, False

@@ -22,8 +22,8 @@ _RAISE = opcode.opmap["RAISE_VARARGS"]
 _gates: set[types.CodeType] = set()
 
 
-class TrialFailed(BaseException):
-    """Leaves a ``__hash__`` that is only being followed, before it has any effect."""
+class RehearsalFailed(BaseException):
+    """Leaves a key's method that is only being rehearsed, before it has any effect."""
 
 
 class Retry(BaseException):

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.faults import Retry, TrialFailed, relay
+from firstlight.interpreter.faults import RehearsalFailed, Retry, relay
 from firstlight.interpreter.ledger import CONTAINERS, elements
 from firstlight.interpreter.values import (
     IDENTITY_TYPES,
+    MISSING,
     VALUE_TYPES,
     describe,
     is_constant,
@@ -114,7 +115,8 @@ def as_key(vm: Machine, key: Any) -> Any:
         return vm.numbers.pin(key)
     hasher = vm.lookup(type(vm.numbers.pin(key)), "__hash__")
     if type(hasher) is types.FunctionType:
-        _follow_hash(vm, hasher, key)
+        rehearse(vm, vm.call, hasher, key)  # which guards all that the method reads
+        vm.trusted.add(hasher.__code__)
     elif issubclass(kind, tuple):
         for part in tuple.__iter__(key):
             as_key(vm, part)
@@ -129,33 +131,25 @@ def as_key(vm: Machine, key: Any) -> Any:
     return key
 
 
-def _follow_hash(vm: Machine, hasher: Any, key: Any) -> None:
-    """This guards all that the method reads. C then calls it again, so it must have no effects."""
+def rehearse(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
+    """Follow a key's method that C will call again, and so must have no effects.
+
+    Gives its result, or MISSING after a refusal, and the objects whose addresses it has used.
+    """
     if vm.hashed is not None:
-        vm.call(hasher, key)
-    elif _hashed_addresses(vm, functools.partial(vm.call, hasher), [key]) is None:
-        _refuse_hash(vm)
-    vm.trusted.add(hasher.__code__)
-
-
-def _hashed_addresses(vm: Machine, hash_one: Callable[[Any], Any], keys: Any) -> list[Any] | None:
-    """The objects whose addresses go into the hashes, or None if hashing has effects."""
-    outer, actions = vm.hashed, (vm.ledger.actions, vm.actions_before)
-    vm.hashed = hashed = []
+        return function(*args), vm.hashed
+    actions = vm.ledger.actions, vm.actions_before
+    vm.hashed = hashed = list[Any]()
     try:
-        for key in keys:
-            hash_one(key)
-    except TrialFailed:
-        return None
+        return function(*args), hashed
+    except RehearsalFailed:
+        pass
     finally:
-        vm.hashed, (vm.ledger.actions, vm.actions_before) = outer, actions
-    return hashed
-
-
-def _refuse_hash(vm: Machine) -> None:
-    vm.split_or_refuse(Reason.HIDDEN_CALLBACK, "C code calls a __hash__ that has effects")
+        vm.hashed, (vm.ledger.actions, vm.actions_before) = None, actions
+    vm.split_or_refuse(Reason.HIDDEN_CALLBACK, "a key's __hash__ or __eq__ has effects")
     if vm.frame is not None and vm.ledger.actions == vm.actions_before:
         raise Retry
+    return MISSING, []
 
 
 def _addresses_hashed_in_c(vm: Machine, key: Any) -> list[Any]:
@@ -171,13 +165,11 @@ def guard_order(vm: Machine, container: Any) -> Any:
     members = elements(guard_contents(vm, container))
     if len(members) < 2 or not vm.is_recording or vm.ledger.is_unwritten(container):
         return container
-    hashed = _hashed_addresses(vm, functools.partial(as_key, vm), members)
-    if hashed is None:
-        _refuse_hash(vm)
-    elif not all(vm.ledger.is_old(value) or is_constant(value) for value in hashed):
+    _, hashed = rehearse(vm, lambda: [as_key(vm, member) for member in members])
+    if not all(vm.ledger.is_old(value) or is_constant(value) for value in hashed):
         detail = "the order of a set depends on the addresses of new objects"
         vm.split_or_refuse(Reason.OPAQUE_OBJECT, detail)
-    for value in hashed or ():
+    for value in hashed:
         pin_address(vm, value)
     return container
 

@@ -466,6 +466,8 @@ class Ledger:
             update, start, found = write.update, write.args[-1], write.args[-1]
         elif key in contents.read and key not in contents.written:
             found = contents.read[key]
+            if found is MISSING and part.reader[0] is not dict.get:
+                return None  # reading an unset slot raises
             start = contents.varying.get(key, found)
             start = arithmetic.start_of_absent(value) if found is MISSING else start
             update = Update(start, found is MISSING, [])
@@ -476,7 +478,8 @@ class Ledger:
         arithmetic.stored_result = arithmetic.default = MISSING
         if steps is None:
             return Update(value, True, []) if found is MISSING else None
-        read, store = functools.partial(*part.reader), functools.partial(function, *args[:-1])
+        read = functools.partial(part.reader[0], *part.reader[1:])
+        store = functools.partial(function, *args[:-1])
         if not relay(compare_and_swap, read, store, found, value):
             relay(apply_update, read, store, type(value)(), steps)
         update.steps += steps

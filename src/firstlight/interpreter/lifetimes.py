@@ -44,7 +44,7 @@ class Lifetimes:
         """``is_known`` says that guards cover what this part of an old object holds."""
         value = part.peek()
         if not (is_known and is_constant(value)):
-            self._before_drop(part.owner, part.key, [value])
+            self.before_drop(part.owner, part.key, [value])
         if not is_known and type(part.owner) is dict and type(part.key) is str:
             self._vm.ledger.read(holds_finalizer, part.owner, part.key)
 
@@ -55,7 +55,7 @@ class Lifetimes:
         )
         if may_drop and self._vm.ledger.is_old(container):
             values = dict.values(container) if issubclass(type(container), dict) else ()
-            self._before_drop(container, None, [*elements(container), *values])
+            self.before_drop(container, None, [*elements(container), *values])
 
     def before_dereference(self, referent: Any) -> None:
         vm = self._vm
@@ -69,7 +69,7 @@ class Lifetimes:
         if not self._vm.ledger.is_old(referent) and _is_the_programs(callback):
             self._vm.splitter = None  # a region would keep the object alive to its end
 
-    def _before_drop(self, owner: Any, key: Hashable, values: list[Any]) -> None:
+    def before_drop(self, owner: Any, key: Hashable, values: list[Any]) -> None:
         vm, slot = self._vm, self._vm.ledger.slot_of(owner)
         assert slot is not None
         keys = self._changed.setdefault(slot, set())

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason, Refusal
 from firstlight.interpreter import attributes, decoding, execution, models, signals, standins
-from firstlight.interpreter.faults import TrialFailed, fail, relay
+from firstlight.interpreter.faults import RehearsalFailed, fail, relay
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
-from firstlight.interpreter.ledger import Ledger, Part, Slot
+from firstlight.interpreter.ledger import CONTAINERS, Ledger, Part, Slot
 from firstlight.interpreter.lifetimes import Lifetimes
 from firstlight.interpreter.models import warning
 from firstlight.interpreter.overhearing import overhearing
@@ -92,7 +92,7 @@ class Machine:
         self.trusts_library = 0  # while positive, C may call the host's Python too
         self.untouchable: dict[int, str] = {}  # by id, old objects that may only be passed on
         self.has_weak_references = False  # to what the call has made
-        self.hashed: list[Any] | None = None  # while a key is hashed, whose addresses that uses
+        self.hashed: list[Any] | None = None  # in a rehearsal, the objects whose addresses it uses
         self.was_interrupted = False  # then the refusal says nothing about later calls
         self.repeats_warnings = False  # that C code gave
         self.memo: dict[Any, Any] = {}  # for models that must remember something
@@ -133,7 +133,7 @@ class Machine:
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
         if self.is_recording and self.hashed is not None:
-            raise TrialFailed
+            raise RehearsalFailed
         if self.is_recording and self.splitter is not None and self.splitter.can_split_now():
             raise execution.SplitRequest(Refusal(reason, detail, location or self.location()))
 
@@ -343,9 +343,11 @@ class Machine:
             # Filling in a cached hash happens once, however often the method runs.
             value = part.peek() if part else MISSING
             if (is_old and not part) or not (value is MISSING or value is None):
-                raise TrialFailed
+                raise RehearsalFailed
         elif is_old and part is not None:
             self.lifetimes.before_overwrite(part, self.ledger.is_known(part))
+        elif is_old and not issubclass(type(owner), CONTAINERS):
+            self.lifetimes.before_drop(owner, None, [])  # such as a tensor's gradient
 
     def _refuse_unguardable(self, value: Any) -> None:
         self.refuse(Reason.OPAQUE_OBJECT, f"{describe(value)} made by the call is used as a key")

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter import iteration, operators
 from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import as_key, as_key_of, guard_contents, inspect, is_data
+from firstlight.interpreter.inspection import (
+    as_key,
+    as_key_of,
+    guard_contents,
+    inspect,
+    is_data,
+    rehearse,
+)
 from firstlight.interpreter.ledger import elements
 from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function
 from firstlight.interpreter.values import MISSING, is_constant
@@ -121,9 +128,20 @@ def stored_key(vm: Machine, container: Any, key: Any) -> Any:
         return key
     for stored in items(vm, container):
         same_hash = relay(hash, as_key(vm, stored)) == relay(hash, key)
-        if same_hash and iteration.equal(vm, stored, key):
+        if same_hash and rehearse(vm, iteration.equal, vm, stored, key)[0] is True:
             return stored
     return key
+
+
+def rehearse_equality(vm: Machine, key: Any) -> None:
+    """For a key that C compares with others which the interpreter cannot see."""
+    if not _compares_in_python(vm, key):
+        return
+    if type(method := vm.lookup(type(key), "__eq__")) is types.FunctionType:
+        rehearse(vm, vm.call, method, key, key)
+    else:
+        for part in items(vm, key):
+            rehearse_equality(vm, part)
 
 
 def _compares_in_python(vm: Machine, key: Any) -> bool:

@@ -14,6 +14,7 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter.faults import relay
 from firstlight.interpreter.inspection import as_key, inspect
 from firstlight.interpreter.ledger import Write
+from firstlight.interpreter.models.comparisons import rehearse_equality
 from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function, unseen
 from firstlight.interpreter.values import MISSING
 
@@ -109,7 +110,7 @@ def _call(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> A
     if is_computed or not ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
         return vm.opaque(call, (cache, *args), kwargs)
     for value in values:
-        inspect(vm, as_key(vm, value))
+        rehearse_equality(vm, inspect(vm, as_key(vm, value)))
     if not vm.is_recording:
         return vm.native(call, (cache, *args), kwargs)
     operands = (cache, args, tuple(kwargs.items()))
