@@ -133,6 +133,25 @@ def test_an_optimizer(name):
     assert_runs_kernels(setup, calls=5)
 
 
+def test_a_step_under_a_default_device():
+    """The default device is a function mode, which torch also tells of changes to grad mode."""
+
+    def setup(compile):
+        weight = leaf(8)
+        optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+
+        @compile
+        def train():
+            optimizer.zero_grad()
+            (weight * torch.randn(8)).square().sum().backward()
+            optimizer.step()
+
+        return lambda: (train(), weight, torch.is_grad_enabled())
+
+    with torch.device("cpu"):
+        assert_runs_kernels(setup)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_step_with_autocast_and_a_gradient_scaler(device):
     """Scripts name CUDA whether or not it is there. Torch then turns both off."""

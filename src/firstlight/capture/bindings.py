@@ -225,8 +225,7 @@ _AMBIENT = [
     *(getter for getter, _ in _torch.attention_flags),
 ]
 _SETTERS = [
-    *(_torch.set_grad_enabled, torch.set_autocast_enabled),
-    *(torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
+    *(torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
     *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
     *(setter for _, setter in _torch.attention_flags),
 ]
@@ -236,6 +235,7 @@ _ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__")
 _MODELS: dict[Any, Model] = {
     **dict.fromkeys(_AMBIENT, _PURE),
     **dict.fromkeys(_SETTERS, _set_state),
+    _torch.set_grad_enabled: overriding.overridable(_set_state),  # modes hear of this one
     **{vars(_torch.AttentionBackend)[name].__func__: _PURE for name in _ENUM_METHODS},
     torch.device: overriding.overridable(_PURE),
     **dict.fromkeys((torch.finfo, torch.iinfo), _PURE),
