@@ -97,7 +97,8 @@ def test_weak_reference_to_a_gradient():
 
     for call in range(3):
         weight.grad = torch.ones(1)
-        assert f(torch.tensor([float(call)]), weakref.ref(weight.grad)).item() == call + 1
+        reference = weakref.ref(weight.grad)
+        assert f(torch.tensor([float(call)]), reference).item() == call + 1
     assert kernel_replays(f) > 0
 
 

@@ -75,7 +75,7 @@ class Region:
             self.to_try = tuple(other for other in self.to_try if other is not entry)
 
     def why_none_serves(
-        self, state: ambient.Ambient, *roots: Any, shows_numbers: bool = False
+        self, state: ambient.Ambient, *roots: Any, shows_numbers: bool
     ) -> str | None:
         """By the capture that comes nearest."""
         for entry in self.to_try:
