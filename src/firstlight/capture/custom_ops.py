@@ -10,9 +10,9 @@ import torch
 from firstlight import _torch
 from firstlight.capture import ambient, dispatch_keys, tensor_calls
 from firstlight.capture.autograd_graph import is_custom
+from firstlight.capture.kernel_watch import KernelWatch
 from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
-from firstlight.capture.watching import KernelWatch
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
 from firstlight.ir.op import aten_op

@@ -71,6 +71,7 @@ class Reachable:
         self.settings: list[str] = []  # the names of data, as opposed to code
         self.mutables: list[str] = []  # those among them that can change in place
         self.tensors: list[str] = []
+        self.generators: list[str] = []
         self.caches: list[str] = []
         self.readings: dict[tuple[int, Any], Reading] = {}  # by the owner's id, and a key
         self.names: set[str] = set()  # of attributes
@@ -145,6 +146,8 @@ class Reachable:
                 self.settings.append(name)  # a table is one only if it holds some
             if not is_constant(value):
                 self.mutables.append(name)
+        if kind is torch.Generator and value is not torch.default_generator:
+            self.generators.append(name)
         if id(value) in self.objects or (is_constant(value) and not callable(value)):
             return True
         self.objects[id(value)] = value
