@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import enum
+import functools
 import itertools
 import os
 import random
@@ -152,6 +153,13 @@ def in_an_enum():
     return lambda *_: 1.0 + (held.scale is Precision.HIGH), lambda x: setter(held)(Precision(x))
 
 
+def on_a_function():
+    def scale(*_):
+        return scale.scale
+
+    return scale, setter(scale)
+
+
 def in_a_tensor():
     scale = torch.zeros(())
     return lambda *_: scale, scale.fill_
@@ -160,7 +168,7 @@ def in_a_tensor():
 PLACES = {
     **{place.__name__: place for place in (in_a_global, in_a_cell, in_a_dict, in_a_default)},
     **{place.__name__: place for place in (by_a_computed_name, in_a_table_of_functions)},
-    **{place.__name__: place for place in (in_an_enum, in_a_tensor)},
+    **{place.__name__: place for place in (in_an_enum, on_a_function, in_a_tensor)},
     "dataclass": in_an_object(Config),
     "slot": in_an_object(Slotted),
     "class": in_an_object(lambda: type("Settings", (), {})),
@@ -192,6 +200,9 @@ def test_state_that_no_guard_can_see(monkeypatch):
     put = lambda value: monkeypatch.setenv("SCALE", str(value))  # noqa: E731
     compare(evaluating(lambda *_: float(os.environ["SCALE"]), put), "uses os")
     compare(evaluating(lambda *_: random.random(), float), "uses random")
+    cached = functools.cache(lambda: SCALE)
+    forget = lambda value: (in_a_global()[1](value), cached.cache_clear(), cached())  # noqa: E731
+    compare(evaluating(lambda *_: cached(), forget), "uses the cache of cached")
     compare(evaluating(lambda *_: np.random.rand(), float), "uses rand")
 
 
@@ -286,27 +297,85 @@ def training(scale, before_backward=lambda step: None, before_forward=lambda: No
     return scenario
 
 
-def test_a_dispatch_without_settings_trains_compiled():
-    compare(training(lambda *_: 2.0))
+@pytest.mark.parametrize("place", ["in_a_global", "in_a_dict", "dataclass", "class"])
+def test_a_setting_that_holds_trains_compiled(place):
+    read, put = PLACES[place]()
+    put(2.0)
+    with counting() as counts:
+        compare(training(read))
+    assert (counts.replays, counts.eager_calls) == (2 * 4, 0)
 
 
-def test_a_setting_that_changes_before_the_backward():
+@pytest.mark.falls_back("EAGER_BACKWARD")
+@pytest.mark.parametrize("place", [name for name in PLACES if name != "in_a_tensor"])
+def test_a_setting_that_changes_before_the_backward(place):
+    read, put = PLACES[place]()
+    with counting() as counts:
+        compare(training(read, lambda step: put(VALUES[step]), lambda: put(1.0)))
+    assert counts.eager_calls == 2
+
+
+@pytest.mark.falls_back("EAGER_BACKWARD")
+def test_a_setting_that_only_the_backward_reads():
     config = Config()
-    scenario = training(lambda *_: config.scale, setter(config), lambda: setter(config)(1))
-    compare(scenario, "may change before the backward")
-
-
-def test_a_setting_and_an_effect_that_only_the_backward_reaches():
-    config, log = Config(), []
 
     def scale(wrapper, op):
         if wrapper.stride(0) == 1:  # only the backward transposes it
-            log.append(op)
             return config.scale
         return 1.0
 
-    compare(training(scale, setter(config)), "may change before the backward")
-    assert len(log) == 2 * 5
+    compare(training(scale, setter(config), lambda: setter(config)(0)))
+
+
+def test_a_tensor_or_an_unlisted_attribute_that_changes_before_the_backward():
+    read, put = in_a_tensor()
+    compare(training(read, put, lambda: put(1)), "may change before the backward")
+
+    def scenario(compile):
+        weight = wrapper_class(lambda x, _: getattr(x, "scale", 1))(torch.randn(4, 4))
+        f = compile(lambda x: torch.mm(weight, x).cos())
+        for step in range(4):
+            weight.scale = 3
+            out = f(x := torch.randn(4, 2, requires_grad=True))
+            weight.scale = step
+            yield out.detach(), torch.autograd.grad(out.sum(), x)
+
+    compare(scenario, "reads scale, which may change before the backward")
+
+
+@pytest.mark.falls_back("EAGER_BACKWARD")
+@pytest.mark.parametrize("name", ["inner", "context"])
+@pytest.mark.parametrize("product", [torch.mm, torch.nn.functional.linear])
+def test_a_wrapper_that_changes_before_the_backward(product, name):
+    """Eager saves the wrapper for `mm`, but a transposed one for `linear`."""
+
+    def scenario(compile):
+        kind = wrapper_class(lambda x, _: x.context)
+        f = compile(lambda x, weight: product(x, weight).cos())
+        for step in range(5):
+            weight = kind(torch.randn(4, 4), 1.0)
+            out = f(x := torch.randn(2, 4, requires_grad=True), weight)
+            if step > 1:
+                setattr(weight, name, torch.randn(4, 4) if name == "inner" else 3.0)
+            yield out.detach(), torch.autograd.grad(out.sum(), x)
+
+    compare(scenario)
+
+
+@pytest.mark.parametrize("effect", ["list", "cell"])
+def test_an_effect_that_only_the_backward_has(effect):
+    log, count = [], 0
+
+    def scale(wrapper, op):
+        nonlocal count
+        if wrapper.stride(0) == 1 and effect == "list":
+            log.append(op)
+        elif wrapper.stride(0) == 1:
+            count += 1
+        return 1.0
+
+    compare(training(scale), "in the backward")
+    assert len(log) + count == 2 * 5
 
 
 def library(source):
@@ -331,6 +400,8 @@ IMPURE = {
     "c = C()\ndef apply(x): return x + c.step()",
     "an iterator": "steps = iter(range(99))\ndef apply(x): return x + next(steps)",
     "a tensor": "import torch\nn = torch.zeros(())\ndef apply(x): return x + n.add_(1)",
+    "a generator": "import torch\ng = torch.Generator().manual_seed(0)\n"
+    "def apply(x): return x + torch.rand((), generator=g)",
     "a rare branch": "seen = []\ndef apply(x):\n if x < 0: seen.append(1)\n return x - len(seen)",
 }
 
@@ -385,6 +456,28 @@ def test_an_effect_in_a_function_that_the_capture_does_not_call():
         yield [f(torch.tensor(x)) for x in (1.0, 1.0, 1.0, -1.0, 1.0)], log
 
     compare(scenario, "uses log")
+
+
+def test_state_that_is_bound_to_a_kernel():
+    def scenario(compile):
+        def kernel(config, x):
+            return x * config.scale
+
+        name, config = next(_names), Config()
+        torch.library.define(name, "(Tensor x) -> Tensor")
+        torch.library.impl(name, "cpu", functools.partial(kernel, config))
+        op = getattr(torch.ops.callbacks, name.partition("::")[2])
+
+        @compile
+        def f(x):
+            config.scale = 2.0
+            y = op(x + 1)
+            config.scale = 1.0
+            return y
+
+        yield [f(torch.randn(4)) for _ in range(4)]
+
+    compare(scenario, "uses config")
 
 
 def test_a_kernel_of_array_functions_stays_in_the_graph():

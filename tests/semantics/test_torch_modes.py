@@ -1,6 +1,7 @@
 """An op that calls other ops sees the modes that it sees in eager, in a capture and in a replay."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import warnings
@@ -9,6 +10,7 @@ import pytest
 import torch
 from public import counting
 from semantics.outcomes import assert_same, snapshot
+from sweeps.comparing import assert_rounds_alike
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
@@ -100,6 +102,18 @@ def test_autocast_inside_the_call_with_symbolic_sizes(name, mode):
     check(twice, [torch.randn(rows, 8) for rows in (3, 4, 5, 6)], mode)
 
 
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+def test_a_backward_that_autocast_has_broken_fails_as_in_eager():
+    def program(x):
+        return torch.linalg.pinv(x * 2)
+
+    for function in (program, *[firstlight.compile(program)] * 3):
+        with torch.autocast("cpu"):
+            out = function(torch.randn(4, 4, requires_grad=True))
+        with pytest.raises(RuntimeError, match="same dtype"):
+            out.sum().backward()
+
+
 def test_an_op_that_autocast_has_a_rule_for_sees_none():
     def kernel(x: Tensor) -> Tensor:
         return x @ x.t()
@@ -149,14 +163,13 @@ def test_the_rest_of_a_refused_call(name):
 @pytest.mark.parametrize("mode", MODES[1:])
 def test_a_transformer_under_autocast_keeps_its_kernels(mode):
     layer = nn.TransformerDecoderLayer(16, 2, 32, batch_first=True).eval()
+    wide, compiled = copy.deepcopy(layer).double(), firstlight.compile(layer, fullgraph=True)
     with counting() as counts:
-        check(lambda x: layer(x, x).dtype, randoms(2, 4, 16), functools.partial(autocast_in, mode))
-        compiled = firstlight.compile(layer, fullgraph=True)
         for x in randoms(2, 4, 16):
             with autocast_in(mode):
                 actual, expected = compiled(x, x), layer(x, x)
-            torch.testing.assert_close(actual.bfloat16(), expected.bfloat16(), atol=0.05, rtol=0.02)
-    assert counts.kernels_built > 0
+            assert_rounds_alike(actual, expected, functools.partial(wide, x.double(), x.double()))
+    assert counts.replays == 2 and counts.kernels_built > 0
 
 
 @pytest.mark.parametrize("mode", MODES)
