@@ -36,14 +36,14 @@ CHECKED = {
     "one_hot": lambda n: F.one_hot(n.long()),
 }
 UNSEEN = {
-    "numpy": lambda n: torch.tensor(n.numpy().sum()),
-    "from_numpy": lambda n: torch.from_numpy(ARRAY) + n[0],
-    "data_ptr": lambda n: n + n.data_ptr() % 2,
-    "apply_": lambda n: n.clone().apply_(abs),
-    "reads what it writes": lambda n: (x := n.repeat(2)).add_(x[:1].expand(4)),
-    "version": lambda n: n + n._version,
-    "sparse": lambda n: n.to_sparse().to_dense(),
-    "seeding": lambda n: torch.manual_seed(int(n[0])) and torch.rand(2),
+    "numpy": (lambda n: torch.tensor(n.numpy().sum()), "OPAQUE_CALL"),
+    "from_numpy": (lambda n: torch.from_numpy(ARRAY) + n[0], "OPAQUE_CALL"),
+    "data_ptr": (lambda n: n + n.data_ptr() % 2, "HIDDEN_DATA_READ"),
+    "apply_": (lambda n: n.clone().apply_(abs), "HIDDEN_DATA_READ"),
+    "reads what it writes": (lambda n: (x := n.repeat(2)).add_(x[:1].expand(4)), "ALIASED_WRITE"),
+    "version": (lambda n: n + n._version, "UNSUPPORTED_OP"),
+    "sparse": (lambda n: n.to_sparse().to_dense(), "UNSUPPORTED_TENSOR"),
+    "seeding": (lambda n: torch.manual_seed(int(n[0])) and torch.rand(2), "OPAQUE_CALL"),
 }
 
 
@@ -62,13 +62,14 @@ def varying(program):
 
 @pytest.mark.parametrize("name", CHECKED)
 def test_a_read_of_values_is_checked(name):
-    compare(varying(CHECKED[name]), calls=25)
+    compare(varying(CHECKED[name]), calls=25, kernels=0)
 
 
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
 @pytest.mark.parametrize("name", UNSEEN)
 def test_an_unseen_read_is_never_recorded(name):
-    compare(varying(UNSEEN[name]), calls=6, replays=False)
+    program, reason = UNSEEN[name]
+    compare(varying(program), calls=6, refusal=reason)
 
 
 @as_in_eager(calls=8)

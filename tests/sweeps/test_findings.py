@@ -12,7 +12,7 @@ import firstlight
 pytestmark = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
 
 
-@as_in_eager(replays=False)
+@as_in_eager(refusal="AUTOGRAD")
 def test_a_chunk_whose_base_has_changed_still_refuses_a_gradient(compile):
     @compile
     def function(x):
