@@ -10,7 +10,7 @@ from collections import Counter
 
 from public import counting
 from sweeps.comparing import assert_all_alike
-from sweeps.fuzz import observe
+from sweeps.observing import observe
 from sweeps.programs import Program
 
 import firstlight

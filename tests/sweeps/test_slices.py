@@ -12,7 +12,7 @@ MADE_OF_OTHERS = ("einsum", "linalg.pinv", "pinverse", "unsafe_split", "nn.Bilin
 
 
 def test_random_programs_with_gradients():
-    tally = sum(map(fuzz.check, range(60)), Counter())
+    tally = sum(map(fuzz.check, range(100, 180)), Counter())
     assert tally["replayed"] >= 100 and tally["backwards"] >= 60
 
 
