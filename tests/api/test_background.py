@@ -87,7 +87,9 @@ def test_a_build_that_fails_warns_and_leaves_the_graph_on_aten(monkeypatch):
     compiled(torch.randn(3, 4))
     with pytest.warns(firstlight.FallbackWarning, match="ZeroDivisionError"):
         firstlight.wait()
-    assert_replays(compiled, fn)
+    with counting() as counts:
+        torch.testing.assert_close(compiled(x := torch.randn(3, 4)), fn(x))
+    assert (counts.captures, counts.replays, counts.eager_calls) == (0, 1, 1)
 
 
 FORK_AND_EXIT = """
