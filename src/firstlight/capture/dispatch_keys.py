@@ -17,6 +17,7 @@ from firstlight import _torch
 from firstlight.capture import ambient
 from firstlight.ir.modes import Autocast
 from firstlight.ir.op import AtenOp
+from firstlight.ops import has_lowering
 
 _C: Any = torch._C
 _included, _excluded = _C._dispatch_tls_local_include_set, _C._dispatch_tls_local_exclude_set
@@ -52,7 +53,7 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
 
     An op that autocast has a rule for turns autocast off for all that it calls.
     """
-    if caller is SUBCLASS or op.base_name in _PARTS_OF_CDIST:
+    if caller is SUBCLASS or not _may_call_autocast_ops(op):
         return ()
     with _EntryKeys():
         state = ambient.autocast_state()
@@ -68,6 +69,8 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
 
 def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:
     """Call ``run``, which is to run the op whole."""
+    if _calls_no_op(op):
+        return run(*args)
     if op.is_custom or op.is_composite:
         return run_parts(op, autocast, _without_cache, run, *args)
     # Where autograd is on, its kernel has excluded the key that counts versions and tracks views.
@@ -87,6 +90,20 @@ def run_parts(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: An
     with _EntryKeys(), _ForceKeys(included, excluded):
         _enable(autocast)
         return run(*args)
+
+
+@functools.cache
+def _calls_no_op(op: AtenOp) -> bool:
+    """Most ops are such, and need not pay for the keys."""
+    is_simple = op.overload.is_view or op.changes_layout or torch.Tag.pointwise in op.tags
+    return is_simple and not (op.is_custom or op.is_composite)
+
+
+@functools.cache
+def _may_call_autocast_ops(op: AtenOp) -> bool:
+    if op.is_custom or op.is_composite:
+        return True
+    return not (_calls_no_op(op) or has_lowering(op) or op.base_name in _PARTS_OF_CDIST)
 
 
 def _enable(autocast: Autocast) -> None:

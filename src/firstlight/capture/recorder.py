@@ -23,7 +23,6 @@ from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
 from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.types import TensorType
-from firstlight.ops import has_lowering
 
 MAX_NODES = 500_000
 _REVIEWS = 100  # of the graph's size, on its way to the limit
@@ -481,13 +480,6 @@ def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
         return aten_op(_BATCH_NORM_TWIN)
     if op.overload is cuda_ops.BATCH_NORM:
         return cuda_ops.batch_norm_as_it_behaves(op, bound)
-    if autocast and _may_call_autocast_ops(op):
+    if autocast:
         return in_modes(op.overload, Modes(autocast=autocast))
     return op
-
-
-@functools.cache
-def _may_call_autocast_ops(op: AtenOp) -> bool:
-    if op.overload.is_view or op.changes_layout or torch.Tag.pointwise in op.tags:
-        return False
-    return not has_lowering(op)
