@@ -150,7 +150,6 @@ def equal_layers() -> None:
     print(f"48 layers / 12 layers: {after[48] / after[12]:.2f}")
 
 
-@measurement
 def saved_tensors(out: torch.Tensor) -> Iterator[torch.Tensor]:
     """What the graph behind a tensor holds. Saved-tensor hooks would change that."""
     pending, seen = [out.grad_fn], {None, out.grad_fn}
@@ -161,6 +160,7 @@ def saved_tensors(out: torch.Tensor) -> Iterator[torch.Tensor]:
         pending += following
 
 
+@measurement
 def saved_bytes() -> None:
     """The distinct storages that a forward saves, weights aside."""
 

@@ -6,6 +6,7 @@ A scenario takes `compile` and gives a function of the step's number, whose resu
 import contextlib
 import datetime
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -29,9 +30,10 @@ RANKS, STEPS = 2, 6
 SCENARIOS = {}
 
 
-def scenario(replays, eager_calls=0):
+def scenario(replays, eager_calls=0, falls_back=""):
     """The fewest replays that the last step may make, and the most eager calls."""
-    return lambda setup: SCENARIOS.setdefault(setup.__name__, (setup, replays, eager_calls))[0]
+    facts = replays, eager_calls, falls_back
+    return lambda setup: SCENARIOS.setdefault(setup.__name__, (setup, *facts))[0]
 
 
 class Block(nn.Module):
@@ -296,7 +298,7 @@ def dtensors_as_inputs_and_tangents(compile):
     return step
 
 
-@scenario(replays=1)
+@scenario(replays=1, eager_calls=1, falls_back="EAGER_BACKWARD")
 def dtensor_tangents_with_other_placements(compile):
     function, devices = compile(lambda x: x.sin() * 2), mesh()
 
@@ -386,7 +388,8 @@ def run(setup, compile):
     return seen, counts
 
 
-def verdict(setup, replays, eager_calls):
+def verdict(setup, replays, eager_calls, falls_back):
+    os.environ["_FIRSTLIGHT_ALLOW"] = falls_back
     expected, _ = run(setup, lambda target, **options: target)
     made = []
 

@@ -137,6 +137,8 @@ def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _product(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
     left, right = args[-2:]
+    if any(operand.dtype != right.dtype for operand in args):
+        return TensorType.of(func(*args, **kwargs))  # which raises, as in eager
     return TensorType(left.dtype, (*left.shape[:-1], right.shape[-1]), device=left.device)
 
 

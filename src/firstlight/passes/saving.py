@@ -77,7 +77,8 @@ class Saver:
         if through_heavy or node in self.checkpointed:
             return True
         # A checkpoint's values come from the program's tensors, which may have changed by then.
-        if any(x.owner in self.free or x.owner in self.checkpointed for x in node.inputs):
+        owners = (operand.owner for operand in node.inputs)
+        if self.checkpointed and any(x in self.free or x in self.checkpointed for x in owners):
             return False
         if not isinstance(node.op, AtenOp):
             return True

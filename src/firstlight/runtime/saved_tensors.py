@@ -193,7 +193,7 @@ class Saved:
             for i, tensor in zip(plan.exposed, exposed, strict=True):
                 inputs[i] = tensor
         # Sharding frees a weight's memory in place, and need not restore one that eager skips.
-        if tensors and not all([tensors[i].untyped_storage().nbytes() for i in plan.with_memory]):
+        if tensors and not all(tensors[i].untyped_storage().nbytes() for i in plan.with_memory):
             return None
         if tensors and not all(_is_same(tensors[i], tensors[j]) for i, j in plan.doubled):
             return None
