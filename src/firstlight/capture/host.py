@@ -144,6 +144,7 @@ class TorchHost:
         self.vm.stop()
         self.vm.forget()
         self.tape.close()
+        self.recorder.forget_tensors()
         self.sizes.second_run = None
         self.olds.clear()
         self._library_frame, self._forecast = None, Forecast()
