@@ -92,6 +92,33 @@ def test_size_with_shared_parts_is_written_and_computed_once():
         assert value_of(size, [n]) == eval(source_of(size), {"sizes": [n]}) == shrink(n)
 
 
+def test_sizes_that_ops_nest_stay_symbolic():
+    def resample(x):
+        for _ in range(12):
+            x = torch.cat([x[::2], x[::3], x[::6]])
+        return x * 2
+
+    f = firstlight.compile(resample)
+    for length in (30, 37, 44, 51):
+        x = torch.randn(length)
+        torch.testing.assert_close(f(x), resample(x))
+    assert kernel_replays(f) == 2
+
+
+def test_polynomial_of_a_size_stops_growing():
+    def scramble(x):
+        n = len(x)
+        for _ in range(30):
+            n = (n * n + 1) % 11
+        return x * n
+
+    f = firstlight.compile(scramble)
+    for length in (30, 37, 37):
+        x = torch.randn(length)
+        torch.testing.assert_close(f(x), scramble(x))
+    assert kernel_replays(f) == 1
+
+
 def test_rest_of_the_call_compiles_after_a_split_that_raises(tmp_path):
     def exists(path):
         try:

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from helpers import count_work
 from semantics.outcomes import kernel_replays, reasons
 
 import firstlight
@@ -139,6 +140,16 @@ def test_finalizer_runs_in_its_place(drop, wrap, make):
         assert log == ["before", "freed", "after"]
     assert kernel_replays(f) > 0
     assert "runs code when it is freed" in reasons(f)["ESCAPING_OBJECT"]
+
+
+def test_emptying_an_old_list_takes_linear_work():
+    def work(length):
+        items = [Owner() for _ in range(length)]
+        f = firstlight.compile(lambda x: x * len([items.pop() for _ in range(length)]))
+        return count_work(lambda: f(torch.ones(1)))
+
+    work(1)  # which imports and decodes
+    assert work(200) < 2.1 * work(100)
 
 
 def test_finalizer_where_the_capture_found_none():

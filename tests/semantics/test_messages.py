@@ -90,6 +90,14 @@ def test_numbers_from_tensors_are_not_shown(program, monkeypatch, capsys):
     assert "76543" not in said
 
 
+def test_number_from_a_tensor_is_not_shown_where_it_is_a_bound(monkeypatch, capsys):
+    table = torch.ones(9000)
+    calls = [(torch.tensor([n]),) for n in (7651, 7652, 7653, 76543)]
+    said = all_that_is_said(lambda n: table[: n.numpy().item()] * 2, calls, monkeypatch, capsys)
+    assert "the capture assumed" in said
+    assert "76543" not in said
+
+
 def test_fault_is_named_without_its_message(monkeypatch, capsys):
     get = attributes.get
     fault = "int(obj) if name == 'isdigit' and vm.is_recording"

@@ -37,6 +37,7 @@ class Lifetimes:
         self._vm = vm
         self._has_dropped = False
         self._changed: dict[Slot, set[Hashable] | None] = {}  # the keys, or None for any
+        self._searched: set[Slot] = set()
         self._held: set[Slot] = set()
         self._reads_seen = 0
 
@@ -49,11 +50,12 @@ class Lifetimes:
             self._vm.ledger.read(holds_finalizer, part.owner, part.key)
 
     def before_change(self, container: Any, method: str) -> None:
-        is_bounded = issubclass(type(container), collections.deque)
-        may_drop = issubclass(type(container), CONTAINERS) and (
-            is_bounded or method not in _ONLY_ADD
-        )
-        if may_drop and self._vm.ledger.is_old(container):
+        """Before the first change that may drop any element, look at them all."""
+        kind = type(container)
+        may_drop = method not in _ONLY_ADD or issubclass(kind, collections.deque)  # may be full
+        slot = self._vm.ledger.slot_of(container)
+        if slot and slot not in self._searched and may_drop and issubclass(kind, CONTAINERS):
+            self._searched.add(slot)
             values = dict.values(container) if issubclass(type(container), dict) else ()
             self.before_drop(container, None, [*elements(container), *values])
 
@@ -92,8 +94,8 @@ class Lifetimes:
             return
 
     def _freed_with(self, values: list[Any]) -> list[Any]:
-        """These, and what only they hold. The ledger's own references hide that of old objects."""
-        found = [value for value in values[:_MAX_SEARCHED] if not is_constant(value)]
+        """These, and what only they hold. An old object's count includes the ledger's references."""
+        found = [value for value in values if not is_constant(value)]
         seen = set(map(id, found))
         for value in found:
             is_searched = len(found) < _MAX_SEARCHED and type(value) not in _SHARED_TYPES
