@@ -119,7 +119,7 @@ def attention_gradients(query, key, value):
 
 
 DENSE, DEPTHWISE = [[(2, 4, 8, 8), (4, channels, 3, 3), (2, 4, 8, 8)] for channels in (4, 1)]
-HEADS = [(1, 2, 80, 8)] * 3
+HEADS = [(1, 1, 600, 4)] * 3  # eager takes keys 512 at a time
 PADDED = {
     "padded": (convolving(padding=1), DENSE),
     "depthwise": (convolving(padding=1, groups=4), DEPTHWISE),
@@ -129,7 +129,7 @@ PADDED = {
     "gradients": (gradients(), DENSE),
     "gradients with phases": (gradients(stride=2, padding=0), DENSE),
     "depthwise gradients": (gradients(groups=4), DEPTHWISE),
-    "causal": (attending(80), HEADS),
+    "causal": (attending(600), HEADS),
     "causal with one query": (attending(1), HEADS),
     "causal gradients": (attention_gradients, HEADS),
 }
@@ -205,7 +205,7 @@ def test_constants_follow_the_flushing_of_denormals(modes, flush_denormals):
 def test_all_threads_flush_denormals_if_the_caller_does(flush_denormals):
     x = torch.full((1 << 20,), 1e-30)
     _, program = build(lambda x: (x * 1e-10).log(), x)
-    for flushes in (False, True, False):
+    for flushes in (False, True) * 10:  # the caller takes the share of a worker that is late
         flush_denormals(flushes)
         (result,) = program(x)
         flush_denormals(False)

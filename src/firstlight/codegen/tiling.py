@@ -165,6 +165,9 @@ def _modelled(kernel: Kernel, extents: Shape) -> Kernel:
 
 def _most_turns(kernel: Kernel, model: Kernel, vector_axis: int, lanes: int) -> tuple[int, ...]:
     """Round bounds, so that a row that grows from call to call seldom needs another kernel."""
+    has_sums = any(op == "sum" and dtype is torch.float32 for op, dtype, *_ in kernel.body)
+    if not (has_sums or kernel.in_place or _has_passes(kernel)):
+        return (_ANY_TURNS,) * (len(kernel.extents) - kernel.parallel)  # nothing depends on them
     bounds = []
     fewest = MAX_FLOAT32_TERMS if len(kernel.extents) == kernel.parallel + 1 else 1
     for axis, extent in list(enumerate(model.extents))[kernel.parallel :]:

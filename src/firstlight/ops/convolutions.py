@@ -135,7 +135,9 @@ def _weight_samples(
     if _is_depthwise(weight, groups):
         return [weight]
     # A whole filter goes into each result, or in the transpose into one result of each phase.
-    return [_corner(result, [1, result.shape[1], *(patches.stride if is_transposed else (1, 1))])]
+    # With a run of neighbours from each channel, one kernel serves every size of image.
+    rows = patches.stride[0] if is_transposed else 1
+    return [_corner(result, [1, result.shape[1], rows, _MAX_PHASES])]
 
 
 def _corner(x: Value, most: Sequence[Size]) -> Value:
