@@ -97,7 +97,7 @@ class _Bases:
     def address_getter(self, buffer: Buffer) -> Callable[[torch.Tensor], int]:
         """``data_ptr`` copies a lazy clone, and counts as a change of a frozen weight."""
         may_write = buffer.origin != "planned" and buffer in self._written
-        return torch.Tensor.data_ptr if may_write else torch.Tensor.const_data_ptr
+        return torch.Tensor.data_ptr if may_write else _torch.address_for_reading
 
     def __len__(self) -> int:
         return len(self.numbers) + len(self.tensors)

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from firstlight import _torch
+
 _Mark = tuple[object, int]
 
 # For each storage, an object that is replaced whenever the mark is put back. Programs share them.
@@ -54,7 +56,7 @@ def _mark(weight: torch.Tensor) -> _Mark | None:
             return None
         finally:
             _marking.release()
-    return _epochs[storage], weight.const_data_ptr()
+    return _epochs[storage], _torch.address_for_reading(weight)
 
 
 @dataclass
