@@ -94,7 +94,7 @@ class Lifetimes:
             return
 
     def _freed_with(self, values: list[Any]) -> list[Any]:
-        """These, and what only they hold. An old object's count includes the ledger's references."""
+        """These, and what only they hold. The ledger adds to an old object's reference count."""
         found = [value for value in values if not is_constant(value)]
         seen = set(map(id, found))
         for value in found:
