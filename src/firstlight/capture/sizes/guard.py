@@ -79,6 +79,9 @@ class SizeGuard:
                 where = (
                     "" if condition.location == UNKNOWN_LOCATION else f" at {condition.location}"
                 )
+                if numbers := [symbol for symbol in symbols if symbol in self._sources.numbers]:
+                    # Unlike a size, a Python number may have been read from a tensor.
+                    return f"{named(numbers[0])} is not as the capture assumed{where}"
                 return f"{now}, but the capture assumed{where} that {condition.text(named)}"
         return "a tensor's strides no longer follow from its sizes as they did"
 
