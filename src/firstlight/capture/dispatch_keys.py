@@ -63,7 +63,7 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
     return tuple(
         (device, dtype)
         for device, dtype, _ in state
-        if not (_has_autocast_rule(op, device) or _casts_arguments(outer, device))
+        if not (_has_autocast_rule(op.overload.name(), device) or _casts_arguments(outer, device))
     )
 
 
@@ -132,7 +132,6 @@ def _restored_keys(op: AtenOp) -> Any:
     return keys
 
 
-@functools.cache
 def has_derivative(op: AtenOp) -> bool:
     """Whether the op has a kernel for autograd."""
     keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU", "AutogradMPS")
@@ -140,16 +139,15 @@ def has_derivative(op: AtenOp) -> bool:
 
 
 @functools.cache
-def _has_autocast_rule(op: AtenOp, device: str) -> bool:
-    return _has_kernel(op.overload.name(), f"Autocast{device.upper()}")
-
-
-@functools.cache
 def _casts_arguments(function: str, device: str) -> bool:
     """Whether autocast has a rule for the ATen function of this name."""
     schemas = _C._jit_get_schemas_for_operator(f"aten::{function}") if function else ()
     names = [f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas]
-    return any(_has_kernel(name, f"Autocast{device.upper()}") for name in names)
+    return any(_has_autocast_rule(name, device) for name in names)
+
+
+def _has_autocast_rule(name: str, device: str) -> bool:
+    return _has_kernel(name, f"Autocast{device.upper()}")
 
 
 def _has_kernel(name: str, key: str) -> bool:

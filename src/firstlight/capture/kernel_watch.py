@@ -98,7 +98,7 @@ class KernelWatch(Watch):
         instructions = _instructions(code)
         # Libraries warn of unusual arguments. If this call does, its line is followed as it runs.
         self._follow(
-            code, namespace, builtins, [x for x in instructions if is_own or x[1] not in _WARNINGS]
+            namespace, builtins, [x for x in instructions if is_own or x[1] not in _WARNINGS]
         )
         for action, name in instructions:
             is_outer = name in code.co_freevars and code not in self._inner

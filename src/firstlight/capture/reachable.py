@@ -242,9 +242,7 @@ class Reachable:
 
 
 def _package(value: Any) -> str:
-    name = (
-        value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "")
-    )
+    name = getattr(value, "__name__" if isinstance(value, types.ModuleType) else "__module__", "")
     return name.partition(".")[0] if type(name) is str else ""
 
 

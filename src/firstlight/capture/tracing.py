@@ -111,12 +111,16 @@ class Watch:
         code, line = frame.f_code, frame.f_lineno
         if event == "line" and (code, line) not in self._followed:
             self._followed.add((code, line))
-            self._follow(code, frame.f_globals, frame.f_builtins, lines_of(code).get(line, ()))
+            instructions = lines_of(code).get(line, ())
+            self._follow(frame.f_globals, frame.f_builtins, instructions)
+            self._check_line(code, instructions)
         return self._on_line
+
+    def _check_line(self, code: types.CodeType, instructions: Sequence[Instruction]) -> None:
+        """The line is about to run, and what it names has been followed."""
 
     def _follow(
         self,
-        code: types.CodeType,
         namespace: dict[str, Any],
         builtins: dict[str, Any],
         instructions: Sequence[Instruction],

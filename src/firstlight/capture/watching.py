@@ -123,17 +123,10 @@ class _DispatchWatch(Watch):
                 self._stop()
         return self._on_line if self._judge() else None
 
-    def _follow(
-        self,
-        code: types.CodeType,
-        namespace: dict[str, Any],
-        builtins: dict[str, Any],
-        instructions: Sequence[Instruction],
-    ) -> None:
+    def _check_line(self, code: types.CodeType, instructions: Sequence[Instruction]) -> None:
         for action, name in instructions:
             if name in _UNSEEN and action.endswith(("_ATTR", "_METHOD")):
                 self._suspect(f"uses {name}")
-        super()._follow(code, namespace, builtins, instructions)
         if self._is_backward:  # eager has not run this yet, so an effect must not happen even once
             stored = {x for action, x in instructions if _is_shared_store(action)}
             changed = stored.intersection(self.state.settings)
