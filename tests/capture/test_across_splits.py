@@ -243,8 +243,9 @@ def test_past_the_capture_limit_guards_are_rarely_tried_and_not_forgotten():
             f(x, kinds[16])
 
     with pytest.warns(firstlight.FallbackWarning, match="TOO_MANY_CAPTURES"):
-        miss()
-    assert count_work(miss) < 3000 * 12
+        with_guards = count_work(lambda: f(x, kinds[16]))
+    miss()
+    assert count_work(miss) < 3000 * with_guards / 25
     replays = firstlight.stats().replays
     for _ in range(1100):
         f(x, kinds[0])
