@@ -17,6 +17,7 @@ from firstlight.ir.verifier import verify
 from firstlight.passes import simplify
 from firstlight.passes.functionalize import functionalize
 from firstlight.passes.partition import BackwardGraph, partition
+from firstlight.runtime import forking  # noqa: F401
 from firstlight.runtime.building import Executable, other_devices
 from firstlight.runtime.stages import Stages
 

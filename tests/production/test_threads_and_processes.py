@@ -1,9 +1,12 @@
 """One compiled model under threads, forked workers and spawned processes."""
 
 import concurrent.futures
+import contextlib
 import copy
+import gc
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from public import counting, python, write
 from torch import nn
 
 import firstlight
+from firstlight.capture import collector
 
 THREADS, CALLS = 8, 12
 
@@ -172,3 +176,63 @@ if __name__ == "__main__":
 def test_forked_and_spawned_data_loader_workers(tmp_path):
     done = python(write(tmp_path / "load.py", PROCESSES))
     assert done.stdout == "fork [2, 2, 3, 3, 3, 3, 3, 3]\nspawn [0, 3, 3, 3, 3, 3, 3, 3]\n"
+
+
+FORK_IN_A_BUILD = """
+import gc, os, signal, sys, threading
+import torch
+import firstlight
+
+def kernels_of_a_new_function():
+    compiled = firstlight.compile(lambda x: (x * 2).sin())
+    compiled(torch.ones(5)), compiled(torch.ones(5))
+    return firstlight.explain(compiled).graphs[0].kernels
+
+class Stalling:
+    def find_spec(self, name, *_):
+        if name == "firstlight.schedule.blocks":
+            is_importing.set()
+            has_forked.wait(0.5)  # in vain, if the fork waits for the import
+
+is_importing, has_forked = threading.Event(), threading.Event()
+sys.meta_path.insert(0, Stalling())
+builder = threading.Thread(target=kernels_of_a_new_function)
+builder.start()
+assert is_importing.wait(120)
+if not (child := os.fork()):
+    signal.alarm(120)
+    print(kernels_of_a_new_function(), gc.get_threshold()[0] > 0, flush=True)
+    os._exit(0)
+has_forked.set()
+os.waitpid(child, 0)
+"""
+
+
+def test_a_fork_while_another_thread_starts_the_first_build(tmp_path):
+    assert python(write(tmp_path / "fork.py", FORK_IN_A_BUILD)).stdout == "1 True\n"
+
+
+def test_another_thread_keeps_control_of_the_collector():
+    try:
+        with collector.paused():
+            at_once(lambda _: gc.disable(), threads=1)
+        assert not gc.isenabled() and gc.get_threshold()[0] > 0
+    finally:
+        gc.enable()
+
+
+def test_a_capture_does_not_make_another_threads_warning_skip_its_filter(frequent_switches):
+    def work(number):
+        missed = 0
+        while number and not is_done.is_set():
+            with contextlib.suppress(UserWarning):
+                warnings.warn("to be raised", stacklevel=1)
+                missed += 1
+        for _ in range(0 if number else 40):
+            firstlight.compile(lambda x: sum(x + i for i in range(30)))(torch.ones(2))
+        is_done.set()
+        return missed
+
+    is_done = threading.Event()
+    with warnings.catch_warnings(action="error"):
+        assert at_once(work, threads=2) == [0, 0]
