@@ -15,7 +15,6 @@ from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.capture.tensor_calls import host_of
 from firstlight.interpreter.inspection import guard_contents
 from firstlight.interpreter.numbers import own_copy
-from firstlight.ir.types import CPU
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -30,12 +29,15 @@ _SCALINGS = {"mul", "div", "truediv", "true_divide"}
 # These round it to the tensor's type, and take a tensor wherever they take a number.
 _OTHERS = {"add", "sub", "rsub", "lt", "le", "gt", "ge", "eq", "ne", "lerp", "fill", "masked_fill"}
 _OTHERS |= {"clamp_min", "clamp_max"}
+_SUMS = {"add", "sub", "rsub"}  # on a GPU these use a number as the scalings do
+_NEED_ONE_DEVICE = {"clamp_min", "clamp_max", "lerp"}
 _SCALED_OPERANDS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 # These reject a number that the type of their arithmetic cannot hold. The rest make it infinite.
 _CHECK_RANGE = {"lerp", "fill", "masked_fill", "clamp_min", "clamp_max"}
 # For the backward these save the number alone, which as a Python number passes through no hook.
 _SAVE_THE_NUMBER = {*_SCALINGS, "add", "sub", "rsub"}
 _SAVE_AS_FOR_A_NUMBER = {"lt", "le", "gt", "ge", "eq", "ne", "fill", "masked_fill"}
+_DEVICES = ("cpu", "cuda")  # their ops take a CPU tensor with no dimensions as a number
 _COPIERS = {"tensor", "as_tensor"}
 _FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1}
 
@@ -137,13 +139,22 @@ def _substitute(
     if id(factor) in varying:
         is_plain = len(kwargs) == 1 and len(operands) == len(args)
         return (lambda: _scaled(vm, function, name, args, factor)) if is_plain else None
-    if name in _SCALINGS and is_half and args[0].dim():
+    is_on_gpu = args[0].device.type == "cuda"
+    scalings = _SCALINGS | _SUMS if is_on_gpu else _SCALINGS
+    if name in scalings and is_half and args[0].dim():
         dtype = torch.float32
-    elif name not in _SCALINGS | _OTHERS or (is_half and name in ("lerp", *_SCALINGS)):
+    elif name not in _SCALINGS | _OTHERS or (is_half and name in ("lerp", *scalings)):
         return None
 
     def convert(value: Any) -> Any:
-        return scalars.tensor_for(value, dtype) if id(value) in varying else value
+        if id(value) not in varying:
+            return value
+        tensor = scalars.tensor_for(value, dtype)
+        if is_on_gpu and name in _NEED_ONE_DEVICE:
+            # Unlike a copy, a fill does not wait for the GPU.
+            on_gpu = tensor_calls.call(vm, _Tensor.new_zeros, (args[0], ()), {})
+            return tensor_calls.call(vm, _Tensor.fill_, (on_gpu, tensor), {})
+        return tensor
 
     converted = {key: convert(value) for key, value in kwargs.items()}
     return lambda: tensor_calls.call(vm, function, tuple(map(convert, args)), converted)
@@ -162,7 +173,7 @@ def _is_like(tensor: Any, dtype: torch.dtype) -> bool:
             return False
     elif type(tensor) not in PLAIN_TYPES:
         return False
-    return tensor.dtype is dtype and tensor.device == CPU
+    return tensor.dtype is dtype and tensor.device.type in _DEVICES
 
 
 def _scaled(vm: Machine, function: Any, name: str, args: _Args, factor: Any) -> Any:
@@ -174,8 +185,9 @@ def _scaled(vm: Machine, function: Any, name: str, args: _Args, factor: Any) -> 
     first, second, *rest = args
     dtype = torch.promote_types(first.dtype, torch.float32)
     is_in_place = function.__name__.endswith("_")
-    # Eager rounds `alpha` to the tensors' type, and `value` to that of its arithmetic.
-    scale = host_of(vm).scalars.tensor_for(factor, dtype if rest else first.dtype)
+    # On a CPU eager rounds `alpha` to the tensors' type. Otherwise it uses that of its arithmetic.
+    is_rounded = not rest and first.device.type == "cpu"
+    scale = host_of(vm).scalars.tensor_for(factor, first.dtype if is_rounded else dtype)
     if first.dtype is not dtype:
         second = run(_Tensor.to, second, dtype)
     if rest:
@@ -263,7 +275,7 @@ def read_number(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any
     host, tensor = host_of(vm), args[0] if len(args) == 1 and not kwargs else None
     node = host.recorder.value_of(tensor) if isinstance(tensor, _Tensor) else None
     type = node and node.tensor
-    if node is None or not (type and type.dtype.is_floating_point and type.device == CPU):
+    if node is None or not (type and type.dtype.is_floating_point and type.device.type in _DEVICES):
         return tensor_calls.call(vm, function, args, kwargs)
     with host.pause():
         value = function(tensor)  # raises for any size but one

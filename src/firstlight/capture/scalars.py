@@ -105,7 +105,8 @@ class Scalars:
         if type.shape:
             annotations = self._host.sizes.annotations
             offset = annotations.type_of(source).offset
-            source = self._add(VIEW, (source.owner,), TensorType(type.dtype, (), (), type.offset))
+            element = TensorType(type.dtype, (), (), type.offset, type.device)
+            source = self._add(VIEW, (source.owner,), element)
             annotations.assign(source, source.tensor.at(offset))
         self._nodes[id(value)] = self._cast(source, torch.float64), value
         return self._host.vm.numbers.adopt(value)
@@ -170,7 +171,8 @@ class Scalars:
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         op = _op("_to_copy.default")
-        return self._add(op, tuple(op.bind([node], {"dtype": dtype})), TensorType(dtype, ()))
+        options = {"dtype": dtype, "device": None if node.tensor.device == CPU else CPU}
+        return self._add(op, tuple(op.bind([node], options)), TensorType(dtype, ()))
 
     def _add(self, op: Any, args: tuple[Any, ...], type: Any) -> Node:
         return self._host.recorder.graph.add(op, args, type, self._host.location())
