@@ -103,5 +103,7 @@ def test_past_the_last_capture_old_ones_replay_and_new_calls_run_eagerly():
 def test_garbage_is_collected_in_the_rest_of_a_call_that_is_too_long(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_NODES", 100)
     was_collecting = []
-    firstlight.compile(loop(1000, lambda: was_collecting.append(gc.get_threshold()[0] > 0)))(torch.ones(1))
+    firstlight.compile(loop(1000, lambda: was_collecting.append(gc.get_threshold()[0] > 0)))(
+        torch.ones(1)
+    )
     assert was_collecting == [True] and gc.get_threshold()[0] > 0
