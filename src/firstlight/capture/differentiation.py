@@ -226,7 +226,9 @@ def _saved_on_the_way(nodes: set[Any], targets: Any) -> list[Any]:
     for node in nodes:
         for following, _ in node.next_functions:
             earlier[following].append(node)
-    ends = [torch.autograd.graph.get_gradient_edge(x).node for x in targets if x.requires_grad]
+    leaves = {id(node.variable): node for node in nodes if type(node) is _torch.AccumulateGrad}
+    ends = [leaves.get(id(x)) or x.grad_fn for x in targets]
+    ends = [end for end in ends if end is not None]
     running = set() if targets else nodes
     for end in ends:
         ends += [node for node in earlier[end] if node not in running]
