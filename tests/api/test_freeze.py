@@ -8,6 +8,7 @@ import pytest
 import torch
 from public import counting
 from torch import nn
+from torch.utils import swap_tensors
 
 import firstlight
 from firstlight.runtime.frozen import Preparations
@@ -53,6 +54,7 @@ CHANGES = {
     "through data": lambda model: model[0].weight.data[3].neg_(),
     "new data": lambda model: setattr(model[0].weight, "data", torch.randn(40, 24)),
     "state dict": lambda model: model.load_state_dict({"0.weight": torch.randn(40, 24)}),
+    "swapped": lambda model: swap_tensors(model[0].weight, nn.Parameter(torch.randn(40, 24))),
     "storage": lambda model: model[0].weight.untyped_storage().fill_(60),
     "fused optimizer": fused_step,
     "compiled write": compiled_write,

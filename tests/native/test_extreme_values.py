@@ -88,6 +88,18 @@ def test_a_coefficient_of_zero_treats_nans_as_eager_does(size, scales):
     assert_runs_alike(fn, graph, program, tensors)
 
 
+def test_a_coefficient_that_comes_from_a_size_may_be_zero():
+    def fn(bias, a, x):
+        return torch.addmm(bias, a, a, alpha=len(x) - 4, beta=len(x) - 5) + x.sum()
+
+    compiled, (bias, a) = firstlight.compile(fn, fullgraph=True), torch.randn(2, 30, 30)
+    bias[0, 0] = a[1, 1] = math.nan
+    for x in map(torch.randn, (7, 8, 9, 4, 5, 4)):
+        with counting() as counts:
+            torch.testing.assert_close(compiled(bias, a, x), fn(bias, a, x), equal_nan=True)
+    assert counts.replays == 1
+
+
 def convolving(is_transposed=False, **options):
     convolve = functional.conv_transpose2d if is_transposed else functional.conv2d
     return lambda x, w, _: convolve(x, w, **options) * 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from firstlight.ir.expressions import Number, Value, matmul
+from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.shaping import reshaped, transposed
 from firstlight.ops.staging import reduce
@@ -20,6 +21,8 @@ def product_with_bias(
 ) -> Value | None:
     if not out.dtype.is_floating_point:
         return None
+    if isinstance(alpha, Sym) or isinstance(beta, Sym):
+        return None  # it may be 0 in some calls
     if alpha == 0:
         return None  # whether eager then spreads the operands' NaNs depends on its BLAS and sizes
     left, right = left.widened(), right.widened()

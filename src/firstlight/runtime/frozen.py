@@ -11,13 +11,10 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from firstlight import _torch
-
-_Mark = tuple[object, int]
 
 # For each storage, an object that is replaced whenever the mark is put back. Programs share them.
 _epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
@@ -42,8 +39,8 @@ def _can_be_watched(weight: torch.Tensor) -> bool:
     return not is_lent and torch._C._storage_Use_Count(storage._cdata) <= 2  # with `storage`
 
 
-def _mark(weight: torch.Tensor) -> _Mark | None:
-    """It stays equal until the weight is written or rebound. None if that cannot be seen."""
+def _epoch(weight: torch.Tensor) -> object | None:
+    """It stays the same until the weight's memory is written. None if that cannot be seen."""
     storage = weight.untyped_storage()
     if not torch._C._is_cow_tensor(weight) or storage not in _epochs:
         # A thread that waited here could deadlock a signal handler or the child of a fork.
@@ -56,13 +53,14 @@ def _mark(weight: torch.Tensor) -> _Mark | None:
             return None
         finally:
             _marking.release()
-    return _epochs[storage], _torch.address_for_reading(weight)
+    return _epochs[storage]
 
 
 @dataclass
 class _Prepared:
-    weights: list[weakref.ref[torch.Tensor]]
-    marks: list[Any]
+    # Not the tensors: `swap_tensors` refuses one that has a weak reference.
+    storages: list[weakref.ref[torch.UntypedStorage]]
+    epochs: list[object]
     results: Sequence[torch.Tensor] | None
     has_paid: bool = False  # whether the results served a second call
 
@@ -75,14 +73,14 @@ class Preparations:
         self._kept: dict[tuple[int, ...], _Prepared] = {}
 
     def __call__(self, *weights: torch.Tensor) -> Sequence[torch.Tensor]:
-        key, marks = tuple(map(id, weights)), list(map(_mark, weights))
+        key, epochs = tuple(map(_torch.address_for_reading, weights)), list(map(_epoch, weights))
         kept = self._kept.get(key)
-        is_same = kept is not None and kept.marks == marks
+        is_same = kept is not None and kept.epochs == epochs
         if kept is not None and is_same and kept.results is not None:
             kept.has_paid = True
             return kept.results
         # Weights that change before every call are cheaper to read where they lie.
-        is_worth_it = None not in marks and (kept is None or kept.has_paid or is_same)
+        is_worth_it = None not in epochs and (kept is None or kept.has_paid or is_same)
         del kept
         self._kept.pop(key, None)
         owner = weakref.ref(self)
@@ -93,7 +91,8 @@ class Preparations:
 
         with torch.inference_mode(False), torch.no_grad():
             results = self._prepare(*weights) if is_worth_it else None
-        self._kept[key] = _Prepared([weakref.ref(x, forget) for x in weights], marks, results)
+        storages = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        self._kept[key] = _Prepared(storages, epochs, results)
         if results is None:
             raise UnfrozenError
         return results
