@@ -74,6 +74,31 @@ def test_the_child_of_a_fork_can_use_threads():
     python("-c", START + FORK)
 
 
+FORK_BEFORE_BUILDING = """
+import os, signal, sys, torch
+if sys.argv[1] == "parent":
+    import firstlight
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()
+if child := os.fork():
+    sys.exit(os.waitpid(child, 0)[1] != 0)
+signal.alarm(120)
+import firstlight
+compiled, x = firstlight.compile(lambda x: ((x * 2 + 1) * x - 3) / (x + 9)), torch.ones(30_000)
+assert not compiled(x).any() and not compiled(x).any() and firstlight.stats().kernels_built
+print(len(os.listdir("/proc/self/task")) > 1, flush=True)
+if os.fork():
+    os.wait()
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("importer", ["parent", "child"])
+def test_a_child_builds_kernels_after_its_parent_ran_eager_on_threads(importer):
+    has_workers = python("-c", FORK_BEFORE_BUILDING, importer).stdout
+    assert has_workers == f"{importer == 'parent'}\n"
+
+
 FAR_APART = """
 def fn(x):
     return (x * 1.5).exp().sin() + 7

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from firstlight.codegen import cache
 from firstlight.codegen.launcher import Entry, table_of, write_launcher
 from firstlight.codegen.resources import has_memory, on_large_stack
-from firstlight.codegen.target import Target, stop_openmp_threads
+from firstlight.codegen.target import Target
 from firstlight.codegen.text import Module
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
@@ -34,7 +34,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
-    os.register_at_fork(before=stop_openmp_threads)
 
 # LLVM aborts when an allocation fails. These leave a wide margin over what it was seen to take.
 _BYTES_TO_LOAD = 256 << 20

@@ -26,6 +26,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from firstlight.codegen.forks import MAY_USE_OPENMP
 from firstlight.codegen.target import torch_symbol
 from firstlight.codegen.text import KERNEL_PARAMETERS, Function, Integer, Module, Scalar
 
@@ -83,8 +84,8 @@ def write_launcher(module: Module, name: str) -> None:
     pool = {name: torch_symbol(name) for name in ("torch_parallel_for", "torch_get_num_threads")}
     found = {name: address for name, address in pool.items() if address}
     module.imports.update(found)
-    threads = Integer(function, "1")
-    if found == pool:
+    threads, has_pool = Integer(function, "1"), MAY_USE_OPENMP and found == pool
+    if has_pool:
         # The first call on a thread also gives that thread torch's setting.
         setting = function.early_value("alloca i32")
         function.call("torch_get_num_threads", "i32", ("ptr", setting))
@@ -100,7 +101,7 @@ def write_launcher(module: Module, name: str) -> None:
         function.do(f"store i64 0, ptr {function.element('i64', state, lines.index * _LINE)}")
     with function.when(threads <= 1):
         function.call("worker", "void", ("i64", "0"), ("i64", "1"), ("ptr", state))
-    if found == pool:
+    if has_pool:
         with function.when(threads > 1):
             bounds = [("i64", "0"), ("i64", str(threads)), ("i64", "1")]
             function.call("torch_parallel_for", "i32", *bounds, ("ptr", "@worker"), ("ptr", state))

@@ -17,7 +17,7 @@ def has_memory(size: int) -> bool:
     """Whether the process may allocate this much now. No page is touched."""
     options = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
     try:
-        mmap.mmap(-1, size, **options).close()  # type: ignore[arg-type]
+        mmap.mmap(-1, size, **options).close()
     except OSError:
         return False
     return True

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-_OMP_PAUSE_SOFT = 1
-
 
 class Target(NamedTuple):
     triple: str
@@ -59,13 +57,3 @@ def torch_symbol(name: str) -> int | None:
         if function is not None:
             return ctypes.cast(function, ctypes.c_void_p).value
     return None
-
-
-def stop_openmp_threads() -> None:
-    """End this thread's OpenMP workers. The next parallel region starts new ones.
-
-    The child of a fork would wait for ever for GNU OpenMP's workers, which stay with the parent.
-    Fused kernels start them at sizes at which eager does not.
-    """
-    if pause := torch_symbol("omp_pause_resource_all"):
-        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause)(_OMP_PAUSE_SOFT)

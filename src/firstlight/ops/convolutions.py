@@ -142,7 +142,8 @@ def _weight_samples(
 
 def _corner(x: Value, most: Sequence[Size]) -> Value:
     for dim, length in enumerate(most):
-        x = narrowed(x, dim, 0, smallest(length, x.shape[dim]))
+        kept: Size = smallest(length, x.shape[dim])
+        x = narrowed(x, dim, 0, kept)
     return x
 
 
