@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -29,10 +30,24 @@ from firstlight.diagnostics import (
 )
 
 _lock = threading.RLock()
+_held_for_fork = contextlib.ExitStack()
+
+
+def _before_fork() -> None:
+    """A fork waits for LLVM, so that the child finds it in one piece."""
+    _held_for_fork.enter_context(_lock)
+    # A finalizer that unloads code holds only llvmlite's own lock.
+    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
+        _held_for_fork.enter_context(library._lock)
+
+
+def _after_fork() -> None:
+    _held_for_fork.pop_all().close()
+
+
 if hasattr(os, "register_at_fork"):
-    # A fork waits for LLVM, so that the child finds it in one piece.
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
 
 # LLVM aborts when an allocation fails. These leave a wide margin over what it was seen to take.
