@@ -76,6 +76,21 @@ def test_a_query_gives_eagers_answer_or_error(query):
     assert_runs_kernels(setup)
 
 
+def test_a_stream_is_known_by_its_numbers():
+    def setup(compile):
+        stream = torch.Stream(device="cpu")
+
+        @compile
+        def function(x):
+            names = ("stream_id", "device_index", "device_type")
+            twin = torch.Stream(**{name: getattr(stream, name) for name in names})
+            return x.sin() + 1, twin == stream, twin.is_capturing(), twin.device
+
+        return lambda: function(torch.randn(8))
+
+    assert_runs_kernels(setup)
+
+
 def test_an_answer_that_changes_is_seen(monkeypatch):
     compiled = firstlight.compile(lambda x: x * torch.cuda.device_count(), fullgraph=True)
     monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)

@@ -47,13 +47,15 @@ def model_of(function: Any) -> Model | None:
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.Stream):
         return _STREAM_METHODS.get(name)
+    if not name:  # pybind11 gives the getter of a property none
+        return _read_property if function in _property_getters() else None
     if not (getattr(function, "__module__", None) or "").startswith("torch._C"):
         return None
     if _QUERY.fullmatch(name):
         return query
     if _DEVICE_SWITCH.fullmatch(name):
         return _switch_device
-    return _current_stream if name == "_accelerator_getStream" else _device_property(function)
+    return _current_stream if name == "_accelerator_getStream" else None
 
 
 def query(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -163,10 +165,6 @@ _STREAM_METHODS: dict[str, Model] = {
 
 
 # The properties of a device, which never change.
-
-
-def _device_property(function: Any) -> Model | None:
-    return _read_property if function in _property_getters() else None
 
 
 @functools.cache
