@@ -255,3 +255,18 @@ def test_both_runs_of_a_checkpoint_save_the_same_tensors(use, place, dynamic):
     settings = [(4, 0.5), (4, 0.75), (5, 0.25)] * 3
     setup = checkpointed((CHECKPOINTED | SAVING_OTHERWISE)[use], place, False, settings)
     compare(setup, calls=len(settings), dynamic=dynamic)
+
+
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+def test_a_graph_break_after_a_reentrant_checkpoint_leaves_gradients_on():
+    def program(x, s):
+        y = checkpoint(lambda t: t.sin() * s, x, use_reentrant=True)
+        print(end="")
+        return y.cos()
+
+    f, before = firstlight.compile(program), firstlight.stats().replays
+    for s in (0.5, 0.75, 1.25, 1.5):
+        x = leaf()
+        torch.testing.assert_close(*[g(x, s) for g in (f, program)])
+        assert f(x, s).requires_grad and torch.is_grad_enabled()
+    assert firstlight.stats().replays - before >= 8

@@ -11,9 +11,12 @@ import time
 import warnings
 from collections import Counter
 
+import torch
 from sweeps import situations
-from sweeps.observing import Call, counting_kernel_runs, observe  # noqa: F401
+from sweeps.observing import Call, counting_kernel_runs
 from sweeps.programs import Program
+
+from firstlight.capture import ambient
 
 KINDS = {
     "plain": situations.alone,
@@ -36,10 +39,12 @@ def check(seed, kind="plain"):
             sizes = [size + rng.choice((0, 2, 4, 14)) for size in program.sizes]
             settings.append((sizes, program.sharing))
     calls = [Call(16 * seed + number, *setting) for number, setting in enumerate(settings)]
-    tally = Counter(programs=1)
+    tally, before = Counter(programs=1), ambient.snapshot()
     try:
-        with counting_kernel_runs():
+        # A grad mode that was left off would hide the gradients of every later program.
+        with counting_kernel_runs(), torch.enable_grad():
             KINDS[kind](program, calls, rng, tally)
+            assert (after := ambient.snapshot()) == before, ambient.difference(before, after)
     except Exception as error:
         error.add_note(f"{program.inputs}\n{program.source}")
         raise
