@@ -34,7 +34,7 @@ operator.attrgetter(
     *("_C._autograd._get_creation_meta", "_C._autograd.CreationMeta.NO_GRAD_MODE"),
     *("Tensor._make_wrapper_subclass", "Tensor._backward_hooks"),
     *("Tensor._post_accumulate_grad_hooks", "Tensor._use_count", "_C._will_engine_execute_node"),
-    *("_C._functions.AccumulateGrad._set_sequence_nr", "_C._autograd.SavedTensor.data"),
+    "_C._autograd.SavedTensor.data",
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
     *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
     *("ops.aten._native_batch_norm_legit", "_TorchCompileInductorWrapper", "_TorchCompileWrapper"),
@@ -223,6 +223,7 @@ def declares_effects(overload: OpOverload) -> bool:
 # Autograd.
 FunctionBase = _C._FunctionBase
 AccumulateGrad = _C._functions.AccumulateGrad
+set_sequence_number = AccumulateGrad._set_sequence_nr  # (node, number)
 CopySlices = _C._functions.CopySlices
 apply_function = vars(FunctionBase)["apply"]  # (cls, *args), without the Python around it
 saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks  # takes False
@@ -320,8 +321,7 @@ def dispatch_keys_of(tensor: torch.Tensor) -> int:
     return _C._dispatch_keys(tensor).raw_repr()
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def was_viewed_without_grad(view: torch.Tensor) -> bool:
@@ -340,10 +340,6 @@ def gradient_slots(node: Any) -> Any:
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-def set_sequence_number(node: Any, number: int) -> None:
-    node._set_sequence_nr(number)
 
 
 def is_held_by_python_alone(tensor: torch.Tensor) -> bool:

@@ -57,6 +57,7 @@ def predict(
 
 def impose(exits: Sequence[Edge], order: Sequence[int]) -> None:
     """Make the leaves among ``exits`` run in this order once they are ready together."""
-    for turn, number in enumerate(order):
-        if type(node := exits[number][0]) is _torch.AccumulateGrad:
-            _torch.set_sequence_number(node, _FIRST - turn)
+    accumulator, set_number = _torch.AccumulateGrad, _torch.set_sequence_number
+    for turn, number in zip(range(_FIRST, 0, -1), order, strict=False):
+        if type(node := exits[number][0]) is accumulator:
+            set_number(node, turn)

@@ -22,6 +22,7 @@ _SAVED_BYTE = 1 << 24  # the cost of saving one byte; whole numbers keep the flo
 _FUSED_WORK = 1 / 16  # for each byte that a fused op gives
 _SWEEP_WORK = 1 / 4  # for each byte that an op reads in a pass of its own
 _PRODUCT_WORK = 1 / 64  # for each multiplication
+_COPY_BYTES = 1 << 14  # what it takes to allocate and fill a copy of an input, however small
 _CHECKPOINT_PENALTY = 1 << 20
 _BUDGET_SEARCH_STEPS = 9
 
@@ -109,7 +110,8 @@ class Saver:
         if not isinstance(node.type, TensorType) or node.op is CONSTANT:
             return _NEVER
         penalty = _CHECKPOINT_PENALTY if node in self.checkpointed else 1
-        return max(_bytes(node.type), 1) * _SAVED_BYTE * penalty
+        least = _COPY_BYTES if node.op is INPUT else 1
+        return max(_bytes(node.type), least) * _SAVED_BYTE * penalty
 
 
 def _bytes(type: TensorType) -> int:

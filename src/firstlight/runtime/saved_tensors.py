@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from firstlight.ir.types import concrete
 from firstlight.passes.partition import BackwardGraph
 from firstlight.runtime.higher_order import with_history
 from firstlight.runtime.tangents import Conformer
+
+_storage_of, _bytes_in = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
 
 
 class Packed:
@@ -66,6 +68,10 @@ class Wanted:
         self._ctx, self._edges = ctx, ()
         self._wanted, self._unwanted = -1 if _torch.runs_all_nodes() else 0, 0
 
+    def all_of(self, masks: Collection[int]) -> bool:
+        """Whether some exit of each mask is wanted."""
+        return self._wanted == -1 or all(mask & self._wanted or self.any_of(mask) for mask in masks)
+
     def any_of(self, mask: int) -> bool:
         while not mask & self._wanted:
             unknown = mask & ~self._unwanted
@@ -82,7 +88,7 @@ class Wanted:
 
 
 class SavePlan:
-    """Which of a replay's values a node keeps. The graph's saved inputs come first.
+    """Which of a replay's values a node keeps, by their positions.
 
     Where eager saves a tensor itself, its backward sees a later ``tensor.data = ...``, and we keep
     the *original* too. Otherwise we keep an alias, whose layout nobody else can change.
@@ -90,63 +96,52 @@ class SavePlan:
 
     def __init__(self, step: AttachSegment, backward: BackwardGraph, saved: list[int]) -> None:
         self.recorded = recorded = step.backward
+        self.saved, self.packed = saved, step.packed  # the graph's first inputs, in this order
         self.shared = backward.shared
-        self.count = len(saved)
-        self.packed = step.packed
-        self.types = [
-            node.tensor for node in backward.graph.inputs[: len(saved) + len(step.packed)]
-        ]
-        self.positions = list(dict.fromkeys((*saved, *step.watched)))
-        index = {position: i for i, position in enumerate(self.positions)}
-        self.watched = {index[position]: mask for position, mask in step.watched.items()}
+        inputs = backward.graph.inputs[: len(saved) + len(step.packed)]
+        self.types = [node.tensor for node in inputs]
+
+        self.watched = dict(step.watched)
         if backward.is_on_budget:  # any gradient may be computed from any of these
-            self.watched |= dict.fromkeys(self.shared.values(), recorded.masks[0])
+            self.watched |= {saved[i]: recorded.masks[0] for i in self.shared.values()}
+        # A node that held its own output would never be freed, so that is detached.
+        outputs = dict(zip(step.outputs, recorded.tangents, strict=True))
+        self.own = [
+            (i, type(outputs[x]) is Wrapper) for i, x in enumerate(self.watched) if x in outputs
+        ]
 
         viewed = {node.owner for node in recorded.saved if node.op is VIEW} | backward.sources
-        self.originals: dict[Node, int] = {}
-        self.exposed: list[int] = []  # inputs of the graph that are kept as originals alone
-        self.doubled: list[tuple[int, int]] = []  # aliases, each with its original
-        for owner, i in self.shared.items():
-            if owner not in recorded.saved or saved[i] in step.outputs:
-                continue
-            if owner in viewed:
-                self.originals[owner] = len(self.positions)
-                self.doubled.append((i, len(self.positions)))
-                self.positions.append(saved[i])
-            else:
-                self.originals[owner] = i
-                self.exposed.append(i)
-        # A node that held its own output would never be freed.
-        outputs = {
-            index[x]: t for x, t in zip(step.outputs, recorded.tangents, strict=True) if x in index
+        originals = {
+            x: i for x, i in self.shared.items() if x in recorded.saved and saved[i] not in outputs
         }
-        self.wrappers = [i for i, tree in outputs.items() if type(tree) is Wrapper]
-        self.aliased = sorted({*self.shared.values(), *outputs} - {*self.exposed, *self.wrappers})
+        self.exposed = {x: i for x, i in originals.items() if x not in viewed}  # with no alias
+        self.doubled = {x: i for x, i in originals.items() if x in viewed}
+        self.aliased = [i for x, i in self.shared.items() if x not in self.exposed]
         self.with_memory = [i for i in self.shared.values() if self.types[i].numel != 0]
-        self.conform_exposed = Conformer([self.types[i] for i in self.exposed])
-        self.conform_unpacked = Conformer(self.types[self.count :])
+        self.conform_exposed = Conformer([self.types[i] for i in self.exposed.values()])
+        self.conform_unpacked = Conformer(self.types[len(saved) :])
 
 
 class Saved:
     """The tensors of one node of one replay."""
 
-    __slots__ = ("__weakref__", "_freed", "_packed", "_plan", "_sizes", "_versions", "tensors")
+    __slots__ = (
+        *("__weakref__", "_doubles", "_freed", "_packed", "_plan", "_sizes", "_versions"),
+        *("_watched", "tensors"),
+    )
 
     def __init__(self, plan: SavePlan, values: list[Any]) -> None:
-        self._plan, self._sizes = plan, values[-1]
-        self._freed: set[int] = set()  # the masks of the nodes that an earlier backward has freed
-        self._packed = [values[position] for position in plan.packed]
-        self.tensors = tensors = [values[position] for position in plan.positions]
+        self._plan, self._sizes, value_at = plan, values[-1], values.__getitem__
+        self._freed: Collection[int] = ()  # the masks of the nodes that a backward has freed
+        self._packed = list(map(value_at, plan.packed))
+        self.tensors = tensors = list(map(value_at, plan.saved))
+        self._doubles = list(map(tensors.__getitem__, plan.doubled.values()))
         for i in plan.aliased:
-            tensors[i] = tensors[i].detach()
-        if plan.wrappers:  # only their versions count, so their own Python need not run
-            with _torch.DisableDispatch():
-                for i in plan.wrappers:
-                    tensors[i] = tensors[i].detach()
-        self._versions = self._current_versions()
-
-    def _current_versions(self) -> list[int]:
-        return _torch.versions_of([self.tensors[i] for i in self._plan.watched])
+            tensors[i] = tensors[i].data
+        self._watched = watched = list(map(value_at, plan.watched))
+        for i, is_wrapper in plan.own:
+            watched[i] = _detached_wrapper(watched[i]) if is_wrapper else watched[i].detach()
+        self._versions = _torch.versions_of(watched)
 
     def check(self, ctx: Any, wanted: Wanted) -> None:
         """Raise what eager's nodes would."""
@@ -155,11 +150,10 @@ class Saved:
                 raise copy.copy(failure)
         if self._freed and any(map(wanted.any_of, self._freed)):
             ctx.saved_tensors  # noqa: B018  (the engine has marked the node, so torch raises)
-        if self.tensors and (versions := self._current_versions()) != self._versions:
-            watched = zip(self._plan.watched.items(), versions, self._versions, strict=True)
-            for (i, mask), now, then in watched:
-                if now != then and wanted.any_of(mask):
-                    tensor = self.tensors[i]
+        if self._watched and _torch.versions_of(self._watched) != self._versions:
+            masks = self._plan.watched.values()
+            for tensor, mask, then in zip(self._watched, masks, self._versions, strict=True):
+                if (now := _torch.version_of(tensor)) != then and wanted.any_of(mask):
                     raise RuntimeError(
                         "one of the variables needed for gradient computation has been modified by "
                         f"an inplace operation: [{tensor.type()} {list(tensor.shape)}] is at "
@@ -169,42 +163,53 @@ class Saved:
     def free(self, wanted: Wanted) -> bool:
         """After a backward that does not retain the graph. Says whether nothing is left."""
         masks = self._plan.recorded.saving_masks
-        self._freed.update(filter(wanted.any_of, masks))
-        if len(self._freed) == len(masks):
-            self.tensors = self._packed = []
-        return len(self._freed) == len(masks)
+        if wanted.all_of(masks):
+            self._freed = masks
+        else:
+            self._freed = {*self._freed, *filter(wanted.any_of, masks)}
+        if len(self._freed) < len(masks):
+            return False
+        self.tensors = self._packed = self._watched = self._doubles = []
+        return True
 
     def unpack(self, wanted: Wanted) -> list[torch.Tensor]:
         """What the hooks give back. Zeros stand in where no wanted gradient needs a tensor."""
-        plan = self._plan
+        first = len(self._plan.saved)
         return [
-            self._packed[i].unpack() if wanted.any_of(mask) else self._zeros(plan.count + i)
-            for i, mask in enumerate(plan.recorded.unpacking_masks)
+            self._packed[i].unpack() if wanted.any_of(mask) else self._zeros(first + i)
+            for i, mask in enumerate(self._plan.recorded.unpacking_masks)
         ]
 
-    def graph_inputs(self, unpacked: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    def graph_inputs(self, unpacked: list[torch.Tensor]) -> Sequence[torch.Tensor] | None:
         """In the layouts that the kernels were built for, or None if some tensor has changed."""
-        plan, tensors = self._plan, self.tensors
-        inputs = self._saved_values()
-        if tensors and plan.exposed:
-            exposed = plan.conform_exposed([tensors[i] for i in plan.exposed], self._sizes)
-            if exposed is None:
-                return None
-            for i, tensor in zip(plan.exposed, exposed, strict=True):
-                inputs[i] = tensor
+        inputs = self._checked() if self.tensors else self._saved_values()
+        if inputs is None or not unpacked:
+            return inputs
+        conformed = self._plan.conform_unpacked(unpacked, self._sizes)
+        return None if conformed is None else [*inputs, *conformed]
+
+    def _checked(self) -> list[torch.Tensor] | None:
+        plan, inputs = self._plan, self.tensors
+        tensor_at = inputs.__getitem__
+        if plan.doubled and not all(
+            map(_is_same, map(tensor_at, plan.doubled.values()), self._doubles)
+        ):
+            return None
         # Sharding frees a weight's memory in place, and need not restore one that eager skips.
-        if tensors and not all(tensors[i].untyped_storage().nbytes() for i in plan.with_memory):
+        if not all(map(_bytes_in, map(_storage_of, map(tensor_at, plan.with_memory)))):
             return None
-        if tensors and not all(_is_same(tensors[i], tensors[j]) for i, j in plan.doubled):
+        exposed = list(map(tensor_at, plan.exposed.values()))
+        conformed = plan.conform_exposed(exposed, self._sizes) if exposed else exposed
+        if conformed is None:
             return None
-        if unpacked:
-            conformed = plan.conform_unpacked(unpacked, self._sizes)
-            return None if conformed is None else [*inputs, *conformed]
+        if conformed is not exposed:
+            inputs = inputs[:]
+            for i, tensor in zip(plan.exposed.values(), conformed, strict=True):
+                inputs[i] = tensor
         return inputs
 
     def _saved_values(self) -> list[torch.Tensor]:
-        count = self._plan.count
-        return self.tensors[:count] or list(map(self._zeros, range(count)))
+        return self.tensors[:] or list(map(self._zeros, range(len(self._plan.saved))))
 
     def _zeros(self, i: int) -> torch.Tensor:
         return shapes.zeros(concrete(self._plan.types[i], self._sizes))
@@ -214,20 +219,31 @@ class Saved:
     def as_saved(self) -> list[torch.Tensor]:
         """The graph's saved inputs, without the originals, from which nothing is computed."""
         inputs = self._saved_values()
-        for i in self._plan.exposed:
+        for i in self._plan.exposed.values():
             inputs[i] = shapes.empty(concrete(self._plan.types[i], self._sizes))
         return inputs
 
-    def originals(self) -> dict[Node, torch.Tensor]:
-        return {x: self.tensors[i] for x, i in self._plan.originals.items() if self.tensors}
-
     def is_only_original(self, owner: Node) -> bool:
-        return self._plan.originals.get(owner, self._plan.count) < self._plan.count
+        return owner in self._plan.exposed
+
+    def originals(self) -> dict[Node, torch.Tensor]:
+        exposed = {x: self.tensors[i] for x, i in self._plan.exposed.items() if self.tensors}
+        return exposed | dict(zip(self._plan.doubled, self._doubles, strict=False))
 
     def input_aliases(self) -> Iterator[tuple[Node, torch.Tensor]]:
-        for owner, i in self._plan.shared.items() if self.tensors else ():
-            if owner.op is INPUT and not self.is_only_original(owner):
-                yield owner, self.tensors[i]
+        """Each has its input's version counter, which a second gradient checks."""
+        plan = self._plan
+        watched = dict(zip(plan.watched, self._watched, strict=False))
+        for owner, i in plan.shared.items() if self.tensors else ():
+            if owner.op is INPUT and owner not in plan.exposed:
+                alias = watched.get(plan.saved[i], self.tensors[i]).detach()
+                alias.data = self.tensors[i]
+                yield owner, alias
+
+
+def _detached_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
+    with _torch.DisableDispatch():  # only its version counts, so its own Python need not run
+        return wrapper.detach()
 
 
 def _is_same(alias: torch.Tensor, original: torch.Tensor) -> bool:
