@@ -116,8 +116,13 @@ def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return result
 
     shim = vm.memo.get((Shim, cls)) or vm.memo.setdefault((Shim, cls), Shim(cls))
+    changes = len(host.state_changes)
     with host.inside_torch():
         result = shim.apply(run_forward, args[1:])
+    if vm.is_recording and len(host.state_changes) > changes:
+        # Torch has put the grad mode back unseen, and a replay must not leave it as `forward` did.
+        vm.ledger.repeat(_torch.set_grad_enabled, torch.is_grad_enabled())
+        host.state_changes.append(vm.ledger.writes[-1])
     if vm.is_recording:
         with _torch.DisableFunctions():
             _note(vm, shim, args[1:], result, *runs.pop())
