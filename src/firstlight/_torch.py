@@ -291,6 +291,19 @@ def is_in_backward() -> bool:
 
 def is_wanted(node: Any) -> bool:
     """Whether the running backward executes an autograd node, or returns its gradient."""
+    # An exception of C++ takes as long as a small backward. A new view's node can say it instead,
+    # as it passes on only a gradient that is wanted.
+    leaf = node.variable if type(node) is AccumulateGrad and not are_transforms_active() else None
+    if leaf is not None and leaf.requires_grad:
+        was_enabled = torch.is_grad_enabled()
+        try:
+            set_grad_enabled(True)
+            with DisableDispatch():
+                view = leaf[...].grad_fn
+        finally:
+            set_grad_enabled(was_enabled)
+        if view is not None and view.next_functions[0][0] is node:
+            return view(leaf) is not None
     try:
         return _C._will_engine_execute_node(node)
     except RuntimeError:  # for a leaf whose gradient `autograd.grad` returns

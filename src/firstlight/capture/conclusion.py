@@ -49,7 +49,9 @@ def conclude(
     with outcome.phases.timing("guards"):
         _guard_written_leaves(host, written)
         for old in olds if host.is_differentiable else ():
-            if old.requires_grad:
+            if old.requires_grad and type(old.tensor) is torch.nn.Parameter and old.tensor.is_leaf:
+                vm.ledger.field(old.tensor, "grad_dtype")  # quicker, and hardly ever no leaf's
+            elif old.requires_grad:
                 vm.ledger.read(_gradient_dtype, old.tensor)
         sharding.await_inputs(host)
         devices.guard_cuda_state(vm, recorder.graph)

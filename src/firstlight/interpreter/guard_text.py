@@ -35,6 +35,8 @@ def straight_check(
             return f"type({name(expected)} := {call}) is not {name(expected.kind)}"
         if expected is MISSING and _is_plain_lookup(read):
             return f"{name(read.operands[1])} in {name(read.operands[0])}"
+        if read.function is operator.truth and type(expected) is bool:
+            return f"{'not ' * expected}{name(read.operands[0])}"
         kind = type(expected)
         is_unique = kind in IDENTITY_TYPES or kind is bool or isinstance(expected, type)
         if read.expect is Expect.ALIAS or is_unique or id(expected) in exact:
@@ -68,6 +70,6 @@ def _call(read: Read, name: Callable[[Any], str]) -> str:
         return f"{names[0]}[{names[1]}]"
     if function is tuple.__len__ and is_of_tuple:
         return f"len({names[0]})"
-    if function is operator.truth:
-        return f"(not not {names[0]})"
+    if _is_plain_lookup(read) and operands[2:] == (MISSING,) and read.expected is not MISSING:
+        return f"{names[0]}[{names[1]}]"  # a KeyError fails the guards too
     return f"{name(function)}({', '.join(names)})"

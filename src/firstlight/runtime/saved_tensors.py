@@ -17,6 +17,7 @@ import torch
 from firstlight import _torch
 from firstlight.capture import shapes
 from firstlight.capture.assembly import AttachSegment, Pack
+from firstlight.capture.inputs import Edge
 from firstlight.capture.subclasses import Wrapper
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
@@ -62,10 +63,10 @@ def packing_later(packed: list[Packed]) -> contextlib.AbstractContextManager[Any
 class Wanted:
     """Which of a node's exits the running backward wants. The engine is asked about few of them."""
 
-    __slots__ = ("_ctx", "_edges", "_unwanted", "_wanted")
+    __slots__ = ("_exits", "_unwanted", "_wanted")
 
-    def __init__(self, ctx: Any) -> None:
-        self._ctx, self._edges = ctx, ()
+    def __init__(self, exits: Sequence[Edge]) -> None:
+        self._exits = exits
         self._wanted, self._unwanted = -1 if _torch.runs_all_nodes() else 0, 0
 
     def all_of(self, masks: Collection[int]) -> bool:
@@ -77,10 +78,9 @@ class Wanted:
             unknown = mask & ~self._unwanted
             if not unknown:
                 return False
-            self._edges = self._edges or self._ctx.next_functions
             number = unknown.bit_length() - 1  # the deepest exit lies behind most nodes
             # The engine runs a node only for some exit, so with one exit there is no need to ask.
-            if len(self._edges) == 1 or _torch.is_wanted(self._edges[number][0]):
+            if len(self._exits) == 1 or _torch.is_wanted(self._exits[number][0]):
                 self._wanted |= 1 << number
             else:
                 self._unwanted |= 1 << number
@@ -143,12 +143,16 @@ class Saved:
             watched[i] = _detached_wrapper(watched[i]) if is_wrapper else watched[i].detach()
         self._versions = _torch.versions_of(watched)
 
+    def is_spent(self, wanted: Wanted) -> bool:
+        """Whether an earlier backward has freed a node that this one needs."""
+        return any(map(wanted.any_of, self._freed))
+
     def check(self, ctx: Any, wanted: Wanted) -> None:
         """Raise what eager's nodes would."""
         for mask, failure in self._plan.recorded.failures.items():
             if wanted.any_of(mask):
                 raise copy.copy(failure)
-        if self._freed and any(map(wanted.any_of, self._freed)):
+        if self._freed and self.is_spent(wanted):
             ctx.saved_tensors  # noqa: B018  (the engine has marked the node, so torch raises)
         if self._watched and _torch.versions_of(self._watched) != self._versions:
             masks = self._plan.watched.values()

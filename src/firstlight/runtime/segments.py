@@ -99,16 +99,15 @@ class Segment:
         return outputs
 
     def backward(self, ctx: Any, tangents: Sequence[Any]) -> Sequence[Any]:
-        saved, wanted = ctx.saved, Wanted(ctx)
+        saved, wanted = ctx.saved, Wanted(exits := ctx.next_functions)
+        unpacked = saved.unpack(wanted) if self.step.packed and not saved.is_spent(wanted) else []
         with _torch.DisableFunctions():  # eager's nodes never call a `__torch_function__`
             saved.check(ctx, wanted)
-        unpacked = saved.unpack(wanted) if self.step.packed else []
-        with _torch.DisableFunctions():
             gradients = self._gradients(ctx, wanted, unpacked, tangents)
-        if not _torch.keeps_graph() and saved.free(wanted) and ctx.run is not None:
-            ctx.run.free(self.step.number)
+            if not _torch.keeps_graph() and saved.free(wanted) and ctx.run is not None:
+                ctx.run.free(self.step.number)
         if len(self.step.leaf_order) > 1:
-            leaf_order.impose(ctx.next_functions, self.step.leaf_order)
+            leaf_order.impose(exits, self.step.leaf_order)
         return gradients
 
     def _gradients(self, ctx: Any, wanted: Wanted, unpacked: Any, tangents: Any) -> Sequence[Any]:
