@@ -8,6 +8,7 @@ import pytest
 import torch
 from public import counting
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import firstlight
 
@@ -106,3 +107,22 @@ def test_a_first_call_under_a_memory_budget(draws, has_effects):
                 torch.manual_seed(seed)
                 torch.testing.assert_close((y, after), (program(x), torch.rand(2)))
     assert len(set(drawn)) == len(drawn)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_before_a_failed_check_draws_its_mask_again(is_reentrant):
+    def program(x):
+        y = checkpoint(lambda t: functional.dropout(t, 0.5) * t, x, use_reentrant=is_reentrant)
+        return y * 2 if x.sum() > 0 else y * 3
+
+    def run(f):
+        torch.manual_seed(0)
+        inputs = [torch.randn(40, requires_grad=True) for _ in range(20)]
+        for x in inputs:
+            f(x).sum().backward()
+        return [x.grad for x in inputs], torch.rand(2)
+
+    with other_thread(draws=False), counting() as counts:
+        actual = run(firstlight.compile(program, fullgraph=True))
+    torch.testing.assert_close(actual, run(program))
+    assert (counts.captures, counts.eager_calls) == (2, 0)

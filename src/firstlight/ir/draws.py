@@ -7,6 +7,7 @@ the same generators at any time, so then each random op is logged, and is repeat
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 import threading
 from collections import deque
@@ -24,6 +25,10 @@ _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # A CPU generator's state has its seed, and then how many of its block of words are left.
 _WORDS_LEFT, _BLOCK = struct.Struct("8xi"), 624
 _MAX_KNOWN_OPS = 4096
+_READS_THE_STATE = "firstlight::generator_state"
+_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 class _Draw(NamedTuple):
@@ -31,7 +36,8 @@ class _Draw(NamedTuple):
     generator: torch.Generator
     before: torch.Tensor
     after: torch.Tensor
-    results: list[torch.Tensor] | None  # kept if another thread drew between the two states
+    results: list[torch.Tensor] | None = None  # kept if running it again would give others
+    is_shared: bool = False  # another thread drew between the two states
 
 
 class _ThreadState(threading.local):
@@ -80,7 +86,7 @@ class Draws:
         rewind_spare()
         before = generator.get_state()
         returned = function(op, args, kwargs)
-        draw = _Draw(op, generator, before, generator.get_state(), None)
+        draw = _Draw(op, generator, before, generator.get_state())
         self._log.append(_verified(draw, args, kwargs, _outputs(op, args, returned)))
         return returned
 
@@ -122,10 +128,18 @@ def rewind_spare() -> None:
     for draw in spare.pop(threading.get_ident(), ()):
         chains.setdefault(draw.generator, []).append(draw)
     for generator, chain in chains.items():
-        ends = [_bytes(draw.after) for draw in chain if not draw.results]
-        starts = [_bytes(draw.before) for draw in chain[1:]]
-        if ends[:-1] == starts and ends[-1:] == [_bytes(generator.get_state())]:
-            generator.set_state(chain[0].before)
+        ends = [_bytes(draw.after) for draw in chain]
+        is_unbroken = ends[:-1] == [_bytes(draw.before) for draw in chain[1:]]
+        if is_unbroken and not any(draw.is_shared for draw in chain):
+            _compare_and_set(generator, ends[-1], chain[0].before)
+
+
+def _compare_and_set(generator: torch.Generator, expected: bytes, state: torch.Tensor) -> None:
+    """As one chain of C calls, in which no other thread can get the GIL and start to draw."""
+    # Freeing a tensor releases the GIL, so the second iterator keeps it.
+    now, _keeper = itertools.tee(map(torch.Generator.get_state, [generator]))
+    contents = map(_bytes_at, map(torch.Tensor.data_ptr, now), [len(expected)])
+    list(map(generator.set_state, itertools.compress([state], map(expected.__eq__, contents))))
 
 
 class _PrivateGenerator(_torch.TorchDispatchMode):
@@ -170,6 +184,8 @@ class _PrivateGenerator(_torch.TorchDispatchMode):
 
 def _verified(draw: _Draw, args: _Args, kwargs: _Kwargs, outputs: list[torch.Tensor]) -> _Draw:
     """Torch releases the GIL in an op, so the states around it may span others' draws too."""
+    if draw.op.name() == _READS_THE_STATE:
+        return draw._replace(after=draw.before, results=[draw.before])
     before, after = _bytes(draw.before), _bytes(draw.after)
     words = (_WORDS_LEFT.unpack_from(before)[0] - _WORDS_LEFT.unpack_from(after)[0]) % _BLOCK
     key = draw.op, *[(output.shape, output.dtype) for output in outputs]
@@ -181,7 +197,7 @@ def _verified(draw: _Draw, args: _Args, kwargs: _Kwargs, outputs: list[torch.Ten
     if alone == before:
         return draw._replace(after=draw.before)
     if alone != after:
-        return draw._replace(results=[output.clone() for output in outputs])
+        return draw._replace(results=[output.clone() for output in outputs], is_shared=True)
     if len(_words_taken) >= _MAX_KNOWN_OPS:
         _words_taken.clear()
     _words_taken[key] = None if key in _words_taken else words
@@ -200,7 +216,7 @@ def _call(op: _torch.OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
 
 
 def _bytes(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.nbytes)
+    return _bytes_at(state.data_ptr(), state.nbytes)
 
 
 def _is_on_cpu(value: torch.Tensor | torch.Generator | torch.device) -> bool:
