@@ -7,6 +7,7 @@ everything eagerly.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -34,11 +35,22 @@ operator.attrgetter(
     *("_C._autograd._get_creation_meta", "_C._autograd.CreationMeta.NO_GRAD_MODE"),
     *("Tensor._make_wrapper_subclass", "Tensor._backward_hooks"),
     *("Tensor._post_accumulate_grad_hooks", "Tensor._use_count", "_C._will_engine_execute_node"),
-    "_C._autograd.SavedTensor.data",
+    *("_C._autograd.SavedTensor.data", "_C._storage_Use_Count", "_C._parse_dispatch_key"),
+    "_C._dispatch_kernel_for_dispatch_key_is_fallthrough",
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
     *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
     *("ops.aten._native_batch_norm_legit", "_TorchCompileInductorWrapper", "_TorchCompileWrapper"),
 )(torch)
+
+
+class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo
+
 
 # Allocation and views that skip the dispatcher.
 empty_strided_cpu = _guards._empty_strided_cpu  # (shape, strides, dtype)
@@ -59,6 +71,40 @@ increment_version = _C._increment_version  # takes a sequence of tensors
 push_dispatch_mode = _C._push_on_torch_dispatch_stack
 pop_dispatch_mode = _C._pop_torch_dispatch_stack
 DisableAutocast = _C._DisableAutocast
+
+
+# Dispatch keys.
+included_keys, excluded_keys = (
+    _C._dispatch_tls_local_include_set,
+    _C._dispatch_tls_local_exclude_set,
+)
+ForceKeys = _C._ForceDispatchKeyGuard
+# The keys with which the outermost op entered the dispatcher. Ops inside it take a new snapshot.
+EntryKeys = _C._RestorePythonTLSSnapshot
+AUTOGRAD_KEY = _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+schemas_named = _C._jit_get_schemas_for_operator
+
+
+def key_set(*names: str) -> Any:
+    sets = [_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names]
+    return functools.reduce(operator.or_, sets)
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return (
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+        and not _C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
+    )
+
+
+# Copy-on-write storage.
+lazy_clone = torch._lazy_clone
+is_copy_on_write = _C._is_cow_tensor
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata)
 
 
 def schema_of(overload: OpOverload) -> Any:
@@ -133,6 +179,7 @@ torch_function_tests = (
 unwrap_if_dead = _C._functorch.unwrap_if_dead
 log_api_usage = _C._log_api_usage_once
 group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
+start_cuda = vars(torch.cuda)["_lazy_init"]
 cuda_device_index = vars(torch.cuda)["_get_device_index"]
 parse_to = _C._nn._parse_to
 # Each pair is a flag's getter and setter. They choose among attention kernels.
@@ -141,7 +188,11 @@ attention_flags = tuple(
     for name in ("flash", "math", "mem_efficient", "cudnn", "overrideable")
 )
 AttentionBackend = _C._SDPBackend
-is_onednn_enabled = _C._get_mkldnn_enabled
+library_flags = (
+    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+)
+attention_priority = _C._get_sdp_priority_order
 matmul_precision = _C._get_fp32_precision_getter  # (backend, op)
 is_deterministic = _C._get_deterministic_algorithms
 
@@ -151,7 +202,7 @@ def is_forward_ad_active() -> bool:
 
 
 # The `__torch_function__` protocol.
-DisableFunctions = _C.DisableTorchFunction
+DisableFunctions, EnableFunctions = _C.DisableTorchFunction, _C._EnableTorchFunction
 are_all_functions_disabled = _C._is_torch_function_all_disabled
 is_function_mode_on = _C._is_torch_function_mode_enabled
 function_mode_at = _C._get_function_stack_at
@@ -235,6 +286,7 @@ run_engine = torch.autograd.Variable._execution_engine.run_backward
 # False during `autograd.grad` and `backward(inputs=...)`, which may leave nodes out.
 runs_all_nodes = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks  # (pack, unpack)
+suspend_saved_tensor_hooks = _C._autograd._saved_tensors_hooks_set_tracing
 pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 

@@ -35,6 +35,22 @@ def test_it_is_counted_and_said_once():
             grad(f(x), x, create_graph=True)
     assert (counts.replays, counts.eager_calls) == (4, 4)
     assert [warning.category for warning in caught] == [firstlight.FallbackWarning]
+    (fallback,) = firstlight.explain(f).fallbacks
+    assert (fallback.reason, fallback.calls, fallback.file) == ("EAGER_BACKWARD", 4, __file__)
+
+
+@eager_backward
+@as_in_eager
+def test_a_second_gradient_after_a_library_is_turned_on_again(compile):
+    f = compile(lstm := nn.LSTM(4, 4))
+
+    def step():
+        with torch.backends.mkldnn.flags(enabled=False):
+            out, _ = f(x := leaf(3, 2, 4))
+        (slope,) = grad(out.sum(), x, create_graph=True)
+        return grad(slope.square().sum(), list(lstm.parameters()))
+
+    return step
 
 
 def split_by_tensor(x):

@@ -21,8 +21,8 @@ class Hooks(enum.Enum):
     """Which saved-tensor hooks are on."""
 
     NONE = enum.auto()
-    # Checkpointing runs a call twice, and needs both runs to save alike even if only one replays.
-    EAGERS_TENSORS = enum.auto()
+    CHECKPOINT = enum.auto()
+    OTHER = enum.auto()
 
 
 class Ambient(NamedTuple):
@@ -37,9 +37,10 @@ class Ambient(NamedTuple):
     interception: str | None
 
 
+_FLAGS = (*_torch.attention_flags, *_torch.library_flags)  # getters, each with its setter
 _KERNEL_CHOICES = (
-    *[get for get, _ in _torch.attention_flags],
-    *(_torch.is_onednn_enabled, _torch.is_deterministic),
+    *[get for get, _ in _FLAGS],
+    _torch.is_deterministic,
     functools.partial(_torch.matmul_precision, "mkldnn", "matmul"),
     # The smallest float counts as 0 after torch.set_flush_denormal(True), which has no getter.
     struct.unpack("d", struct.pack("q", 1))[0].__bool__,
@@ -83,7 +84,7 @@ def _read_all() -> Ambient:
         torch.is_inference_mode_enabled(),
         autocast_state(),
         torch.get_default_dtype(),
-        Hooks.NONE if hooks is None else Hooks.EAGERS_TENSORS,
+        Hooks.NONE if hooks is None else _kind_of_hook(hooks[0]),
         tuple([read() for read in _KERNEL_CHOICES]),
         _torch.function_mode_count(),
         (_torch.is_torch_function_enabled(), _torch.are_all_functions_disabled()),
@@ -110,6 +111,11 @@ def interception() -> str | None:
     return "anomaly detection" if torch.is_anomaly_enabled() else None
 
 
+def _kind_of_hook(pack: Any) -> Hooks:
+    is_checkpoint = getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+    return Hooks.CHECKPOINT if is_checkpoint else Hooks.OTHER
+
+
 def difference(was: Ambient, now: Ambient) -> str:
     changes = zip(Ambient._fields, was, now, strict=True)
     return next(f"{name.replace('_', ' ')} is {b}, was {a}" for name, a, b in changes if a != b)
@@ -130,11 +136,11 @@ def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Itera
 
 @contextlib.contextmanager
 def choosing_as(state: Ambient) -> Iterator[None]:
-    """Put back the default dtype and the choice of attention kernels for a while.
+    """Put back the default dtype and the choice of kernels for a while.
 
     All threads share them, so only those that differ are set and restored.
     """
-    settings = [(torch.get_default_dtype, torch.set_default_dtype), *_torch.attention_flags]
+    settings = [(torch.get_default_dtype, torch.set_default_dtype), *_FLAGS]
     chosen = (state.default_dtype, *state.kernel_choices)
     with contextlib.ExitStack() as stack:
         for (get, put), value in zip(settings, chosen, strict=False):

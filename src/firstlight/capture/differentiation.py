@@ -59,7 +59,6 @@ class AutogradNotes:
     packed: list[Packed] = field(default_factory=list)
     function_packings: set[int] = field(default_factory=set)  # the numbers of custom Functions'
     checkpointed: set[Node] = field(default_factory=set)
-    is_checkpointed: bool = False  # the caller's hooks are a checkpoint's
     effects_when_packed: int = 0  # at the last packing
     stored_when_packed: list[Any] = field(default_factory=list)  # each write's args, at the first
     accumulates: bool = False  # the call has run a backward that sets `.grad`
@@ -309,10 +308,6 @@ def watching_hooks(host: TorchHost, is_the_callers: bool, hooks: Any = None) -> 
         if (_torch.saved_tensor_hooks(False) or (None,))[0] is pack:
             watch.__exit__()
 
-    if is_the_callers:
-        host.autograd.is_checkpointed = (
-            getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-        )
     host.vm.trusted.add(_pack.__code__)
     host.on_stop.append(leave)  # some of torch refuses to run under any hooks
     watch.__enter__()
@@ -337,7 +332,7 @@ def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor
             notes.packed.append(
                 Packed(value, writes, tensor.requires_grad, is_the_callers, version)
             )
-            if notes.is_checkpointed:
+            if host.state.saved_tensor_hooks is Hooks.CHECKPOINT:
                 notes.effects_when_packed = effect_count(host)
             elif not number:
                 notes.stored_when_packed = [write.args for write in host.vm.ledger.writes]
@@ -366,7 +361,7 @@ def effect_count(host: TorchHost) -> int:
 def has_effects_since_packing(host: TorchHost) -> bool:
     """A replay packs everything at its end, and the hooks must not be able to tell."""
     notes = host.autograd
-    if notes.is_checkpointed:  # its recomputation stops at the last packing
+    if host.state.saved_tensor_hooks is Hooks.CHECKPOINT:  # it recomputes up to the last packing
         return notes.effects_when_packed < effect_count(host)
     # Any other hook may read what the call writes, even if the call later puts it back.
     passing = set(map(id, host.state_changes))

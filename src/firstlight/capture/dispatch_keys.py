@@ -7,7 +7,6 @@ would then miss autocast, lazy conjugation and negation, autograd and ``torch.fu
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,24 +18,12 @@ from firstlight.ir.modes import Autocast
 from firstlight.ir.op import AtenOp
 from firstlight.ops import has_lowering
 
-_C: Any = torch._C
-_included, _excluded = _C._dispatch_tls_local_include_set, _C._dispatch_tls_local_exclude_set
-_ForceKeys = _C._ForceDispatchKeyGuard
-# The keys with which the outermost op entered the dispatcher. Ops inside it take a new snapshot.
-_EntryKeys = _C._RestorePythonTLSSnapshot
-
-
-def _keys(*names: str) -> Any:
-    sets = [_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names]
-    return functools.reduce(operator.or_, sets)
-
-
-_LAZY = _keys("Conjugate", "Negative", "ZeroTensor")
-_SNAPSHOT = _keys("PythonTLSSnapshot")
-_VERSIONS = _keys("ADInplaceOrView")
-_AUTOGRAD = _keys("AutogradOther", "AutogradNestedTensor")
-_AUTOGRAD |= _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
-_TRANSFORMS = _keys(
+_LAZY = _torch.key_set("Conjugate", "Negative", "ZeroTensor")
+_SNAPSHOT = _torch.key_set("PythonTLSSnapshot")
+_VERSIONS = _torch.key_set("ADInplaceOrView")
+_AUTOGRAD = _torch.key_set("AutogradOther", "AutogradNestedTensor")
+_AUTOGRAD |= _torch.AUTOGRAD_KEY
+_TRANSFORMS = _torch.key_set(
     *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper"),
     *("FuncTorchBatched", "FuncTorchVmapMode", "Batched", "VmapMode", "Functionalize"),
 )
@@ -55,7 +42,7 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
     """
     if caller is SUBCLASS or not _may_call_autocast_ops(op):
         return ()
-    with _EntryKeys():
+    with _torch.EntryKeys():
         state = ambient.autocast_state()
     if not state:
         return ()
@@ -75,7 +62,7 @@ def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: A
         return run_parts(op, autocast, _without_cache, run, *args)
     # Where autograd is on, its kernel has excluded the key that counts versions and tracks views.
     keys = _restored_keys(op) if torch.is_inference_mode_enabled() else _LAZY
-    with _ForceKeys(_included(), _excluded() - keys):
+    with _torch.ForceKeys(_torch.included_keys(), _torch.excluded_keys() - keys):
         if not autocast:
             return run(*args)
         _enable(autocast)
@@ -84,10 +71,10 @@ def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: A
 
 def run_parts(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:
     """Call ``run``, which is to run an op whose inner ops may reach a dispatch mode."""
-    included, excluded = _included(), _excluded() - _restored_keys(op)
+    included, excluded = _torch.included_keys(), _torch.excluded_keys() - _restored_keys(op)
     if op.is_custom and torch.is_inference_mode_enabled():
         excluded |= _AUTOGRAD
-    with _EntryKeys(), _ForceKeys(included, excluded):
+    with _torch.EntryKeys(), _torch.ForceKeys(included, excluded):
         _enable(autocast)
         return run(*args)
 
@@ -125,7 +112,7 @@ def _without_cache(run: Callable[..., Any], *args: Any) -> Any:
 def _restored_keys(op: AtenOp) -> Any:
     """A key stays excluded if the op has a kernel for it, as that has run and excluded it."""
     name, keys = op.overload.name(), _LAZY | _SNAPSHOT
-    if not _has_kernel(name, "ADInplaceOrView"):
+    if not _torch.has_kernel(name, "ADInplaceOrView"):
         keys |= _VERSIONS
     if op.is_custom:
         keys |= _TRANSFORMS if has_derivative(op) else _TRANSFORMS | _AUTOGRAD
@@ -135,24 +122,16 @@ def _restored_keys(op: AtenOp) -> Any:
 def has_derivative(op: AtenOp) -> bool:
     """Whether the op has a kernel for autograd."""
     keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU", "AutogradMPS")
-    return any(_has_kernel(op.overload.name(), key) for key in keys)
+    return any(_torch.has_kernel(op.overload.name(), key) for key in keys)
 
 
 @functools.cache
 def _casts_arguments(function: str, device: str) -> bool:
     """Whether autocast has a rule for the ATen function of this name."""
-    schemas = _C._jit_get_schemas_for_operator(f"aten::{function}") if function else ()
+    schemas = _torch.schemas_named(f"aten::{function}") if function else ()
     names = [f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas]
     return any(_has_autocast_rule(name, device) for name in names)
 
 
 def _has_autocast_rule(name: str, device: str) -> bool:
-    return _has_kernel(name, f"Autocast{device.upper()}")
-
-
-def _has_kernel(name: str, key: str) -> bool:
-    return (
-        _torch.is_dispatched(name)
-        and _C._dispatch_has_kernel_for_dispatch_key(name, key)
-        and not _C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
-    )
+    return _torch.has_kernel(name, f"Autocast{device.upper()}")

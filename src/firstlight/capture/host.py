@@ -45,7 +45,7 @@ class TorchHost:
     def __init__(self, overrides: Mapping[types.CodeType, Model]) -> None:
         self.state = ambient.snapshot()  # as the call found it
         self.vm = Machine(self)
-        self.vm.trusted.add(torch.cuda._lazy_init.__code__)  # the first op on a GPU calls it
+        self.vm.trusted.add(_torch.start_cuda.__code__)  # the first op on a GPU calls it
         self.recorder = Recorder(self.location, self.vm.refuse)
         self.recorder.on_check = self._note_check
         self.recorder.final_size = self._final_size

@@ -67,7 +67,7 @@ class _RefusedError(Exception):
         self.reason, self.detail = reason, detail
 
 
-class Recorder(_torch.TorchDispatchMode):
+class Recorder(_torch.DispatchMode):
     """Runs each op for real and adds it to ``graph``. It keeps no tensor alive.
 
     What it cannot record goes to ``refuse``, and from then on it only runs ops.
@@ -76,7 +76,7 @@ class Recorder(_torch.TorchDispatchMode):
     def __init__(
         self, locate: Callable[[], Location], refuse: Callable[[Reason, str], None]
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.graph = Graph()
         self.log: list[Dispatched] = []
         self.is_active = True
@@ -102,10 +102,6 @@ class Recorder(_torch.TorchDispatchMode):
         self.refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
         self._storage_offsets: dict[Node, int] = {}  # by owner, in bytes
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo
 
     def add_input(self, tensor: torch.Tensor) -> Node:
         node = Node(INPUT, (), TensorType.of(tensor))

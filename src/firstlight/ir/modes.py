@@ -14,7 +14,6 @@ from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.graph import leaves
 from firstlight.ir.op import AtenOp
 
-_EnableFunctions = torch._C._EnableTorchFunction
 _NEVER_OVERRIDE = {torch.Tensor, torch.nn.Parameter}
 
 Autocast = tuple[tuple[str, torch.dtype], ...]  # the devices for which it is on, and their dtypes
@@ -52,7 +51,7 @@ def with_overrides(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     tensors = leaves((*args, *kwargs.values()), torch.Tensor)
     if _torch.function_mode_count() or not _NEVER_OVERRIDE.issuperset(map(type, tensors)):
         return function(*args, **kwargs)
-    with _EnableFunctions():
+    with _torch.EnableFunctions():
         return function(*args, **kwargs)
 
 

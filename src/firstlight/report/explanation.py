@@ -146,6 +146,8 @@ def explain(dispatchers: Sequence[Dispatcher]) -> Explanation:
         for entry in dispatcher.entries:
             if entry.refusal is None:
                 graphs.append(_graph_report(entry))
+                counts = entry.replay.fallbacks() if entry.replay else {}
+                fallbacks += [_fallback_report(*item, ()) for item in counts.items()]
             else:
                 fallbacks.append(
                     _fallback_report(entry.refusal, entry.calls + 1, entry.phases.spans)

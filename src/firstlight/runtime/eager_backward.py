@@ -120,17 +120,13 @@ class EagerBackward:
         return trace.ops, [gradient is None for gradient in gradients]
 
 
-class _Trace(_torch.TorchDispatchMode):
+class _Trace(_torch.DispatchMode):
     """Lists the ops that would compute something, with the dtypes of their results."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.ops: list[Any] = []
         self._run = shapes.DryRunner()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in PLAIN_TYPES for kind in types):

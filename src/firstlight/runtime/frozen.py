@@ -35,20 +35,20 @@ def _can_be_watched(weight: torch.Tensor) -> bool:
     if not storage.resizable() or storage.is_shared():
         return False
     # DLPack lends memory by holding a tensor, though never one that needs a gradient.
-    is_lent = not weight.requires_grad and weight._use_count() > 1  # type: ignore[attr-defined]
-    return not is_lent and torch._C._storage_Use_Count(storage._cdata) <= 2  # with `storage`
+    is_lent = not weight.requires_grad and not _torch.is_held_by_python_alone(weight)
+    return not is_lent and _torch.use_count(storage) <= 2  # with `storage`
 
 
 def _epoch(weight: torch.Tensor) -> object | None:
     """It stays the same until the weight's memory is written. None if that cannot be seen."""
     storage = weight.untyped_storage()
-    if not torch._C._is_cow_tensor(weight) or storage not in _epochs:  # type: ignore[attr-defined]
+    if not _torch.is_copy_on_write(weight) or storage not in _epochs:
         # A thread that waited here could deadlock a signal handler or the child of a fork.
         if not _can_be_watched(weight) or not _marking.acquire(blocking=False):
             return None
         try:
             _epochs[storage] = object()
-            torch._lazy_clone(weight)  # which goes at once, and leaves the mark
+            _torch.lazy_clone(weight)  # which goes at once, and leaves the mark
         except RuntimeError:  # its allocator does not allow that
             return None
         finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from firstlight import _torch
 from firstlight.capture import ambient, shapes
 from firstlight.capture import assembly as plan
 from firstlight.capture.recording import Recording
-from firstlight.diagnostics import CheckFailedError, Phases
+from firstlight.diagnostics import CheckFailedError, Phases, Refusal
 from firstlight.ir.draws import Draws
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
@@ -77,6 +78,14 @@ class Replay:
     @property
     def is_native(self) -> bool:
         return getattr(self.program.program, "kernels", 0) > 0
+
+    def fallbacks(self) -> Counter[Refusal]:
+        """How often a backward has run eagerly, or a graph has had no kernels, for each cause."""
+        counts = sum((segment.eager_runs for segment in self.segments), Counter[Refusal]())
+        for built in (self.program, *(segment.program for segment in self.segments)):
+            if built is not None and built.refusal is not None:
+                counts[built.refusal] += built.runs_on_aten
+        return counts
 
     def compute(
         self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None

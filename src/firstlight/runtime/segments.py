@@ -28,7 +28,7 @@ from firstlight.ir.graph import Node
 from firstlight.ir.types import concrete
 from firstlight.passes.partition import BackwardGraph
 from firstlight.runtime import building, higher_order
-from firstlight.runtime.building import Compiler, Executable
+from firstlight.runtime.building import Built, Compiler
 from firstlight.runtime.run import Run
 from firstlight.runtime.saved_tensors import Saved, SavePlan, Wanted
 from firstlight.runtime.tangents import tangent_unpacker
@@ -52,7 +52,7 @@ class Segment:
     ) -> None:
         self.step = step
         self._location = location
-        self.program: Executable | None = None  # built when it is first needed
+        self.program: Built | None = None  # built when it is first needed
         self.eager_runs: collections.Counter[Refusal] = collections.Counter()
         self._graph = backward.graph
         self._views = [(i, type) for i, type in enumerate(backward.views) if type is not None]
@@ -204,8 +204,8 @@ class Segment:
             for x, tree in pairs
         ]
 
-    def build(self) -> Executable:
-        program: Executable = building.exclusively(lambda: self.program or self._build())
+    def build(self) -> Built:
+        program: Built = building.exclusively(lambda: self.program or self._build())
         self.program = program
         return program
 

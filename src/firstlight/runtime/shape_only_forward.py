@@ -23,19 +23,15 @@ from firstlight.ir.types import concrete
 DIFFERS = "firstlight: a call's second run differs from its first. Please report it"
 
 
-class ShapeOnlyForward(_torch.TorchDispatchMode):
+class ShapeOnlyForward(_torch.DispatchMode):
     """Each op gives untouched memory in the layout that was recorded. Views are made for real."""
 
     def __init__(self, rerun: Rerun, sizes: Any, wanted: Collection[Node]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.owners: dict[Node, torch.Tensor] = {}  # those of ``wanted``, for the caller to fill
         self._rerun, self._sizes, self._wanted = rerun, sizes, wanted
         self._next = self._end = 0
         self._caller: Any = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def run(self, tensors: dict[Ref, torch.Tensor]) -> list[Any]:
         """Add to ``tensors``, which starts with the old ones. Returns the custom nodes made."""

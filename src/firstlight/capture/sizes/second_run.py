@@ -40,7 +40,7 @@ class SecondRun:
         self._assumptions = self._annotations.assumptions
         self._matcher = Matcher(self._annotations, host.recorder.log)
         self._matcher.follows_data = follows_data
-        self._mirrors_eager = host.state.saved_tensor_hooks is ambient.Hooks.EAGERS_TENSORS
+        self._mirrors_eager = host.state.saved_tensor_hooks is not ambient.Hooks.NONE
         self._restarts = 0
         self._rewind()
 
@@ -195,7 +195,7 @@ class SecondRun:
             yield
 
     def _unpacked(self, shadow: torch.Tensor) -> torch.Tensor:
-        """Under a checkpoint, the dry backward takes each saved tensor as a new input."""
+        """Under the caller's hooks, the dry backward takes each saved tensor as a new input."""
         type = type_of(shadow)
         if type is None or not self._mirrors_eager:
             return shadow

@@ -46,11 +46,11 @@ def type_of(shadow: Any) -> TensorType | None:
     return vars(shadow).get("symbolic") if type(shadow) is torch.Tensor else None
 
 
-class Matcher(_torch.TorchDispatchMode):
+class Matcher(_torch.DispatchMode):
     """Expects the ops of ``log`` in their order. Autograd's own detaches may differ."""
 
     def __init__(self, annotations: Annotations, log: Sequence[Dispatched]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.follows_data = False  # whether a size that depends on values is a symbol
         self.unmatched_views: set[Node] = set()
         self._annotations = annotations
@@ -58,10 +58,6 @@ class Matcher(_torch.TorchDispatchMode):
         self._log = log
         self._next = self._end = 0
         self._caller: Any = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     @contextlib.contextmanager
     def expecting(self, span: range, caller: Any = None) -> Iterator[None]:
