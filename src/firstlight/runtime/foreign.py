@@ -17,6 +17,7 @@ from torch import fx
 from firstlight import _torch
 from firstlight.diagnostics import Phases, is_strict, warn_once
 from firstlight.interpreter.faults import describe_error
+from firstlight.interpreter.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import conform, evaluate
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.modes import InModes
@@ -109,6 +110,7 @@ class _Piece:
             with self._phases.timing("backend"):
                 return self._backend(self._module, inputs)
         except Exception as error:
+            reraise_if_asynchronous(error)
             if is_strict():
                 raise RuntimeError("the backend failed") from error
             warn_once(f"the backend raised {describe_error(error)}; its graph replays through ATen")
