@@ -15,6 +15,8 @@ from torch import nn
 
 import firstlight
 from firstlight.capture import collector
+from firstlight.runtime import building
+from firstlight.runtime.wrappers import dispatcher_of
 
 THREADS, CALLS = 8, 12
 
@@ -236,3 +238,17 @@ def test_a_capture_does_not_make_another_threads_warning_skip_its_filter(frequen
     is_done = threading.Event()
     with warnings.catch_warnings(action="error"):
         assert at_once(work, threads=2) == [0, 0]
+
+
+def test_a_replay_survives_another_thread_dropping_its_capture(monkeypatch):
+    def drop_captures(built, inputs):
+        region.entries, region.to_try = [], ()  # as on learning a graph break
+        return built.program(*inputs)
+
+    compiled, total = firstlight.compile(lambda x: x.add_(1).sin()), torch.zeros(3)
+    compiled(total)
+    region = dispatcher_of(compiled)._captures.start
+    monkeypatch.setattr(building, "watcher", drop_captures)
+    with counting() as counts:
+        torch.testing.assert_close(compiled(total), torch.full((3,), 2.0).sin())
+    assert counts.replays == 1 and not region.to_try

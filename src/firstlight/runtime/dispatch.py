@@ -136,19 +136,19 @@ class Dispatcher:
             if captures.breaks is None:
                 counters.eager_calls += 1
                 return interrupts.during(region.resumption, *result.values)
-            if region.is_idle:
-                result = interrupts.during(stepper.step_to, region.entries[-1].end, result)
+            if region.is_idle and (newest := region.entries[-1:]):
+                result = interrupts.during(stepper.step_to, newest[0].end, result)
                 continue
             state = ambient.snapshot()
             result = self._run(region, state, interrupts, (region.resumption, result.values, {}))
-            credit += (region.to_try[0].op_count if region.to_try else 0) - _OPS_PER_REGION
+            credit += (tried[0].op_count if (tried := region.to_try) else 0) - _OPS_PER_REGION
         if ran_ops and counters.captures == recorded:
             counters.eager_calls += 1
         return result
 
     def _note_break(self, region: Region) -> bool:
         """Whether the break that ended this region runs tensor ops. If unasked, that is said."""
-        cause = region.to_try[0].split if region.to_try else None
+        cause = tried[0].split if (tried := region.to_try) else None
         if cause is None or cause.reason in _WITHOUT_OPS:
             return False
         if cause.reason is not Reason.DISABLED:
@@ -158,9 +158,10 @@ class Dispatcher:
     def _run(
         self, region: Region, state: ambient.Ambient, interrupts: Interrupts, roots: _Roots
     ) -> Any:
-        failed, refusal = None, None
+        # Another thread may drop a region's captures at any time, so each list is read once.
+        failed, refusal, to_try = None, None, region.to_try
         with _torch.DisableFunctions():  # a graph holds what the overrides did
-            for entry in region.to_try:
+            for entry in to_try:
                 conditions = entry.conditions
                 if conditions.state is not state and conditions.state != state:
                     continue
@@ -196,7 +197,7 @@ class Dispatcher:
                     counters.replays += 1
                 if entry.calls <= _CALLS_UNTIL_HOT:
                     self._quicken_guards(entry, replay, match[1])
-                if entry is not region.to_try[0]:
+                if entry is not to_try[0] and entry in region.to_try:
                     region.put_first(entry)
                 return replay.commit(match[0], *computed)
         match = None  # or what the guards found would outlive the program's last reference
@@ -345,10 +346,8 @@ class Dispatcher:
             return Refusal(Reason.PLATFORM, f"Python {version} is not supported", self.origin)
         if state.interception is not None:
             return Refusal(Reason.TORCH_STATE, f"{state.interception} is on", self.origin)
-        if region.is_full:
-            detail = (
-                f"{MAX_CAPTURES} captures were made, the last because {region.entries[-1].cause}"
-            )
+        if region.is_full and (newest := region.entries[-1:]):
+            detail = f"{MAX_CAPTURES} captures were made, the last because {newest[0].cause}"
             return Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin)
         return None
 
