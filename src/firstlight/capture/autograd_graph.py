@@ -177,14 +177,24 @@ def split(
     starts = set(_stage_starts(edges)) if starts is None else starts
     view_turns = sorted(_torch.sequence_number(node) for node, _ in views)
     running: Part | None = None
+
+    def must_cut(part: Part | None, edge: Edge, target: Any) -> bool:
+        """Whether sending a gradient along this edge at the part's turn would show."""
+        if target is None:
+            return part is not running
+        # In half precision the order of a sum shows, so a part adds one term to those of others.
+        is_repeated = part in users[target]
+        is_shared = target in roots or len(users[target]) > is_repeated
+        return is_shared and (is_repeated or part is not running) and _is_half(edge)
+
     for number, (node, leading) in enumerate(edges.items()):
         part = next(iter(users[node]), None)
         is_first = node in roots or number in starts or len(users[node]) > 1
         while view_turns and view_turns[-1] > _torch.sequence_number(node):
             view_turns.pop()
             running = None
-        if chooses and part is not running:
-            is_first |= any(target is None for _, target in leading)
+        if chooses and not is_first:
+            is_first = any(must_cut(part, edge, target) for edge, target in leading)
         if part is None or is_first or is_custom(part.root):
             running = part = Part([(node, slot) for slot in sorted(slots[node])], start=number)
             parts.append(part)
@@ -290,6 +300,10 @@ def _is_spoiled_view(tensor: torch.Tensor) -> bool:
     except RuntimeError:
         return not _torch.was_viewed_without_grad(tensor)  # that one never had a history
     return False
+
+
+def _is_half(edge: Edge) -> bool:
+    return _torch.gradient_slots(edge[0])[edge[1]].dtype in (torch.bfloat16, torch.float16)
 
 
 def _is_leaf(node: Any) -> bool:
