@@ -55,12 +55,13 @@ class Draws:
     """The random ops of one run."""
 
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
-        self.seeds = {generator: generator.get_state() for generator in generators}
-        self._log: list[_Draw] | None = [] if threading.active_count() > 1 else None
+        self._seeds = {generator: generator.get_state() for generator in generators}
+        # The other threads may have ended since a run left its draws to this one.
+        self._log: list[_Draw] | None = [] if threading.active_count() > 1 or spare else None
 
     def add(self, generators: Iterable[torch.Generator]) -> None:
         """The run is about to use these too."""
-        self.seeds = {generator: generator.get_state() for generator in generators} | self.seeds
+        self._seeds = {generator: generator.get_state() for generator in generators} | self._seeds
 
     def run(self, program: Callable[..., Any], *inputs: Any) -> Any:
         """If the program raises, its random numbers are given back."""
@@ -101,17 +102,15 @@ class Draws:
 
     def unshared_seeds(self) -> list[tuple[torch.Generator, torch.Tensor]]:
         """The first states of the generators whose ops are not logged."""
-        return [x for x in self.seeds.items() if self._log is None or not _is_on_cpu(x[0])]
+        return [x for x in self._seeds.items() if self._log is None or not _is_on_cpu(x[0])]
 
     def again(self, program: Callable[[], Any]) -> Any:
         """Run the same ops, and give those that were logged the same numbers."""
         if not self._log:
             return program()
-        second = Draws()
-        second._log = []
         try:
             spare[threading.get_ident()] = deque(self._log)
-            return second.run(program)
+            return Draws().run(program)
         finally:
             spare.pop(threading.get_ident(), None)
 
