@@ -29,6 +29,8 @@ class _State:
 
     def forward(self) -> Any:
         current = self.original.forward
+        if is_traced():
+            return current
         if current != self._plain_forward:
             self.compiled_forward = compiled_function(current, self._settings)
             self._plain_forward = current
