@@ -241,7 +241,7 @@ class Effects:
         if issubclass(base, tuple):
             return self._call(base.__new__, kind, tuple(tuple.__iter__(value)))
         if base is frozenset:
-            return self._call(base.__new__, kind, self._members(value))
+            return self._call(base.__new__, kind, self._ledger.in_order_of_insertion(value))
         if base in _SCALARS:
             return self._call(base.__new__, kind, *base.__getnewargs__(value))
         if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
@@ -265,13 +265,9 @@ class Effects:
         elif base is list:
             self._fill_items.append(self._call(base.__init__, value, elements(value)))
         elif base is set:
-            self._fill_items.append(self._call(base.__init__, value, self._members(value)))
-
-    def _members(self, container: Any) -> tuple[Any, ...]:
-        """A set's order depends on that in which its keys were added."""
-        added = dict.fromkeys(self._ledger.insertions.get(id(container), ()))
-        ranks = {address: rank for rank, address in enumerate(added)}
-        return tuple(sorted(elements(container), key=lambda x: ranks.get(id(x), len(ranks))))
+            self._fill_items.append(
+                self._call(base.__init__, value, self._ledger.in_order_of_insertion(value))
+            )
 
     def _fill_fields(self, value: Any, kind: type) -> None:
         lines = self._fill_attributes

@@ -33,6 +33,8 @@ class Guards:
         self._start = list(ledger.pinned.values())
         self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.pinned))}
         self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger)]
+        self.counters, self.overwritten = ledger.overwritten_reads()
+        self.can_go_stale = bool(self.counters or self.overwritten)
         self._distinct = ledger.distinct_slots()
         self._pick_distinct = self.picker(self._distinct) if len(self._distinct) > 1 else None
 
@@ -64,6 +66,20 @@ class Guards:
             if len(set(map(id, objects))) != len(objects):
                 return None
         return found
+
+    def still_hold(self, reads: Sequence[Read], found: list[Any]) -> bool:
+        """Whether these reads give what they gave when ``check`` returned ``found``."""
+        positions = self._positions
+        try:
+            for function, operands, _, expected in reads:
+                value = function(*[found[positions[x]] if type(x) is Slot else x for x in operands])
+                was = found[positions[expected]] if type(expected) is Slot else expected
+                if not (value is was if type(was) is list else same_value(value, was)):
+                    return False
+        except Exception as error:
+            reraise_if_asynchronous(error)
+            return False
+        return True
 
     def straighten(self) -> None:
         """Write ``check`` out as Python, which costs more to build than tables and less to run."""

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from firstlight.interpreter.faults import gate, relay
 from firstlight.interpreter.numbers import Numbers, can_vary, own_copy
+from firstlight.interpreter.published import Published
 from firstlight.interpreter.updates import Update, apply_update, compare_and_swap
 from firstlight.interpreter.values import MISSING, VALUE_TYPES, describe, is_constant, same_value
 
@@ -135,6 +136,7 @@ class Ledger:
         self.sources: list[types.CodeType] = []  # of the frames that have run
         self.is_open = True
         self.numbers = Numbers(self)
+        self.published = Published(self.is_old)
         self.actions = 0  # counts what was done for the program, and must not be done twice
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
@@ -153,6 +155,7 @@ class Ledger:
         self._written_keys.clear()
         self.cache_hits.clear()
         self.insertions.clear()
+        self.published.clear()
 
     def slot_of(self, value: Any) -> Slot | None:
         contents = self._olds.get(id(value))
@@ -381,6 +384,12 @@ class Ledger:
         elif isinstance(container, collections.deque):
             self.field(container, "maxlen")
 
+    def in_order_of_insertion(self, members: Any) -> tuple[Any, ...]:
+        """A new set's members. Its order depends on that in which they were added."""
+        added = dict.fromkeys(self.insertions.get(id(members), ()))
+        ranks = {address: rank for rank, address in enumerate(added)}
+        return tuple(sorted(elements(members), key=lambda x: ranks.get(id(x), len(ranks))))
+
     def note_identity(self, value: Any) -> None:
         """The call has depended on this object being none of the others."""
         contents = self._olds.get(id(value))
@@ -394,6 +403,30 @@ class Ledger:
             for contents in self._olds.values()
             if contents.slot in self._compared or self._could_see_a_write(contents)
         ]
+
+    def overwritten_reads(self) -> tuple[list[Read], list[Read]]:
+        """The reads of what the call goes on to change: counters that it updates, and the rest."""
+        changed: dict[Slot, dict[Hashable, Write | None]] = {}
+        updated: set[Slot | None] = set()
+        for contents in self._olds.values():
+            if (contents.written or contents.original is not None) and _holds_state(contents.slot):
+                changed[contents.slot] = contents.written
+                for key, number in contents.varying.items():
+                    if (write := contents.written.get(key)) and write.update and write.update.steps:
+                        updated.add(self.slot_of(number))
+        counters: list[Read] = []
+        others: list[Read] = []
+        replaced: set[Slot] = set()  # containers that the call takes out of their places
+        for read in self.reads if changed else ():
+            owner = read.operands[0] if read.operands else None
+            if type(owner) is not Slot:
+                continue
+            if owner in replaced or (owner in changed and _may_be_written(read, changed[owner])):
+                slot = read.expected if read.expect is _FIRST_SIGHT else None
+                (counters if slot and slot in updated else others).append(read)
+                if slot and issubclass(slot.kind, CONTAINERS):
+                    replaced.add(slot)
+        return counters, others
 
     def _could_see_a_write(self, contents: _Contents) -> bool:
         keys = self._written_keys.get(contents.slot.kind)
@@ -417,6 +450,7 @@ class Ledger:
         self.actions += 1
         contents = self._olds.get(id(owner))
         if contents is None:
+            self.published.before_change(owner)
             return False
         self._written_keys[contents.slot.kind].add(key)
         contents.growth = None
@@ -438,6 +472,7 @@ class Ledger:
         is_number = must_note and type(args[-1]) in _NUMBERS
         update = self._update(part, function, args) if part and is_number else None
         result = None if update and update.steps else relay(function, *args)
+        self.published.after_change(owner, args[-1:])
         if not must_note or not self.is_open:
             return result
         contents = self._olds[id(owner)]
@@ -491,6 +526,7 @@ class Ledger:
         if index is None:
             self.before_change(items)
             items.append(value)
+            self.published.after_change(items, (value,))
             self.repeat(list.append, items, value)
         else:
             self.store(items, index, list.__setitem__, items, index, value)
@@ -506,6 +542,7 @@ class Ledger:
         """Call ``function(*args)``, which removes one part of ``owner``. It has been read."""
         must_note = self.before_change(owner, key, Part.of(owner, key, args))
         result = relay(function, *args)
+        self.published.after_change(owner, ())
         if must_note and self.is_open:
             contents = self._olds[id(owner)]
             if key not in contents.written:
@@ -586,6 +623,16 @@ def elements(container: Any) -> tuple[Any, ...]:
         return tuple(container)
     base: Any = next(base for base in CONTAINERS if issubclass(type(container), base))
     return tuple(base.__iter__(container))
+
+
+def _holds_state(slot: Slot) -> bool:
+    return issubclass(slot.kind, (*CONTAINERS, types.CellType)) or hasattr(slot.kind, "__slots__")
+
+
+def _may_be_written(read: Read, written: dict[Hashable, Write | None]) -> bool:
+    if read.function is not dict.get or type(key := read.operands[1]) not in (str, int):
+        return True
+    return key in written and not ((write := written[key]) and write.is_dropped)
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -187,6 +187,8 @@ class Machine:
         """The call has returned."""
         if self.fences:
             self.refuse(Reason.TORCH_STATE, "the call does not leave a state that it has entered")
+        if self.ledger.published.has_changed():
+            self.refuse(Reason.ESCAPING_OBJECT, "another thread changes what the call has stored")
         for frame in list(self.unfinished):
             location = Location(frame.code.source.co_filename, frame.line)
             self.refuse(Reason.ESCAPING_OBJECT, "a generator has yet to clean up", location)
@@ -339,6 +341,8 @@ class Machine:
 
     def _before_change(self, owner: Any, part: Part | None) -> None:
         is_old = self.ledger.is_old(owner)
+        if type(owner) is set:
+            self.ledger.makers.pop(id(owner), None)  # which would make it as it was
         if self.hashed is not None:
             # Filling in a cached hash happens once, however often the method runs.
             value = part.peek() if part else MISSING

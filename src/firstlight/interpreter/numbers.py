@@ -141,9 +141,10 @@ class Numbers:
         is_unbounded = function in _UNBOUNDED and float not in kinds and self.holds(operands[1])
         if is_unbounded or not kinds.issubset(NUMBER_TYPES):
             return relay(function, *self.pin(operands))
+        # Marshalling keeps 1, 1.0 and True apart, and unlike `repr` takes an integer of any length.
         key = (
             function,
-            *[id(x) if id(x) in self.varying else (type(x), repr(x)) for x in operands],
+            *[id(x) if id(x) in self.varying else marshal.dumps(x, 2) for x in operands],
         )
         if key not in self._results:
             try:

@@ -38,12 +38,14 @@ def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **nam
             kwargs = {
                 key: named.get(key, keywords or modes[last])(vm, arg) for key, arg in kwargs.items()
             }
-        if writes and args:
-            vm.lifetimes.before_change(args[0], function.__name__)
-        if not (writes and args and vm.ledger.before_change(args[0])):
+        if not (writes and args):
             return vm.native(function, args, kwargs)
+        vm.lifetimes.before_change(args[0], function.__name__)
+        must_note = vm.ledger.before_change(args[0])
         result = vm.native(function, args, kwargs)
-        vm.ledger.change(args[0], functools.partial(function, **kwargs), *args)
+        vm.ledger.published.after_change(args[0], args[1:])
+        if must_note:
+            vm.ledger.change(args[0], functools.partial(function, **kwargs), *args)
         return result
 
     return model

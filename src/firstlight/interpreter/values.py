@@ -70,7 +70,7 @@ def is_constant(value: Any) -> bool:
     if kind.__flags__ & _HEAP_TYPE:
         return issubclass(kind, type)
     if kind is slice:
-        return is_constant((value.start, value.stop, value.step))
+        return _holds_constants((value,))
     if kind is types.BuiltinFunctionType:
         owner = type(value.__self__)
         return issubclass(owner, type) or owner.__name__.startswith(_FUNCTION_OWNERS)
@@ -86,6 +86,8 @@ def _holds_constants(value: Any) -> bool:
             kind = type(part)
             if kind is tuple or kind is frozenset:
                 inner.append(part)
+            elif kind is slice:
+                inner.append((part.start, part.stop, part.step))
             elif kind not in VALUE_TYPES and not is_constant(part):
                 return False
         if not inner:
@@ -131,7 +133,7 @@ def same_value(first: Any, second: Any) -> bool:
         if len(first) != len(second):
             return False
         return all(map(operator.is_, first, second)) or all(map(same_value, first, second))
-    if kind is slice:
+    if kind is slice or kind is range:
         return same_value(first.__reduce__(), second.__reduce__())
     if kind is frozenset:
         return same_value(tuple(first), tuple(second))

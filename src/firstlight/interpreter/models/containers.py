@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import iteration, operators
+from firstlight.interpreter import iteration, operators, set_recipes
 from firstlight.interpreter.faults import fail, relay
 from firstlight.interpreter.inspection import (
     VIEWS,
@@ -25,6 +25,7 @@ from firstlight.interpreter.inspection import (
 from firstlight.interpreter.models import comparisons
 from firstlight.interpreter.models.comparisons import stored_key
 from firstlight.interpreter.rules import (
+    Mode,
     Model,
     methods,
     rule,
@@ -182,8 +183,8 @@ def _view_operand(vm: Machine, value: Any) -> Any:
 
 
 def _new_set(vm: Machine, values: Any = (), /) -> Any:
-    if issubclass(type(values), (set, frozenset)):
-        return set(guard_contents(vm, values))
+    if _is_copied_whole(values):
+        return _copy_as(vm, set, values)
     members: set[Any] = set()
     added = []
     for value in iteration.native_iterator(vm, values):
@@ -194,9 +195,32 @@ def _new_set(vm: Machine, values: Any = (), /) -> Any:
 
 
 def _new_frozen_set(vm: Machine, values: Any = (), /) -> Any:
+    if _is_copied_whole(values):
+        return _copy_as(vm, frozenset, values)
     keys = _keys(vm, values)
-    members = vm.native(frozenset, (keys,))
-    return _note_insertions(vm, members, keys) if type(keys) is tuple else members
+    return _note_insertions(vm, vm.native(frozenset, (keys,)), keys)
+
+
+def _is_copied_whole(values: Any) -> bool:
+    """CPython reuses the hashes of these and sizes the table once, which shows in the order."""
+    return type(values) is dict or issubclass(type(values), (set, frozenset))
+
+
+def _copy_as(vm: Machine, kind: type, values: Any) -> Any:
+    guard_contents(vm, values)
+    for key in values if type(values) is dict else ():
+        as_key(vm, key)
+    return set_recipes.note(vm, vm.native(kind, (values,)), kind, values)
+
+
+def _algebra(mode: Mode) -> Model:
+    """The model of a set's method that may give a new set."""
+
+    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args = tuple([mode(vm, arg) for arg in args])
+        return set_recipes.note(vm, vm.native(function, args, kwargs), function, *args)
+
+    return model
 
 
 def _note_insertions(vm: Machine, members: Any, keys: Iterable[Any]) -> Any:
@@ -268,9 +292,9 @@ for _set_kind in (set, frozenset):
         ("__len__", spelled_out_with_function(length)),
         ("__contains__", spelled_out_with_function(_set_contains)),
         ("__iter__", rule(guard_order)),
-        ("copy", _READS),
-        (_SET_READERS, rule(_keys)),
-        (f"{_SET_OPERATORS} __eq__ __ne__ {_ORDERINGS}", rule(_members)),
+        ("copy", _algebra(guard_contents)),
+        (_SET_READERS, _algebra(_keys)),
+        (f"{_SET_OPERATORS} __eq__ __ne__ {_ORDERINGS}", _algebra(_members)),
     ):
         MODELS |= methods(_set_kind, _names, _model)
 for _view_kind in VIEWS:
