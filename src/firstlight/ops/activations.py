@@ -14,6 +14,7 @@ from firstlight.ops.table import lowers
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
+_LONGEST_VECTOR_STEP = 64  # of ATen's loops, in elements: two AVX-512 vectors of a half type
 
 
 def _sigmoid(x: Value) -> Value:
@@ -31,9 +32,14 @@ def hardtanh(out: TensorType, x: Value, low: Number, high: Number) -> Value | No
 
 
 @lowers("hardtanh_backward")
-def hardtanh_backward(out: TensorType, grad: Value, x: Value, low: Number, high: Number) -> Value:
+def hardtanh_backward(
+    out: TensorType, grad: Value, x: Value, low: Number, high: Number
+) -> Value | None:
+    """At a NaN eager's vector loop gives 0, but its loop over the remainder passes the gradient."""
+    if x.numel % _LONGEST_VECTOR_STEP != 0:
+        return None
     grad, x = promoted(grad, x)
-    return where((x <= low) | (x >= high), 0, grad)
+    return where((x > low) & (x < high), grad, 0)
 
 
 @lowers("threshold")

@@ -106,7 +106,9 @@ def attention(
         result = mixed * (1 / total)
     else:
         result = mixed = _mixed(weights * (1 / total), value, key, like=query)
-    results = reshaped(result, out.shape), reshaped(top + apply("log", total), out.shape[:3])
+    # As in eager, an infinite score leaves the backward a weight of 0 for each other key.
+    log_total = where(top.equals(math.inf), top, top + apply("log", total))
+    results = reshaped(result, out.shape), reshaped(log_total, out.shape[:3])
     return IfFinite(results, _samples(is_causal, mixed))
 
 
