@@ -118,7 +118,9 @@ def _in_own_backward(work: Callable[[], Any]) -> Any:
 def _fitted(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:
     slot = _torch.gradient_slots(edge[0])[edge[1]]
     if list(gradient.shape) != slot.shape:
-        if gradient.dim() < len(slot.shape):  # eager's engine raises too
+        pairs = zip(slot.shape[::-1], gradient.shape[::-1], strict=False)
+        is_summable = all(size == found or size == 1 for size, found in pairs)
+        if gradient.dim() < len(slot.shape) or not is_summable:  # eager's engine raises too
             raise TangledGraphError("a derivative gives a gradient of the wrong shape")
         gradient = gradient.sum_to_size(slot.shape)
     dtype = edge[0].variable.grad_dtype if _is_leaf(edge[0]) else slot.dtype
