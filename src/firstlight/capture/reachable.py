@@ -11,6 +11,7 @@ import enum
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_REFERENT = weakref.ref.__call__
 _CACHE = type(functools.cache(id))
 TORCH_PACKAGES = ("torch", "torchgen")
 _MAX_OBJECTS = 5_000
@@ -159,6 +161,9 @@ class Reachable:
             fields = [self._ledger.field(value, field) for field in _HOLDERS[kind]]
             fields = [x for x in fields if x is not None and not (type(x) is dict and not x)]
             self._pending += [(name, field, is_setting) for field in fields]
+            return True
+        if issubclass(kind, weakref.ref):
+            self._pending.append((name, self._ledger.location(value, _REFERENT, _REFERENT), True))
             return True
         if kind is contextvars.ContextVar and not self._vm.is_recording:
             self._note(name, value, kind.get, None)

@@ -9,16 +9,13 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight.capture.reachable import TORCH_PACKAGES, Reachable
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.values import is_standard_library
-
-if TYPE_CHECKING:
-    pass
 
 Instruction = tuple[str, Any]  # the opcode's name, and the name that it takes
 

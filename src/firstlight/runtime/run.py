@@ -145,7 +145,8 @@ def _is_plain(old: OldInput) -> bool:
 
 
 def _with_history(old: OldInput, twin: torch.Tensor) -> torch.Tensor:
-    twin = twin if _is_plain(old) else twin.detach()
+    # A wrapper's own dispatch would run for a detach, and may give a tensor of another class.
+    twin = twin if _is_plain(old) or twin.is_leaf else twin.detach()
     if not old.has_history:
         return twin.requires_grad_(old.requires_grad)
     return with_history([twin])[0]
