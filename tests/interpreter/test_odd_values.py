@@ -14,6 +14,15 @@ def changed_afterwards(items):
     return result
 
 
+def changed_in_place(items):
+    result = set(items[:7])
+    result.discard(items[0])
+    result -= {items[1], items[2]}
+    result.add(items[7])
+    result |= {items[8], items[1]}
+    return result
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -24,7 +33,9 @@ def changed_afterwards(items):
         lambda items: set(frozenset(items)),
         lambda items: set(dict.fromkeys(items)),
         lambda items: frozenset(dict.fromkeys(items)),
+        lambda items: dict.fromkeys(items).keys() - {items[0]},
         changed_afterwards,
+        changed_in_place,
     ],
 )
 def test_rebuilt_set_has_eagers_order(make):
@@ -50,7 +61,7 @@ def test_integers_that_are_too_long_to_print():
     huge = 10**5000
     compiled = Compiled(lambda n, span: (n + span.start) % 7, EverythingVaries())
     for n in range(3):
-        assert compiled(n, range(huge + 0 * n, 0)) == (n + huge) % 7
+        assert compiled(n, range(10**5000, 0)) == (n + huge) % 7
     assert (compiled.refusals, compiled.replays) == ([], 2)
 
 

@@ -7,7 +7,7 @@ import types
 
 import pytest
 from interpreter.comparison import EverythingVaries
-from interpreter.harness import Compiled
+from interpreter.harness import Compiled, PlainHost
 
 from firstlight.diagnostics import Reason
 
@@ -28,16 +28,18 @@ def define(body, **names):
     return names["program"]
 
 
-def once_on_a_thread(statement, state):
-    """A function under a cache runs unrecorded, which gives a fixed moment inside a capture."""
+def marker():
+    """Where ``at_the_marker`` acts."""
 
-    @functools.cache
-    def meanwhile():
-        thread = threading.Thread(target=define(statement), args=(state,))
+
+def at_the_marker(monkeypatch, action):
+    def model(vm, function, args, kwargs):
+        thread = threading.Thread(target=action)
         thread.start()
         thread.join()
 
-    return meanwhile
+    overrides = {marker.__code__: model}
+    monkeypatch.setattr(PlainHost, "override_of", lambda host, code: overrides.get(code))
 
 
 STORES = [
@@ -53,13 +55,25 @@ STORES = [
 
 
 @pytest.mark.parametrize(("body", "statement"), STORES)
-def test_change_to_a_stored_container_is_not_recorded_as_the_calls(body, statement):
+def test_change_to_a_stored_container_is_not_recorded_as_the_calls(body, statement, monkeypatch):
     state = types.SimpleNamespace(table={}, log=[])
-    compiled = Compiled(define(body, meanwhile=once_on_a_thread(statement, state)))
+    at_the_marker(monkeypatch, lambda: define(statement)(state))
+    compiled = Compiled(define(body, meanwhile=marker))
     compiled(state)
     (refusal,) = compiled.refusals
     assert refusal.reason is Reason.ESCAPING_OBJECT
     assert "another thread" in refusal.detail
+
+
+@pytest.mark.parametrize(
+    ("body", "statement"), [*STORES, ("s.k = 1\nmeanwhile()\nreturn s.k", "s.k = 5")]
+)
+def test_change_by_a_cached_function_is_not_recorded_as_the_calls(body, statement):
+    state = types.SimpleNamespace(table={}, log=[])
+    compiled = Compiled(define(body, meanwhile=functools.cache(lambda: define(statement)(state))))
+    compiled(state)
+    (refusal,) = compiled.refusals
+    assert refusal.detail == "a function under lru_cache changes what the call has stored"
 
 
 @pytest.mark.parametrize("body", [body for body, _ in STORES])

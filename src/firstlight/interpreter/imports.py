@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 
 def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> Any:
     vm.ledger.pin(sys.modules)
+    is_first = name not in sys.modules
     try:
-        with vm.aside():
+        with vm.sparing_writes("an import") if is_first else contextlib.nullcontext(), vm.aside():
             module = relay(importer, name, *args)
     except Exception as error:
         missing = error.name if type(error) is ModuleNotFoundError else None

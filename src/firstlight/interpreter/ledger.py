@@ -92,8 +92,8 @@ class Part(NamedTuple):
     def peek(self) -> Any:
         try:
             return relay(*self.reader)
-        except (AttributeError, ValueError):
-            return MISSING  # an unset slot or an empty cell
+        except (AttributeError, ValueError, IndexError):
+            return MISSING  # an unset slot, an empty cell or a list that has shrunk
 
 
 class _Contents:
@@ -449,6 +449,8 @@ class Ledger:
             self._on_change(owner, part)
         self.actions += 1
         contents = self._olds.get(id(owner))
+        if contents is not None and (write := contents.written.get(key)) is not None:
+            self.published.withdraw(write.args[-1])
         if contents is None:
             self.published.before_change(owner)
             return False
@@ -550,6 +552,13 @@ class Ledger:
             contents.written[key] = None
             self.writes.append(Write(function, args))
         return result
+
+    def watch_writes(self) -> Callable[[], bool]:
+        """Gives a test of whether anything has since changed what the call has stored so far."""
+        published = Published(self.is_old)
+        published.watch(arg for write in self.writes for arg in write.args)
+        stored = [(write.part, write.part.peek()) for write in self.writes if write.part]
+        return lambda: published.has_changed() or any(p.peek() is not was for p, was in stored)
 
     def pending_store(self, owner: Any, key: Hashable) -> Write | None:
         contents = self._olds.get(id(owner))

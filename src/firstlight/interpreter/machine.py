@@ -332,6 +332,14 @@ class Machine:
                 self.refuse(Reason.OPAQUE_CALL, f"{what} raised {type(error).__name__}")
             raise
 
+    @contextlib.contextmanager
+    def sparing_writes(self, what: str) -> Iterator[None]:
+        """Around the program's own code that runs aside: later reads would take its values."""
+        has_overwritten = self.ledger.watch_writes()
+        yield
+        if has_overwritten():
+            self.refuse(Reason.OPAQUE_CALL, f"{what} changes what the call has stored")
+
     def _on_callback(self, frame: types.FrameType) -> None:
         code = frame.f_code
         if self.trusts_library > 0 and code.co_filename.startswith(self.host.library_files):
@@ -341,8 +349,6 @@ class Machine:
 
     def _before_change(self, owner: Any, part: Part | None) -> None:
         is_old = self.ledger.is_old(owner)
-        if type(owner) is set:
-            self.ledger.makers.pop(id(owner), None)  # which would make it as it was
         if self.hashed is not None:
             # Filling in a cached hash happens once, however often the method runs.
             value = part.peek() if part else MISSING

@@ -1,7 +1,7 @@
-"""Notices another thread changing a new container that the call has stored in old state.
+"""Notices unrecorded changes to a new container that the call has stored in old state.
 
 Effects rebuild such a container as it stood when the capture ended, so every replay would repeat
-that thread's change.
+a change that another thread, or a cached function, has made once.
 """
 
 from __future__ import annotations
@@ -36,6 +36,10 @@ class Published:
             self._seen[id(owner)] = owner, *_look(owner)
         elif not self._is_old(owner) or threading.active_count() == 1:
             return
+        self.watch(values)
+
+    def watch(self, values: Iterable[Any]) -> None:
+        """Note what the new containers among these, and inside them, hold now."""
         pending, opened = list(values), set()
         while pending:
             value = pending.pop()
@@ -50,6 +54,14 @@ class Published:
                 pending += tuple.__iter__(value)
             elif kind.__dictoffset__ and native_base(kind) in (object, types.SimpleNamespace):
                 pending.append(object.__getattribute__(value, "__dict__"))
+
+    def withdraw(self, value: Any) -> None:
+        """The call is about to replace the value, which we must then not keep alive."""
+        pending = [value]
+        for value in pending:
+            if (seen := self._seen.pop(id(value), None)) is not None:
+                self._has_changed |= not _is_unchanged(*seen)
+                pending += seen[2]
 
     def has_changed(self) -> bool:
         """Whether anything but the call has changed one of the containers."""

@@ -118,7 +118,7 @@ def _extend(vm: Machine, function: Any, container: Any, /, *sources: Any) -> Any
         if type(source) in (*_SEQUENCES, range) and kind is not set:
             _ADDS(vm, function, (container, iteration.drain(vm, source)), {})
         elif kind is set and issubclass(type(source), (set, frozenset)):
-            _UPDATES_SET(vm, function, (container, source), {})
+            set_recipes.change(vm, function, container, _members(vm, source))
         else:
             for item in iteration.native_iterator(vm, source):
                 vm.call(vars(kind)[_ADDERS[name]], container, item)
@@ -149,7 +149,7 @@ def _change_member(vm: Machine, function: Any, container: Any, key: Any, /) -> N
     if function is set.remove:
         guard_contents(vm, container)
     key = stored_key(vm, container, key)
-    _ADDS(vm, function, (container, key), {})
+    set_recipes.change(vm, function, container, key)
     if function is set.add and id(container) in vm.ledger.insertions:
         vm.ledger.insertions[id(container)].append(id(key))
 
@@ -166,16 +166,6 @@ def _keys(vm: Machine, value: Any) -> Any:
     if issubclass(type(value), (set, frozenset)):
         return guard_contents(vm, value)
     return tuple([as_key(vm, key) for key in iteration.drain(vm, value)])
-
-
-def _frozen_members(vm: Machine, value: Any) -> Any:
-    """A copy for the effect to keep, as the set may go on to change."""
-    value = _members(vm, value)
-    return frozenset(value) if issubclass(type(value), set) else value
-
-
-def _frozen_keys(vm: Machine, value: Any) -> Any:
-    return _frozen_members(vm, _keys(vm, value))
 
 
 def _view_operand(vm: Machine, value: Any) -> Any:
@@ -223,6 +213,14 @@ def _algebra(mode: Mode) -> Model:
     return model
 
 
+def _changes_set(first: Mode, others: Mode = unseen) -> Model:
+    def change(vm: Machine, function: Any, container: Any, /, *args: Any) -> Any:
+        container = first(vm, container)
+        return set_recipes.change(vm, function, container, *[others(vm, arg) for arg in args])
+
+    return spelled_out_with_function(change)
+
+
 def _note_insertions(vm: Machine, members: Any, keys: Iterable[Any]) -> Any:
     if vm.is_recording:
         vm.ledger.insertions[id(members)] = list(map(id, keys))
@@ -235,7 +233,6 @@ def _as_tuple(vm: Machine, value: Any = (), /) -> tuple[Any, ...]:
 
 _ADDS = rule(unseen, writes=True)
 _ORDERS = rule(inspect, writes=True)
-_UPDATES_SET = rule(unseen, _frozen_members, writes=True)
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _SET_OPERATORS = "__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"
 _SET_UPDATERS = "intersection_update difference_update symmetric_difference_update"
@@ -253,7 +250,7 @@ MODELS: dict[Any, Model] = {
     **dict.fromkeys((heapq.heapreplace, heapq.heappushpop, bisect.insort), _ORDERS),
     list.sort: spelled_out(_sort_list),
     **methods(list, "__init__", rule(unseen, iteration.drain, writes=True, keywords=unseen)),
-    **methods(set, "__init__", rule(unseen, _frozen_keys, writes=True)),
+    **methods(set, "__init__", _changes_set(unseen, _keys)),
     **methods(
         _deque,
         "__init__",
@@ -261,14 +258,10 @@ MODELS: dict[Any, Model] = {
     ),
     **methods(set, "add discard remove", spelled_out_with_function(_change_member)),
     **methods(set, "update", spelled_out_with_function(_extend)),
-    **methods(set, "clear", _ADDS),
-    **methods(set, "pop", rule(guard_order, writes=True)),
-    **methods(set, _SET_UPDATERS, rule(guard_contents, _frozen_keys, writes=True)),
-    **methods(
-        set,
-        "__ior__ __iand__ __isub__ __ixor__",
-        rule(guard_contents, _frozen_members, writes=True),
-    ),
+    **methods(set, "clear", _changes_set(unseen)),
+    **methods(set, "pop", _changes_set(guard_order)),
+    **methods(set, _SET_UPDATERS, _changes_set(guard_contents, _keys)),
+    **methods(set, "__ior__ __iand__ __isub__ __ixor__", _changes_set(guard_contents, _members)),
     **methods(
         types.SimpleNamespace, "__init__", rule(iteration.require_new, guard_contents, unseen)
     ),
@@ -301,7 +294,7 @@ for _view_kind in VIEWS:
     for _names, _model in (
         ("__len__ __iter__ __reversed__", _READS),
         ("__contains__", rule(inspect, lambda vm, key: inspect(vm, as_key(vm, key)))),
-        (f"{_SET_OPERATORS} isdisjoint", rule(_view_operand)),
+        (f"{_SET_OPERATORS} isdisjoint", _algebra(_view_operand)),
         (f"__eq__ __ne__ {_ORDERINGS}", rule(inspect)),
     ):
         MODELS |= methods(_view_kind, _names, _model)

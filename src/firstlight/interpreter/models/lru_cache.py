@@ -5,6 +5,7 @@ Python has no way to look, so these read the C structures, whose layout is check
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -115,13 +116,15 @@ def _call(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> A
         return vm.native(call, (cache, *args), kwargs)
     operands = (cache, args, tuple(kwargs.items()))
     entry = id(cache), _key(_Fields.from_address(id(cache)), *operands[1:])
-    if vm.splitter is not None and relay(cached_result, *operands) is MISSING:
+    is_miss = relay(cached_result, *operands) is MISSING
+    if vm.splitter is not None and is_miss:
         misses = vm.splitter.breaks.cache_misses
         misses[hash(entry)] += 1
         if misses[hash(entry)] >= _MISSES_UNTIL_SPLIT:
             ledger.expect(MISSING, cached_result, *operands)
             vm.split_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
-    with vm.aside("a function under lru_cache"):
+    what = "a function under lru_cache"
+    with vm.sparing_writes(what) if is_miss else contextlib.nullcontext(), vm.aside(what):
         result = relay(cache, *args, **kwargs)
     if vm.memo.get((_call, entry), MISSING) is not result:
         vm.memo[_call, entry] = result
