@@ -48,6 +48,21 @@ def test_weights_that_a_loop_shares_start_no_stage():
     assert counts.replays == 2
 
 
+def test_half_precision_gradients_of_a_result_add_up_in_eagers_order():
+    def model(x):
+        hidden = x * 3
+        return hidden, hidden * 5 + hidden * 7 + hidden * 11
+
+    compiled = firstlight.compile(model, fullgraph=True)
+    for _ in range(3):
+        x, *tangents = torch.randn(3, 500, dtype=torch.bfloat16)
+        x.requires_grad_()
+        with counting() as counts:
+            ours, eager = (torch.autograd.grad(f(x), x, tangents)[0] for f in (compiled, model))
+        assert torch.equal(ours, eager)
+    assert counts.replays > 2 and not counts.eager_calls
+
+
 def transformer():
     return nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
 
