@@ -17,7 +17,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+__all__ = ["OpOverload", "OpOverloadPacket"]
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards  # part of the C extension: this does not import torch._dynamo

@@ -16,7 +16,9 @@ from firstlight.capture import (
     custom_ops,
     devices,
     differentiation,
+    inner_backward,
     overriding,
+    saved_hooks,
     scalar_calls,
     scripts,
     tensor_calls,
@@ -292,6 +294,8 @@ OVERRIDES: dict[tuple[str, str], Model] = {
         _SELF_COMPILING, _opaque(Reason.UNSUPPORTED_OP, "no graph holds a higher-order op")
     ),
     **differentiation.OVERRIDES,
+    **inner_backward.OVERRIDES,
+    **saved_hooks.OVERRIDES,
     **collectives.OVERRIDES,
     **devices.OVERRIDES,
     **transforms.OVERRIDES,

@@ -11,11 +11,11 @@ from firstlight.capture import ambient, autograd_graph, devices, leaf_order, sha
 from firstlight.capture.assembly import Planner, with_bases
 from firstlight.capture.autograd_graph import Part, TangledGraphError
 from firstlight.capture.backward import Backward, DryRun
-from firstlight.capture.differentiation import has_effects_since_packing
 from firstlight.capture.host import TorchHost
 from firstlight.capture.inputs import OldTensor, TensorCheck, edge_of
 from firstlight.capture.recorder import sizes_by_data
 from firstlight.capture.recording import Capture, Conditions, OldInput, Recording, Rerun
+from firstlight.capture.saved_hooks import has_effects_since_packing
 from firstlight.capture.shapes import DataNeededError
 from firstlight.capture.sizes.settling import settle
 from firstlight.diagnostics import (

@@ -1,55 +1,29 @@
-"""What a call does with autograd itself: gradient flags, hooks, its own backward, checkpoints."""
+"""What a call does with autograd itself: gradient flags, `.grad` and hooks."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import backward, custom_functions, leaf_hooks, overriding, tensor_calls
-from firstlight.capture.ambient import Hooks
+from firstlight.capture import custom_functions, overriding, tensor_calls
 from firstlight.capture.inputs import Edge, edge_of
-from firstlight.capture.recorder import Recorder
-from firstlight.capture.subclasses import leaves_of, structure
+from firstlight.capture.saved_hooks import Packed
 from firstlight.capture.tape import tensors_in
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.rules import Model, rule, spelled_out_with_function, unseen
 from firstlight.interpreter.values import MISSING
-from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Node
-from firstlight.ir.op import INPUT
-from firstlight.ir.types import CPU
 
 if TYPE_CHECKING:
-    from firstlight.capture.host import TorchHost
     from firstlight.interpreter.machine import Machine
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
-
-
-class Packed(NamedTuple):
-    """A tensor that autograd gave to a saved-tensor hook."""
-
-    value: Any  # its node, or for a wrapper subclass a tree of them
-    writes: int  # to its memory, until then
-    requires_grad: bool
-    is_the_callers: bool  # the hook was on before the call
-    version: tuple[torch.Tensor, int] | None  # where eager has no hook, and checks that instead
-
-    def has_changed(self, recorder: Recorder) -> bool:
-        if self.version is not None:
-            return _torch.version_of(self.version[0]) != self.version[1]
-        return sum(recorder.change_counts[x.owner] for x in leaves_of(self.value)) != self.writes
 
 
 @dataclass
@@ -70,10 +44,6 @@ class AutogradNotes:
         self.stored_when_packed.clear()
 
 
-def _refuse(vm: Machine, detail: str) -> None:
-    vm.refuse(Reason.AUTOGRAD, detail)
-
-
 # Fields of a tensor
 
 
@@ -82,7 +52,7 @@ def _set_requires_grad(vm: Machine, function: Any, tensor: Any, requires_grad: A
     old = host.olds.get(id(tensor))
     if old is not None and tensor.requires_grad != requires_grad:
         if not requires_grad:
-            _refuse(vm, "the call turns off the gradient of a tensor that is older")
+            vm.refuse(Reason.AUTOGRAD, "the call turns off the gradient of a tensor that is older")
     elif old is not None and not requires_grad:
         return function(tensor, requires_grad)
     result = host.call(function, (tensor, requires_grad), {})
@@ -111,22 +81,22 @@ def _history(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return vm.ledger.field(args[0], descriptor.__name__)
 
 
-def _grad(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def access_grad(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
     host, tensor = host_of(vm), args[0]
     if len(args) == 1:
         gradient = vm.ledger.field(tensor, "grad")
         if gradient is not None and None in host.nodes_of(gradient):
-            _refuse(vm, "a gradient of unknown origin is read")
+            vm.refuse(Reason.AUTOGRAD, "a gradient of unknown origin is read")
         return gradient
     gradient = None if args[1] is MISSING else args[1]
     try:
-        return vm.ledger.store(tensor, (getattr, "grad"), _set_grad, tensor, gradient)
+        return vm.ledger.store(tensor, (getattr, "grad"), set_grad, tensor, gradient)
     except Exception:
-        _refuse(vm, "setting a gradient fails")
+        vm.refuse(Reason.AUTOGRAD, "setting a gradient fails")
         raise
 
 
-_set_grad = vars(_torch.TensorBase)["grad"].__set__
+set_grad = vars(_torch.TensorBase)["grad"].__set__
 
 
 # Hooks
@@ -136,7 +106,7 @@ def _note_hooked(vm: Machine, tensor: torch.Tensor) -> None:
     host = host_of(vm)
     edge = edge_of(tensor)
     if id(tensor) in host.olds or edge is None:
-        _refuse(vm, "the call puts a hook on a leaf, or on a tensor that is older")
+        vm.refuse(Reason.AUTOGRAD, "the call puts a hook on a leaf, or on a tensor that is older")
     else:
         host.autograd.hooked.append((tensor, edge))
 
@@ -180,103 +150,7 @@ def node_method(function: Any) -> Model | None:
     )
 
 
-# A backward inside the call
-
-
-def _run_backward(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    """The engine runs on this thread, so its ops are recorded like any others."""
-    host = host_of(vm)
-    outputs, targets = args[0], args[4]
-    operands: list[torch.Tensor] = []
-    tensor_calls.gather(vm, args, operands)
-    overriding.rejects(vm, operands)
-    accumulates = kwargs["accumulate_grad"]
-    leaves, nodes = (
-        _guard_reach(host, outputs, targets, accumulates) if vm.is_recording else ([], [])
-    )
-    before = [vm.ledger.field(leaf, "grad") for leaf in leaves] if accumulates else []
-    if not vm.is_recording:
-        return vm.native(function, args, kwargs)
-
-    for leaf, gradient in zip(leaves, before, strict=False):
-        host.tape.add(_set_grad, (leaf, gradient), {}, None)  # its shadow must accumulate alike
-    with host.pause():
-        saved = backward.values_of(host, _saved_on_the_way(nodes, targets))
-    first_op = len(host.recorder.log)
-    # The tripwire finds hooks on nodes, but only on this thread, and a GPU has one of its own.
-    with torch.autograd.set_multithreading_enabled(False):
-        result = host.call(_torch.run_engine, args, kwargs)
-    if not backward.are_integers_dispatched(host, saved, first_op):
-        vm.refuse(Reason.HIDDEN_DATA_READ, "a backward may read a tensor's memory unseen")
-    if any(None in host.nodes_of(tensor) for tensor in tensors_in(result)):
-        _refuse(vm, "a backward gives a gradient of unknown origin")
-    for leaf, gradient in zip(leaves, before, strict=False):
-        if leaf.grad is not gradient:
-            _grad(vm, None, (leaf, leaf.grad), {})
-    host.autograd.accumulates |= accumulates
-    if vm.is_recording:
-        host.tape.add(function, args, kwargs, result)
-    return result
-
-
-def _saved_on_the_way(nodes: set[Any], targets: Any) -> list[Any]:
-    """What the nodes that a backward will run have saved. With no targets, it runs them all."""
-    earlier = collections.defaultdict(list)
-    for node in nodes:
-        for following, _ in node.next_functions:
-            earlier[following].append(node)
-    leaves = {id(node.variable): node for node in nodes if type(node) is _torch.AccumulateGrad}
-    ends = [leaves.get(id(x)) or x.grad_fn for x in targets]
-    ends = [end for end in ends if end is not None]
-    running = set() if targets else nodes
-    for end in ends:
-        ends += [node for node in earlier[end] if node not in running]
-        running.update(earlier[end])
-    try:
-        return [saved for node in running for saved in backward.saved_by(node)]
-    except RuntimeError:  # a node has been freed, and the backward will say so
-        return []
-
-
-def _guard_reach(
-    host: TorchHost, outputs: Any, targets: Any, accumulates: bool
-) -> tuple[list[Any], Any]:
-    """Make sure that a backward stays inside the call and runs no Python.
-
-    Returns its leaves and its nodes.
-    """
-    vm, notes = host.vm, host.autograd
-    if not all(isinstance(tensor, torch.Tensor) for tensor in (*outputs, *targets)):
-        _refuse(vm, "a backward starts or ends at an edge")
-        return [], []
-    if notes.hooked or notes.packed:
-        _refuse(vm, "a backward inside the call would run hooks")
-    entries = {old.edge: old.tensor for old in host.olds.values() if old.edge is not None}
-    leaves = [tensor for tensor in outputs if tensor.grad_fn is None]
-    pending, seen = [edge_of(tensor) for tensor in outputs], set()
-    while pending:
-        edge = pending.pop()
-        if edge is None or edge[0] is None:
-            continue
-        node = edge[0]
-        if edge in entries:
-            if accumulates or len(targets) != 1 or targets[0] is not entries[edge]:
-                _refuse(vm, "a backward goes on into a graph that is older than the call")
-        elif node not in seen:
-            seen.add(node)
-            if isinstance(node, _torch.FunctionBase):
-                _refuse(vm, "a backward inside the call would run a custom Function")
-            elif type(node) is _torch.AccumulateGrad:
-                leaves.append(node.variable)
-            pending += node.next_functions
-    for tensor in (*leaves, *targets):
-        if id(tensor) in host.olds:
-            vm.ledger.field(tensor, "is_leaf")
-            if vm.ledger.read(leaf_hooks.has_hooks, tensor):
-                _refuse(vm, "a backward inside the call would run hooks")
-        elif None in host.nodes_of(tensor):
-            _refuse(vm, "a backward goes on into a graph that is older than the call")
-    return leaves, seen
+# Derivatives that no graph can hold
 
 
 def _pack_padded(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
@@ -289,156 +163,10 @@ def _pack_padded(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> An
     return tensor_calls.call(vm, function, args, kwargs)
 
 
-# Saved-tensor hooks and checkpoints
-
-
-@contextlib.contextmanager
-def watching_hooks(host: TorchHost, is_the_callers: bool, hooks: Any = None) -> Iterator[None]:
-    """Note what the hooks that are on get to pack, so that a dry run need not call them."""
-    hooks = hooks or _torch.saved_tensor_hooks(False)
-    if hooks is None:
-        yield
-        return
-    pack = functools.partial(_pack, host, hooks[0], is_the_callers)
-    watch = torch.autograd.graph.saved_tensors_hooks(
-        pack, functools.partial(_unpack, host.autograd, hooks[1])
-    )
-
-    def leave() -> None:
-        if (_torch.saved_tensor_hooks(False) or (None,))[0] is pack:
-            watch.__exit__()
-
-    host.vm.trusted.add(_pack.__code__)
-    host.on_stop.append(leave)  # some of torch refuses to run under any hooks
-    watch.__enter__()
-    try:
-        yield
-    finally:
-        leave()
-
-
-def _pack(host: TorchHost, pack: Any, is_the_callers: bool, tensor: torch.Tensor) -> Any:
-    notes, recorder = host.autograd, host.recorder
-    number = len(notes.packed)
-    with host.vm.aside("a saved-tensor hook"), _torch.DisableFunctions():
-        if host.vm.is_recording:
-            nodes = host.nodes_of(tensor)
-            if None in nodes:
-                _refuse(host.vm, "a tensor of unknown origin is saved")
-            writes = sum(recorder.change_counts[node.owner] for node in nodes if node)
-            value = structure(tensor, recorder.value_of)
-            is_ours = is_the_callers and host.state.saved_tensor_hooks is Hooks.NONE
-            version = _version_alone(tensor) if is_ours and type(value) is Node else None
-            notes.packed.append(
-                Packed(value, writes, tensor.requires_grad, is_the_callers, version)
-            )
-            if host.state.saved_tensor_hooks is Hooks.CHECKPOINT:
-                notes.effects_when_packed = effect_count(host)
-            elif not number:
-                notes.stored_when_packed = [write.args for write in host.vm.ledger.writes]
-        return number, pack(tensor)
-
-
-def _version_alone(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """A tensor with this one's version counter but without its memory, and the version now."""
-    counter = tensor.detach()
-    counter.data = counter.new_empty(0)
-    return counter, _torch.version_of(tensor)
-
-
-def _unpack(notes: AutogradNotes, unpack: Any, packed: tuple[int, Any]) -> torch.Tensor:
-    return unpack(packed[1]) if notes.unpack is None else notes.unpack(packed[0])
-
-
-def effect_count(host: TorchHost) -> int:
-    """The writes so far to what is older than the call."""
-    recorder = host.recorder
-    written = sum(count for node, count in recorder.write_counts.items() if node.op is INPUT)
-    passing = set(map(id, host.state_changes))
-    return written + sum(not (w.is_dropped or id(w) in passing) for w in host.vm.ledger.writes)
-
-
-def has_effects_since_packing(host: TorchHost) -> bool:
-    """A replay packs everything at its end, and the hooks must not be able to tell."""
-    notes = host.autograd
-    if host.state.saved_tensor_hooks is Hooks.CHECKPOINT:  # it recomputes up to the last packing
-        return notes.effects_when_packed < effect_count(host)
-    # Any other hook may read what the call writes, even if the call later puts it back.
-    passing = set(map(id, host.state_changes))
-    pairs = itertools.zip_longest(host.vm.ledger.writes, notes.stored_when_packed)
-    writes = [write for write, args in pairs if write.args is not args and id(write) not in passing]
-    return any(not (w.is_dropped and w.args and type(w.args[0]) is ContextVar) for w in writes)
-
-
-def _checkpoint(vm: Machine, checkpoint: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    """Torch's checkpoint runs for real, around a function that comes back to the interpreter."""
-    host = host_of(vm)
-    if kwargs.get("use_reentrant") is True:
-        return vm.interpret(checkpoint, args, kwargs)  # it is an ordinary custom Function
-    is_plain = bool(args) and kwargs.get("use_reentrant") is False
-    if not is_plain or {"context_fn", "debug"} & set(kwargs) or _torch.is_function_mode_on():
-        _refuse(vm, "a checkpoint has a context of its own, or does not say if it is reentrant")
-        return vm.native(checkpoint, args, kwargs)
-    function, pending = args[0], [host]
-
-    def body(*inner_args: Any, **inner_kwargs: Any) -> Any:
-        if not pending:
-            return function(*inner_args, **inner_kwargs)  # this call's own recomputation
-        redraws = not kwargs.get("preserve_rng_state", True)
-        return _checkpointed(pending.pop(), function, inner_args, inner_kwargs, redraws)
-
-    with vm.aside():
-        return checkpoint(body, *args[1:], **kwargs)
-
-
-def _checkpointed(
-    host: TorchHost, function: Any, args: _Args, kwargs: _Kwargs, redraws: bool
-) -> Any:
-    vm, recorder = host.vm, host.recorder
-
-    first_node, before = len(recorder.graph.nodes), effect_count(host)
-    recorder.is_active = vm.is_recording
-    try:
-        with watching_hooks(host, is_the_callers=False):
-            result = vm.call(function, *args, **kwargs)
-    finally:
-        recorder.is_active = False
-    nodes = recorder.graph.nodes[first_node:]
-    if torch.is_grad_enabled():
-        if effect_count(host) != before or (redraws and any(node.op.is_random for node in nodes)):
-            _refuse(vm, "a checkpointed function has effects, which its recomputation repeats")
-        results = {node.owner for t in tensors_in(result) for node in host.nodes_of(t) if node}
-        host.autograd.checkpointed.update(node for node in nodes if node not in results)
-    return result
-
-
-@functools.cache
-def _generator_state_op() -> Any:
-    """As an op, a look at the generator keeps its place among the draws."""
-    name = "firstlight::generator_state"
-    torch.library.define(name, "(Device device) -> Tensor")
-    torch.library.impl(name, "default", lambda device: generators_of((device,))[0].get_state())
-    return torch.ops.firstlight.generator_state.default
-
-
-def _generator_state(vm: Machine, function: Any, device: torch.device = CPU) -> Any:
-    with vm.aside():
-        op = _generator_state_op()
-    host_of(vm).recorder.vouched_for.add(str(op))
-    with _torch.DisableFunctions():
-        return tensor_calls.call(vm, op, (device,), {})
-
-
-def _cuda_generator_state(vm: Machine, function: Any, device: Any = "cuda") -> Any:
-    vm.call(torch.cuda.init)
-    index = vm.call(_torch.cuda_device_index, device, optional=True)
-    return _generator_state(vm, function, torch.device("cuda", index))
-
-
 FIELDS: dict[str, Model] = {
     "requires_grad": _requires_grad,
-    "grad": _grad,
-    "_grad": _grad,
+    "grad": access_grad,
+    "_grad": access_grad,
     **dict.fromkeys(("is_leaf", "grad_fn", "output_nr", "grad_dtype"), _history),
 }
 MODELS: dict[Any, Model] = {
@@ -453,12 +181,8 @@ OVERRIDES: dict[tuple[str, str], Model] = {
         spelled_out_with_function(_register_hook)
     ),
     ("utils/hooks.py", "RemovableHandle.remove"): _remove_hook,
-    ("autograd/graph.py", "_engine_run_backward"): _run_backward,
     ("autograd/function.py", "Function.apply"): custom_functions.apply,
     ("autograd/function.py", "FunctionCtx.set_materialize_grads"): (
         custom_functions.set_materialize_grads
     ),
-    ("utils/checkpoint.py", "checkpoint"): _checkpoint,
-    ("cuda/random.py", "get_rng_state"): spelled_out_with_function(_cuda_generator_state),
-    ("random.py", "get_rng_state"): spelled_out_with_function(_generator_state),
 }

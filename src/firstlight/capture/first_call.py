@@ -14,11 +14,11 @@ import torch
 from firstlight import _torch
 from firstlight.capture import ambient, collector
 from firstlight.capture.conclusion import conclude
-from firstlight.capture.differentiation import watching_hooks
 from firstlight.capture.forgetting import Forgetter
 from firstlight.capture.host import TorchHost
 from firstlight.capture.privacy import Privacy
 from firstlight.capture.recording import Capture
+from firstlight.capture.saved_hooks import watching_hooks
 from firstlight.capture.sizes.inputs import SizeHistory
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _Tensor = torch.Tensor
-_suspend_saved_tensor_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing
 
 # These use a number at the precision of their arithmetic, which for half types is float32.
 _SCALINGS = {"mul", "div", "truediv", "true_divide"}
@@ -82,11 +81,11 @@ def _is_saved_through_hooks(values: _Args) -> bool:
 
 @contextlib.contextmanager
 def _without_saved_tensor_hooks() -> Iterator[None]:
-    was_tracing = _suspend_saved_tensor_hooks(True)
+    was_tracing = _torch.suspend_saved_tensor_hooks(True)
     try:
         yield
     finally:
-        _suspend_saved_tensor_hooks(was_tracing)
+        _torch.suspend_saved_tensor_hooks(was_tracing)
 
 
 def _one_hot(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:

@@ -21,7 +21,7 @@ from firstlight import _torch
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _PLACED = (torch.Tensor, torch.device)
-_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CPU_KERNEL = _torch.key_set("CPU")
 # A CPU generator's state has its seed, and then how many of its block of words are left.
 _WORDS_LEFT, _BLOCK = struct.Struct("8xi"), 624
 _MAX_KNOWN_OPS = 4096
@@ -141,17 +141,13 @@ def _compare_and_set(generator: torch.Generator, expected: bytes, state: torch.T
     list(map(generator.set_state, itertools.compress([state], map(expected.__eq__, contents))))
 
 
-class _PrivateGenerator(_torch.TorchDispatchMode):
+class _PrivateGenerator(_torch.DispatchMode):
     """Runs an op again, on a copy of the generator as the op first found it."""
 
     def __init__(self, draw: _Draw) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.copy = torch.Generator().set_state(draw.before)
         self._draw = draw
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo
 
     def repeat(self, args: _Args, kwargs: _Kwargs) -> Any:
         op, results = self._draw.op, self._draw.results

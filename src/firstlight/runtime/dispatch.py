@@ -199,7 +199,7 @@ class Dispatcher:
                     self._quicken_guards(entry, replay, match[1])
                 if entry is not to_try[0] and entry in region.to_try:
                     region.put_first(entry)
-                return replay.commit(match[0], *computed)
+                return replay.commit(match[0], computed)
         match = None  # or what the guards found would outlive the program's last reference
         draws.rewind_spare()
         interrupts.hold()

@@ -87,9 +87,7 @@ class Replay:
                 counts[built.refusal] += built.runs_on_aten
         return counts
 
-    def compute(
-        self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None
-    ) -> tuple[list[Any]]:
+    def compute(self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None) -> list[Any]:
         """Run the graph. If this raises, nothing has changed."""
         values: list[Any] = [*olds, *self._blank, sizes]  # the steps find the sizes at the end
         if self._assembly.copies:
@@ -117,7 +115,7 @@ class Replay:
             _torch.set_grad_enabled(self._state.grad_mode)
         for number, position in enumerate(self._outputs):
             values[position] = outputs[number]
-        return (values,)
+        return values
 
     def commit(self, found: list[Any], values: list[Any]) -> Any:
         assembly = self._assembly
