@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import types
 import warnings
 import weakref
@@ -33,7 +34,7 @@ from firstlight.interpreter.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.rules import Model
 from firstlight.interpreter.suspension import Suspension, cook, key_of
 from firstlight.ir import draws
-from firstlight.runtime import building, stances
+from firstlight.runtime import building, races, stances
 from firstlight.runtime.building import Compiler
 from firstlight.runtime.entries import MAX_CAPTURES, Captures, Entry, Region
 from firstlight.runtime.interrupts import Interrupts
@@ -159,7 +160,7 @@ class Dispatcher:
         self, region: Region, state: ambient.Ambient, interrupts: Interrupts, roots: _Roots
     ) -> Any:
         # Another thread may drop a region's captures at any time, so each list is read once.
-        failed, refusal, to_try = None, None, region.to_try
+        failed, refusal, has_raced, to_try = None, None, False, region.to_try
         with _torch.DisableFunctions():  # a graph holds what the overrides did
             for entry in to_try:
                 conditions = entry.conditions
@@ -189,6 +190,11 @@ class Dispatcher:
                     signals.reraise_if_asynchronous(error)
                     failed = entry, error.with_traceback(None)  # which would hold the tensors
                     continue
+                if conditions.guards.can_go_stale and threading.active_count() > 1:
+                    match = races.refreshed(conditions, replay, match, roots)
+                    if match is None:
+                        has_raced = True
+                        break
                 if draws.spare:
                     draws.rewind_spare()
                 entry.calls += 1
@@ -200,11 +206,13 @@ class Dispatcher:
                 if entry is not to_try[0] and entry in region.to_try:
                     region.put_first(entry)
                 return replay.commit(match[0], computed)
-        match = None  # or what the guards found would outlive the program's last reference
+        match = computed = None  # or these would outlive the program's last reference
         draws.rewind_spare()
         interrupts.hold()
         if refusal is not None:
             return self._run_eagerly(refusal, interrupts, roots)
+        if has_raced:
+            return self._run_after_race(interrupts, roots)
         result = self._capture(region, state, failed, interrupts, roots)
         return self._run(region, state, interrupts, roots) if result is _UNDONE else result
 
@@ -357,6 +365,14 @@ class Dispatcher:
         counters.eager_calls += 1
         self._privacy.note_eager_call()
         self._warn(refusal)
+        return interrupts.during(_call, *roots)
+
+    def _run_after_race(self, interrupts: Interrupts, roots: _Roots) -> Any:
+        """This is no error under ``fullgraph``, as only chance decides which calls it strikes."""
+        detail = "another thread has changed what the call reads and then writes"
+        refusal = Refusal(Reason.OPAQUE_OBJECT, detail, self.origin)
+        self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
+        counters.eager_calls += 1
         return interrupts.during(_call, *roots)
 
     def _warn(self, refusal: Refusal, share: str = "") -> None:

@@ -87,6 +87,14 @@ class Replay:
                 counts[built.refusal] += built.runs_on_aten
         return counts
 
+    @property
+    def draws(self) -> bool:
+        return bool(self._generators)
+
+    def numbers_in(self, found: list[Any]) -> list[Any]:
+        """The Python numbers that the graph takes."""
+        return [found[i] for i in self._numbers]
+
     def compute(self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None) -> list[Any]:
         """Run the graph. If this raises, nothing has changed."""
         values: list[Any] = [*olds, *self._blank, sizes]  # the steps find the sizes at the end
@@ -95,7 +103,7 @@ class Replay:
                 for old, copy in self._assembly.copies.items():
                     values[copy] = values[old].clone()
         if self._assembly.numbers is not None:
-            values[self._assembly.numbers] = _number_tensor([found[i] for i in self._numbers])
+            values[self._assembly.numbers] = _number_tensor(self.numbers_in(found))
             olds = (*olds, values[self._assembly.numbers])
         if self._assembly.sizes is not None:
             values[self._assembly.sizes] = sizes

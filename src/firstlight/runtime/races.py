@@ -1,0 +1,34 @@
+"""Keeps a replay from undoing what another thread has written while its graph ran.
+
+A call such as ``batch, self.pending = self.pending, []`` reads and writes in one short stretch, but
+a replay runs its whole graph between the two.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from firstlight.capture.recording import Conditions
+from firstlight.interpreter.values import same_value
+from firstlight.runtime.replay import Replay
+
+Match = tuple[list[Any], Any, list[int] | None]
+
+
+def refreshed(
+    conditions: Conditions, replay: Replay, match: Match, roots: tuple[Any, ...]
+) -> Match | None:
+    """What the effects are to start from, or None if the graph's results must be dropped."""
+    guards, (found, tensors, sizes) = conditions.guards, match
+    is_overwritten = not guards.still_hold(guards.overwritten, found)
+    if not is_overwritten and guards.still_hold(guards.counters, found):
+        return match
+    fresh = conditions.match(*roots)
+    if fresh is not None and fresh[2] == sizes and all(map(operator.is_, fresh[1], tensors)):
+        # A counter's update is atomic, so the graph may have seen an earlier count.
+        numbers = replay.numbers_in(found), replay.numbers_in(fresh[0])
+        if not is_overwritten or same_value(*numbers):
+            return fresh
+    has_left_a_trace = conditions.tensor_check.watches_memory or replay.draws
+    return match if has_left_a_trace else None
