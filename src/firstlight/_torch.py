@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "OpOverloadPacket"]
+__all__ = ["OpOverload", "OpOverloadPacket", "is_fx_symbolic_tracing"]
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards  # part of the C extension: this does not import torch._dynamo
@@ -179,6 +180,7 @@ torch_function_tests = (
 unwrap_if_dead = _C._functorch.unwrap_if_dead
 log_api_usage = _C._log_api_usage_once
 group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
+device_property_types = [getattr(_C, f"_{x}DeviceProperties", object) for x in ("Cuda", "Xpu")]
 start_cuda = vars(torch.cuda)["_lazy_init"]
 cuda_device_index = vars(torch.cuda)["_get_device_index"]
 parse_to = _C._nn._parse_to

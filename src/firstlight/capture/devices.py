@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firstlight import _torch
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes
 from firstlight.interpreter.faults import relay
@@ -169,7 +170,7 @@ _STREAM_METHODS: dict[str, Model] = {
 
 @functools.cache
 def _property_getters() -> set[Any]:
-    kinds = [getattr(torch._C, f"_{name}DeviceProperties", object) for name in ("Cuda", "Xpu")]
+    kinds = _torch.device_property_types
     getters = [x.fget for kind in kinds for x in vars(kind).values() if isinstance(x, property)]
     return {getattr(getter, "__func__", getter) for getter in getters}
 
@@ -182,7 +183,7 @@ def guard_cuda_state(vm: Machine, graph: Graph) -> None:
     """Guard what decides which ops a call on CUDA runs. Only a graph break can change it."""
     if not torch.cuda.is_initialized() or not any(map(_is_on_cuda, graph.nodes)):
         return
-    for getter in (torch.cuda.current_device, torch._C._get_cudnn_enabled, attention_priority):
+    for getter in (torch.cuda.current_device, attention_priority):
         vm.ledger.read(getter)
     # Kernels are then noted and not run, so a dry backward or a check would find no values.
     if vm.ledger.read(torch.cuda.is_current_stream_capturing):
@@ -197,7 +198,7 @@ def _is_on_cuda(node: Node) -> bool:
 
 
 def attention_priority() -> tuple[int, ...]:
-    return tuple(torch._C._get_sdp_priority_order())
+    return tuple(_torch.attention_priority())
 
 
 # These load a library, search for a package or fill a cache, so each is guarded as a whole.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from firstlight import _torch
 
@@ -15,7 +14,7 @@ def is_traced() -> bool:
     return (
         is_dynamo_compiling()
         or is_exporting()
-        or is_fx_symbolic_tracing()
+        or _torch.is_fx_symbolic_tracing()
         or _torch.is_jit_tracing()
     )
 
