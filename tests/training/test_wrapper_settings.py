@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from side_by_side import as_in_eager, leaf
+from side_by_side import as_in_eager, compare, failure_of, leaf
 
 
 def wrapper_class(unwrap):
@@ -64,3 +64,45 @@ def test_a_setting_behind_a_weak_reference(compile):
         return fn(torch.randn(5))
 
     return step
+
+
+@pytest.mark.falls_back("EAGER_BACKWARD")
+@pytest.mark.parametrize("in_forward", [True, False])
+def test_a_setting_that_chooses_other_ops_for_the_backward(in_forward):
+    def setup(compile):
+        settings = {"rounds": False}
+
+        def unwrap(inner):
+            return (inner * 4).round() * 0.25 if settings["rounds"] else inner
+
+        weight = wrapper_class(unwrap)(torch.randn(5, 5))
+        fn = compile(lambda x: torch.nn.functional.linear((x * weight).sin(), weight).cos())
+
+        def step():
+            settings["rounds"] = in_forward
+            out = fn(x := leaf())
+            settings["rounds"] = not in_forward
+            out.sum().backward()
+            return out, x.grad
+
+        return step
+
+    compare(setup)
+
+
+@pytest.mark.parametrize("is_also_saved_bare", [False, True])
+def test_a_part_of_a_saved_wrapper_changes_in_place(is_also_saved_bare):
+    def setup(compile):
+        weight = wrapper_class(lambda inner: inner * 2)(torch.randn(5))
+        fn = compile(lambda x: (x * weight).sin() * (weight.inner if is_also_saved_bare else 3))
+
+        def step():
+            out = fn(x := leaf())
+            weight.inner.mul_(0.5)
+            failure = failure_of(out.sum().backward)
+            assert (failure is not None) == is_also_saved_bare
+            return failure, x.grad
+
+        return step
+
+    compare(setup)

@@ -301,8 +301,11 @@ class Planner:
         watched: dict[int, int] = {}
         for node, mask in backward.saved.items():
             for tensor in filter(self._has_history, self._sharers.get(self._counter_of(node), ())):
-                position = self.position(tensor)
-                watched[position] = watched.get(position, 0) | mask
+                # Eager checks the version of a saved wrapper, and not those of its parts.
+                is_plain = type(tensor) in PLAIN_TYPES
+                if checked := backward.unwrapped.get(node, 0) if is_plain else mask:
+                    position = self.position(tensor)
+                    watched[position] = watched.get(position, 0) | checked
         dirty = [position for position in outputs if position < len(self._host.olds)]
         packed = [self._packed[packing] for packing in backward.unpacked]
         shown = [i for i, position in enumerate(inputs) if position not in self._placeholders]

@@ -14,7 +14,7 @@ from firstlight import _torch
 from firstlight.capture import ambient, shapes, sharding
 from firstlight.capture.autograd_graph import Part, TangledGraphError, is_custom
 from firstlight.capture.inputs import Edge, edge_of
-from firstlight.capture.subclasses import map_leaves, rebuild, structure
+from firstlight.capture.subclasses import is_wrapper_type, map_leaves, rebuild, structure
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.faults import describe_error
 from firstlight.ir.graph import Node, leaves
@@ -44,6 +44,7 @@ class Backward:
     nodes: list[Node] = field(default_factory=list)
     span: range = range(0)  # its part of the recorder's log
     saved: dict[Node, int] = field(default_factory=dict)  # what eager saved, with its nodes' masks
+    unwrapped: dict[Node, int] = field(default_factory=dict)  # those saved outside any wrapper
     unpacked: dict[int, Node] = field(default_factory=dict)  # inputs, by number of the packing
     unpacking_masks: list[int] = field(default_factory=list)  # of the nodes that take those
     saving_masks: set[int] = field(default_factory=set)  # of the nodes that saved anything
@@ -141,9 +142,14 @@ class DryRun:
                 raise TangledGraphError(f"{node.name()} reads a tensor's memory unseen")
             # Sorted, so that equal programs give equal graphs.
             read = sorted(recorder.reached & self._forward.keys(), key=self._forward.__getitem__)
+            wrappers = [item for item in kept if is_wrapper_type(type(item))]
+            plain = values_of(self._host, [x for x in kept if not is_wrapper_type(type(x))])
+            wrapped = {value.owner for value in values_of(self._host, wrappers)}
             for value in (*values, *read):
                 if value.owner in self._forward:
                     backward.saved[value] = backward.saved.get(value, 0) | mask
+                    if value.owner not in wrapped or value in plain:
+                        backward.unwrapped[value] = backward.unwrapped.get(value, 0) | mask
         return gradients
 
     def _expected_at(self, edge: Edge) -> Any:

@@ -172,6 +172,7 @@ def _rerun(
     return Rerun(
         tape.calls,
         host.recorder.log,
+        host.recorder.wrapper_ops,
         host.state,
         olds,
         {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},

@@ -46,12 +46,21 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
         state = ambient.autocast_state()
     if not state:
         return ()
-    outer = getattr(caller, "__name__", "").partition(".")[0]
+    outer = _aten_name(caller)
     return tuple(
         (device, dtype)
         for device, dtype, _ in state
         if not (_has_autocast_rule(op.overload.name(), device) or _casts_arguments(outer, device))
     )
+
+
+def _aten_name(function: Any) -> str:
+    """Empty for another library's op, which may have the name of one of ATen's."""
+    if isinstance(function, _torch.OpOverloadPacket):
+        function = getattr(function, function.overloads()[0])
+    if isinstance(function, _torch.OpOverload) and function.namespace != "aten":
+        return ""
+    return getattr(function, "__name__", "").partition(".")[0]
 
 
 def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:

@@ -62,6 +62,15 @@ class Dispatched(NamedTuple):
     node: Node  # the op's own, or that of its first view
 
 
+class WrapperOp(NamedTuple):
+    """An op that a subclass's dispatch has answered."""
+
+    func: Any
+    operands: list[Node]  # of the plain parts of its arguments
+    results: Any  # with a node, or a Wrapper of nodes, for each tensor
+    stop: int  # the end of its inner ops in the log
+
+
 class _RefusedError(Exception):
     def __init__(self, reason: Reason, detail: str) -> None:
         self.reason, self.detail = reason, detail
@@ -79,6 +88,7 @@ class Recorder(_torch.DispatchMode):
         super().__init__()
         self.graph = Graph()
         self.log: list[Dispatched] = []
+        self.wrapper_ops: dict[int, WrapperOp] = {}  # by the start of their inner ops in the log
         self.is_active = True
         self.open_ops = 0
         self.caller: Any = None  # the torch function that is running, if it is known
@@ -93,7 +103,7 @@ class Recorder(_torch.DispatchMode):
         self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
         self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
         self.on_check: Callable[[Any], None] = lambda outcome: None
-        self.on_subclass: Callable[[Any, Any], None] = lambda types, args: None
+        self.on_subclass: Callable[[Any, Any, Any], None] = lambda func, types, args: None
         self.final_size: Callable[[int], float] = lambda size: size  # a guess, from the size now
         self.ignores_meta = False  # forward-mode AD works out the shapes of zeros on that device
         self.vouched_for: set[str] = set()  # other libraries' ops that may be recorded
@@ -169,7 +179,7 @@ class Recorder(_torch.DispatchMode):
             return self._run_unrecorded(aten_op(func), args, kwargs)
         if types and any(kind not in PLAIN_TYPES for kind in types):
             self.caller = dispatch_keys.SUBCLASS
-            self.on_subclass(types, (*args, *kwargs.values()))
+            self.on_subclass(func, types, (*args, *kwargs.values()))
             return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
         tripwire = sys.gettrace()
         sys.settrace(None)  # it watches the user's C call, and would only slow us down

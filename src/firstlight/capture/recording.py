@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from firstlight.capture import ambient
 from firstlight.capture.assembly import Assembly
 from firstlight.capture.inputs import TensorCheck
-from firstlight.capture.recorder import Dispatched
+from firstlight.capture.recorder import Dispatched, WrapperOp
 from firstlight.capture.sizes.guard import SizeGuard
 from firstlight.capture.sizes.tracker import Pin
 from firstlight.capture.tape import Call, Ref
@@ -89,6 +89,7 @@ class Rerun:
 
     calls: list[Call]
     log: list[Dispatched]
+    wrapper_ops: dict[int, WrapperOp]
     state: ambient.Ambient
     olds: dict[Ref, OldInput]
     numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firstlight.capture.subclasses import unlisted_attributes
-from firstlight.capture.tracing import (
-    Instruction,
-    Watch,
-    is_watched,
-    may_mutate,
-)
+from firstlight import _torch
+from firstlight.capture.recorder import WrapperOp
+from firstlight.capture.subclasses import structure, unlisted_attributes
+from firstlight.capture.tape import mapped
+from firstlight.capture.tracing import Instruction, Watch, is_watched, may_mutate
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import idle_machine
-from firstlight.ir.graph import leaves
+from firstlight.ir.graph import Node, leaves
+from firstlight.ir.op import aten_op
 
 if TYPE_CHECKING:
     from firstlight.capture.host import TorchHost
@@ -40,7 +39,7 @@ class SubclassWatch:
         self._host = host
         self._current: _DispatchWatch | None = None
 
-    def start(self, kinds: Sequence[type], args: Sequence[Any]) -> None:
+    def start(self, func: Any, kinds: Sequence[type], args: Sequence[Any]) -> None:
         """Watch the dispatch that is about to run."""
         if all(map(_is_torchs_own, kinds)):
             return
@@ -49,7 +48,7 @@ class SubclassWatch:
         if host.forward_length is not None:
             host.recorder.saved_wrappers.update(host.olds.keys() & set(map(id, wrappers)))
         if self._current is None or not self._current.is_tracing():
-            self._current = _DispatchWatch(host, tensors)
+            self._current = _DispatchWatch(host, func, tensors)
         self._current.add_wrappers(wrappers)
 
 
@@ -61,10 +60,13 @@ def _is_torchs_own(kind: Any) -> bool:
 class _DispatchWatch(Watch):
     """For one op on wrappers, with the ops on the wrappers inside those."""
 
-    def __init__(self, host: TorchHost, operands: list[torch.Tensor]) -> None:
+    def __init__(self, host: TorchHost, func: Any, operands: list[torch.Tensor]) -> None:
         self._is_backward = host.forward_length is not None
         super().__init__(idle_machine() if self._is_backward else host.vm)
-        self._recorder = host.recorder
+        self._recorder, self._func = host.recorder, func
+        with _torch.DisableFunctions():
+            self._operands = [node for tensor in operands for node in host.nodes_of(tensor)]
+        self._first_op, self._first_node = len(host.recorder.log), len(host.recorder.graph.nodes)
         has_history = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         self._has_backward = self._is_backward or has_history
         self._unlisted: set[str] = set()  # attributes that a wrapper loses when it is flattened
@@ -121,7 +123,28 @@ class _DispatchWatch(Watch):
                 self._recorder.conditions.update(shared)
             if self._judge() and arg is not NotImplemented:
                 self._stop()
+                if not self._is_backward:
+                    self._note_results(arg)
         return self._on_line if self._judge() else None
+
+    def _note_results(self, results: Any) -> None:
+        """So that a second run can skip the dispatch, whose settings may have changed by then."""
+        recorder, op = self._recorder, aten_op(self._func)
+        if op.writes or None in self._operands or len(recorder.log) == self._first_op:
+            return
+        nodes: list[Node | None] = []
+
+        def note(part: torch.Tensor) -> Node | None:
+            nodes.append(recorder.value_of(part))
+            return nodes[-1]
+
+        with _torch.DisableFunctions():
+            trees = mapped(results, torch.Tensor, lambda tensor: structure(tensor, note))
+        operands = list(filter(None, self._operands))
+        known = {*recorder.graph.nodes[self._first_node :], *[node.owner for node in operands]}
+        if nodes and all(node is not None and node.owner in known for node in nodes):
+            entry = WrapperOp(self._func, operands, trees, len(recorder.log))
+            recorder.wrapper_ops[self._first_op] = entry
 
     def _check_line(self, code: types.CodeType, instructions: Sequence[Instruction]) -> None:
         for action, name in instructions:

@@ -13,12 +13,12 @@ from firstlight.capture import ambient, dispatch_keys, shapes
 from firstlight.capture.autograd_graph import is_custom
 from firstlight.capture.recorder import LAZY_ZEROS, Dispatched, expand, expansion
 from firstlight.capture.recording import Rerun
-from firstlight.capture.subclasses import PLAIN_TYPES
+from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, plain_parts, rebuild
 from firstlight.capture.tape import Call, Ref, mapped, tensors_in
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, value_of
-from firstlight.ir.types import concrete
+from firstlight.ir.types import TensorType, concrete
 
 DIFFERS = "firstlight: a call's second run differs from its first. Please report it"
 
@@ -68,7 +68,7 @@ class ShapeOnlyForward(_torch.DispatchMode):
             return func(*args, **kwargs)
         if any(kind not in PLAIN_TYPES for kind in types):
             self._caller = dispatch_keys.SUBCLASS
-            return NotImplemented  # as with the recorder, its inner ops come back here
+            return self._wrapper_results(func, (*args, *kwargs.values()))
         if expansion(op := aten_op(func)) is not None:
             return expand(self, op, self._caller, args, kwargs)
         bound = op.bind(args, kwargs)
@@ -78,6 +78,28 @@ class ShapeOnlyForward(_torch.DispatchMode):
         if entry is None or entry.node.op is VIEW or op.changes_layout or func is LAZY_ZEROS:
             return func(*args, **kwargs)
         return self._results(op, bound, entry)
+
+    def _wrapper_results(self, func: Any, args: Any) -> Any:
+        """As they were recorded, since by now the subclass's dispatch might run other ops."""
+        ahead = map(self._rerun.wrapper_ops.get, range(self._next, self._end))
+        entry = next((x for x in ahead if x is not None and x.func is func), None)
+        if entry is None:
+            return NotImplemented  # as with the recorder, its inner ops come back here
+        self._next = entry.stop
+        parts = [part for tensor in leaves(args, torch.Tensor) for part in plain_parts(tensor)]
+        made = dict(zip(entry.operands, parts, strict=True))
+
+        def blank(node: Node) -> torch.Tensor:
+            if node not in made:
+                source = next((x for x in made if x.owner is node.owner), node.owner)
+                layout, window = concrete((source.tensor, node.tensor), self._sizes)
+                if source not in made:
+                    made[source] = self._note(source, shapes.empty(layout))
+                if node not in made:
+                    made[node] = _same_memory(made[source], layout, window)
+            return made[node]
+
+        return mapped(entry.results, (Node, Wrapper), lambda tree: rebuild(tree, blank))
 
     def _take(self, func: Any) -> Dispatched | None:
         log = self._rerun.log
@@ -119,6 +141,14 @@ class ShapeOnlyForward(_torch.DispatchMode):
                 layout = type.shape, type.strides, -window.offset
                 self.owners[owner] = _torch.reinterpret_tensor(tensor, *layout)
         return tensor
+
+
+def _same_memory(tensor: torch.Tensor, layout: TensorType, window: TensorType) -> torch.Tensor:
+    """Another view of the owner of a tensor that has this layout."""
+    start = (tensor.storage_offset() - layout.offset) * layout.dtype.itemsize
+    offset = start // window.dtype.itemsize + window.offset
+    view = torch.empty(0, dtype=window.dtype, device=window.device)
+    return view.set_(tensor.untyped_storage(), offset, window.shape, window.strides)
 
 
 def _computes_nothing(op: AtenOp, bound: list[Any]) -> bool:
