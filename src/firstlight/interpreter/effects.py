@@ -136,7 +136,7 @@ class Effects:
         return name
 
     def _very_object(self, constant: Any) -> str:
-        """Guards take an equal constant for the one that was read, but ``is`` would not."""
+        """Guards accept any equal constant, but the program may test identity, so read it again."""
         origin = self._origins.get(id(constant)) if _has_identity(constant) else None
         if origin is None:
             return (

@@ -26,9 +26,10 @@ if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
 _MAX_SEARCHED = 256  # objects inside a dropped one
-_SOLE_REFERENCE = 4  # the owner's, and those of a list, a variable and an argument of ours
+# The reference count of an object with one owner, as `_freed_with` sees it: that adds three.
+_SOLE_REFERENCE = 4
 _ONLY_ADD = {"append", "add", "extend", "update", "insert", "__iadd__", "__ior__", "move_to_end"}
-_SHARED_TYPES = (types.ModuleType, types.FunctionType)  # they lead to all that the program has
+_SHARED_TYPES = (types.ModuleType, types.FunctionType)  # not searched: they reach everything
 
 
 class Lifetimes:
@@ -52,7 +53,7 @@ class Lifetimes:
     def before_change(self, container: Any, method: str) -> None:
         """Before the first change that may drop any element, look at them all."""
         kind = type(container)
-        may_drop = method not in _ONLY_ADD or issubclass(kind, collections.deque)  # may be full
+        may_drop = method not in _ONLY_ADD or issubclass(kind, collections.deque)  # by maxlen
         slot = self._vm.ledger.slot_of(container)
         if slot and slot not in self._searched and may_drop and issubclass(kind, CONTAINERS):
             self._searched.add(slot)
@@ -72,6 +73,7 @@ class Lifetimes:
             self._vm.splitter = None  # a region would keep the object alive to its end
 
     def before_drop(self, owner: Any, key: Hashable, values: list[Any]) -> None:
+        """The call is about to remove these values from an old object."""
         vm, slot = self._vm, self._vm.ledger.slot_of(owner)
         assert slot is not None
         keys = self._changed.setdefault(slot, set())

@@ -334,7 +334,7 @@ class Machine:
 
     @contextlib.contextmanager
     def sparing_writes(self, what: str) -> Iterator[None]:
-        """Around the program's own code that runs aside: later reads would take its values."""
+        """Refuses if code that runs aside changes what the call has stored, which no guard sees."""
         has_overwritten = self.ledger.watch_writes()
         yield
         if has_overwritten():

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 _RAISES = {opcode.opmap["RAISE_VARARGS"], opcode.opmap["RERAISE"]}
-# What `throw` gives a generator starts where that waits.
+# An exception that is thrown into a generator starts at the instruction where it is suspended.
 _WAITS = ("RETURN_GENERATOR", "POP_TOP", "YIELD_VALUE", "SEND", "RESUME")
 _RAISES_IN_GENERATORS = _RAISES | {opcode.opmap[name] for name in _WAITS}
 # CPython itself raises these with no message.
@@ -58,7 +58,7 @@ def is_asynchronous(error: BaseException) -> bool:
 
 
 def _handles_a_signal(frame: types.FrameType) -> bool:
-    """A handler gets the frame that it interrupts. If it deletes that, it is still installed."""
+    """Known by its argument, the interrupted frame, or if it has deleted that, by its code."""
     code, caller = frame.f_code, frame.f_back
     if code is run_pending.__code__:
         return True

@@ -26,7 +26,7 @@ for _names, _sides in (("add sub mul", (0, 1)), ("truediv floordiv mod", (0,))):
 
 class Step(NamedTuple):
     function: Callable[[Any, Any], Any]
-    side: int  # of the number that is updated
+    side: int  # which operand is the number being updated: 0 for the left, 1 for the right
     other: Any
     result: Any
 
@@ -42,8 +42,9 @@ class Arithmetic:
     """The latest operations on numbers, from which a store learns how its value came about."""
 
     def __init__(self) -> None:
-        self.default: Any = MISSING  # the last that a lookup gave for something absent
-        # Small integers are shared, so only the code can tell that a constant is such a result.
+        self.default: Any = MISSING  # the latest default that `get` or `getattr` has returned
+        # The value being stored, if the bytecode shows that an operator has just computed it.
+        # Identity cannot show that, as small integers are shared.
         self.stored_result: Any = MISSING
         self.is_augmented = False  # whether that is stored by a statement such as ``+=``
         self._recent: collections.deque[tuple[Any, tuple[Any, ...], Any]]

@@ -111,7 +111,7 @@ def _new_reference(vm: Machine, function: Any, referent: Any, callback: Any = No
 
 
 def _dereference(vm: Machine, function: Any, reference: Any, /) -> Any:
-    """An old one was read at first sight."""
+    """The referent of an old reference was guarded when the call first reached that."""
     vm.lifetimes.before_dereference(function(reference))
     return function(reference)
 

@@ -54,7 +54,7 @@ class _Fields(ctypes.Structure):
 
 
 def _has_known_layout() -> bool:
-    """Compares addresses, and so follows no pointer that may be none."""
+    """Only compares addresses, since following a pointer in a wrong layout could crash."""
     cache = functools.lru_cache(maxsize=5, typed=True)(repr)
     result = cache(0.5)
     referents = {id(x): x for x in gc.get_referents(cache)}
