@@ -109,7 +109,7 @@ def test_the_page_and_the_picture_in_a_browser(folder, tmp_path):
         "# </td><script>document.title = 'run'</script>",
         "script.py:4",
         "captured because",
-        "fix: None is needed unless dynamic=False",
+        "fix: Nothing is needed unless dynamic=False",
         "[OPAQUE_CALL]",
         "fix: Move the call",
     ):

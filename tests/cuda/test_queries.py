@@ -123,6 +123,10 @@ def test_no_guard_sets_a_flag(monkeypatch):
             torch.backends.cudnn.enabled = False
         return x + 1
 
+    # Importing torch's own test utilities forbids setting flags.
+    monkeypatch.setitem(
+        torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True
+    )
     monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
     compiled = firstlight.compile(function)
     for turns_off, size in [(True, 2), (True, 2), (False, 2), (False, 2)]:

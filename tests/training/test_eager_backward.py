@@ -71,7 +71,11 @@ def through_out(x):
 
 def solved(x):
     matrix = torch.outer(x, x) + torch.eye(5, dtype=x.dtype)
-    return torch.linalg.solve(matrix, x) * torch.linalg.det(matrix) * matrix.cholesky().sum()
+    return (
+        torch.linalg.solve(matrix, x)
+        * torch.linalg.det(matrix)
+        * torch.linalg.cholesky(matrix).sum()
+    )
 
 
 PROGRAMS = {

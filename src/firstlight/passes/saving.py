@@ -91,7 +91,7 @@ class Saver:
         computed = {node: 2 + 2 * i for i, node in enumerate(candidates)}
         network = Network(2 + 2 * len(candidates))
         for node, vertex in computed.items():
-            network.connect(vertex, vertex + 1, self._cost_of_saving(node))
+            network.connect(vertex, vertex + 1, self._cost_of_saving(node, through_heavy))
             if node in self.free or not self._can_repeat(node, through_heavy):
                 network.connect(SOURCE, vertex, _NEVER)
                 continue
@@ -104,13 +104,13 @@ class Saver:
         in_backward = network.sink_side()
         return [node for node, v in computed.items() if in_backward[v + 1] and not in_backward[v]]
 
-    def _cost_of_saving(self, node: Node) -> int:
+    def _cost_of_saving(self, node: Node, is_on_budget: bool) -> int:
         if node in self.free:
             return 0
         if not isinstance(node.type, TensorType) or node.op is CONSTANT:
             return _NEVER
         penalty = _CHECKPOINT_PENALTY if node in self.checkpointed else 1
-        least = _COPY_BYTES if node.op is INPUT else 1
+        least = _COPY_BYTES if node.op is INPUT and not is_on_budget else 1
         return max(_bytes(node.type), least) * _SAVED_BYTE * penalty
 
 

@@ -206,13 +206,13 @@ def _fix(cause: str) -> str:
     from firstlight.capture.ambient import Ambient
 
     if cause.startswith(tuple(name.replace("_", " ") for name in Ambient._fields)):
-        return "None is needed: each of torch's modes gets one capture."
+        return "Nothing is needed: each of torch's modes gets one capture."
     if cause.startswith("the tensors' values"):
         return "Use torch.where in place of a branch or a size that depends on values."
     if "the capture assumed" in cause:
         return "If this recurs, keep that line from looping over the size or reading its value."
     if "size mismatch" in cause or "stride mismatch" in cause:
-        return "None is needed unless dynamic=False: a size that has changed becomes a symbol."
+        return "Nothing is needed unless dynamic=False: a size that has changed becomes a symbol."
     if "tensor '" in cause:
         return "Convert the tensor, so that calls share a few ranks, layouts and dtypes."
     return "If this value keeps changing, put it in a tensor, or use it outside the compiled code."
