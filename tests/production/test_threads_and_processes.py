@@ -68,6 +68,24 @@ def test_threads_share_a_model_from_its_first_call(is_training, background, freq
     assert len(firstlight.explain(compiled).graphs) <= 2
 
 
+def test_the_collector_stays_paused_until_the_last_thread_has_captured():
+    entered, may_leave, usual = threading.Event(), threading.Event(), gc.get_threshold()
+
+    def first():
+        with collector.paused():
+            entered.set()
+            may_leave.wait(60)
+
+    thread = threading.Thread(target=first)
+    thread.start()
+    entered.wait(60)
+    with collector.paused():
+        may_leave.set()
+        thread.join()
+        assert gc.get_threshold()[0] == 0
+    assert gc.get_threshold() == usual
+
+
 def test_many_first_calls_at_once_leave_room_for_other_captures():
     threads = 24
     inside = threading.Barrier(threads)

@@ -12,37 +12,39 @@ import os
 import threading
 from collections.abc import Iterator
 
-_thresholds: dict[int, int] = {}  # by the thread that has paused the collector
+_pausing: set[int] = set()  # threads; the last of them to leave ends the pause
+_threshold = 0  # the program's, while we keep it at 0
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    threshold = gc.get_threshold()[0]  # if it is 0, whoever made it so will also put it back
+    global _threshold
+    is_outermost = threading.get_ident() not in _pausing
     try:
-        if threshold:
-            _thresholds[threading.get_ident()] = threshold
+        _pausing.add(threading.get_ident())
+        if threshold := gc.get_threshold()[0]:
+            _threshold = threshold
             gc.set_threshold(0)
         yield
     finally:
-        if threshold:
+        if is_outermost:
             resume()
 
 
 def resume() -> None:
-    """End this thread's pause, if it has one."""
-    _restore(_thresholds.get(threading.get_ident(), 0))
-    _thresholds.pop(threading.get_ident(), None)
-
-
-def _restore(threshold: int) -> None:
-    if threshold and not gc.get_threshold()[0]:
-        gc.set_threshold(threshold)
+    """End this thread's part in the pause, if it has one."""
+    global _threshold
+    _pausing.discard(threading.get_ident())
+    if not _pausing and (threshold := _threshold):
+        _threshold = 0
+        if not gc.get_threshold()[0]:
+            gc.set_threshold(threshold)
 
 
 def _after_fork() -> None:
-    """The thread that would end the pause may have stayed with the parent."""
-    while _thresholds:
-        _restore(_thresholds.popitem()[1])
+    """The threads that would end the pause may have stayed with the parent."""
+    _pausing.clear()
+    resume()
 
 
 if hasattr(os, "register_at_fork"):
