@@ -72,7 +72,7 @@ def _ratio(theirs: dict[str, Any], ours: dict[str, Any], key: str) -> str:
 
 
 def _machine(results: Results) -> str:
-    return f"Measured on {results['date']}: {results['machine']}."
+    return f"Last measured on {results['date']}: {results['machine']}."
 
 
 def headline(results: Results) -> str:

@@ -41,10 +41,10 @@ def running_kernels(least=1, is_native=True):
         assert sum(program.launches > 0 for program in programs) >= least
 
 
-def assert_replays(compiled, eager, shape=(3, 4)):
-    """After one call, calls on other values run compiled and agree with eager."""
+def assert_replays(compiled, eager, shape=(3, 4), is_native=True):
+    """After one call, calls on other values run on kernels and agree with eager."""
     compiled(torch.randn(shape))
-    with counting() as counts:
+    with counting() as counts, running_kernels(2, is_native):
         for x in (torch.randn(shape), torch.randn(shape)):
             torch.testing.assert_close(compiled(x), eager(x))
     assert (counts.replays, counts.captures, counts.eager_calls) == (2, 0, 0)

@@ -54,8 +54,8 @@ def compile(
         background: Run LLVM on another thread. Until it is done, calls replay on ATen.
         memory_budget: From 0 to 1, the share of the usual saved activations to keep for the
             backward. The rest is computed again.
-        freeze: A promise that parameters are not changed through `.data`. Calls that need no
-            gradients then keep packed copies of them.
+        freeze: Calls that need no gradients keep packed copies of the parameters, and make them
+            again when a parameter changes.
         **torch_options: The other parameters of ``torch.compile``.
     """
     options: dict[str, Any] = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend}

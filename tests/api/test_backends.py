@@ -101,9 +101,8 @@ def test_a_backend_gets_one_fx_graph_of_aten_ops():
         seen.append(([str(n.target) for n in graph.graph.nodes if n.op == "call_function"], inputs))
         return graph
 
-    assert_replays(
-        firstlight.compile(lambda x: x.sin().cos_(), backend=backend), lambda x: x.sin().cos()
-    )
+    compiled = firstlight.compile(lambda x: x.sin().cos_(), backend=backend)
+    assert_replays(compiled, lambda x: x.sin().cos(), is_native=False)
     ((ops, inputs),) = seen
     assert ops == ["aten.sin.default", "aten.clone.default", "aten.cos_.default"]
     assert inputs[0].shape == (3, 4)
@@ -113,7 +112,7 @@ def test_a_backend_that_fails_is_named_and_aten_takes_over(monkeypatch):
     monkeypatch.delenv("_FIRSTLIGHT_STRICT")
     compiled = firstlight.compile(torch.sin, backend=lambda graph, inputs: {}["no kernel"])
     with pytest.warns(firstlight.FallbackWarning, match="backend raised KeyError"):
-        assert_replays(compiled, torch.sin)
+        assert_replays(compiled, torch.sin, is_native=False)
 
 
 def test_another_device_replays_on_aten_with_one_warning():
@@ -144,5 +143,5 @@ def test_as_a_backend_we_serve_dynamic_shapes_and_take_our_options():
     compiled = torch.compile(fn, backend="firstlight", dynamic=True, options={"backend": "aten"})
     with counting() as counts:
         for rows in (3, 5):
-            assert_replays(compiled, fn, (rows, 4))
+            assert_replays(compiled, fn, (rows, 4), is_native=False)
     assert counts.kernels_built == 0

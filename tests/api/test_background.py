@@ -39,8 +39,8 @@ def kernels(compiled):
 
 def test_calls_replay_on_aten_until_the_kernels_are_there(gate):
     compiled, other = (firstlight.compile(f, background=True) for f in (fn, lambda x: fn(x) * 3))
-    assert_replays(compiled, fn)
-    assert_replays(other, lambda x: fn(x) * 3)
+    assert_replays(compiled, fn, is_native=False)
+    assert_replays(other, lambda x: fn(x) * 3, is_native=False)
     assert (kernels(compiled), kernels(other), firstlight.stats().kernels_built) == (0, 0, 0)
     gate.set()
     firstlight.wait()
@@ -50,7 +50,7 @@ def test_calls_replay_on_aten_until_the_kernels_are_there(gate):
 
 def test_a_later_call_takes_up_the_kernels_without_wait(gate):
     compiled = firstlight.compile(fn, background=True)
-    assert_replays(compiled, fn)
+    assert_replays(compiled, fn, is_native=False)
     gate.set()
     for thread in threading.enumerate():
         if thread.name == "firstlight build":

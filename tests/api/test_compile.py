@@ -50,7 +50,7 @@ def test_every_kind_of_callable_replays(target):
 
 def test_the_decorator_takes_arguments_or_none():
     assert_replays(firstlight.compile()(wave), wave)
-    assert_replays(firstlight.compile(fullgraph=True, backend="aten")(wave), wave)
+    assert_replays(firstlight.compile(fullgraph=True, backend="aten")(wave), wave, is_native=False)
 
 
 def test_a_decorated_method_serves_each_object():
@@ -83,7 +83,7 @@ def test_compiled_functions_nest_into_one_graph():
 def test_the_aten_backend_builds_no_kernel():
     compiled = firstlight.compile(lambda x: x.cosh() * 7, backend="aten")
     with counting() as counts:
-        assert_replays(compiled, lambda x: x.cosh() * 7)
+        assert_replays(compiled, lambda x: x.cosh() * 7, is_native=False)
     assert counts.kernels_built == counts.kernels_loaded == 0
     assert firstlight.explain(compiled).graphs[0].kernels == 0
 

@@ -119,13 +119,13 @@ def test_the_default_backend_is_the_one_set_when_compile_was_called(installed):
         torch.compiler.set_default_backend(None)
     assert_replays(ours, wave)
     assert not graphs and firstlight.explain(ours).graphs[0].kernels == 1
-    assert_replays(theirs, wave)
+    assert_replays(theirs, wave, is_native=False)
     assert len(graphs) == 1
 
 
 def test_the_backend_firstlight_takes_its_own_options(installed):
     compiled = torch.compile(wave, backend="firstlight", options={"backend": "aten"})
-    assert_replays(compiled, wave)
+    assert_replays(compiled, wave, is_native=False)
     assert not firstlight.explain(compiled).graphs[0].kernels
     with pytest.raises(ValueError, match="memory_budget"):
         torch.compile(wave, backend="firstlight", options={"memory_budget": 2})
@@ -180,7 +180,7 @@ def test_a_backend_that_the_script_chose_gets_the_graphs(installed):
         modes.append(mode)
         return graph
 
-    assert_replays(torch.compile(wave, backend=backend, mode="mine"), wave)
+    assert_replays(torch.compile(wave, backend=backend, mode="mine"), wave, is_native=False)
     assert modes == ["mine"]
 
 

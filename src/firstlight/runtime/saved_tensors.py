@@ -67,7 +67,9 @@ class Wanted:
 
     def __init__(self, exits: Sequence[Edge]) -> None:
         self._exits = exits
-        self._wanted, self._unwanted = -1 if _torch.runs_all_nodes() else 0, 0
+        # The engine runs a node only for some exit, so with one exit there is no need to ask.
+        self._wanted = -1 if len(exits) == 1 or _torch.runs_all_nodes() else 0
+        self._unwanted = 0
 
     def all_of(self, masks: Collection[int]) -> bool:
         """Whether some exit of each mask is wanted."""
@@ -79,8 +81,7 @@ class Wanted:
             if not unknown:
                 return False
             number = unknown.bit_length() - 1  # the deepest exit lies behind most nodes
-            # The engine runs a node only for some exit, so with one exit there is no need to ask.
-            if len(self._exits) == 1 or _torch.is_wanted(self._exits[number][0]):
+            if _torch.is_wanted(self._exits[number][0]):
                 self._wanted |= 1 << number
             else:
                 self._unwanted |= 1 << number
