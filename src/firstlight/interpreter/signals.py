@@ -6,9 +6,9 @@ that judges that code must let them pass.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on enums
 import inspect
 import opcode
-import signal
 import sys
 import threading
 import types
@@ -71,7 +71,7 @@ def _handles_a_signal(frame: types.FrameType) -> bool:
             return True
     if all(name in variables for name in names):
         return False
-    handlers = map(signal.getsignal, signal.valid_signals())
+    handlers = filter(callable, map(_signal.getsignal, _signal.valid_signals()))
     return any(getattr(handler, "__code__", None) is code for handler in handlers)
 
 
