@@ -5,6 +5,7 @@ import itertools
 import signal
 import sys
 import threading
+import traceback
 from unittest import mock
 
 
@@ -50,7 +51,10 @@ def struck(call, moment, send, kind):
             finally:
                 sys.setprofile(None)
     except kind as error:
-        if error.args not in ((), ("time is up",)):
+        # In any program, Python answers a descriptor's AttributeError by calling `__getattr__`.
+        last = traceback.extract_tb(error.__traceback__)[-1].name
+        is_replaced = kind is AttributeError and last == "__getattr__" and next(events) > moment
+        if error.args not in ((), ("time is up",)) and not is_replaced:
             raise
         return True
     if dropped == [kind]:  # Python drops what a finalizer raises, in any program

@@ -38,6 +38,7 @@ _SPECIAL = {
     # Eager itself is up to 1% from float64 otherwise: at 32 the last norms are over two values,
     # and rounding flips some of a million ReLUs.
     "mobilenet_v2": {"image_size": 96, "hidden_act": "silu"},
+    "resnet": {"image_size": 96, "hidden_act": "silu"},
     "esm": {"position_embedding_type": "rotary"},
 }
 
