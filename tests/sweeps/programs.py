@@ -280,7 +280,7 @@ class Program:
                 tensor.data.neg_()
             elif way == 1:
                 tensor.data.clamp_(-1, 1)
-            elif way == 2 and tensor.is_leaf:
+            elif way == 2 and tensor._base is None and tensor.is_leaf:  # a spoiled view cannot say
                 tensor.data = -tensor.data
 
     def function(self, is_wide=False):
