@@ -121,16 +121,19 @@ def test_a_weight_that_no_wanted_gradient_needs_is_freed_in_place(compile):
 
 
 @pytest.mark.falls_back("EAGER_BACKWARD")
-@as_in_eager
-def test_a_result_that_a_later_op_saved_gets_other_memory(compile):
-    f = compile(lambda x: (hidden := x.tanh(), hidden.sin()))
+@pytest.mark.parametrize("view", [lambda t: t, torch.Tensor.detach, torch.t, lambda t: t[None] @ t])
+def test_a_result_that_a_later_op_saved_gets_other_memory(view):
+    def setup(compile):
+        f = compile(lambda x: (hidden := view(x.tanh()), (hidden * x).sin()))
 
-    def step():
-        hidden, out = f(x := leaf())
-        hidden.data = hidden.data.round()
-        return grad(out.sum(), x)
+        def step():
+            hidden, out = f(x := leaf(3, 3))
+            hidden.data = hidden.data.round()
+            return grad(out.sum(), x)
 
-    return step
+        return step
+
+    compare(setup)
 
 
 @pytest.mark.falls_back("EAGER_BACKWARD")

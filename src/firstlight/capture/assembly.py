@@ -74,6 +74,7 @@ class AttachSegment(NamedTuple):
     shown_inputs: list[int]  # which of those the program can see
     leaf_order: list[int]  # among the exits
     watched: dict[int, int]  # eager saved these, and the nodes of that mask fail if they change
+    saved_views: dict[Node, int]  # views that eager saves themselves, and that the program can see
     dirty: list[int]
     packed: list[int]  # the places of what it unpacks
 
@@ -143,6 +144,7 @@ class Planner:
                 for node in filter(None, host.nodes_of(tensor)):
                     self._sharers.setdefault(self._counter_of(node), []).append(tensor)
         self._edge_shapes: dict[Edge, Shape] = {}
+        self._visible_by_node = {self._recorder.value_of(tensor): tensor for tensor in visible}
         self._placeholders: set[int] = set()
         self._packed: list[int] = []  # places, by number of the packing
         if host.scalars.olds:
@@ -309,10 +311,15 @@ class Planner:
         dirty = [position for position in outputs if position < len(self._host.olds)]
         packed = [self._packed[packing] for packing in backward.unpacked]
         shown = [i for i, position in enumerate(inputs) if position not in self._placeholders]
+        views = {
+            node: self.position(self._visible_by_node[node])
+            for node in backward.saved
+            if node.op is VIEW and node in self._visible_by_node
+        }
+        views = {node: position for node, position in views.items() if position not in outputs}
+        edges = outputs, inputs, shown, part.leaf_order
         self.assembly.steps.append(
-            AttachSegment(
-                number, backward, outputs, inputs, shown, part.leaf_order, watched, dirty, packed
-            )
+            AttachSegment(number, backward, *edges, watched, views, dirty, packed)
         )
 
     def _has_history(self, tensor: torch.Tensor) -> bool:

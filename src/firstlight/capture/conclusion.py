@@ -135,7 +135,9 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     assembly = planner.assembly
     assembly.computed = [planner.position(value) for value in effects.computed]
 
-    saved = [backwards[part].reads if part in backwards else {} for part in parts]
+    saved: list[list[Node]] = [[] for _ in parts]
+    for segment in assembly.segments:
+        saved[segment.number] = [*segment.backward.reads, *segment.saved_views]
     rerun = _rerun(host, planner, shown, written, saved) if needs_rerun else None
     for part in parts:  # so that this call and its replays agree, whatever else the engine holds
         leaf_order.impose(part.exits, part.leaf_order)

@@ -94,7 +94,7 @@ class Rerun:
     olds: dict[Ref, OldInput]
     numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
     packings: list[int] | None  # the numbers of what the calls give to saved-tensor hooks, if any
-    saved: list[Collection[Node]]  # by part, the owners of what its nodes save
+    saved: list[Collection[Node]]  # by part, the owners of what it saves, and its saved views
     visible: list[Ref]
     part_starts: set[int]
     resolved: Callable[[Any], Any]  # for the sizes on the tape

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -98,7 +99,7 @@ class SavePlan:
     def __init__(self, step: AttachSegment, backward: BackwardGraph, saved: list[int]) -> None:
         self.recorded = recorded = step.backward
         self.saved, self.packed = saved, step.packed  # the graph's first inputs, in this order
-        self.shared = backward.shared
+        self.shared, self.saved_views = backward.shared, step.saved_views
         inputs = backward.graph.inputs[: len(saved) + len(step.packed)]
         self.types = [node.tensor for node in inputs]
 
@@ -128,7 +129,7 @@ class Saved:
 
     __slots__ = (
         *("__weakref__", "_doubles", "_freed", "_packed", "_plan", "_sizes", "_versions"),
-        *("_watched", "tensors"),
+        *("_views", "_watched", "tensors"),
     )
 
     def __init__(self, plan: SavePlan, values: list[Any]) -> None:
@@ -137,6 +138,7 @@ class Saved:
         self._packed = list(map(value_at, plan.packed))
         self.tensors = tensors = list(map(value_at, plan.saved))
         self._doubles = list(map(tensors.__getitem__, plan.doubled.values()))
+        self._views = [(values[i].data, values[i]) for i in plan.saved_views.values()]
         for i in plan.aliased:
             tensors[i] = tensors[i].data
         self._watched = watched = list(map(value_at, plan.watched))
@@ -174,7 +176,7 @@ class Saved:
             self._freed = {*self._freed, *filter(wanted.any_of, masks)}
         if len(self._freed) < len(masks):
             return False
-        self.tensors = self._packed = self._watched = self._doubles = []
+        self.tensors = self._packed = self._watched = self._doubles = self._views = []
         return True
 
     def unpack(self, wanted: Wanted) -> list[torch.Tensor]:
@@ -199,6 +201,8 @@ class Saved:
         if plan.doubled and not all(
             map(_is_same, map(tensor_at, plan.doubled.values()), self._doubles)
         ):
+            return None
+        if self._views and not all(itertools.starmap(_is_same, self._views)):
             return None
         # Sharding frees a weight's memory in place, and need not restore one that eager skips.
         if not all(map(_bytes_in, map(_storage_of, map(tensor_at, plan.with_memory)))):
@@ -233,7 +237,8 @@ class Saved:
 
     def originals(self) -> dict[Node, torch.Tensor]:
         exposed = {x: self.tensors[i] for x, i in self._plan.exposed.items() if self.tensors}
-        return exposed | dict(zip(self._plan.doubled, self._doubles, strict=False))
+        views = zip(self._plan.saved_views, (view for _, view in self._views), strict=False)
+        return exposed | dict(views) | dict(zip(self._plan.doubled, self._doubles, strict=False))
 
     def input_aliases(self) -> Iterator[tuple[Node, torch.Tensor]]:
         """Each has its input's version counter, which a second gradient checks."""

@@ -42,6 +42,9 @@ class ShapeOnlyForward(_torch.DispatchMode):
                     for call in calls:
                         results = self._make(call, tensors)
                         tensors.update(zip(call.results, results, strict=True))
+                        for node, tensor in zip(call.nodes, results, strict=True):
+                            if type(node) is Node and node.op is VIEW and node in self._wanted:
+                                self.owners[node] = tensor
                         customs.update({t.grad_fn: None for t in results if is_custom(t.grad_fn)})
         return list(customs)
 
