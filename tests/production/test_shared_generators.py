@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -68,6 +69,39 @@ def test_an_idle_thread_leaves_eagers_stream(sampler, backend):
         actual = run(firstlight.compile(program, fullgraph=True, backend=backend))
     torch.testing.assert_close(actual, expected)
     assert (counts.captures, counts.replays) == (2, 28)
+
+
+@pytest.mark.parametrize("is_waiting", [False, True])
+def test_nothing_is_rewound_while_a_thread_that_has_drawn_may_be_in_an_op(is_waiting):
+    def program(x):
+        noisy = x + torch.rand(())
+        return noisy if noisy > 0 else -noisy
+
+    compiled, has_drawn, stop = firstlight.compile(program), threading.Event(), threading.Event()
+
+    stopped = False
+
+    def work():
+        compiled(torch.tensor(5.0))
+        has_drawn.set()
+        if is_waiting:
+            stop.wait()
+        while not stopped:
+            pass
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    has_drawn.wait()
+    while sys._current_frames()[thread.ident].f_code.co_name != ("wait" if is_waiting else "work"):
+        time.sleep(0.001)
+    torch.manual_seed(0)
+    first, second = torch.rand(()), torch.rand(())
+    torch.manual_seed(0)
+    result = compiled(torch.tensor(-5.0))  # a failed check, and then a capture
+    stopped = True
+    stop.set()
+    thread.join()
+    assert result == 5 - (first if is_waiting else second)
 
 
 def test_failed_checks_repeat_no_number_and_favour_no_branch():

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import os
 import struct
+import sys
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +52,12 @@ _thread = _ThreadState()
 spare: dict[int, deque[_Draw]] = {}
 # By op and result types, the words that it takes from a generator, or None if that varies.
 _words_taken: dict[Any, int | None] = {}
+_drawers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # from the default generator
+# A thread whose innermost frame is in one of these is waiting, and so is in no op of torch's.
+_WAITING_FILES = tuple(
+    os.path.join(os.path.dirname(threading.__file__), name)
+    for name in ("threading.py", "queue.py", "selectors.py", "socket.py", "concurrent")
+)
 
 
 class Draws:
@@ -80,6 +89,7 @@ class Draws:
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
         if self._log is None or not _is_on_cpu(generator := next(given, torch.default_generator)):
             return function(op, args, kwargs)
+        note_drawer((generator,))
         earlier = spare.get(threading.get_ident())
         if earlier and earlier[0].op is op and earlier[0].generator is generator:
             self._log.append(earlier.popleft())
@@ -129,16 +139,35 @@ def rewind_spare() -> None:
     for generator, chain in chains.items():
         ends = [_bytes(draw.after) for draw in chain]
         is_unbroken = ends[:-1] == [_bytes(draw.before) for draw in chain[1:]]
-        if is_unbroken and not any(draw.is_shared for draw in chain):
-            _compare_and_set(generator, ends[-1], chain[0].before)
+        busy = _busy_threads() if generator is torch.default_generator else []
+        # A draw that has let go of the GIL could fall between a look at the state and its setting.
+        if any(thread in _drawers for thread in busy):
+            continue
+        is_alone = is_unbroken and not any(draw.is_shared for draw in chain)
+        if not (is_alone and _compare_and_set(generator, ends[-1], chain[0].before)):
+            _drawers.update(busy)
 
 
-def _compare_and_set(generator: torch.Generator, expected: bytes, state: torch.Tensor) -> None:
+def note_drawer(generators: Collection[torch.Generator]) -> None:
+    """This thread is about to draw from these."""
+    if torch.default_generator in generators:
+        _drawers.add(threading.current_thread())
+
+
+def _busy_threads() -> list[threading.Thread]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    busy = {n for n, x in frames.items() if not x.f_code.co_filename.startswith(_WAITING_FILES)}
+    return [thread for thread in threading.enumerate() if thread.ident in busy]
+
+
+def _compare_and_set(generator: torch.Generator, expected: bytes, state: torch.Tensor) -> bool:
     """As one chain of C calls, in which no other thread can get the GIL and start to draw."""
     # Freeing a tensor releases the GIL, so the second iterator keeps it.
     now, _keeper = itertools.tee(map(torch.Generator.get_state, [generator]))
     contents = map(_bytes_at, map(torch.Tensor.data_ptr, now), [len(expected)])
-    list(map(generator.set_state, itertools.compress([state], map(expected.__eq__, contents))))
+    is_expected = map(expected.__eq__, contents)
+    return bool(list(map(generator.set_state, itertools.compress([state], is_expected))))
 
 
 class _PrivateGenerator(_torch.DispatchMode):
