@@ -132,3 +132,14 @@ def test_attention_with_large_scores_has_accurate_gradients():
             ):
                 assert_rounds_alike(found, wanted, lambda exact=exact: exact)
     assert counts.replays == 4
+
+
+@as_in_eager
+def test_max_pool1d_without_gradients_gives_no_view(compile):
+    function = compile(lambda x: torch.nn.functional.max_pool1d(x * 2, 2))
+
+    def step():
+        pooled = function(torch.randn(3, 8))
+        return pooled, pooled._base
+
+    return step

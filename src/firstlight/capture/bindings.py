@@ -24,6 +24,7 @@ from firstlight.capture import (
     tensor_calls,
     transforms,
 )
+from firstlight.capture.subclasses import is_wrapper_type
 from firstlight.capture.tensor_calls import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import attributes, iteration
@@ -96,11 +97,12 @@ def _call_op(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
 
 
 def _max_pool1d(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    """Eager's kernel for a CPU gives contiguous results. Under a dispatch mode it is not chosen."""
+    """Eager's kernel for a CPU gives new, contiguous memory. Under a dispatch mode it is a view."""
     result = _call_op(vm, function, args, kwargs)
-    if result.requires_grad or not result.is_cpu or result.is_contiguous():
+    if result.requires_grad or not result.is_cpu or is_wrapper_type(type(result)):
         return result
-    return tensor_calls.call(vm, torch.Tensor.contiguous, (result,), {})
+    layout = {"memory_format": torch.contiguous_format}
+    return tensor_calls.call(vm, torch.Tensor.clone, (result,), layout)
 
 
 def _read_list(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
