@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 
 import pytest
@@ -22,6 +23,14 @@ def allowed_fallbacks(request, monkeypatch):
     """An eager backward, or a graph left on ATen, is an error unless the test is marked for it."""
     reasons = [x for mark in request.node.iter_markers("falls_back") for x in mark.args]
     monkeypatch.setenv("_FIRSTLIGHT_ALLOW", ",".join(reasons))
+
+
+@pytest.fixture(autouse=True)
+def usual_recursion_limit():
+    """Inductor raises it for good, and how deep a capture goes depends on it."""
+    limit = sys.getrecursionlimit()
+    yield
+    sys.setrecursionlimit(limit)
 
 
 @pytest.fixture(autouse=True)
