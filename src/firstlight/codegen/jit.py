@@ -105,6 +105,10 @@ def _llvm() -> Any:
         import llvmlite.binding as llvm
     except (ImportError, OSError) as error:
         raise _unusable(f"llvmlite does not load ({error})") from error
+    # llvmlite wraps its lock in Python, where a signal's exception can leave it held for good.
+    library = llvm.ffi.lib
+    for function in list(library._fntab.values()):
+        function._lock = library._lock._lock
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm
