@@ -203,7 +203,7 @@ class Recorder(_torch.DispatchMode):
             return expand(self, op, self.caller, args, kwargs)
 
         bound = op.bind(args, kwargs)
-        if self.ignores_meta and (func is _SAME_STORAGE_SIZE or _is_on_meta(bound)):
+        if self.ignores_meta and (func is _SAME_STORAGE_SIZE or is_on_meta(bound)):
             return func(*args, **kwargs)
         try:
             if func is _LIFT and self.value_of(args[0]) is None:
@@ -408,7 +408,7 @@ def _share_elements(first: Node, second: Node) -> bool:
     return bool(marks.as_strided(one.shape, one.strides, one.offset).any())
 
 
-def _is_on_meta(bound: list[Any]) -> bool:
+def is_on_meta(bound: list[Any]) -> bool:
     devices = leaves(bound, torch.device) or [x.device for x in leaves(bound, torch.Tensor)]
     return any(device.type == "meta" for device in devices)
 

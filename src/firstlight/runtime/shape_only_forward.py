@@ -11,7 +11,7 @@ import torch
 from firstlight import _torch
 from firstlight.capture import ambient, dispatch_keys, shapes
 from firstlight.capture.autograd_graph import is_custom
-from firstlight.capture.recorder import LAZY_ZEROS, Dispatched, expand, expansion
+from firstlight.capture.recorder import LAZY_ZEROS, Dispatched, expand, expansion, is_on_meta
 from firstlight.capture.recording import Rerun
 from firstlight.capture.subclasses import PLAIN_TYPES, Wrapper, plain_parts, rebuild
 from firstlight.capture.tape import Call, Ref, mapped, tensors_in
@@ -158,6 +158,4 @@ def _computes_nothing(op: AtenOp, bound: list[Any]) -> bool:
     """Such ops may be missing from the log."""
     if op.overload.is_view or op.changes_layout or op.name == _torch.WAIT:
         return True
-    devices = leaves(bound, torch.device) or [x.device for x in leaves(bound, torch.Tensor)]
-    is_on_meta = any(device.type == "meta" for device in devices)
-    return is_on_meta or op.base_name in ("_unsafe_view", "_has_same_storage_numel")
+    return is_on_meta(bound) or op.base_name in ("_unsafe_view", "_has_same_storage_numel")
