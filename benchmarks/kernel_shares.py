@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from firstlight.codegen import jit, product
-from firstlight.codegen.launcher import Entry, table_of
-from firstlight.codegen.text import KERNEL_PARAMETERS, Module
-from firstlight.codegen.tiles import panel_columns
-from firstlight.codegen.vectors import F32, Vectors
-from firstlight.runtime import building, stepping
+from firstlight.backends.cpu import jit, profile
+from firstlight.backends.cpu.gemm import loops
+from firstlight.backends.cpu.gemm.microkernel import panel_columns
+from firstlight.backends.cpu.launcher import Entry, table_of
+from firstlight.backends.cpu.llvm.builder import KERNEL_PARAMETERS, Module
+from firstlight.backends.cpu.llvm.vectors import F32, Vectors
+from firstlight.runtime import build
 
 STEPS = 9
 CHAINS = 12  # of multiply-adds that do not wait for each other
@@ -60,7 +61,7 @@ def copy_seconds(moved: int) -> float:
 
 
 def product_work(routine: jit.Routine, items: int, *words: int) -> tuple[str, float]:
-    args = product.Arguments(*words[: len(product.Arguments._fields)])
+    args = loops.Arguments(*words[: len(loops.Arguments._fields)])
     batch = items
     if routine.kind == "product":
         panels = -(-args.columns // panel_columns(jit.host_target(), routine.options))
@@ -71,7 +72,7 @@ def product_work(routine: jit.Routine, items: int, *words: int) -> tuple[str, fl
 
 def bytes_moved(routine: jit.Routine, extents: Sequence[int]) -> int:
     reached: dict[tuple[str, int], int] = defaultdict(int)
-    for op, dtype, _, at, pointer, _ in stepping.loop_nest(routine).body:
+    for op, dtype, _, at, pointer, _ in profile.loop_nest(routine).body:
         if op in ("load", "store"):
             count = math.prod(n for n, stride in zip(extents, at.strides, strict=False) if stride)
             reached[op, pointer] = max(reached[op, pointer], count * dtype.itemsize)
@@ -82,7 +83,7 @@ def measure(step: Callable[[], Any]) -> list[dict[str, Any]]:
     """For each kind of launch: its count, its seconds in a step, and those at the limit."""
     runs: list[list[tuple[Any, int, list[int], float]]] = []
 
-    def watcher(built: building.Built, inputs: Sequence[Any]) -> Any:
+    def watcher(built: build.Built, inputs: Sequence[Any]) -> Any:
         @contextlib.contextmanager
         def timing(address: int, words: list[int]) -> Iterator[None]:
             start = time.perf_counter()
@@ -90,22 +91,22 @@ def measure(step: Callable[[], Any]) -> list[dict[str, Any]]:
             seconds = time.perf_counter() - start
             runs[-1].append((built.program, address, words, seconds))
 
-        return stepping.run_launches(built.program, inputs, timing)
+        return profile.run_launches(built.program, inputs, timing)
 
-    building.watcher = watcher
+    build.watcher = watcher
     for _ in range(STEPS):
         runs.append([])
         step()
-    building.watcher = None
+    build.watcher = None
 
     rows: dict[str, dict[str, Any]] = {}
     for launches in zip(*runs, strict=True):
         program, address, words, _ = launches[0]
         routine = program.routines[address]
-        if stepping.loop_nest(routine) is None:
+        if profile.loop_nest(routine) is None:
             name, limit = product_work(routine, *words)
         else:
-            name = f"loop {stepping.summary(routine)}"
+            name = f"loop {profile.summary(routine)}"
             limit = copy_seconds(bytes_moved(routine, words[1:]))
         row = rows.setdefault(name, {"name": name, "count": 0, "seconds": 0, "limit": 0})
         row["count"] += 1

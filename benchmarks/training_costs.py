@@ -20,13 +20,13 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firstlight
-from firstlight.capture import shapes
-from firstlight.capture.backward import saved_by
-from firstlight.capture.subclasses import map_leaves, structure
+from firstlight.capture.autograd import shape_only
+from firstlight.capture.autograd.backward import saved_by
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType
-from firstlight.runtime.tangents import tangent_unpacker
+from firstlight.program.subclasses import map_leaves, structure
+from firstlight.runtime.autograd.tangents import tangent_unpacker
 
 MEASUREMENTS: dict[str, Callable[[], None]] = {}
 
@@ -56,7 +56,7 @@ def gpt2(layers: int) -> tuple[Any, dict[str, Any]]:
 class ShapeOnly(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.run = shapes.DryRunner()
+        self.run = shape_only.DryRunner()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -115,7 +115,7 @@ def joint_graph() -> None:
 
     ours = {}
     for layers in (5, 48, 50):
-        shapes._memo.clear()
+        shape_only._memo.clear()
         seconds, _ = phases_of(layers)
         ours[layers] = seconds["dry backward"] + seconds["partition"]
         print(f"firstlight, {layers} layers: {ours[layers]:.3f} s")
@@ -141,7 +141,7 @@ def equal_layers() -> None:
     after = {}
     phases_of(1)  # pays for the imports
     for layers in (12, 48):
-        with mock.patch("firstlight.codegen.cache.load", return_value=None):
+        with mock.patch("firstlight.backends.disk_cache.load", return_value=None):
             seconds, kernels = phases_of(layers)
         during = ("capture", "guards", "record", "dry backward")
         after[layers] = sum(s for name, s in seconds.items() if name not in during)

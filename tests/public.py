@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import firstlight
-from firstlight.runtime import building
+from firstlight.runtime import build
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,13 +28,13 @@ def counting():
 @contextlib.contextmanager
 def running_kernels(least=1, is_native=True):
     """Graphs must run in the block. If native, all must be, and so many must launch kernels."""
-    programs, outer = [], building.watcher
+    programs, outer = [], build.watcher
 
     def watch(built, inputs):
         programs.append(built.program)
         return built.program(*inputs) if outer is None else outer(built, inputs)
 
-    with mock.patch.object(building, "watcher", watch):
+    with mock.patch.object(build, "watcher", watch):
         yield
     assert programs
     if is_native:

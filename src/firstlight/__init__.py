@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from firstlight.codegen import forks as _forks  # noqa: F401  (a fork may come before any build)
+from firstlight.backends.cpu import forks as _forks  # noqa: F401  (a fork may come before any build)
 from firstlight.diagnostics import CaptureError, FallbackWarning
 
 if TYPE_CHECKING:

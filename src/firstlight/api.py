@@ -73,17 +73,17 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
     import torch
 
     from firstlight.pipeline import Pipeline
-    from firstlight.runtime import modules, wrappers
+    from firstlight.runtime import functions, modules
 
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         raise TypeError(f"target is the class {target.__name__}; compile an instance of it")
     budget = float(options.get("memory_budget", 1))
     background, freeze = options.get("background", False), options.get("freeze", False)
     pipeline = Pipeline(_backend(options), budget, background, options.get("dynamic"), freeze)
-    settings = wrappers.Settings(pipeline, options["fullgraph"], route)
+    settings = functions.Settings(pipeline, options["fullgraph"], route)
     if isinstance(target, torch.nn.Module):
         return modules.compiled_module(target, settings, again)
-    return wrappers.compiled_function(target, settings)
+    return functions.compiled_function(target, settings)
 
 
 def _backend(options: dict[str, Any]) -> Any:
@@ -163,9 +163,9 @@ def disable(target: Any) -> Any:
     _require_callable(target)
     if not _is_available():
         return target
-    from firstlight.runtime import wrappers
+    from firstlight.runtime import functions
 
-    return wrappers.disabled_function(target)
+    return functions.disabled_function(target)
 
 
 def explain(compiled: Any) -> Explanation:
@@ -191,10 +191,10 @@ def stats() -> Counters:
 def wait() -> None:
     """Build every graph that has been captured, and return when all builds are done."""
     if _is_available():
-        from firstlight.runtime import building, dispatch
+        from firstlight.runtime import build, dispatch
 
         dispatch.for_each_dispatcher(dispatch.Dispatcher.build_pending)
-        building.finish_background_builds()
+        build.finish_background_builds()
 
 
 def reset() -> None:

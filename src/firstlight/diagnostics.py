@@ -13,6 +13,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# The file name of every function in this package starts with this.
+OWN_FILES = os.path.dirname(__file__) + os.sep
+
 
 class Location(NamedTuple):
     """A line of the user's program."""

@@ -116,7 +116,7 @@ class _Handover:
             return self._theirs(*args, **kwargs)
         result = self._dispatcher.call(target, args, kwargs)
         if len(entries) > known:  # another device fails the guards, and so is captured first
-            from firstlight.runtime.building import other_devices
+            from firstlight.runtime.build import other_devices
 
             recording = entries[-1].recording
             if (recording and other_devices(recording.graph)) or _reaches_another_device(

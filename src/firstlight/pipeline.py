@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from firstlight.capture.first_call import Variation
-from firstlight.capture.recording import Recording
+from firstlight.backends import Stages
+from firstlight.capture.capture import Variation
 from firstlight.diagnostics import Phases, is_strict, log, warn_once
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
@@ -17,9 +17,9 @@ from firstlight.ir.verifier import verify
 from firstlight.passes import simplify
 from firstlight.passes.functionalize import functionalize
 from firstlight.passes.partition import BackwardGraph, partition
+from firstlight.program.recording import Recording
 from firstlight.runtime import forking  # noqa: F401
-from firstlight.runtime.building import Executable, other_devices
-from firstlight.runtime.stages import Stages
+from firstlight.runtime.build import Executable, other_devices
 
 SIMPLIFICATIONS = (
     simplify.fold_constants,
@@ -65,7 +65,7 @@ class Pipeline:
     def build(self, graph: Graph, phases: Phases, weights: Sequence[int]) -> Stages[Executable]:
         """``weights`` has the positions of the inputs that ``freeze`` applies to."""
         if callable(self.backend):
-            from firstlight.runtime.foreign import ForeignProgram
+            from firstlight.backends.fx import ForeignProgram
 
             return ForeignProgram(graph, self.backend, phases)
         if self.backend == "aten":
@@ -74,7 +74,7 @@ class Pipeline:
             warn_once(f"kernels are generated for the CPU only; graphs on {devices} replay on ATen")
             return Evaluator(graph)
         with phases.timing("import"):
-            from firstlight.runtime.driver import program_stages
+            from firstlight.backends.cpu.build import program_stages
         frozen = weights if self.freeze else ()
         return (yield from program_stages(graph, phases, frozen=frozen, is_private=self.is_private))
 

@@ -6,8 +6,8 @@ from helpers import trace
 from native.agreement import eager, twin
 from native.random_programs import random_program, random_values
 
+from firstlight.backends.fx import ForeignProgram
 from firstlight.diagnostics import Phases
-from firstlight.runtime.foreign import ForeignProgram
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -13,8 +13,9 @@ import torch
 from public import assert_replays, counting, python, write
 
 import firstlight
+from firstlight.backends import disk_cache
+from firstlight.backends.cpu import jit
 from firstlight.cli.main import main
-from firstlight.codegen import cache, jit
 
 PROGRAM = """
     import json, torch, firstlight
@@ -43,7 +44,7 @@ def built_and_loaded():
 
 
 def files():
-    return [path for path in cache.directory().rglob("*") if path.is_file()]
+    return [path for path in disk_cache.directory().rglob("*") if path.is_file()]
 
 
 def test_processes_share_it_at_once_and_a_later_one_builds_nothing(tmp_path):
@@ -79,12 +80,12 @@ def test_a_damaged_entry_is_rebuilt(damage):
 
 
 def test_an_entry_under_another_name_is_not_loaded():
-    keys = cache.key_of("one"), cache.key_of("other")
+    keys = disk_cache.key_of("one"), disk_cache.key_of("other")
     for key in keys:
-        cache.store(key, key.encode())
-    one, other = (cache.directory() / key[0] / key for key in keys)
+        disk_cache.store(key, key.encode())
+    one, other = (disk_cache.directory() / key[0] / key for key in keys)
     other.write_bytes(one.read_bytes())
-    assert [cache.load(key) for key in keys] == [keys[0].encode(), None]
+    assert [disk_cache.load(key) for key in keys] == [keys[0].encode(), None]
 
 
 def test_code_for_another_cpu_or_llvm_is_not_loaded(monkeypatch):
@@ -115,30 +116,30 @@ def test_a_file_in_the_place_of_the_folder(monkeypatch, tmp_path):
 
 def test_it_is_private_and_not_trusted_once_others_can_write_to_it():
     built_and_loaded()
-    assert cache.directory().stat().st_mode & 0o777 == 0o700
-    cache.directory().chmod(0o777)
+    assert disk_cache.directory().stat().st_mode & 0o777 == 0o700
+    disk_cache.directory().chmod(0o777)
     with pytest.warns(firstlight.FallbackWarning, match="other users can write"):
         assert built_and_loaded() == (1, 0)
 
 
 def test_it_is_bounded_and_keeps_what_was_used_last(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 16 * 3500)
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 16 * 3500)
     keys = [f"a{number}" for number in range(4)]
     for age, key in enumerate(keys[:3]):
-        cache.store(key, bytes(1000))
-        os.utime(cache.directory() / "a" / key, (age, age))
-    cache.load(keys[0])
-    cache.store(keys[3], bytes(1000))
-    assert [cache.load(key) is not None for key in keys] == [True, False, True, True]
+        disk_cache.store(key, bytes(1000))
+        os.utime(disk_cache.directory() / "a" / key, (age, age))
+    disk_cache.load(keys[0])
+    disk_cache.store(keys[3], bytes(1000))
+    assert [disk_cache.load(key) is not None for key in keys] == [True, False, True, True]
 
 
 def test_info_and_clear(capsys):
     assert main(["cache", "info"]) == main(["cache", "clear"]) == 0
     assert capsys.readouterr().out.count(" 0 entries") == 2
-    cache.store("a1", bytes(1 << 20))
-    neighbour = write(cache.directory().parent / "notes.txt", "not ours")
+    disk_cache.store("a1", bytes(1 << 20))
+    neighbour = write(disk_cache.directory().parent / "notes.txt", "not ours")
     main(["cache", "info"])
-    assert f"{cache.directory()}: 1 entry, 1.00 MiB" in capsys.readouterr().out
+    assert f"{disk_cache.directory()}: 1 entry, 1.00 MiB" in capsys.readouterr().out
     main(["cache", "clear"])
     assert files() == [] and neighbour.exists()
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import swap_tensors
 
 import firstlight
-from firstlight.runtime.frozen import Preparations
+from firstlight.backends.host.frozen import Preparations
 
 
 @pytest.fixture

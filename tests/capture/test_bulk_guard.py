@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import firstlight
-from firstlight.capture.inputs import TensorCheck
+from firstlight.program.tensor_guards import TensorCheck
 
 COUNT = 320
 

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import firstlight
-from firstlight.capture import shapes
+from firstlight.capture.autograd import shape_only
 
 ARRAY = np.zeros(3, dtype=np.float32)
 
@@ -138,9 +138,9 @@ def test_a_layout_is_learnt_once_for_each_signature():
             calls.append(args)
             return torch.ops.aten.mul.Scalar(*args)
 
-    counted, run, mask = Counted(), shapes.DryRunner(), torch.ones(3, 2, dtype=torch.bool).t()
+    counted, run, mask = Counted(), shape_only.DryRunner(), torch.ones(3, 2, dtype=torch.bool).t()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shapes, "_strategy", lambda func: None)
+        patch.setattr(shape_only, "_strategy", lambda func: None)
         results = [run(counted, (mask, k), {}) for k in (1, 1.0, True, 1, 1.0, True)]
     assert len(calls) == 3
     assert [t.dtype for t in results] == [torch.int64, torch.float32, torch.bool] * 2

@@ -9,7 +9,7 @@ from side_by_side import compare
 
 import firstlight
 from firstlight.report.checking import Checker
-from firstlight.runtime import building
+from firstlight.runtime import build
 
 SCRIPT = """
     import sys, torch
@@ -55,7 +55,7 @@ def test_checking_nothing_is_a_failure(tmp_path):
 @pytest.fixture
 def checker(monkeypatch):
     checker = Checker(pytest.fail)
-    monkeypatch.setattr(building, "watcher", checker)
+    monkeypatch.setattr(build, "watcher", checker)
     return checker
 
 

@@ -7,9 +7,9 @@ import functools
 import types
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.effects import Effects, NotRebuildableError
-from firstlight.interpreter.guards import Guards
 from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.effects import Effects, NotRebuildableError
+from firstlight.interpreter.state.guards import Guards
 
 
 class PlainHost:

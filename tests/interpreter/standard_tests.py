@@ -22,9 +22,9 @@ if __name__ == "__main__":
 from interpreter.harness import PlainHost
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import standins
 from firstlight.interpreter.decoding import decode
 from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.native import tracebacks
 
 MODULES = ("grammar", "generators", "exceptions", "with", "descr", "scope", "patma", "dataclasses")
 
@@ -36,7 +36,7 @@ class Persistent(Machine):
 
     def opaque(self, function, args, kwargs=None):
         try:
-            return standins.call_from(self.frame, function, args, kwargs or {})
+            return tracebacks.call_from(self.frame, function, args, kwargs or {})
         finally:
             self.forget_classes()
 

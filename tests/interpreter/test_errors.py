@@ -15,8 +15,8 @@ from interpreter.harness import Compiled
 from interpreter.world import Child, changed, counting
 
 from firstlight.diagnostics import CaptureError, Reason
-from firstlight.interpreter import attributes
-from firstlight.interpreter.ledger import Ledger
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.ledger import Ledger
 
 
 def places(function, *args):

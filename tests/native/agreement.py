@@ -3,9 +3,9 @@
 import torch
 from helpers import trace
 
+from firstlight.backends.cpu.build import build_program
 from firstlight.diagnostics import Phases
 from firstlight.ir.evaluator import Evaluator
-from firstlight.runtime.driver import build_program
 
 
 def twin(tensor, values=None):

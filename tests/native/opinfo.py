@@ -5,10 +5,10 @@ from helpers import trace
 from native.agreement import assert_runs_alike, eager, shuffled, twin
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from firstlight.backends.cpu.build import build_program
 from firstlight.diagnostics import CheckFailedError, Phases
 from firstlight.ir.op import AtenOp
 from firstlight.ops import is_fusible, is_heavy
-from firstlight.runtime.driver import build_program
 
 # Their results are not a function of their inputs.
 _UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "torch.ops.aten._efficient")

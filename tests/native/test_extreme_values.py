@@ -10,7 +10,7 @@ from public import counting
 from torch.nn import functional
 
 import firstlight
-from firstlight.runtime.detours import Detour
+from firstlight.backends.host.fallbacks import Detour
 
 NORMS = {
     "layer": lambda x: functional.layer_norm(x, (768,), eps=1e-12),

@@ -18,13 +18,13 @@ from native.test_products import (
 )
 from torch.nn import functional
 
-from firstlight.runtime import stepping
-from firstlight.runtime.frozen import Preparations
+from firstlight.backends.cpu import profile
+from firstlight.backends.host.frozen import Preparations
 
 
 def launched(program, *inputs):
     names = []
-    stepping.run(program, inputs, lambda name: names.append(name) or contextlib.nullcontext())
+    profile.run(program, inputs, lambda name: names.append(name) or contextlib.nullcontext())
     return names
 
 

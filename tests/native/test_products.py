@@ -8,9 +8,9 @@ import torch
 from native.agreement import build, check
 from torch.nn import functional
 
-from firstlight.codegen.jit import host_target
-from firstlight.codegen.target import torch_symbol
-from firstlight.runtime import products
+from firstlight.backends.cpu.gemm import select
+from firstlight.backends.cpu.jit import host_target
+from firstlight.backends.cpu.target import torch_symbol
 
 # Both choices of routine run on any host.
 OURS = host_target()._replace(favours_blas=False)
@@ -71,8 +71,8 @@ def random_product(seed):
 @pytest.fixture
 def blas_at_any_size(monkeypatch):
     """For a target that favours it."""
-    monkeypatch.setattr(products, "_SMALL", 0)
-    monkeypatch.setattr(products, "_NARROW", 0)
+    monkeypatch.setattr(select, "_SMALL", 0)
+    monkeypatch.setattr(select, "_NARROW", 0)
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -12,7 +12,7 @@ from native.agreement import assert_runs_alike, build
 from native.test_products import OURS
 from torch.nn import functional
 
-from firstlight.codegen import jit
+from firstlight.backends.cpu import jit
 from firstlight.diagnostics import CheckFailedError, Reason, UnsupportedError
 
 GATHERS = {

@@ -5,9 +5,9 @@ import torch
 from helpers import count_work, trace
 from native.agreement import check
 
-from firstlight.codegen import jit
+from firstlight.backends.cpu import jit
+from firstlight.backends.cpu.build import build_program
 from firstlight.diagnostics import Phases
-from firstlight.runtime.driver import build_program
 
 
 def diamonds(count):

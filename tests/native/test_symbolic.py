@@ -15,8 +15,8 @@ from torch.nn import functional
 
 import firstlight
 from firstlight import _torch
-from firstlight.codegen import jit
-from firstlight.runtime import arena
+from firstlight.backends.cpu import jit
+from firstlight.backends.host import arena
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs mprotect")
 

@@ -9,9 +9,9 @@ from native.agreement import build, check
 from native.test_random_programs import check_seed
 from torch.nn import functional
 
-from firstlight.codegen import jit
-from firstlight.codegen.target import Target
-from firstlight.codegen.text import Module
+from firstlight.backends.cpu import jit
+from firstlight.backends.cpu.llvm.builder import Module
+from firstlight.backends.cpu.target import Target
 
 HOST = jit.host_target()
 NARROWER = {

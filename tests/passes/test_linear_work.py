@@ -5,7 +5,7 @@ import torch
 from helpers import count_work, record
 
 import firstlight
-from firstlight.capture.first_call import Options, capture
+from firstlight.capture.capture import Options, capture
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.printer import format_graph
 from firstlight.ir.verifier import verify

@@ -13,7 +13,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import firstlight
-from firstlight.codegen.jit import Code
+from firstlight.backends.cpu.jit import Code
 
 
 @contextlib.contextmanager

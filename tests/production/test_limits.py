@@ -11,7 +11,7 @@ from public import assert_replays, counting
 import firstlight
 from firstlight.capture import recorder
 from firstlight.interpreter import machine
-from firstlight.runtime.entries import MAX_CAPTURES
+from firstlight.runtime.cache import MAX_CAPTURES
 
 
 def loop(count, at_the_end=lambda: None):

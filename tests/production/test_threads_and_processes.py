@@ -14,9 +14,9 @@ from public import counting, python, write
 from torch import nn
 
 import firstlight
-from firstlight.capture import collector
-from firstlight.runtime import building
-from firstlight.runtime.wrappers import dispatcher_of
+from firstlight import gc_pause
+from firstlight.runtime import build
+from firstlight.runtime.functions import dispatcher_of
 
 THREADS, CALLS = 8, 12
 
@@ -72,14 +72,14 @@ def test_the_collector_stays_paused_until_the_last_thread_has_captured():
     entered, may_leave, usual = threading.Event(), threading.Event(), gc.get_threshold()
 
     def first():
-        with collector.paused():
+        with gc_pause.paused():
             entered.set()
             may_leave.wait(60)
 
     thread = threading.Thread(target=first)
     thread.start()
     entered.wait(60)
-    with collector.paused():
+    with gc_pause.paused():
         may_leave.set()
         thread.join()
         assert gc.get_threshold()[0] == 0
@@ -234,7 +234,7 @@ def test_a_fork_while_another_thread_starts_the_first_build(tmp_path):
 
 def test_another_thread_keeps_control_of_the_collector():
     try:
-        with collector.paused():
+        with gc_pause.paused():
             at_once(lambda _: gc.disable(), threads=1)
         assert not gc.isenabled() and gc.get_threshold()[0] > 0
     finally:
@@ -266,7 +266,7 @@ def test_a_replay_survives_another_thread_dropping_its_capture(monkeypatch):
     compiled, total = firstlight.compile(lambda x: x.add_(1).sin()), torch.zeros(3)
     compiled(total)
     region = dispatcher_of(compiled)._captures.start
-    monkeypatch.setattr(building, "watcher", drop_captures)
+    monkeypatch.setattr(build, "watcher", drop_captures)
     with counting() as counts:
         torch.testing.assert_close(compiled(total), torch.full((3,), 2.0).sin())
     assert counts.replays == 1 and not region.to_try

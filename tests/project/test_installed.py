@@ -62,5 +62,5 @@ def test_it_runs_native_kernels_with_an_empty_path(packaged, sources, tmp_path):
 def test_importing_the_package_imports_no_compiler():
     modules = python("-c", "import sys, firstlight; print(*sys.modules)").stdout.split()
     ours = {name for name in modules if name.startswith(("firstlight", "torch"))}
-    light = ("", ".diagnostics", ".codegen", ".codegen.forks")
+    light = ("", ".diagnostics", ".backends", ".backends.cpu", ".backends.cpu.forks")
     assert ours == {f"firstlight{name}" for name in light}

@@ -10,8 +10,8 @@ import torch
 from public import ROOT, python
 
 from firstlight import _torch
-from firstlight.capture import bindings
-from firstlight.runtime import wrappers  # noqa: F401  (it adds overrides)
+from firstlight.capture.models import table
+from firstlight.runtime import functions  # noqa: F401  (it adds overrides)
 
 SOURCE = ROOT / "src" / "firstlight"
 
@@ -25,11 +25,11 @@ def qualified_names(code):
 
 def test_each_python_function_that_is_overridden_exists():
     folder, missing = Path(torch.__file__).parent, []
-    for path in {path for path, _ in bindings.OVERRIDES}:
+    for path in {path for path, _ in table.OVERRIDES}:
         names = set(qualified_names(compile((folder / path).read_text(), path, "exec")))
-        missing += [key for key in bindings.OVERRIDES if key[0] == path and key[1] not in names]
+        missing += [key for key in table.OVERRIDES if key[0] == path and key[1] not in names]
     is_in_c = isinstance(torch.autograd.Function.apply, types.BuiltinMethodType)  # from 2.14 on
-    assert bindings.OVERRIDES and missing == [("autograd/function.py", "Function.apply")] * is_in_c
+    assert table.OVERRIDES and missing == [("autograd/function.py", "Function.apply")] * is_in_c
 
 
 def test_no_other_file_reaches_into_torchs_private_modules():

@@ -9,7 +9,7 @@ import torch
 from semantics.outcomes import kernel_replays
 
 import firstlight
-from firstlight.interpreter import attributes
+from firstlight.interpreter.protocols import attributes
 
 STATE = types.SimpleNamespace(last=0.0)
 

@@ -16,7 +16,7 @@ from sweeps import situations
 from sweeps.observing import Call, counting_kernel_runs
 from sweeps.programs import Program
 
-from firstlight.capture import ambient
+from firstlight.program import torch_state
 
 KINDS = {
     "plain": situations.alone,
@@ -39,12 +39,14 @@ def check(seed, kind="plain"):
             sizes = [size + rng.choice((0, 2, 4, 14)) for size in program.sizes]
             settings.append((sizes, program.sharing))
     calls = [Call(16 * seed + number, *setting) for number, setting in enumerate(settings)]
-    tally, before = Counter(programs=1), ambient.snapshot()
+    tally, before = Counter(programs=1), torch_state.snapshot()
     try:
         # A grad mode that was left off would hide the gradients of every later program.
         with counting_kernel_runs(), torch.enable_grad():
             KINDS[kind](program, calls, rng, tally)
-            assert (after := ambient.snapshot()) == before, ambient.difference(before, after)
+            assert (after := torch_state.snapshot()) == before, torch_state.difference(
+                before, after
+            )
     except Exception as error:
         error.add_note(f"{program.inputs}\n{program.source}")
         raise

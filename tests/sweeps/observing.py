@@ -11,7 +11,7 @@ import torch
 from sweeps.comparing import assert_all_alike, facts_of
 
 import firstlight
-from firstlight.runtime import building
+from firstlight.runtime import build
 
 PROGRAM_ERRORS = (RuntimeError, ValueError, IndexError, TypeError)
 
@@ -37,7 +37,7 @@ def counting_kernel_runs():
         _runs.on_kernels += getattr(built.program, "kernels", 0) > 0
         return outputs
 
-    return mock.patch.object(building, "watcher", watch)
+    return mock.patch.object(build, "watcher", watch)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import firstlight
-from firstlight.capture.backward import saved_by
-from firstlight.capture.forgetting import Forgetter
+from firstlight.capture.autograd.backward import saved_by
+from firstlight.capture.autograd.first_call_budget import Forgetter
 
 
 def transformer(layers=4):

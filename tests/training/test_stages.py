@@ -8,13 +8,13 @@ from sweeps import fuzz
 from torch import nn
 
 import firstlight
-from firstlight.capture import autograd_graph
+from firstlight.capture.autograd import segments
 
 
 @pytest.fixture
 def tiny_stages(monkeypatch):
-    monkeypatch.setattr(autograd_graph, "_STAGE_BYTES", 1)
-    monkeypatch.setattr(autograd_graph, "_MANY_LEAVES", 1)
+    monkeypatch.setattr(segments, "_STAGE_BYTES", 1)
+    monkeypatch.setattr(segments, "_MANY_LEAVES", 1)
 
 
 def test_late_layers_get_their_gradients_before_early_ones_are_computed():

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient
 from firstlight.ir.modes import Autocast
 from firstlight.ir.op import AtenOp
 from firstlight.ops import has_lowering
+from firstlight.program import torch_state
 
 _LAZY = _torch.key_set("Conjugate", "Negative", "ZeroTensor")
 _SNAPSHOT = _torch.key_set("PythonTLSSnapshot")
@@ -43,7 +43,7 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
     if caller is SUBCLASS or not _may_call_autocast_ops(op):
         return ()
     with _torch.EntryKeys():
-        state = ambient.autocast_state()
+        state = torch_state.autocast_state()
     if not state:
         return ()
     outer = _aten_name(caller)

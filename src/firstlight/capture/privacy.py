@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import weakref
 
-from firstlight.capture.assembly import ReadNumber
-from firstlight.capture.recording import Capture, Recording
+from firstlight.capture.outputs import ReadNumber
 from firstlight.ir.graph import Graph
 from firstlight.ir.op import CHECK
+from firstlight.program.recording import Capture, Recording
 
 
 class Privacy:

@@ -14,16 +14,16 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import cuda_ops, dispatch_keys
-from firstlight.capture.subclasses import PLAIN_TYPES
 from firstlight.diagnostics import Location, Reason
-from firstlight.interpreter.faults import describe_error
-from firstlight.interpreter.signals import reraise_if_asynchronous
-from firstlight.ir import draws
+from firstlight.interpreter.native.faults import describe_error
+from firstlight.interpreter.native.signals import reraise_if_asynchronous
+from firstlight.ir import rng
 from firstlight.ir.evaluator import fresh_results, generators_of
 from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
 from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.types import TensorType
+from firstlight.program.subclasses import PLAIN_TYPES
 
 MAX_NODES = 500_000
 _REVIEWS = 100  # of the graph's size, on its way to the limit
@@ -222,7 +222,7 @@ class Recorder(_torch.DispatchMode):
         autocast = dispatch_keys.autocast_inside(op, self.caller)
         op = _as_it_behaves(op, bound, autocast)
         if op.is_random and not op.is_custom and Node(op, node_args, None).draws:
-            draws.note_drawer(generators_of(node_args))
+            rng.note_drawer(generators_of(node_args))
         if self.before_op is not None:
             self.before_op(op, node_args)
         try:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firstlight.capture.tape import Ref
-from firstlight.interpreter.ledger import Slot
+from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.graph import Node
 from firstlight.ir.op import CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
+from firstlight.program.tape import Ref
 
 if TYPE_CHECKING:
-    from firstlight.capture.host import TorchHost
+    from firstlight.capture.context import TorchHost
 
 _aten = torch.ops.aten
 _NUMBER = TensorType(torch.float64, ())

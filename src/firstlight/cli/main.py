@@ -70,10 +70,10 @@ def _check(args: argparse.Namespace) -> int:
 
     def prepare() -> None:
         from firstlight.report.checking import Checker
-        from firstlight.runtime import building
+        from firstlight.runtime import build
 
         nonlocal checker
-        checker = building.watcher = Checker(say)
+        checker = build.watcher = Checker(say)
 
     status = _script(args).run(prepare)
     if checker is None or not checker.runs:
@@ -92,19 +92,19 @@ def _profile(args: argparse.Namespace) -> int:
 
 def _cache(args: argparse.Namespace) -> int:
     """Show or empty the cache of kernels on disk."""
-    from firstlight.codegen import cache
+    from firstlight.backends import disk_cache
 
     try:
-        entries, size = cache.usage()
+        entries, size = disk_cache.usage()
         if args.task == "clear":
-            cache.clear()
+            disk_cache.clear()
     except OSError as error:
         raise UsageError(str(error)) from error
     amount = f"{entries:,} {'entry' if entries == 1 else 'entries'}, {size / 2**20:.2f} MiB"
     if args.task == "clear":
-        print(f"{cache.directory()}: removed {amount}")
+        print(f"{disk_cache.directory()}: removed {amount}")
     else:
-        print(f"{cache.directory()}: {amount} of at most {cache.MAX_BYTES >> 20} MiB")
+        print(f"{disk_cache.directory()}: {amount} of at most {disk_cache.MAX_BYTES >> 20} MiB")
     return 0
 
 

@@ -16,7 +16,7 @@ from firstlight.report import flame, page, timeline
 from firstlight.report.explanation import explain
 
 if TYPE_CHECKING:
-    from firstlight.runtime.building import Built
+    from firstlight.runtime.build import Built
     from firstlight.runtime.dispatch import Dispatcher
 
 _OUTSIDE_KERNELS = "(ATen calls, the driver and the timing)"
@@ -31,9 +31,9 @@ def run(script: Script, folder: Path) -> int:
 
     def prepare() -> None:
         with startup.timing("import"):
-            from firstlight.runtime import building, wrappers
-        wrappers.observers.append(dispatchers.append)
-        building.watcher = _run_timed
+            from firstlight.runtime import build, functions
+        functions.observers.append(dispatchers.append)
+        build.watcher = _run_timed
 
     status = script.run(prepare)
     summarize()
@@ -55,7 +55,7 @@ def run(script: Script, folder: Path) -> int:
 
 
 def _run_timed(built: Built, inputs: Sequence[Any]) -> Sequence[Any]:
-    from firstlight.runtime import stepping
+    from firstlight.backends.cpu import profile
 
     seconds = built.kernel_seconds
     in_kernels = 0.0
@@ -70,7 +70,7 @@ def _run_timed(built: Built, inputs: Sequence[Any]) -> Sequence[Any]:
         in_kernels += elapsed
 
     start = time.perf_counter()
-    outputs = stepping.run(built.program, inputs, timing)
+    outputs = profile.run(built.program, inputs, timing)
     rest = time.perf_counter() - start - in_kernels
     seconds[_OUTSIDE_KERNELS] = seconds.get(_OUTSIDE_KERNELS, 0.0) + rest
     return outputs

@@ -6,9 +6,10 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import CaptureError, Reason, Refusal
-from firstlight.interpreter import exceptions, faults, standins
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.instructions import Pause
+from firstlight.interpreter.native import faults, tracebacks
+from firstlight.interpreter.protocols import exceptions
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -123,14 +124,14 @@ def _unwind(
         vm.raised_at.setdefault(id(error), vm.outermost_place())
     while True:
         if not is_reraised:
-            standins.add_to_traceback(error, frame, vm.is_plumbing)
+            tracebacks.add_to_traceback(error, frame, vm.is_plumbing)
         handler, is_reraised = frame.code.handlers.get(frame.at), False
         if handler is not None:
             del frame.stack[handler.depth :]
             frame.stack += (frame.at, error) if handler.wants_position else (error,)
             frame.at = handler.target
             return frame
-        standins.show_variables(error, frame)
+        tracebacks.show_variables(error, frame)
         if frame is base:
             try:
                 exceptions.propagate(error)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from firstlight.interpreter.values import MISSING, cell_contents
+from firstlight.interpreter.state.values import MISSING, cell_contents
 
 if TYPE_CHECKING:
-    from firstlight.interpreter.ledger import Ledger
+    from firstlight.interpreter.state.ledger import Ledger
 
 Instruction = tuple[Callable[..., Any], Any]
 

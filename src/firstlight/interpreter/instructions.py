@@ -12,18 +12,18 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import (
+from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.protocols import (
     attributes,
     exceptions,
     imports,
     iteration,
-    matching,
     operators,
-    wording,
+    patterns,
 )
-from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.inspection import guard_contents
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.state import strings
+from firstlight.interpreter.state.escapes import guard_contents
+from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -260,7 +260,7 @@ def build_slice(vm: Machine, frame: Frame, count: int) -> None:
 
 
 def build_string(vm: Machine, frame: Frame, count: int) -> None:
-    frame.stack.append(wording.compose(vm, wording.joined, "", *frame.pop_many(count)))
+    frame.stack.append(strings.compose(vm, strings.joined, "", *frame.pop_many(count)))
 
 
 def convert(vm: Machine, frame: Frame, conversion: Any) -> None:
@@ -541,9 +541,9 @@ def match_sequence(vm: Machine, frame: Frame, _: int) -> None:
 
 
 def match_keys(vm: Machine, frame: Frame, _: int) -> None:
-    frame.stack.append(matching.values_of_keys(vm, frame.stack[-2], frame.stack[-1]))
+    frame.stack.append(patterns.values_of_keys(vm, frame.stack[-2], frame.stack[-1]))
 
 
 def match_class(vm: Machine, frame: Frame, count: int) -> None:
     subject, cls, names = frame.pop_many(3)
-    frame.stack.append(matching.attributes_of_instance(vm, subject, cls, count, names))
+    frame.stack.append(patterns.attributes_of_instance(vm, subject, cls, count, names))

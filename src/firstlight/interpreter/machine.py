@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
-from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason, Refusal
-from firstlight.interpreter import attributes, decoding, execution, models, signals, standins
-from firstlight.interpreter.faults import RehearsalFailed, fail, relay
+from firstlight.diagnostics import OWN_FILES, UNKNOWN_LOCATION, Location, Reason, Refusal
+from firstlight.interpreter import decoding, execution
+from firstlight.interpreter.breaks.frames import RECIPE_KINDS, Place, chain_of, place_of
+from firstlight.interpreter.breaks.regions import Splitter
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
-from firstlight.interpreter.ledger import CONTAINERS, Ledger, Part, Slot
-from firstlight.interpreter.lifetimes import Lifetimes
-from firstlight.interpreter.models import warning
-from firstlight.interpreter.overhearing import overhearing
-from firstlight.interpreter.regions import Splitter
-from firstlight.interpreter.rules import Model
-from firstlight.interpreter.suspension import RECIPE_KINDS, Place, chain_of, place_of
-from firstlight.interpreter.tripwire import Tripwire, handles_a_signal
-from firstlight.interpreter.values import (
+from firstlight.interpreter.models import table, warning
+from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.native import signals, tracebacks
+from firstlight.interpreter.native.callbacks import Tripwire, handles_a_signal
+from firstlight.interpreter.native.catch_warnings import overhearing
+from firstlight.interpreter.native.faults import RehearsalFailed, fail, relay
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.ledger import CONTAINERS, Ledger, Part, Slot
+from firstlight.interpreter.state.lifetimes import Lifetimes
+from firstlight.interpreter.state.values import (
     MISSING,
     describe,
     is_constant,
@@ -39,7 +40,6 @@ MAX_READS = 1_000_000
 
 _FRAMES_PER_NESTING = 16  # of our own, at most, between one run of frames and the next
 _FRAMES_PER_CALL = 24  # twice those of a model, so that half the stack is left to CPython
-_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Host(Protocol):
@@ -198,7 +198,7 @@ class Machine:
         frame, fallback = self.frame, None
         while frame is not None:
             file = frame.code.source.co_filename
-            if not file.startswith(_OWN_FILES):
+            if not file.startswith(OWN_FILES):
                 if not self.is_library(file):
                     return Location(file, frame.line)
                 fallback = fallback or frame
@@ -274,7 +274,7 @@ class Machine:
         """Make a call as far as its result, or as far as the Frame that will give the result."""
         kind = type(callee)
         if not self.is_recording:
-            model = models.frame_reader(callee)
+            model = table.frame_reader(callee)
             return model(self, callee, args, kwargs) if model else self.native(callee, args, kwargs)
         if kind is types.FunctionType:
             return self._enter(callee, args, kwargs)
@@ -283,8 +283,8 @@ class Machine:
                 self.ledger.field(callee, "__self__")
                 self.ledger.field(callee, "__func__")
             return self.dispatch(callee.__func__, (callee.__self__, *args), kwargs)
-        if kind in models.C_CALLABLES:
-            return models.call_c(self, callee, args, kwargs)
+        if kind in table.C_CALLABLES:
+            return table.call_c(self, callee, args, kwargs)
         if kind is attributes.INSTANCE_METHOD:
             return self.dispatch(callee.__func__, args, kwargs)
         method = attributes.special(self, callee, "__call__")
@@ -308,7 +308,7 @@ class Machine:
             self._run_signal_handlers()  # the call may block
         if self.frame is None:
             return relay(function, *args, **kwargs or {})
-        return standins.call_from(self.frame, function, args, kwargs or {})
+        return tracebacks.call_from(self.frame, function, args, kwargs or {})
 
     def opaque(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
@@ -365,7 +365,7 @@ class Machine:
     def _enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source = self.ledger.field(function, "__code__")
         if id(source) not in self._overrides:
-            override = self.host.override_of(source) or models.OVERRIDES.get(source)
+            override = self.host.override_of(source) or table.OVERRIDES.get(source)
             self._overrides[id(source)] = override, source
         override = self._overrides[id(source)][0]
         return (override or Machine.interpret)(self, function, args, kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from firstlight.diagnostics import CheckFailedError
-from firstlight.interpreter.values import same_value
+from firstlight.interpreter.state.values import same_value
 from firstlight.ir.graph import Graph, Node, leaves, map_nodes
 from firstlight.ir.op import (
     ASSUME,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.ir import draws
+from firstlight.ir import rng
 
 
 class Op:
@@ -66,7 +66,7 @@ class AtenOp(Op):
         self.fresh_results = tuple(not _is_written(result) for result in schema.returns)
         self.function = _torch.raw_callable(overload)
         if self.is_random:
-            self.function = functools.partial(draws.random_op, overload)
+            self.function = functools.partial(rng.random_op, overload)
         self._positional = sum(not a.kwarg_only for a in arguments)
         self._defaults = tuple(_default(a) for a in arguments)
 

@@ -9,9 +9,9 @@ from firstlight.ops import (  # noqa: F401  (importing a family enters it in the
     indexing,
     layout,
     losses,
+    matmul,
     norms,
     pooling,
-    products,
     reductions,
 )
 from firstlight.ops.table import (

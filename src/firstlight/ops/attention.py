@@ -12,11 +12,11 @@ from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.layout import above_diagonal
-from firstlight.ops.products import multiplied
+from firstlight.ops.matmul import multiplied
 from firstlight.ops.promotion import arithmetic_type
-from firstlight.ops.shaping import narrowed, reshaped, split, transposed
-from firstlight.ops.staging import reduce
+from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import IfFinite, lowers
+from firstlight.ops.views import narrowed, reshaped, split, transposed
 
 _MAX_SCORES = 1 << 22  # with more, ATen's blocked kernel moves less memory
 _KEYS = 4  # the dimension of the scores along which the keys run

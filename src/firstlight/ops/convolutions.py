@@ -27,9 +27,9 @@ from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, hint, proves, smallest
 from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.pooling import taps_of, windows
-from firstlight.ops.shaping import narrowed, permuted, reshaped, split, transposed
-from firstlight.ops.staging import reduce
+from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import IfFinite, lowers, result_types
+from firstlight.ops.views import narrowed, permuted, reshaped, split, transposed
 
 _MAX_TAPS = 128
 _MAX_DEPTHWISE_TAPS = 49

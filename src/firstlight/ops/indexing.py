@@ -17,8 +17,8 @@ from firstlight.ir.expressions import (
     where,
 )
 from firstlight.ir.types import Shape, TensorType
-from firstlight.ops.shaping import reshaped
 from firstlight.ops.table import lowers
+from firstlight.ops.views import reshaped
 
 
 def in_range(index: Value, size: int, wraps: bool = False) -> Value:

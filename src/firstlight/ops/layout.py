@@ -17,8 +17,8 @@ from firstlight.ir.expressions import (
 )
 from firstlight.ir.sizes import largest, smallest
 from firstlight.ir.types import Shape, Size, TensorType
-from firstlight.ops.shaping import narrowed, reshaped
 from firstlight.ops.table import lowers
+from firstlight.ops.views import narrowed, reshaped
 
 _BEYOND_ANY_SIZE = 1 << 62
 

@@ -8,9 +8,9 @@ from firstlight.ir.expressions import HALF_TYPES, Value, constant, positions, wh
 from firstlight.ir.types import TensorType
 from firstlight.ops.indexing import in_range, take_along
 from firstlight.ops.promotion import promoted, rounded
-from firstlight.ops.shaping import reshaped
-from firstlight.ops.staging import reduce
+from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import lowers
+from firstlight.ops.views import reshaped
 
 _NONE, _MEAN = 0, 1  # ATen's codes for a reduction
 

@@ -10,9 +10,9 @@ from firstlight.ir.expressions import Value, apply
 from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.reductions import average, count_along, precise_average
-from firstlight.ops.shaping import reshaped, split
-from firstlight.ops.staging import reduce
+from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import lowers
+from firstlight.ops.views import reshaped, split
 
 Results: TypeAlias = Sequence[Value | None] | None
 

@@ -21,8 +21,8 @@ from firstlight.ir.sizes import Sym, exact_quotient, hint, largest
 from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.layout import framed
 from firstlight.ops.reductions import average
-from firstlight.ops.shaping import narrowed, reshaped, split
 from firstlight.ops.table import lowers
+from firstlight.ops.views import narrowed, reshaped, split
 
 _MAX_TAPS = 25
 

@@ -11,9 +11,9 @@ import torch
 from firstlight.ir.expressions import Number, Value, apply, constant, positions, where
 from firstlight.ir.types import TensorType
 from firstlight.ops.promotion import rounded
-from firstlight.ops.shaping import reshaped
-from firstlight.ops.staging import reduce
+from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import lowers
+from firstlight.ops.views import reshaped
 
 Dims: TypeAlias = Sequence[int] | int | None
 

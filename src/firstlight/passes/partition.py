@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from firstlight.capture.backward import Backward
-from firstlight.capture.subclasses import leaves_of
+from firstlight.capture.autograd.backward import Backward
 from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.op import ASSUME, INPUT, VIEW, aten_op
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
 from firstlight.passes.functionalize import Functionalizer
+from firstlight.passes.rematerialize import Saver, choose_saved
 from firstlight.passes.rewrite import close
-from firstlight.passes.saving import Saver, choose_saved
+from firstlight.program.subclasses import leaves_of
 
 _CAST = aten_op(torch.ops.aten._to_copy.default)
 

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from firstlight.backends import run_stages
+from firstlight.backends.cpu import profile
+from firstlight.backends.cpu.build import Program, program_stages
 from firstlight.diagnostics import Phases
 from firstlight.ir.evaluator import Evaluator, drawing_again, generators_of
 from firstlight.ir.graph import Graph, Node
@@ -18,9 +21,7 @@ from firstlight.ir.loops import format_kernel
 from firstlight.ir.op import CONSTANT, WRITE
 from firstlight.ir.types import TensorType
 from firstlight.passes.simplify import remove_dead_code
-from firstlight.runtime import building, stepping
-from firstlight.runtime.driver import Program, program_stages
-from firstlight.runtime.stages import run_stages
+from firstlight.runtime import build
 
 # In units of a dtype's epsilon times a tensor's largest element.
 _ROUNDINGS = {torch.float16: 4, torch.bfloat16: 4}
@@ -37,9 +38,9 @@ class Checker:
     def __init__(self, report: Callable[[str], None]) -> None:
         self.runs = self.differences = 0
         self._report = report
-        self._reported: weakref.WeakSet[building.Built] = weakref.WeakSet()
+        self._reported: weakref.WeakSet[build.Built] = weakref.WeakSet()
 
-    def __call__(self, built: building.Built, inputs: Tensors) -> Tensors:
+    def __call__(self, built: build.Built, inputs: Tensors) -> Tensors:
         if isinstance(built.program, Evaluator):
             return built.program(*inputs)
         trial = _Trial(built.graph, inputs)
@@ -131,7 +132,7 @@ def _rounding(tensor: torch.Tensor) -> float:
     return roundings * torch.finfo(tensor.dtype).eps * largest
 
 
-def _culprit(built: building.Built, trial: _Trial) -> str:
+def _culprit(built: build.Built, trial: _Trial) -> str:
     """Cuts the graph short at the first op after which what is still needed differs."""
     if not isinstance(built.program, Program):
         return "The graph ran on another backend, whose kernels cannot be searched."
@@ -161,7 +162,7 @@ def _cut(graph: Graph, last: int, wanted: Sequence[Node]) -> Graph:
 
 def _compiled(graph: Graph) -> Program:
     stages = program_stages(graph, Phases(), is_private=True)
-    return building.exclusively(lambda: run_stages(stages))
+    return build.exclusively(lambda: run_stages(stages))
 
 
 def _last_kernel(part: Program, whole: Program, trial: _Trial) -> str:
@@ -172,13 +173,13 @@ def _last_kernel(part: Program, whole: Program, trial: _Trial) -> str:
         launched.append(name)
         yield
 
-    trial.run(lambda *inputs: stepping.run(part, inputs, noting))
+    trial.run(lambda *inputs: profile.run(part, inputs, noting))
     if not launched:
         return ""
-    address = next(a for a, name in stepping.kernel_names(part).items() if name == launched[-1])
+    address = next(a for a, name in profile.kernel_names(part).items() if name == launched[-1])
     # Where the whole program has no such kernel, the op is fused with later ones there.
-    name = stepping.kernel_names(whole).get(address, f"a kernel that begins like {launched[-1]}")
-    kernel = stepping.loop_nest(part.routines[address])
+    name = profile.kernel_names(whole).get(address, f"a kernel that begins like {launched[-1]}")
+    kernel = profile.loop_nest(part.routines[address])
     if not kernel:
         return f", in {name}"
     # A constant may be a number that Python has read from a tensor.

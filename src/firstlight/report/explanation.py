@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Refusal, Span
 
 if TYPE_CHECKING:
+    from firstlight.runtime.cache import Entry
     from firstlight.runtime.dispatch import Dispatcher
-    from firstlight.runtime.entries import Entry
 
 _LISTED = 5  # source lines and kernels of a graph, in a terminal
 
@@ -157,7 +157,7 @@ def explain(dispatchers: Sequence[Dispatcher]) -> Explanation:
 
 
 def _graph_report(entry: Entry) -> GraphReport:
-    from firstlight.runtime.building import Built
+    from firstlight.runtime.build import Built
 
     replay = entry.replay
     parts: list[tuple[str, Any]] = []
@@ -192,7 +192,7 @@ def _graph_report(entry: Entry) -> GraphReport:
 
 
 def _kernel_reports(parts: Sequence[tuple[str, Any]]) -> tuple[KernelReport, ...]:
-    from firstlight.runtime.stepping import kernel_names
+    from firstlight.backends.cpu.profile import kernel_names
 
     reports = [
         KernelReport(name, part, built.kernel_seconds.get(name))
@@ -203,7 +203,7 @@ def _kernel_reports(parts: Sequence[tuple[str, Any]]) -> tuple[KernelReport, ...
 
 
 def _fix(cause: str) -> str:
-    from firstlight.capture.ambient import Ambient
+    from firstlight.program.torch_state import Ambient
 
     if cause.startswith(tuple(name.replace("_", " ") for name in Ambient._fields)):
         return "Nothing is needed: each of torch's modes gets one capture."

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight import _torch
-from firstlight.capture import ambient
-from firstlight.capture.first_call import Options, capture
+from firstlight.capture.capture import Options, capture
 from firstlight.capture.privacy import Privacy
 from firstlight.diagnostics import (
     CaptureError,
@@ -27,16 +26,17 @@ from firstlight.diagnostics import (
     is_strict,
     log,
 )
-from firstlight.interpreter import faults, signals, standins
+from firstlight.interpreter.breaks.frames import Suspension, cook, key_of
+from firstlight.interpreter.breaks.regions import Breaks, Resumption, Splitter
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
-from firstlight.interpreter.overhearing import overhearing
-from firstlight.interpreter.regions import Breaks, Resumption, Splitter
-from firstlight.interpreter.rules import Model
-from firstlight.interpreter.suspension import Suspension, cook, key_of
-from firstlight.ir import draws
-from firstlight.runtime import building, races, stances
-from firstlight.runtime.building import Compiler
-from firstlight.runtime.entries import MAX_CAPTURES, Captures, Entry, Region
+from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.native import faults, signals, tracebacks
+from firstlight.interpreter.native.catch_warnings import overhearing
+from firstlight.ir import rng
+from firstlight.program import torch_state
+from firstlight.runtime import build, races, stances
+from firstlight.runtime.build import Compiler
+from firstlight.runtime.cache import MAX_CAPTURES, Captures, Entry, Region
 from firstlight.runtime.interrupts import Interrupts
 from firstlight.runtime.replay import Replay
 
@@ -97,12 +97,12 @@ class Dispatcher:
             self._rest -= 1
             counters.eager_calls += 1
             return target(*args, **kwargs)
-        state, interrupts = ambient.snapshot(), Interrupts()
+        state, interrupts = torch_state.snapshot(), Interrupts()
         try:
             result = self._run(self._captures.start, state, interrupts, (target, args, kwargs))
             return self._go_on(result, interrupts) if type(result) is Suspension else result
         except BaseException as error:
-            draws.rewind_spare()
+            rng.rewind_spare()
             if interrupts.has_struck or faults.is_interruption(error):
                 interrupts.put_back(state, error)
             raise
@@ -140,7 +140,7 @@ class Dispatcher:
             if region.is_idle and (newest := region.entries[-1:]):
                 result = interrupts.during(stepper.step_to, newest[0].end, result)
                 continue
-            state = ambient.snapshot()
+            state = torch_state.snapshot()
             result = self._run(region, state, interrupts, (region.resumption, result.values, {}))
             credit += (tried[0].op_count if (tried := region.to_try) else 0) - _OPS_PER_REGION
         if ran_ops and counters.captures == recorded:
@@ -157,7 +157,7 @@ class Dispatcher:
         return True
 
     def _run(
-        self, region: Region, state: ambient.Ambient, interrupts: Interrupts, roots: _Roots
+        self, region: Region, state: torch_state.Ambient, interrupts: Interrupts, roots: _Roots
     ) -> Any:
         # Another thread may drop a region's captures at any time, so each list is read once.
         failed, refusal, has_raced, to_try = None, None, False, region.to_try
@@ -179,7 +179,7 @@ class Dispatcher:
                 try:
                     if entry.warns:
                         computed = overhearing(
-                            [], ambient.with_python_warnings, replay.compute, *match
+                            [], torch_state.with_python_warnings, replay.compute, *match
                         )
                     else:
                         computed = replay.compute(*match)
@@ -195,8 +195,8 @@ class Dispatcher:
                     if match is None:
                         has_raced = True
                         break
-                if draws.spare:
-                    draws.rewind_spare()
+                if rng.spare:
+                    rng.rewind_spare()
                 entry.calls += 1
                 self._misses = 0
                 if entry.op_count or (entry.split is None and region.resumption is None):
@@ -207,7 +207,7 @@ class Dispatcher:
                     region.put_first(entry)
                 return replay.commit(match[0], computed)
         match = computed = None  # or these would outlive the program's last reference
-        draws.rewind_spare()
+        rng.rewind_spare()
         interrupts.hold()
         if refusal is not None:
             return self._run_eagerly(refusal, interrupts, roots)
@@ -224,7 +224,7 @@ class Dispatcher:
         # In the background no call may wait for LLVM.
         is_bulky = len(tensors) >= _MANY_TENSORS and replay.is_native
         if entry.calls == 1 and is_bulky and not self.compiler.background:
-            from firstlight.runtime.bulk_guard import in_bulk
+            from firstlight.backends.cpu.tensor_guard import in_bulk
 
             with entry.phases.timing("guards"):
                 conditions.passes = in_bulk(conditions.tensor_check, tensors)
@@ -240,7 +240,7 @@ class Dispatcher:
 
         try:
             if entry.recording is not None:
-                building.exclusively(work)
+                build.exclusively(work)
         except UnsupportedError as error:
             self._give_up(region, entry, error.refusal)
         except Exception as error:
@@ -266,7 +266,7 @@ class Dispatcher:
     def _capture(
         self,
         region: Region,
-        state: ambient.Ambient,
+        state: torch_state.Ambient,
         failed: tuple[Entry, Exception] | None,
         interrupts: Interrupts,
         roots: _Roots,
@@ -348,7 +348,7 @@ class Dispatcher:
             self._rest = min(2 ** (self._misses - MAX_CAPTURES), _LONGEST_REST)
             self._misses = min(self._misses, MAX_CAPTURES + _LONGEST_REST.bit_length())
 
-    def _obstacle(self, region: Region, state: ambient.Ambient) -> Refusal | None:
+    def _obstacle(self, region: Region, state: torch_state.Ambient) -> Refusal | None:
         if sys.version_info[:2] not in SUPPORTED_VERSIONS:
             version = "{}.{}".format(*sys.version_info)
             return Refusal(Reason.PLATFORM, f"Python {version} is not supported", self.origin)
@@ -400,7 +400,7 @@ def _interrupted(stepper: Splitter, state: Suspension, interrupts: Interrupts) -
 def _reraise(outcome: Any) -> None:
     error, outcome.error = outcome.error, None
     context = error.__context__
-    standins.drop_own_frames(error)
+    tracebacks.drop_own_frames(error)
     try:
         raise error
     finally:

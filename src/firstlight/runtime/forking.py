@@ -10,7 +10,7 @@ import os
 import sys
 
 # A fork runs its hooks in reverse order, and must know of the JIT's before it starts to wait.
-import firstlight.codegen.jit  # noqa: F401
+import firstlight.backends.cpu.jit  # noqa: F401
 
 
 def _finish_imports() -> None:

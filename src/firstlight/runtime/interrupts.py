@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-from firstlight import _torch
-from firstlight.capture import collector
-from firstlight.capture.ambient import Ambient
-from firstlight.interpreter import signals
+from firstlight import _torch, gc_pause
+from firstlight.interpreter.native import signals
+from firstlight.program.torch_state import Ambient
 
 # Each signal costs time in every call with effects, so the real-time ones are left to strike.
 _SIGNALS = [number for number in sorted(_signal.valid_signals()) if number < 32]
@@ -81,7 +80,7 @@ class Interrupts:
     def put_back(self, state: Ambient, error: BaseException) -> None:
         """An interrupt can fall between a change and the ``finally`` that was to undo it."""
         _end_abandoned_blocks(error)
-        collector.resume()
+        gc_pause.resume()
         _torch.set_grad_enabled(state.grad_mode)
         dtypes = {device: dtype for device, dtype, _ in state.autocast}
         torch.set_autocast_enabled("cpu", "cpu" in dtypes)

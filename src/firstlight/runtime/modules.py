@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.runtime.dispatch import Dispatcher
+from firstlight.runtime.functions import Settings, compiled_function, dispatcher_of, scriptable
 from firstlight.runtime.stances import is_traced
-from firstlight.runtime.wrappers import Settings, compiled_function, dispatcher_of, scriptable
 
 _STATE = "_firstlight_state"
 

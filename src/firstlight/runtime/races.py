@@ -9,8 +9,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from firstlight.capture.recording import Conditions
-from firstlight.interpreter.values import same_value
+from firstlight.interpreter.state.values import same_value
+from firstlight.program.recording import Conditions
 from firstlight.runtime.replay import Replay
 
 Match = tuple[list[Any], Any, list[int] | None]

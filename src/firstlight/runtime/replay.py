@@ -12,32 +12,34 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import ambient, shapes
-from firstlight.capture import assembly as plan
-from firstlight.capture.recording import Recording
+from firstlight.capture import outputs as plan
+from firstlight.capture.autograd import shape_only
 from firstlight.diagnostics import CheckFailedError, Phases, Refusal
-from firstlight.ir.draws import Draws
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
+from firstlight.ir.rng import Draws
 from firstlight.ir.sizes import value_of
 from firstlight.ir.types import concrete, is_symbolic
-from firstlight.runtime import building, saved_tensors
-from firstlight.runtime.building import Compiler
-from firstlight.runtime.run import Run
-from firstlight.runtime.saved_tensors import Packed
-from firstlight.runtime.segments import Segment
+from firstlight.program import torch_state
+from firstlight.program.recording import Recording
+from firstlight.runtime import build
+from firstlight.runtime.autograd import saved_tensors
+from firstlight.runtime.autograd.eager_graph import Run
+from firstlight.runtime.autograd.node import Segment
+from firstlight.runtime.autograd.saved_tensors import Packed
+from firstlight.runtime.build import Compiler
 
 Step = Callable[[list[Any], Run | None], None]
 
 
 class Replay:
     def __init__(
-        self, recording: Recording, state: ambient.Ambient, compiler: Compiler, phases: Phases
+        self, recording: Recording, state: torch_state.Ambient, compiler: Compiler, phases: Phases
     ) -> None:
         assembly = recording.assembly
         forward, backwards = compiler.split(recording, phases)
         weights = () if backwards else recording.parameters
-        self.program = building.build(compiler, forward, phases, weights)
+        self.program = build.build(compiler, forward, phases, weights)
         self._run_program = self.program.__call__  # quicker than calling the object
         self._state = state
         self._effects = recording.effects
@@ -58,11 +60,11 @@ class Replay:
         self._modes: Callable[[], Any] | None = None
         if state.autocast or recording.makes_inference_tensors != state.inference_mode:
             inference = recording.makes_inference_tensors
-            self._modes = functools.partial(ambient.restored, False, inference, ())
+            self._modes = functools.partial(torch_state.restored, False, inference, ())
 
         places = [*self._inputs, *self._outputs]
         results = {position: number for number, position in enumerate(assembly.computed)}
-        location = building.location_of(forward)
+        location = build.location_of(forward)
         self.segments = [
             Segment(
                 step, graph, [places[i] for i in graph.saved], results, compiler, phases, location
@@ -167,7 +169,7 @@ def _generators(graph: Graph) -> list[torch.Generator]:
     return list({generator: None for node in drawing for generator in generators_of(node.args)})
 
 
-def _prepare(step: Any, state: ambient.Ambient) -> Step:
+def _prepare(step: Any, state: torch_state.Ambient) -> Step:
     target = step.target
     is_sized = type(step) is plan.MakeView and is_symbolic(step.call.args)
 
@@ -182,7 +184,7 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
         ):
             result = call.op(values[step.parent], *args)
         else:
-            with ambient.restored(call.grad_enabled, call.inference_mode, ()):
+            with torch_state.restored(call.grad_enabled, call.inference_mode, ()):
                 result = call.op(values[step.parent], *args)
         values[target] = result if step.which is None else result[step.which]
 
@@ -190,7 +192,7 @@ def _prepare(step: Any, state: ambient.Ambient) -> Step:
         values[target] = step.wrapper.wrap(*[values[part] for part in step.wrapper.parts])
 
     def make_placeholder(values: list[Any], _: Run | None) -> None:
-        values[target] = shapes.empty(concrete(step.type, values[-1]))
+        values[target] = shape_only.empty(concrete(step.type, values[-1]))
 
     def compute_size(values: list[Any], _: Run | None) -> None:
         values[target] = value_of(step.size, values[-1])

@@ -27,9 +27,9 @@ from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import TensorType
 from firstlight.ops import IfFinite, fits_kernels, lower_op, result_types
-from firstlight.ops.staging import reduce
+from firstlight.ops.split_reductions import reduce
 from firstlight.schedule.early_writes import note_window, scattering
-from firstlight.schedule.matrices import multiplication
+from firstlight.schedule.matmul import multiplication
 from firstlight.schedule.steps import Call, Fused, Plan, Ref, Require, Store, Variable
 from firstlight.schedule.templates import APPLY
 

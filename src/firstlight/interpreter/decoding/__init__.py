@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from firstlight.interpreter import instructions as do
 from firstlight.interpreter.decoding.common import Distance, Translation
-from firstlight.interpreter.faults import INTERPRETER_FILES
 from firstlight.interpreter.frame import Code, Handler, Instruction
+from firstlight.interpreter.native.faults import INTERPRETER_FILES
 
 SUPPORTED_VERSIONS = {(3, 11), (3, 12), (3, 13)}
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstlight.interpreter import instructions as do
-from firstlight.interpreter import operators
 from firstlight.interpreter.frame import Instruction
+from firstlight.interpreter.protocols import operators
 
 Translation = Callable[[int, types.CodeType], Sequence[Instruction] | None]
 """The instructions for an opcode with this argument in this code, or None if there are none."""

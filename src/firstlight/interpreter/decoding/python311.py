@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from firstlight.interpreter import instructions as do
-from firstlight.interpreter import operators
 from firstlight.interpreter.decoding import common
 from firstlight.interpreter.decoding.common import CONDITIONS, backward, fixed, forward, named
+from firstlight.interpreter.protocols import operators
 
 TABLE: dict[str, common.Translation] = {
     **common.TABLE,

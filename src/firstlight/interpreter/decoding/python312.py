@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from firstlight.interpreter import instructions as do
-from firstlight.interpreter import operators
 from firstlight.interpreter.decoding import common
 from firstlight.interpreter.decoding.common import CONDITIONS, fixed, forward, plain
 from firstlight.interpreter.frame import Instruction
+from firstlight.interpreter.protocols import operators
 
 _INTRINSICS: dict[int, list[Instruction]] = {
     3: [(do.left_to_generator, 0)],  # turns StopIteration into RuntimeError

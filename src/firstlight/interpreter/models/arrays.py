@@ -8,12 +8,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import attributes
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import is_data, pin_address
-from firstlight.interpreter.numbers import NUMBER_TYPES, can_vary, own_copy
-from firstlight.interpreter.rules import Model, spelled_out_with_function
-from firstlight.interpreter.values import describe, is_constant, is_number_type
+from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.escapes import is_data, pin_address
+from firstlight.interpreter.state.scalars import NUMBER_TYPES, can_vary, own_copy
+from firstlight.interpreter.state.values import describe, is_constant, is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -10,11 +10,11 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, operators
-from firstlight.interpreter.inspection import inspect
+from firstlight.interpreter.models.rules import Model, spelled_out_with_function
 from firstlight.interpreter.models.state import query
-from firstlight.interpreter.rules import Model, spelled_out_with_function
-from firstlight.interpreter.values import IDENTITY_TYPES, MISSING
+from firstlight.interpreter.protocols import attributes, operators
+from firstlight.interpreter.state.escapes import inspect
+from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -9,10 +9,7 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, iteration, operators
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import as_key, inspect
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.models.rules import (
     Model,
     methods,
     rule,
@@ -20,6 +17,9 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state.escapes import as_key, inspect
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -10,11 +10,8 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import attributes, iteration, operators, standins
-from firstlight.interpreter.bystanders import is_installed
-from firstlight.interpreter.faults import fail, relay
-from firstlight.interpreter.inspection import as_key, inspect, pin_address, require_data
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.breaks.bystanders import is_installed
+from firstlight.interpreter.models.rules import (
     Model,
     methods,
     rule,
@@ -22,7 +19,11 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import MISSING, is_constant
+from firstlight.interpreter.native import tracebacks
+from firstlight.interpreter.native.faults import fail, relay
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state.escapes import as_key, inspect, pin_address, require_data
+from firstlight.interpreter.state.values import MISSING, is_constant
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -122,7 +123,7 @@ def _is_abstract_instance(vm: Machine, cls: type, value: Any, /) -> bool:
 
 def _check_from_abc(cls: type, kind: type) -> bool:
     """Protocols answer differently when ``abc`` is the one that asks, and look at the stack."""
-    return bool(standins.call_at(standins.CALL, vars(abc), cls.__subclasscheck__, (kind,), {}))
+    return bool(tracebacks.call_at(tracebacks.CALL, vars(abc), cls.__subclasscheck__, (kind,), {}))
 
 
 def _asked_once(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:

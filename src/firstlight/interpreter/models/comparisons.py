@@ -9,9 +9,10 @@ import operator
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import iteration, operators
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import (
+from firstlight.interpreter.models.rules import Model, methods, rule, spelled_out_with_function
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import iteration, operators
+from firstlight.interpreter.state.escapes import (
     as_key,
     as_key_of,
     guard_contents,
@@ -19,9 +20,8 @@ from firstlight.interpreter.inspection import (
     is_data,
     rehearse,
 )
-from firstlight.interpreter.ledger import elements
-from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function
-from firstlight.interpreter.values import MISSING, is_constant
+from firstlight.interpreter.state.ledger import elements
+from firstlight.interpreter.state.values import MISSING, is_constant
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

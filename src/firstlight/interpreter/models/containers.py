@@ -13,18 +13,9 @@ import types
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import iteration, operators, set_recipes
-from firstlight.interpreter.faults import fail, relay
-from firstlight.interpreter.inspection import (
-    VIEWS,
-    as_key,
-    guard_contents,
-    guard_order,
-    inspect,
-)
 from firstlight.interpreter.models import comparisons
 from firstlight.interpreter.models.comparisons import stored_key
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.models.rules import (
     Mode,
     Model,
     methods,
@@ -33,7 +24,11 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.native.faults import fail, relay
+from firstlight.interpreter.protocols import iteration, operators
+from firstlight.interpreter.state import set_recipes
+from firstlight.interpreter.state.escapes import VIEWS, as_key, guard_contents, guard_order, inspect
+from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -7,10 +7,10 @@ import copyreg
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, iteration, operators
-from firstlight.interpreter.inspection import guard_contents
-from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function
-from firstlight.interpreter.values import MISSING, native_base, slot_descriptors
+from firstlight.interpreter.models.rules import Model, methods, rule, spelled_out_with_function
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state.escapes import guard_contents
+from firstlight.interpreter.state.values import MISSING, native_base, slot_descriptors
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

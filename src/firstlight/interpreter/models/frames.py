@@ -6,9 +6,9 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes
-from firstlight.interpreter.rules import Model
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.frame import Frame

@@ -9,12 +9,8 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import attributes, iteration, operators
-from firstlight.interpreter.faults import fail, relay
-from firstlight.interpreter.inspection import inspect, is_data
-from firstlight.interpreter.iteration import native_iterator
 from firstlight.interpreter.models.comparisons import sort
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.models.rules import (
     Mode,
     Model,
     methods,
@@ -23,7 +19,11 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import MISSING, describe
+from firstlight.interpreter.native.faults import fail, relay
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.protocols.iteration import native_iterator
+from firstlight.interpreter.state.escapes import inspect, is_data
+from firstlight.interpreter.state.values import MISSING, describe
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -12,12 +12,18 @@ import gc
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import as_key, inspect
-from firstlight.interpreter.ledger import Write
 from firstlight.interpreter.models.comparisons import rehearse_equality
-from firstlight.interpreter.rules import Model, methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.models.rules import (
+    Model,
+    methods,
+    rule,
+    spelled_out_with_function,
+    unseen,
+)
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.state.escapes import as_key, inspect
+from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -7,16 +7,9 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, iteration, operators
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import (
-    as_key,
-    guard_contents,
-)
-from firstlight.interpreter.ledger import proxied
 from firstlight.interpreter.models.comparisons import stored_key
 from firstlight.interpreter.models.containers import length
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.models.rules import (
     Model,
     methods,
     rule,
@@ -24,7 +17,11 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state.escapes import as_key, guard_contents
+from firstlight.interpreter.state.ledger import proxied
+from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -11,9 +11,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, iteration, operators
-from firstlight.interpreter.inspection import inspect, require_data
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.models.rules import (
     Model,
     methods,
     rule,
@@ -21,7 +19,9 @@ from firstlight.interpreter.rules import (
     spelled_out_with_function,
     unseen,
 )
-from firstlight.interpreter.values import IDENTITY_TYPES, MISSING, VALUE_TYPES, is_number_type
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state.escapes import inspect, require_data
+from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING, VALUE_TYPES, is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -10,12 +10,17 @@ import threading
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import imports
-from firstlight.interpreter.faults import relay
-from firstlight.interpreter.inspection import require_data
-from firstlight.interpreter.ledger import Write
-from firstlight.interpreter.rules import Model, methods, spelled_out, spelled_out_with_function
-from firstlight.interpreter.values import MISSING
+from firstlight.interpreter.models.rules import (
+    Model,
+    methods,
+    spelled_out,
+    spelled_out_with_function,
+)
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import imports
+from firstlight.interpreter.state.escapes import require_data
+from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

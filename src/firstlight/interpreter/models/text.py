@@ -5,18 +5,19 @@ from __future__ import annotations
 import collections
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter import attributes, iteration, operators, wording
-from firstlight.interpreter.faults import fail
-from firstlight.interpreter.inspection import VIEWS, inspect, is_data, require_data
 from firstlight.interpreter.models.comparisons import items
-from firstlight.interpreter.rules import (
+from firstlight.interpreter.models.rules import (
     Model,
     methods,
     rule,
     spelled_out,
     spelled_out_with_function,
 )
-from firstlight.interpreter.values import MISSING, is_number_type
+from firstlight.interpreter.native.faults import fail
+from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state import strings
+from firstlight.interpreter.state.escapes import VIEWS, inspect, is_data, require_data
+from firstlight.interpreter.state.values import MISSING, is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -141,8 +142,8 @@ def _wording(otherwise: Model, template: int | None = None) -> Model:
         if kwargs or not vm.numbers.holds(parts) or not all(_is_scalar(vm, x) for x in parts):
             return otherwise(vm, function, args, kwargs)
         if template is not None and len(args) > template and type(args[template]) is str:
-            wording.admit(vm, args[template], parts)
-        return wording.compose(vm, function, *args)
+            strings.admit(vm, args[template], parts)
+        return strings.compose(vm, function, *args)
 
     return model
 
@@ -150,7 +151,7 @@ def _wording(otherwise: Model, template: int | None = None) -> Model:
 def _join(vm: Machine, function: Any, separator: Any, parts: Any, /) -> Any:
     parts = iteration.drain(vm, parts)
     if all(type(part) is str for part in (separator, *parts)):
-        return wording.compose(vm, wording.joined, separator, *parts)
+        return strings.compose(vm, strings.joined, separator, *parts)
     return vm.native(function, inspect(vm, (separator, parts)))
 
 

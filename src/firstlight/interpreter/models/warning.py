@@ -8,10 +8,11 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter import operators, standins
-from firstlight.interpreter.inspection import is_data
-from firstlight.interpreter.rules import Model, spelled_out_with_function
-from firstlight.interpreter.values import is_constant
+from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.native import tracebacks
+from firstlight.interpreter.protocols import operators
+from firstlight.interpreter.state.escapes import is_data
+from firstlight.interpreter.state.values import is_constant
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
@@ -44,8 +45,8 @@ def _warn(vm: Machine, warn: Any, message: Any, category: Any = None, stacklevel
         vm.refuse(Reason.OPAQUE_CALL, "this warning cannot be issued again")
     call: tuple[Any, ...] = (_warn_outside, levels_left, message, category)
     if frame is not None:
-        place = (standins.position(frame), frame.globals)
-        call = (standins.call_at, *place, warn, (message, category), {})
+        place = (tracebacks.position(frame), frame.globals)
+        call = (tracebacks.call_at, *place, warn, (message, category), {})
     with vm.aside("a warning"):
         call[0](*call[1:])
     vm.ledger.repeat(*call)
@@ -61,7 +62,7 @@ def _warn_outside(levels: int, message: Any, category: Any) -> None:
     frame: types.FrameType | None = sys._getframe()
     stacklevel = 0
     while frame is not None and levels >= 0:
-        levels -= not standins.is_own_code(frame.f_code)
+        levels -= not tracebacks.is_own_code(frame.f_code)
         frame, stacklevel = frame.f_back, stacklevel + 1
     warnings.warn(message, category, stacklevel=stacklevel)
 

@@ -1,0 +1,1 @@
+"""Generates kernels for this machine's CPU with LLVM."""

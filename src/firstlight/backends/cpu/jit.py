@@ -1,0 +1,259 @@
+"""Compiles LLVM text in this process, and keeps each distinct kernel for as long as it is used."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from firstlight.backends import disk_cache
+from firstlight.backends.cpu.launcher import Entry, table_of, write_launcher
+from firstlight.backends.cpu.llvm.builder import Module
+from firstlight.backends.cpu.resources import has_memory, on_large_stack
+from firstlight.backends.cpu.target import Target
+from firstlight.diagnostics import (
+    UNKNOWN_LOCATION,
+    Phases,
+    Reason,
+    UnsupportedError,
+    counters,
+    is_logged,
+    log,
+)
+
+_lock = threading.RLock()
+_held_for_fork = contextlib.ExitStack()
+
+
+def _before_fork() -> None:
+    """A fork waits for LLVM, so that the child finds it in one piece."""
+    _held_for_fork.enter_context(_lock)
+    # A finalizer that unloads code holds only llvmlite's own lock.
+    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
+        _held_for_fork.enter_context(library._lock)
+
+
+def _after_fork() -> None:
+    _held_for_fork.pop_all().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
+
+# LLVM aborts when an allocation fails. These leave a wide margin over what it was seen to take.
+_BYTES_TO_LOAD = 256 << 20
+_BYTES_TO_RUN = 32 << 20
+_BYTES_A_CHARACTER = 32  # of a module's text
+
+_LIBRARIES_A_LINKER = 64
+_library_numbers = itertools.count()
+_built: weakref.WeakValueDictionary[tuple[Target, Routine], Code] = weakref.WeakValueDictionary()
+
+
+class Routine(NamedTuple):
+    """A native function that is not built yet: ``write(module, name, options)`` defines it."""
+
+    write: Callable[[Module, str, Any], None]
+    options: Hashable
+
+    @property
+    def kind(self) -> str:
+        return self.write.__name__.removeprefix("write_")
+
+
+class _Library:
+    def __init__(self, tracker: Any, linker: Any) -> None:
+        self.tracker = tracker
+        # The finalizer holds both, so that even the collector frees the linker last.
+        weakref.finalize(self, lambda _: tracker.close(), linker).atexit = False
+
+
+class Code:
+    """A native function. Its library is unloaded when the last Code from it goes."""
+
+    __slots__ = ("__weakref__", "_library", "address", "workspace_bytes")
+
+    def __init__(self, library: _Library, name: str, workspace_bytes: int) -> None:
+        self._library = library
+        self.address: int = library.tracker[name]
+        self.workspace_bytes = workspace_bytes
+
+
+def _unusable(detail: str) -> UnsupportedError:
+    return UnsupportedError(Reason.PLATFORM, f"no native code: {detail}", UNKNOWN_LOCATION)
+
+
+def _require_memory(size: int) -> None:
+    if not has_memory(size):
+        raise _unusable("too little memory is left for LLVM")
+
+
+@functools.cache
+def _llvm() -> Any:
+    _require_memory(_BYTES_TO_LOAD)
+    try:
+        import llvmlite.binding as llvm
+    except (ImportError, OSError) as error:
+        raise _unusable(f"llvmlite does not load ({error})") from error
+    # llvmlite wraps its lock in Python, where a signal's exception can leave it held for good.
+    library = llvm.ffi.lib
+    for function in list(library._fntab.values()):
+        function._lock = library._lock._lock
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def host_target() -> Target:
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        features = llvm.FeatureMap()
+    if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
+        vector_bytes = 64
+    else:
+        vector_bytes = 32 if features.get("avx2") and features.get("fma") else 16
+    # MKL is tuned for Intel's CPUs, and our tiles only for x86 with AVX2 or more.
+    cpu = llvm.get_host_cpu_name()
+    favours_blas = not cpu.startswith("znver") or vector_bytes < 32
+    triple = llvm.get_process_triple()
+    return Target(triple, cpu, features.flatten(), vector_bytes, favours_blas)
+
+
+# The text is vectorized already: no IR pass runs, and a level above 1 is no faster.
+_MACHINE_OPTIONS = {"opt": 1, "reloc": "pic", "codemodel": "small", "jit": True}
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    family = _llvm().Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, **_MACHINE_OPTIONS)
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some memory for each library that it has had, so a new one takes over."""
+    # The older linker maps code and constants apart, and aborts if they are over 2 GB apart.
+    # llvmlite has no other on Windows.
+    return _llvm().create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
+
+
+def compile_module(module: Module) -> bytes:
+    """The object code of a module."""
+    llvm, text = _llvm(), str(module)
+    if not module.is_private:
+        log("llvm", lambda: text)
+
+    def emit() -> bytes:
+        _require_memory(_BYTES_TO_RUN + _BYTES_A_CHARACTER * len(text))
+        machine = _machine(module.target)
+        # A context never frees its constants, so each module has its own.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+            if not module.is_private:
+                log("asm", lambda: machine.emit_assembly(parsed.clone()))
+            return machine.emit_object(parsed)
+
+    with _lock:
+        return on_large_stack(emit)
+
+
+def _object_code(module: Module, kernels: int) -> bytes:
+    versions = _llvm().llvm_version_info, sys.modules["llvmlite"].__version__
+    key = disk_cache.key_of(versions, _MACHINE_OPTIONS, module.target, module)
+    code = None if is_logged("llvm") or is_logged("asm") else disk_cache.load(key)
+    if code is None:
+        code = compile_module(module)
+        if not module.is_private:
+            disk_cache.store(key, code)
+        counters.kernels_built += kernels
+    else:
+        counters.kernels_loaded += kernels
+    return code
+
+
+def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
+    builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels))
+    builder.add_current_process()
+    for name, address in module.imports.items():
+        builder.import_symbol(name, address)
+    names = list(names)
+    for name in names:
+        builder.export_symbol(name)
+
+    def link() -> _Library:
+        _require_memory(_BYTES_TO_RUN)
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_A_LINKER)
+        return _Library(builder.link(linker, f"firstlight{number}"), linker)
+
+    try:
+        with _lock:
+            library = on_large_stack(link)
+    except RuntimeError as error:
+        raise _unusable(f"it does not link ({error})") from error
+    return [Code(library, name, module.functions[name].workspace_bytes) for name in names]
+
+
+def prepare(
+    routines: Sequence[Routine], target: Target, phases: Phases, is_private: bool = False
+) -> Callable[[], list[Code]]:
+    """Write those of some distinct routines that are new, into one module.
+
+    The result gives the code for each routine. It is LLVM's part, and any thread may call it.
+    """
+    codes = [_built.get((target, routine)) for routine in routines]
+    missing = {f"{routines[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
+    module = Module(target, is_private)
+    with phases.timing("emit"):
+        for name, i in missing.items():
+            routines[i].write(module, name, routines[i].options)
+
+    def finish() -> list[Code]:
+        if missing:
+            with _lock, phases.timing("llvm"):
+                loaded = load(module, missing, len(missing))
+                for i, code in zip(missing.values(), loaded, strict=True):
+                    codes[i] = _built[target, routines[i]] = code
+        return [code for code in codes if code is not None]
+
+    return finish
+
+
+def start(phases: Phases) -> None:
+    """Load LLVM and the launcher. Any thread may call this."""
+    with _lock, phases.timing("start llvm"):
+        launcher()
+
+
+def has_started() -> bool:
+    return launcher.cache_info().currsize > 0
+
+
+@functools.cache
+def launcher() -> Callable[[bytes, bytes], int]:
+    """The launcher, loaded and tried."""
+    if sys.byteorder != "little" or struct.calcsize("P") != 8:
+        raise _unusable("this is not a 64-bit little-endian machine")
+    module = Module(host_target())
+    write_launcher(module, "launch")
+    (code,) = load(module, ["launch"])
+    # A call through CFUNCTYPE releases the GIL.
+    launch: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code.address)
+    launch.code = code
+    flags = ctypes.create_string_buffer(b"\0\1")
+    two_checks = table_of([Entry(0, (0, 1, 0, 1, 1, offset)) for offset in range(2)])
+    if launch(two_checks, struct.pack("2q", 0, ctypes.addressof(flags))) != 2:
+        raise _unusable("the JIT failed its self-test")
+    return launch

@@ -1,0 +1,265 @@
+"""The launcher: ``i64 launch(ptr table, ptr bases)`` runs steps without returning to Python.
+
+The table is 64-bit words: the number of steps, the bytes in a workspace, and then for each step
+
+    function, count, and count pairs of (base, offset)
+
+A pair stands for ``bases[base] + offset``, so one table serves any addresses and sizes. The first
+two are the items of work and the threads that they are worth, and the others are the arguments. A
+step with no items or no threads is passed over. One with no function is a check of the byte that
+its argument points to. The result is 0, or one more than the number of the check that failed.
+
+Each thread has a workspace for its kernels' scratch memory. If the table asks for any bytes,
+``bases[1]`` is the address of the first workspace and ``bases[2]`` is how many there are.
+
+torch's threads are woken once for the whole table. Each step is cut into a share for each thread,
+and a thread that has done its own takes any that nobody has begun. So a step never waits for a
+thread that the system is not running, unless that thread is in the middle of a share.
+All threads use the caller's floating-point mode, such as its flushing of denormals.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from firstlight.backends.cpu.forks import MAY_USE_OPENMP
+from firstlight.backends.cpu.llvm.builder import (
+    KERNEL_PARAMETERS,
+    Function,
+    Integer,
+    Module,
+    Scalar,
+)
+from firstlight.backends.cpu.target import torch_symbol
+
+# The words that the threads of one run share. Those that change have a cache line each.
+_TABLE, _BASES, _THREADS, _FAILED, _FLOAT_MODE = range(5)
+_LINE = 8
+_SHARES_DONE = _LINE
+_LAST_CLAIMS = 2 * _LINE  # for each share, how many steps have had it taken
+
+# A waiting thread looks for shares to take after this many turns, and later makes way for others.
+_TURNS_BEFORE_TAKING = 64
+_TURNS_BEFORE_YIELDING = 2048
+
+_STEPS, _WORKSPACE_BYTES, _FIRST_STEP = range(3)  # among a table's words
+_WORKSPACES, _WORKSPACE_COUNT = 1, 2  # among the bases
+_ITEMS, _WORTH, _ARGUMENTS = range(3)  # among a step's pairs
+
+
+class Entry(NamedTuple):
+    function: int
+    pairs: Sequence[int]  # a base and an offset in turn
+
+
+def table_of(entries: Sequence[Entry], workspace_bytes: int = 0) -> bytes:
+    words = array("q", (len(entries), workspace_bytes))
+    for function, pairs in entries:
+        words.extend((function, len(pairs) // 2, *pairs))
+    return words.tobytes()
+
+
+def workspace_bytes_of(table: bytes) -> int:
+    return memoryview(table).cast("q")[_WORKSPACE_BYTES]
+
+
+def entries_of(table: bytes) -> list[Entry]:
+    words, start, entries = array("q", table), _FIRST_STEP, []
+    for _ in range(words[_STEPS]):
+        function, count = words[start : start + 2]
+        start += 2 + 2 * count
+        entries.append(Entry(function, words[start - 2 * count : start]))
+    return entries
+
+
+def words_of(entry: Entry, bases: bytes) -> list[int]:
+    """What each of a step's pairs stands for."""
+    words, pairs = array("q", bytes(bases)), entry.pairs
+    return [words[base] + offset for base, offset in zip(pairs[::2], pairs[1::2], strict=True)]
+
+
+def write_launcher(module: Module, name: str) -> None:
+    numbers = ", ".join(f"i64 %{x}" for x in ("thread", "step", "number", "share", "shares"))
+    _write_share(module.define("share", f"ptr %args, {numbers}"))
+    _write_worker(module.define("worker", KERNEL_PARAMETERS))
+    function = module.define(name, "ptr %table, ptr %bases", "i64")
+    pool = {name: torch_symbol(name) for name in ("torch_parallel_for", "torch_get_num_threads")}
+    found = {name: address for name, address in pool.items() if address}
+    module.imports.update(found)
+    threads, has_pool = Integer(function, "1"), MAY_USE_OPENMP and found == pool
+    if has_pool:
+        # The first call on a thread also gives that thread torch's setting.
+        setting = function.early_value("alloca i32")
+        function.call("torch_get_num_threads", "i32", ("ptr", setting))
+        count = function.value(f"zext i32 {function.value(f'load i32, ptr {setting}')} to i64")
+        threads = Integer(function, function.least(count, _most_threads(function)))
+
+    state = function.value(f"alloca i64, i64 {threads * _LINE + _LAST_CLAIMS}, align 64")
+    words = {_TABLE: "ptr %table", _BASES: "ptr %bases", _THREADS: f"i64 {threads}"}
+    words |= {_FAILED: "i64 0", _FLOAT_MODE: f"i64 {_float_mode(function)}"}
+    for index, word in words.items():
+        function.do(f"store {word}, ptr {function.element('i64', state, index)}")
+    with function.loop(1, threads + _LAST_CLAIMS // _LINE) as lines:
+        function.do(f"store i64 0, ptr {function.element('i64', state, lines.index * _LINE)}")
+    with function.when(threads <= 1):
+        function.call("worker", "void", ("i64", "0"), ("i64", "1"), ("ptr", state))
+    if has_pool:
+        with function.when(threads > 1):
+            bounds = [("i64", "0"), ("i64", str(threads)), ("i64", "1")]
+            function.call("torch_parallel_for", "i32", *bounds, ("ptr", "@worker"), ("ptr", state))
+    function.do(f"ret i64 {function.word('i64', state, _FAILED)}")
+
+
+def _field(function: Function, address: Integer, index: int) -> Integer:
+    return Integer(function, function.word("i64", address.pointer, index))
+
+
+def _pair(step: Integer, bases: Integer, number: Integer | int) -> Integer:
+    function, pair = step.function, step + number * 16
+    base = _field(function, bases + _field(function, pair, 2) * 8, 0)
+    return base + _field(function, pair, 3)
+
+
+def _shares(step: Integer, bases: Integer) -> Integer:
+    return _pair(step, bases, _ITEMS).at_most(_pair(step, bases, _WORTH))
+
+
+def _following(step: Integer) -> str:
+    return str(step + (_field(step.function, step, 1) + 1) * 16)
+
+
+def _most_threads(function: Function) -> Integer:
+    """That any step is worth, and that have a workspace."""
+    table, bases = (
+        Integer(function, function.value(f"ptrtoint ptr %{name} to i64"))
+        for name in ("table", "bases")
+    )
+    first = [("i64", str(table + _FIRST_STEP * 8)), ("i64", "1")]
+    with function.loop(0, _field(function, table, _STEPS), first) as steps:
+        step, most = (Integer(function, name) for name in steps.carried)
+        shares = _shares(step, bases)
+        steps.carried = [_following(step), str(function.choose(shares > most, shares, most))]
+    most = Integer(function, steps.carried[1])
+    return most.at_most(_workspace_base(table, bases, _WORKSPACE_COUNT, otherwise=most))
+
+
+def _workspace_base(table: Integer, bases: Integer, index: int, otherwise: Scalar) -> Integer:
+    """One of the bases that are there only if the table asks for workspaces."""
+    function = table.function
+    is_there = _field(function, table, _WORKSPACE_BYTES) > 0
+    base = _field(function, bases + function.choose(is_there, index * 8, 0), 0)
+    return function.choose(is_there, base, otherwise)
+
+
+def _float_mode(function: Function) -> str:
+    """This thread's floating-point control register."""
+    triple = function.module.target.triple
+    if triple.startswith(("aarch64", "arm64")):
+        return function.call("llvm.aarch64.get.fpcr", "i64")
+    if not triple.startswith("x86_64"):
+        return "0"
+    place = function.early_value("alloca i32")
+    function.call("llvm.x86.sse.stmxcsr", "void", ("ptr", place))
+    return function.value(f"zext i32 {function.value(f'load i32, ptr {place}')} to i64")
+
+
+def _set_float_mode(function: Function, mode: Scalar) -> None:
+    triple = function.module.target.triple
+    if triple.startswith(("aarch64", "arm64")):
+        function.call("llvm.aarch64.set.fpcr", "void", ("i64", str(mode)))
+    elif triple.startswith("x86_64"):
+        place = function.early_value("alloca i64")
+        function.do(f"store i64 {mode}, ptr {place}")
+        function.call("llvm.x86.sse.ldmxcsr", "void", ("ptr", place))
+
+
+@contextlib.contextmanager
+def _in_callers_float_mode(function: Function) -> Iterator[None]:
+    own, callers = _float_mode(function), function.argument(_FLOAT_MODE)
+    differs = function.integer("icmp ne", own, callers)
+    with function.when(differs):
+        _set_float_mode(function, callers)
+    yield
+    with function.when(differs):
+        _set_float_mode(function, own)
+
+
+def _shared(function: Function, index: int) -> Integer:
+    place = function.element("i64", "%args", index)
+    return Integer(function, function.value(f"load atomic i64, ptr {place} acquire, align 8"))
+
+
+def _write_worker(function: Function) -> None:
+    """What each thread does. Its number is ``%begin``, and ``%args`` is the shared state."""
+    table, threads = function.argument(_TABLE), function.argument(_THREADS)
+    first = [("i64", str(table + _FIRST_STEP * 8)), ("i64", "0")]
+    with function.loop(0, _field(function, table, _STEPS), first) as steps:
+        step, done_before = (Integer(function, name) for name in steps.carried)
+        shares = _shares(step, function.argument(_BASES)).at_most(threads)
+        done_after = done_before + shares
+
+        def take(share: str) -> None:
+            numbers = [("i64", str(x)) for x in ("%begin", step, steps.index, share, shares)]
+            function.call("share", "void", ("ptr", "%args"), *numbers)
+
+        with function.when(shares > Integer(function, "%begin")):
+            take("%begin")
+        with function.until(lambda: _shared(function, _SHARES_DONE) >= done_after) as turn:
+            is_time = function.integer("icmp eq", turn, _TURNS_BEFORE_TAKING)
+            with function.when(is_time), function.loop(0, shares) as others:
+                take(others.position)
+            _pause(function, turn)
+        with function.when(_shared(function, _FAILED) > 0, leaves=True):
+            function.do("ret void")
+        steps.carried = [_following(step), str(done_after)]
+    function.do("ret void")
+
+
+def _pause(function: Function, turn: Integer) -> None:
+    if function.module.target.triple.startswith("x86_64"):
+        function.call("llvm.x86.sse2.pause", "void")
+    if os.name == "posix":
+        with function.when(turn > _TURNS_BEFORE_YIELDING):
+            function.call("sched_yield", "i32")
+
+
+def _write_share(function: Function) -> None:
+    """Do one share of a step, unless another thread has taken it."""
+    thread, step, number, share, shares = (
+        Integer(function, f"%{name}") for name in ("thread", "step", "number", "share", "shares")
+    )
+    claim = function.element("i64", "%args", share * _LINE + _LAST_CLAIMS)
+    # Looking first leaves the cache line with its owner.
+    for look in (
+        f"load atomic i64, ptr {claim} monotonic, align 8",
+        f"atomicrmw max ptr {claim}, i64 {number + 1} monotonic",
+    ):
+        with function.when(Integer(function, function.value(look)) > number, leaves=True):
+            function.do("ret void")
+
+    code, count = _field(function, step, 0), _field(function, step, 1) - _ARGUMENTS
+    table, bases = function.argument(_TABLE), function.argument(_BASES)
+    words = function.value(f"alloca i64, i64 {count + 1}")
+    workspaces = _workspace_base(table, bases, _WORKSPACES, otherwise=0)
+    workspace = workspaces + thread * _field(function, table, _WORKSPACE_BYTES)
+    function.do(f"store i64 {workspace}, ptr {words}")
+    arguments, items = function.element("i64", words, 1), _pair(step, bases, _ITEMS)
+    with function.loop(0, count) as loop:
+        value = _pair(step, bases, loop.index + _ARGUMENTS)
+        function.do(f"store i64 {value}, ptr {function.element('i64', arguments, loop.index)}")
+    with function.when(code > 0), _in_callers_float_mode(function):
+        bounds = [("i64", items * end // shares) for end in (share, share + 1)]
+        function.call_address(code, *bounds, ("ptr", arguments))
+    with function.when(code <= 0):
+        flag = function.value(f"load i8, ptr {function.word('ptr', arguments, 0)}")
+        with function.when(function.value(f"icmp ne i8 {flag}, 0")):
+            failed = function.element("i64", "%args", _FAILED)
+            function.do(f"store atomic i64 {number + 1}, ptr {failed} release, align 8")
+    function.value(
+        f"atomicrmw add ptr {function.element('i64', '%args', _SHARES_DONE)}, i64 1 release"
+    )
+    function.do("ret void")

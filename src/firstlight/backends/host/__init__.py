@@ -1,0 +1,1 @@
+"""The Python function that allocates a program's buffers and runs its steps."""

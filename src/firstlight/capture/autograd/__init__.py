@@ -1,0 +1,1 @@
+"""Records the backward of a call from its autograd graph."""

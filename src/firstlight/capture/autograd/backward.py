@@ -1,0 +1,225 @@
+"""The dry backward: runs each part's real autograd nodes on shape-only tensors, and records."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import dtensor
+from firstlight.capture.autograd import shape_only
+from firstlight.capture.autograd.segments import Part, TangledGraphError, is_custom
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.native.faults import describe_error
+from firstlight.ir.graph import Node, leaves
+from firstlight.ir.op import INPUT, VIEW
+from firstlight.ir.types import TensorType
+from firstlight.program import torch_state
+from firstlight.program.subclasses import is_wrapper_type, map_leaves, rebuild, structure
+from firstlight.program.tensor_guards import Edge, edge_of
+
+if TYPE_CHECKING:
+    from firstlight.capture.context import TorchHost
+
+# What eager raises on each backward through such a node, whatever the data.
+_CERTAIN_FAILURES = ("backward through the graph a second time", "modified by an inplace operation")
+
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+@dataclass(eq=False)
+class Backward:
+    """The recorded backward of one part. A tangent or gradient is a node, or a Wrapper of nodes.
+
+    A *mask* has a bit for each exit. Eager runs a node only if the gradient of an exit behind it is
+    wanted, and only then checks and frees what that node saved.
+    """
+
+    tangents: list[Any]
+    masks: list[int]  # by node of the part
+    gradients: list[Any] = field(default_factory=list)  # by exit; None where eager gives None
+    nodes: list[Node] = field(default_factory=list)
+    span: range = range(0)  # its part of the recorder's log
+    saved: dict[Node, int] = field(default_factory=dict)  # what eager saved, with its nodes' masks
+    unwrapped: dict[Node, int] = field(default_factory=dict)  # those saved outside any wrapper
+    unpacked: dict[int, Node] = field(default_factory=dict)  # inputs, by number of the packing
+    unpacking_masks: list[int] = field(default_factory=list)  # of the nodes that take those
+    saving_masks: set[int] = field(default_factory=set)  # of the nodes that saved anything
+    failures: dict[int, Exception] = field(default_factory=dict)  # by the mask of the failing node
+    skipped: set[int] = field(default_factory=set)  # the nodes that only a failing backward runs
+    conditions: list[Callable[[], bool]] = field(default_factory=list)  # on subclasses' settings
+
+    @property
+    def can_run(self) -> bool:
+        return bool(self.masks[0] & ~functools.reduce(operator.or_, self.failures, 0))
+
+    @functools.cached_property
+    def reads(self) -> dict[Node, None]:
+        """The owners of what eager saved."""
+        return {node.owner: None for node in self.saved}
+
+
+class DryRun:
+    def __init__(self, host: TorchHost, visible: list[torch.Tensor], mirrors_eager: bool) -> None:
+        self._host = host
+        self._recorder = host.recorder
+        self._mirrors_eager = mirrors_eager
+        self._runner = shape_only.DryRunner()
+        graph = host.recorder.graph
+        self._forward = {node: i for i, node in enumerate((*graph.inputs, *graph.nodes))}
+        self._unpacked: list[torch.Tensor] = []  # for the running node
+        # The layouts that gradients are expected in.
+        self._expected: dict[Edge | None, Any] = {
+            edge_of(tensor): dtensor.as_tangent(structure(tensor, _dense)) for tensor in visible
+        }
+        self._current, self._mask = Backward([], []), 0  # the mask is the running node's
+
+    def record(self, parts: list[Part]) -> dict[Part, Backward]:
+        recorder, notes = self._recorder, self._host.autograd
+        usual = recorder.run, recorder.refuse
+        recorder.run, recorder.refuse, notes.unpack = self._runner, _give_up, self._unpack
+        try:
+            with torch_state.restored(False, False, ()):
+                return {part: self._record(part) for part in parts if not is_custom(part.root)}
+        finally:
+            (recorder.run, recorder.refuse), notes.unpack = usual, None
+
+    def _record(self, part: Part) -> Backward:
+        recorder = self._recorder
+        with self._host.pause():
+            trees = [self._expected_at(edge) for edge in part.entries]
+            trees = [map_leaves(tree, self._new_input) for tree in trees]
+            tangents = [rebuild(tree, lambda tensor: tensor) for tree in trees]
+        trees = [map_leaves(tree, recorder.value_of) for tree in trees]
+        backward = self._current = Backward(trees, part.exit_masks())
+        first_node, first_op = len(recorder.graph.nodes), len(recorder.log)
+        gradients = part.propagate(tangents, self._run_node)
+        if not backward.can_run:
+            return Backward(trees, backward.masks, failures=backward.failures)
+
+        backward.nodes = recorder.graph.nodes[first_node:]
+        backward.span = range(first_op, len(recorder.log))
+        backward.conditions, recorder.conditions = list(recorder.conditions.values()), {}
+        with self._host.pause():
+            for edge, gradient in zip(part.exits, gradients, strict=True):
+                tree = None if gradient is None else structure(gradient, self._known)
+                backward.gradients.append(tree)
+                if gradient is not None:
+                    self._expected[edge] = structure(gradient, _dense)
+        for node in backward.nodes:
+            for target in leaves([node.args[i] for i in node.op.writes], Node):
+                if target.owner.op is INPUT or target.owner in self._forward:
+                    raise TangledGraphError(f"{node.op} in the backward writes to an operand")
+        return backward
+
+    def _run_node(self, number: int, node: Any, tangents: list[Any]) -> Any:
+        backward, recorder = self._current, self._recorder
+        mask = self._mask = backward.masks[number]
+        if backward.failures and not mask & ~functools.reduce(operator.or_, backward.failures):
+            backward.skipped.add(number)
+            return None
+        recorder.reached.clear()
+        self._unpacked.clear()
+        first_op = len(recorder.log)
+        try:
+            gradients = node(*tangents)
+        except RuntimeError as error:
+            if not any(failure in str(error) for failure in _CERTAIN_FAILURES):
+                detail = f"the backward fails on shapes alone, with {describe_error(error)}"
+                raise TangledGraphError(detail) from error
+            backward.failures[mask] = type(error)(*error.args)
+            backward.skipped.add(number)
+            return None
+
+        kept = [*saved_by(node), *self._unpacked]
+        if kept or type(node) is _torch.CopySlices:  # which hides the node that it wraps
+            backward.saving_masks.add(mask)
+            values = values_of(self._host, kept)
+            if not are_integers_dispatched(self._host, values, first_op):
+                raise TangledGraphError(f"{node.name()} reads a tensor's memory unseen")
+            # Sorted, so that equal programs give equal graphs.
+            read = sorted(recorder.reached & self._forward.keys(), key=self._forward.__getitem__)
+            wrappers = [item for item in kept if is_wrapper_type(type(item))]
+            plain = values_of(self._host, [x for x in kept if not is_wrapper_type(type(x))])
+            wrapped = {value.owner for value in values_of(self._host, wrappers)}
+            for value in (*values, *read):
+                if value.owner in self._forward:
+                    backward.saved[value] = backward.saved.get(value, 0) | mask
+                    if value.owner not in wrapped or value in plain:
+                        backward.unwrapped[value] = backward.unwrapped.get(value, 0) | mask
+        return gradients
+
+    def _expected_at(self, edge: Edge) -> Any:
+        slot = _torch.gradient_slots(edge[0])[edge[1]]
+        return self._expected.get(edge) or TensorType(slot.dtype, slot.shape, device=slot.device)
+
+    def _new_input(self, type: TensorType) -> torch.Tensor:
+        tensor = self._runner.adopt(shape_only.empty(type))
+        self._recorder.add_input(tensor)
+        return tensor
+
+    def _known(self, tensor: torch.Tensor) -> Node:
+        node = self._recorder.value_of(tensor)
+        if node is None:
+            raise TangledGraphError("a gradient is made outside the dispatcher")
+        return node
+
+    def _unpack(self, number: int) -> torch.Tensor:
+        """A stand-in for what a saved-tensor hook would give."""
+        recorder, packed = self._recorder, self._host.autograd.packed[number]
+        if packed.has_changed(recorder):
+            raise TangledGraphError("a tensor changes after a saved-tensor hook has packed it")
+        with self._host.pause():
+            tree, unpacked = packed.value, self._current.unpacked
+            if self._mirrors_eager:
+                if number not in unpacked:
+                    unpacked[number] = self._known(self._new_input(tree.tensor.at(0)))
+                    self._current.unpacking_masks.append(self._mask)
+                tree = unpacked[number]
+            tensor = rebuild(tree, lambda node: self._runner.adopt(recorder.stand_in(node)))
+        self._unpacked.append(tensor)
+        return tensor
+
+
+def _give_up(reason: Reason, detail: str) -> None:
+    """Going on would run real ops on memory that holds nothing."""
+    raise TangledGraphError(f"in the backward, {detail}")
+
+
+def _dense(tensor: torch.Tensor) -> TensorType:
+    type = TensorType.of(tensor)
+    return type if type.is_dense else TensorType(type.dtype, type.shape, device=type.device)
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """The tensors that an autograd node holds, or what a hook has packed in their place."""
+    for name in _saved_fields(type(node)):
+        saved = getattr(node, name)
+        for item in saved if type(saved) is tuple else (saved,):
+            if (data := item.data) is not None:
+                yield data
+
+
+_saved_fields: Callable[[Any], list[str]] = functools.cache(_torch.saved_field_names)
+
+
+def values_of(host: TorchHost, saved: list[Any]) -> list[Node]:
+    tensors = [item for item in saved if isinstance(item, torch.Tensor)]
+    return [node for tensor in tensors for node in host.nodes_of(tensor) if node is not None]
+
+
+def are_integers_dispatched(host: TorchHost, saved: list[Node], first_op: int) -> bool:
+    """Whether each saved integer tensor has gone into an op since ``first_op``.
+
+    C++ may read lengths or offsets through a pointer, and a recording would keep their values.
+    """
+    unseen = {x.owner for x in saved if x.tensor.dtype in _INDEX_DTYPES and x.tensor.numel}
+    for entry in host.recorder.log[first_op:] if unseen else ():
+        if entry.node.op is not VIEW:
+            unseen.difference_update(operand.owner for operand in leaves(entry.args, Node))
+    return not unseen

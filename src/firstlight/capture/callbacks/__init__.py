@@ -1,0 +1,1 @@
+"""Python that torch's C++ calls, which runs outside the interpreter."""

@@ -1,0 +1,1 @@
+"""What each function of torch means to the interpreter."""

@@ -1,0 +1,213 @@
+"""Questions about devices, streams and backends, as guarded reads.
+
+A guard asks only what the program has already asked in this process, so it never initializes a
+device that eager would have left alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.escapes import require_data
+from firstlight.interpreter.state.values import same_value
+from firstlight.ir.graph import Graph, Node
+from firstlight.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
+# No op changes the answers of these. Memory statistics are not among them, as every op does.
+_QUERY = re.compile(
+    r"_(cuda|xpu|mtia|accelerator)_("
+    r"get(Accelerator|Device|DeviceCount|DeviceIndex|ArchFlags|CompiledVersion|AllocatorBackend)"
+    r"|get(Current|CurrentRaw|Default)Stream|canDeviceAccessPeer|get_\w+"
+    r"|is(Built|InBadFork|CurrentStreamCapturing|AllocatorInitialized))"
+    r"|_mps_is_\w+|get(Compile|Runtime)Version|getVersionInt|_supported_qengines"
+)
+_DEVICE_SWITCH = re.compile(r"_(cuda|xpu|accelerator)_(exchange|maybeExchange)Device")
+_STREAM_FIELDS = ("stream_id", "device_index", "device_type")
+_NO_DEVICE = (RuntimeError, AssertionError)  # what torch raises without a driver, or in a CPU build
+
+
+def model_of(function: Any) -> Model | None:
+    """The model of one of torch's C functions, if it concerns devices."""
+    name = function.__name__
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.Stream):
+        return _STREAM_METHODS.get(name)
+    if not name:  # pybind11 gives the getter of a property none
+        return _read_property if function in _property_getters() else None
+    if not (getattr(function, "__module__", None) or "").startswith("torch._C"):
+        return None
+    if _QUERY.fullmatch(name):
+        return query
+    if _DEVICE_SWITCH.fullmatch(name):
+        return _switch_device
+    return _current_stream if name == "_accelerator_getStream" else None
+
+
+def query(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Without a driver most queries raise, and programs catch that. So the error is guarded too."""
+    values = require_data(vm, (*args, *kwargs.values()))
+    guard = _guard_for(function, tuple(kwargs))
+    try:
+        with vm.aside():
+            answer = relay(function, *args, **kwargs)
+    except _NO_DEVICE as error:
+        _expect(vm, _error_as_constant(error), guard, values)
+        raise
+    except Exception as error:
+        vm.refuse(Reason.OPAQUE_CALL, f"{function.__name__} raised {type(error).__name__}")
+        raise
+    _expect(vm, answer, guard, values)
+    return answer
+
+
+def _expect(vm: Machine, answer: Any, guard: Any, values: _Args) -> None:
+    """Each layer of a model may ask the same, and one guard serves them all."""
+    key = (guard, repr(values))
+    if key not in vm.memo or not same_value(vm.memo[key], answer):
+        vm.memo[key] = answer
+        vm.ledger.expect(answer, guard, *values)
+
+
+@functools.cache
+def _guard_for(function: Any, keywords: tuple[str, ...]) -> Callable[..., Any]:
+    def guard(*values: Any) -> Any:
+        count = len(values) - len(keywords)
+        try:
+            return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        except _NO_DEVICE as error:
+            return _error_as_constant(error)
+
+    guard.__name__ = function.__name__  # for the reason of a recapture
+    return guard
+
+
+def _error_as_constant(error: Exception) -> tuple[type, str]:
+    return type(error), str(error)
+
+
+def _switch_device(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """``with torch.cuda.device(index)``. A switch to no device, or to this one, changes nothing."""
+    if kwargs or len(args) != 1 or type(index := require_data(vm, args[0])) is not int:
+        return vm.opaque(function, args, kwargs)
+    if index < 0:
+        return query(vm, function, args, kwargs)
+    module = getattr(torch, function.__name__.split("_")[1])
+    current = module.current_device_index if module is torch.accelerator else module.current_device
+    if query(vm, current, (), {}) != index:
+        return vm.opaque(function, args, kwargs)
+    with vm.aside(function.__name__):
+        return relay(function, index)
+
+
+# Streams. An object only names one, and the same three numbers always name the same.
+
+
+def _current_stream(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    query(vm, _current_stream_fields, args, kwargs)
+    with vm.aside(function.__name__):
+        return relay(function, *args, **kwargs)
+
+
+def _current_stream_fields(index: int) -> tuple[int, ...]:
+    stream = torch.accelerator.current_stream(index)
+    return tuple([getattr(stream, name) for name in _STREAM_FIELDS])
+
+
+def _fields_of(vm: Machine, stream: torch.Stream) -> tuple[int, ...]:
+    return tuple([attributes.get(vm, stream, name) for name in _STREAM_FIELDS])
+
+
+def _new_stream(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Without an id, a stream is taken from a pool, and the next call gets another."""
+    if len(args) != 1 or not all(name in kwargs for name in _STREAM_FIELDS):
+        return vm.opaque(function, args, kwargs)
+    require_data(vm, tuple(kwargs.values()))
+    return vm.native(function, args, kwargs)
+
+
+def _of_fields(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    for stream in args:
+        if isinstance(stream, torch.Stream):
+            _fields_of(vm, stream)
+    return vm.native(function, args, kwargs)
+
+
+def _stream_is_capturing(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if kwargs or len(args) != 1 or not isinstance(args[0], torch.Stream):
+        return vm.opaque(function, args, kwargs)
+    return query(vm, _is_capturing, _fields_of(vm, args[0]), {})
+
+
+def _is_capturing(*fields: int) -> bool:
+    return torch.Stream(**dict(zip(_STREAM_FIELDS, fields, strict=True))).is_capturing()
+
+
+_STREAM_METHODS: dict[str, Model] = {
+    "__new__": _new_stream,
+    "is_capturing": _stream_is_capturing,
+    **dict.fromkeys(("__eq__", "__ne__", "__hash__"), _of_fields),
+}
+
+
+# The properties of a device, which never change.
+
+
+@functools.cache
+def _property_getters() -> set[Any]:
+    kinds = _torch.device_property_types
+    getters = [x.fget for kind in kinds for x in vars(kind).values() if isinstance(x, property)]
+    return {getattr(getter, "__func__", getter) for getter in getters}
+
+
+def _read_property(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    return vm.ledger.read(function, *args)
+
+
+def guard_cuda_state(vm: Machine, graph: Graph) -> None:
+    """Guard what decides which ops a call on CUDA runs. Only a graph break can change it."""
+    if not torch.cuda.is_initialized() or not any(map(_is_on_cuda, graph.nodes)):
+        return
+    for getter in (torch.cuda.current_device, attention_priority):
+        vm.ledger.read(getter)
+    # Kernels are then noted and not run, so a dry backward or a check would find no values.
+    if vm.ledger.read(torch.cuda.is_current_stream_capturing):
+        vm.refuse(Reason.TORCH_STATE, "a CUDA graph is being captured")
+
+
+def _is_on_cuda(node: Node) -> bool:
+    return any(
+        isinstance(x.type, TensorType) and x.type.device.type == "cuda"
+        for x in (node, *node.inputs)
+    )
+
+
+def attention_priority() -> tuple[int, ...]:
+    return tuple(_torch.attention_priority())
+
+
+# These load a library, search for a package or fill a cache, so each is guarded as a whole.
+OVERRIDES: dict[tuple[str, str], Model] = {
+    **{
+        (f"{package}/__init__.py", name): query
+        for package in ("cuda", "xpu")
+        for name in ("_lazy_init", "device_count", "get_device_properties")
+    },
+    ("backends/cudnn/__init__.py", "_init"): query,
+    ("cuda/amp/common.py", "amp_definitely_not_available"): query,
+}

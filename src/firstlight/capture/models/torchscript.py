@@ -1,0 +1,129 @@
+"""Calls of TorchScript functions and methods, which are followed as the Python of their graphs."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.models import torch_function
+from firstlight.capture.models.torchscript_source import (
+    UntranslatableError,
+    conditions_of,
+    translate,
+)
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.protocols import iteration
+from firstlight.interpreter.state.escapes import guard_contents, pin_address, require_data
+from firstlight.interpreter.state.values import MISSING
+from firstlight.program import torch_state
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+
+class _Script:
+    def __init__(self, script: Any) -> None:
+        with _torch.outside_dispatch_modes():  # inlining compares the graph's constants
+            self.graph = script.inlined_graph
+        self.conditions = conditions_of(self.graph, isinstance(script, _torch.ScriptMethod))
+        self.translations: dict[tuple[bool, ...], Any] = {}  # by the conditions' outcomes
+
+
+_scripts: weakref.WeakKeyDictionary[Any, _Script] = weakref.WeakKeyDictionary()
+
+
+def _known(script: Any) -> _Script:
+    return _scripts.get(script) or _scripts.setdefault(script, _Script(script))
+
+
+def _translation(script: Any, outcomes: tuple[bool, ...]) -> Any:
+    """A Python function that does the same, or what stands in the way of one."""
+    known = _known(script)
+    if outcomes not in known.translations:
+        decided = {c.value: outcome for c, outcome in zip(known.conditions, outcomes, strict=True)}
+        try:
+            known.translations[outcomes] = translate(script, known.graph, decided)
+        except UntranslatableError as error:
+            known.translations[outcomes] = str(error)
+    return known.translations[outcomes]
+
+
+def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_script = type(script) in (_torch.ScriptFunction, _torch.ScriptMethod)
+    if not (is_script and vm.ledger.is_old(script)):
+        return vm.opaque(call, (script, *args), kwargs)
+    function: Any = "its own rules under autocast, modes and subclasses"
+    if not torch_state.autocast_state() and not torch_function.is_overridden(vm, args, kwargs):
+        pin_address(vm, script)
+        with vm.host.pause():
+            function, bound = "these arguments in its own way", _bound(vm, script, args, kwargs)
+            if bound is not None:
+                tests = _known(script).conditions
+                outcomes = [vm.numbers.apply(x.test, bound[x.position], x.constant) for x in tests]
+                function = vm.ledger.read(_translation, script, tuple(outcomes))
+        if bound is not None and not isinstance(function, str):
+            return vm.dispatch(function, tuple(bound), {})
+    vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"TorchScript's {script.name} uses {function}")
+    return vm.native(call, (script, *args), kwargs)
+
+
+def _bound(vm: Machine, script: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    parameters = script.schema.arguments[isinstance(script, _torch.ScriptMethod) :]
+    named = {parameter.name for parameter in parameters[len(args) :]}
+    if len(args) > len(parameters) or not named.issuperset(kwargs):
+        return None
+    values = list(args)
+    for parameter in parameters[len(args) :]:
+        default = parameter.default_value if parameter.has_default_value() else MISSING
+        values.append(kwargs.get(parameter.name, default))
+    bound = [_converted(vm, x, p.type) for x, p in zip(values, parameters, strict=True)]
+    return None if any(value is MISSING for value in bound) else bound
+
+
+_EXACT_TYPES = {"IntType": int, "FloatType": float, "BoolType": bool, "StringType": str}
+_EXACT_TYPES |= {"NoneType": type(None), "DeviceObjType": torch.device}
+
+
+def _converted(vm: Machine, value: Any, declared: Any) -> Any:
+    """The value as the script gets it, or MISSING. Containers are copied."""
+    name, kind = declared.kind(), type(value)
+    if name == "OptionalType":
+        return value if value is None else _converted(vm, value, declared.getElementType())
+    if kind is _EXACT_TYPES.get(name) or (name == "TensorType" and issubclass(kind, torch.Tensor)):
+        return value
+    if name == "FloatType" and kind is int:
+        return vm.numbers.apply(float, value)
+    if name in ("ListType", "TupleType") and kind in (list, tuple, torch.Size):
+        given = iteration.drain(vm, value)
+        types = declared.containedTypes() * (len(given) if name == "ListType" else 1)
+        parts = [_converted(vm, *pair) for pair in zip(given, types, strict=False)]
+        if len(given) == len(types) and not any(part is MISSING for part in parts):
+            return parts if name == "ListType" else tuple(parts)
+    if name == "DictType" and kind is dict:
+        types = declared.containedTypes()
+        pairs = [
+            (_converted(vm, key, types[0]), _converted(vm, item, types[1]))
+            for key, item in guard_contents(vm, value).items()
+        ]
+        if not any(part is MISSING for pair in pairs for part in pair):
+            return dict(pairs)
+    return MISSING
+
+
+def _read(vm: Machine, function: Any, module: Any, name: Any, /) -> Any:
+    """A scripted module keeps its state in C++, where a recorded call cannot change it."""
+    key = (function, id(module), require_data(vm, name))
+    if not vm.ledger.is_old(module):
+        return vm.opaque(function, (module, name))
+    if key not in vm.memo:
+        vm.memo[key] = vm.ledger.read(function, module, name)
+    return vm.memo[key]
+
+
+# Of any C++ object of torch's. A library may have wrapped a script's, and put it out of our reach.
+CALL = spelled_out_with_function(_call)
+MODELS: dict[Any, Model] = dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read))

@@ -1,0 +1,277 @@
+"""Shadow tensors, and the dispatch mode that lays their ops beside those of the real run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture import dispatch_keys, recorder
+from firstlight.capture.recorder import Dispatched
+from firstlight.capture.symbolic.annotations import Annotations, MismatchError, laid_out_like
+from firstlight.capture.symbolic.overlap import assume_safe_write
+from firstlight.capture.symbolic.symints import from_torch, to_torch
+from firstlight.ir.graph import Node, leaves
+from firstlight.ir.op import CONSTANT, VIEW, AtenOp, aten_op
+from firstlight.ir.sizes import Sym, hint
+from firstlight.ir.types import Shape, TensorType, is_symbolic, map_sizes
+from firstlight.ops import has_lowering
+from firstlight.ops.shapes import NoRuleError, results_of
+from firstlight.program.subclasses import is_wrapper_type
+
+_aten = torch.ops.aten
+_DETACH = _aten.detach.default
+# C++ that cannot take symbols asks through these.
+_CONCRETE_READS = {_aten.size.default: "shape", _aten.stride.default: "strides"}
+_CONCRETE_READS |= {_aten.numel.default: "numel", _aten.storage_offset.default: "offset"}
+_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+class _Blank(torch.Tensor):
+    """Only a wrapper subclass can be made with symbolic sizes."""
+
+    __torch_function__ = _torch.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise MismatchError(f"{func} has reached a tensor with no memory")
+
+
+def type_of(shadow: Any) -> TensorType | None:
+    """None for anything but a shadow."""
+    return vars(shadow).get("symbolic") if type(shadow) is torch.Tensor else None
+
+
+class Matcher(_torch.DispatchMode):
+    """Expects the ops of ``log`` in their order. Autograd's own detaches may differ."""
+
+    def __init__(self, annotations: Annotations, log: Sequence[Dispatched]) -> None:
+        super().__init__()
+        self.follows_data = False  # whether a size that depends on values is a symbol
+        self.unmatched_views: set[Node] = set()
+        self._annotations = annotations
+        self._assumptions = annotations.assumptions
+        self._log = log
+        self._next = self._end = 0
+        self._caller: Any = None
+
+    @contextlib.contextmanager
+    def expecting(self, span: range, caller: Any = None) -> Iterator[None]:
+        self._next, self._end, self._caller = span.start, span.stop, caller
+        _torch.push_dispatch_mode(self)
+        try:
+            yield
+        finally:
+            _torch.pop_dispatch_mode(None)
+        self._skip_views()
+        if self._next < self._end:
+            raise MismatchError(f"the shadows have not run {self._log[self._next].func}")
+
+    def shadow(self, type: TensorType) -> torch.Tensor:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # or it could not be the view of an old tensor
+                return self.shadow(type)
+        # It is a plain tensor, as autograd treats the views of a subclass differently.
+        shadow = _torch.empty_strided_cpu((0,), (1,), type.dtype)
+        self._lay_out(shadow, type)
+        return shadow
+
+    def _lay_out(self, shadow: torch.Tensor, type: TensorType) -> None:
+        blank = _torch.make_wrapper(_Blank, *self._layout(type), type.dtype, type.device)
+        with _torch.DisableDispatch():
+            shadow.data = blank
+        vars(shadow)["symbolic"] = type
+
+    def _layout(self, type: TensorType) -> tuple[Any, Any, Any]:
+        if not type.is_symbolic:
+            return type.shape, type.strides, type.offset
+        convert = functools.partial(to_torch, self._assumptions)
+        return [*map(convert, type.shape)], [*map(convert, type.strides)], convert(type.offset)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types and any(map(is_wrapper_type, types)):
+            self._caller = dispatch_keys.SUBCLASS
+            return NotImplemented  # as with the recorder, its inner ops come back here
+        if func in _CONCRETE_READS:
+            sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
+            return map_sizes(sizes, self._assumptions.pin)
+        if recorder.expansion(op := aten_op(func)) is not None:
+            return recorder.expand(self, op, self._caller, args, kwargs)
+        if func is _aten.lift_fresh.default and type_of(args[0]) is None:
+            return self.shadow(TensorType.of(args[0]))
+        bound = op.bind(args, kwargs)
+        if func.is_view or op.changes_layout or op.base_name in _UNMARKED_VIEWS:
+            return self._view(op, bound)
+        self._skip_views()
+        if self._next == self._end or self._log[self._next].func is not func:
+            raise MismatchError(f"the real call has not run {func} here")
+        self._next += 1
+        return self._compute(op, bound, self._log[self._next - 1])
+
+    def _skip_views(self, only_detaches: bool = False) -> None:
+        annotations = self._annotations
+        while self._next < self._end and (entry := self._log[self._next]).node.op is VIEW:
+            if entry.func is _DETACH:
+                annotations.assign(entry.node, annotations.type_of(entry.args[0]))
+                annotations.arguments[entry.node] = entry.args
+            elif only_detaches:
+                return
+            else:
+                self.unmatched_views.update(leaves([entry.results], Node))
+            self._next += 1
+
+    def _symbolic(self, arg: Any) -> Any:
+        if symbolic := type_of(arg):
+            return self._annotations.resolved(symbolic)
+        if type(arg) is list or type(arg) is tuple:
+            return tuple([self._symbolic(item) for item in arg])
+        return TensorType.of(arg) if isinstance(arg, torch.Tensor) else from_torch(arg)
+
+    def _paired(self, real: Any, arg: Any) -> Any:
+        """The argument for the node. Each operand gets the type of its shadow."""
+        if type(real) is Node:
+            if symbolic := type_of(arg):
+                self._annotations.assign(real, symbolic)
+            elif real.op is not CONSTANT or not _is_same_constant(real.args[0], arg):
+                raise MismatchError("an operand has no shadow")
+            return real
+        if type(real) is tuple and len(real) == len(arg):
+            return tuple(map(self._paired, real, arg))
+        arg = from_torch(arg)
+        if type(real) is not type(hint(arg)) or (real != hint(arg) and real == real):
+            raise MismatchError(f"the argument {arg} was {real}")
+        return arg
+
+    def _view(self, op: AtenOp, bound: list[Any]) -> Any:
+        annotations = self._annotations
+        types = results_of(self._assumptions, op, self._symbolic(bound))
+        if op.overload is not _DETACH:
+            self._skip_views(only_detaches=True)
+            entry = self._log[self._next] if self._next < self._end else None
+            if entry is not None and entry.func is op.overload:
+                self._next += 1
+                args, nodes = self._paired(entry.args, bound), leaves([entry.results], Node)
+                pairs = zip(types, nodes, strict=True)
+                types = [_with_unused_strides(type, node.tensor) for type, node in pairs]
+                for node, type in zip(nodes, types, strict=True):
+                    annotations.assign(node, type)
+                    annotations.arguments[node] = args
+                if op.base_name.startswith("as_strided"):
+                    span = annotations.type_of(nodes[0].owner).span
+                    self._assumptions.at_least(span, types[0].offset + types[0].span)
+        if op.changes_layout:
+            self._lay_out(bound[0], types[0])
+            return bound[0]
+        shadows = list(map(self.shadow, types))
+        return shadows if _returns_list(op) else shadows[0]
+
+    def _compute(self, op: AtenOp, bound: list[Any], entry: Dispatched) -> Any:
+        annotations, node = self._annotations, entry.node
+        if op.writes and node.args != entry.args:
+            raise MismatchError(f"{op} has resized an argument")
+        args = annotations.arguments[node] = self._paired(entry.args, bound)
+        operands = dict(zip(leaves(args, Node), leaves(bound, torch.Tensor), strict=True))
+        fresh = [x for x in leaves(_parts(entry.results), Node) if x not in operands]
+        types = self._result_types(op, self._symbolic(bound), entry, fresh)
+        for result, type in zip(fresh, types, strict=True):
+            annotations.assign(result, type)
+            operands[result] = self.shadow(type)
+        if op.writes:
+            assume_safe_write(annotations, node)
+        self._bound_scalars(op, args, [x.tensor.dtype for x in operands])
+        return _replaced(entry.results, operands)
+
+    def _result_types(
+        self, op: AtenOp, args: tuple[Any, ...], entry: Dispatched, fresh: list[Node]
+    ) -> list[TensorType]:
+        annotations, assumptions = self._annotations, self._assumptions
+        follows_data = self.follows_data and recorder.sizes_by_data(op, entry.args)
+        if not follows_data and not is_symbolic(args):
+            return [node.tensor for node in fresh]
+        outs = [args[i] for i in op.writes if i > 0 and not fresh and 0 not in op.writes]
+        try:
+            found = results_of(assumptions, op, _without(args, op.writes if outs else ()))
+        except NoRuleError:
+            if has_lowering(op) or outs:  # neither a kernel nor `out=` would check the sizes
+                raise
+            found = [(None,) * len(node.tensor.shape) for node in fresh]
+        else:
+            for out, shape in zip(leaves(outs, TensorType), found, strict=False):
+                _assume_same(annotations, out.shape, shape)
+            results = [x for x in _parts(entry.results) if x is None or x in fresh]
+            found = [x for x, node in zip(found, results, strict=False) if node is not None]
+        strides = [stride for type in leaves(args, TensorType) for stride in type.strides]
+        types = []
+        for node, shape in zip(fresh, found, strict=True):
+            real = node.tensor
+            if type(shape) is TensorType:
+                types.append(TensorType(real.dtype, shape.shape, shape.strides, 0, real.device))
+                continue
+            extents = [
+                annotations.late_symbol(node, dim) if size is None else assumptions.extent(size)
+                for dim, size in enumerate(shape)
+            ]
+            types.append(laid_out_like(real, tuple(extents), strides))
+        return types
+
+    def _bound_scalars(self, op: AtenOp, args: tuple[Any, ...], dtypes: list[torch.dtype]) -> None:
+        """Ops may reject a number that is 0, or that their type cannot hold."""
+        for size in (args[i] for i in _scalar_positions(op) if type(args[i]) is Sym):
+            self._assumptions.at_least(abs(size) if hint(size) == 0 else size, 1)
+            self._assumptions.at_least(size, 0)
+            for dtype in dtypes:
+                if dtype.itemsize < 8 and dtype is not torch.bool and not dtype.is_complex:
+                    limit = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+                    if limit < 1 << 32:
+                        self._assumptions.at_least(int(limit), size if hint(size) > 0 else -size)
+
+
+def _is_same_constant(real: torch.Tensor, other: Any) -> bool:
+    # A tensor with no memory is a shadow that has lost its type, and must not be read.
+    is_real = isinstance(other, torch.Tensor) and other.untyped_storage().data_ptr() != 0
+    return is_real and repr(real.tolist()) == repr(other.tolist())
+
+
+def _assume_same(annotations: Annotations, first: Shape, second: Shape) -> None:
+    if not all(map(annotations.assumptions.equal, first, second)) or len(first) != len(second):
+        raise MismatchError(f"{first} is not {second}")
+
+
+def _without(args: tuple[Any, ...], positions: Sequence[int]) -> list[Any]:
+    return [None if i in positions else arg for i, arg in enumerate(args)]
+
+
+def _with_unused_strides(type: TensorType, real: TensorType) -> TensorType:
+    """A rule may differ from torch in strides that no element uses."""
+    strides = [
+        stride if (size == 1 or real.numel == 0) and hint(ours) != stride else ours
+        for size, stride, ours in zip(real.shape, real.strides, type.strides, strict=True)
+    ]
+    return TensorType(type.dtype, type.shape, strides, type.offset, type.device)
+
+
+def _parts(results: Any) -> list[Any]:
+    parts = results if type(results) in (tuple, list) else [results]
+    return [x for part in parts for x in (part if type(part) is list else [part])]
+
+
+def _replaced(results: Any, shadows: dict[Node, Any]) -> Any:
+    if type(results) in (tuple, list):
+        return type(results)([_replaced(result, shadows) for result in results])
+    return shadows[results] if type(results) is Node else results
+
+
+@functools.cache
+def _returns_list(op: AtenOp) -> bool:
+    return _torch.schema_of(op.overload).returns[0].type.kind() == "ListType"
+
+
+@functools.cache
+def _scalar_positions(op: AtenOp) -> list[int]:
+    arguments = _torch.schema_of(op.overload).arguments
+    return [i for i, x in enumerate(arguments) if "int" not in str(x.type)]

@@ -1,0 +1,142 @@
+"""Python's integers that stand for sizes, and the program's arithmetic on them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter.state.scalars import own_copy
+from firstlight.ir.sizes import LONG, Sym, hint, largest, smallest
+from firstlight.ir.types import Size
+from firstlight.program.size_guards import NumberSource
+
+if TYPE_CHECKING:
+    from firstlight.capture.symbolic.tracker import SizeTracker
+    from firstlight.interpreter.machine import Machine
+
+_LIMIT = 1 << 40  # for a number that is no tensor's size, so that kernels can compute with it
+_MAX_DENOMINATOR = 1 << 10
+
+
+def _with_in_place(*functions: Any) -> dict[Any, Any]:
+    return {x: f for f in functions for x in (f, getattr(operator, f"i{f.__name__}"))}
+
+
+_RING = _with_in_place(operator.add, operator.sub, operator.mul)
+_RING |= {operator.neg: operator.neg, min: smallest, max: largest, abs: abs}
+_DIVISIONS = _with_in_place(operator.floordiv, operator.mod)
+_ROUNDINGS = (int, math.floor, math.ceil, math.trunc)
+_COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+class SizeNumbers:
+    def __init__(self, vm: Machine, tracker: SizeTracker) -> None:
+        self._vm, self._tracker = vm, tracker
+        self._assumptions = tracker.annotations.assumptions
+        self._sizes: dict[int, tuple[Size, int]] = {}  # by id, with the number to keep it alive
+        self._numbers: dict[Sym, int] = {}
+        # By id, the floats that are exactly or nearest to a size over a constant.
+        self._ratios: dict[int, tuple[Size, int, float]] = {}
+
+    def __contains__(self, number: Any) -> bool:
+        return id(number) in self._sizes and not self._vm.ledger.is_old(number)
+
+    def number_for(self, size: Size) -> int:
+        """What the program gets for a size."""
+        size = self._assumptions.resolved(size)
+        if not isinstance(size, Sym):
+            return size
+        if size not in self._numbers:
+            number = own_copy(size.hint)
+            if number is None:
+                return self._assumptions.pin(size)
+            self._numbers[size] = self._vm.numbers.adopt(number)
+            self._sizes[id(number)] = size, number
+        return self._numbers[size]
+
+    def size_of(self, number: int) -> Size:
+        """An old integer that varies becomes a symbol here."""
+        if id(number) not in self._sizes and id(number) in self._vm.numbers.varying:
+            slot = self._vm.ledger.slot_of(number)
+            if slot is None or abs(number) >= _LIMIT or not self._tracker.is_allowed:
+                return self._vm.numbers.pin(number)
+            sign = -1 if number < 0 else 1
+            symbol = self._tracker.symbol(abs(number), 0)
+            self._assumptions.at_least(_LIMIT, symbol)
+            self._tracker.sources.numbers[symbol.symbol] = NumberSource(slot, sign)
+            self._sizes[id(number)] = sign * symbol, number
+        return self._assumptions.resolved(self._sizes.get(id(number), (number,))[0])
+
+    def with_sizes(self, value: Any) -> Any:
+        """The arguments of a call, with a size for each integer."""
+        kind = type(value)
+        if kind is int:
+            return self.size_of(value)
+        if kind is slice:
+            return slice(*self.with_sizes((value.start, value.stop, value.step)))
+        if kind is dict:
+            return {key: self.with_sizes(item) for key, item in value.items()}
+        if issubclass(kind, (tuple, list)):
+            return (tuple if issubclass(kind, tuple) else list)(map(self.with_sizes, value))
+        return value
+
+    def pin(self, number: int) -> None:
+        self._tracker.blame()
+        self._assumptions.pin(self.size_of(number))
+
+    def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
+        """Follow a function that gives an int or a bool. False if it cannot be."""
+        self._tracker.blame()
+        if function in _ROUNDINGS and id(operands[0]) in self._ratios:
+            size = self._rounded(function, *self._ratios[id(operands[0])][:2])
+        elif float in map(type, operands):
+            return False
+        elif type(result) is bool:
+            return self._test(function, [self.size_of(operand) for operand in operands])
+        else:
+            size = self._integer(function, [self.size_of(operand) for operand in operands])
+        if isinstance(size, Sym) and size.length >= LONG:
+            return False  # a loop of products would make it grow without bound
+        if size is not None:
+            assert hint(size) == result
+            self._sizes[id(result)] = size, result
+        return size is not None
+
+    def note_float(self, function: Any, operands: tuple[Any, ...], result: float) -> None:
+        """So that ``int(n * 0.5)`` and ``ceil(n / 3)`` are sizes again."""
+        if len(operands) != 2:
+            return
+        size, other = (
+            operands[::-1] if function is operator.mul and operands[1] in self else operands
+        )
+        if size not in self or id(other) in self._vm.numbers.varying or not 0 < other < _LIMIT:
+            return
+        top, bottom = other.as_integer_ratio()
+        if max(top, bottom) <= _MAX_DENOMINATOR and function in (operator.mul, operator.truediv):
+            top, bottom = (top, bottom) if function is operator.mul else (bottom, top)
+            self._ratios[id(result)] = self.size_of(size) * top, bottom, result
+
+    def _rounded(self, function: Any, top: Size, bottom: int) -> Size:
+        rounds_down = function is math.floor or (
+            function is not math.ceil and self._assumptions.at_least(top, 0)
+        )
+        return top // bottom if rounds_down else -(-top // bottom)
+
+    def _test(self, function: Any, sizes: list[Size]) -> bool:
+        if function is bool:
+            function, sizes = operator.ne, [*sizes, 0]
+        if function in _COMPARISONS:
+            self._assumptions.compare(function, *sizes)
+        return function in _COMPARISONS
+
+    def _integer(self, function: Any, sizes: list[Size]) -> Size:
+        if function in _RING:
+            return _RING[function](*sizes)
+        if function in _DIVISIONS:
+            self._assumptions.equal(sizes[1], 0)
+            return _DIVISIONS[function](*sizes)
+        if function in (operator.pow, operator.ipow) and sizes[1] in range(5):
+            return math.prod([sizes[0]] * sizes[1])
+        is_identity = function in (operator.pos, round, *_ROUNDINGS) and len(sizes) == 1
+        return sizes[0] if is_identity else None

@@ -1,0 +1,73 @@
+"""What the program gets when it reads a tensor's sizes, and how it uses a ``torch.Size``."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight.interpreter.models.rules import Model, methods, rule, unseen
+from firstlight.interpreter.protocols import iteration
+from firstlight.interpreter.state.escapes import inspect
+from firstlight.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from firstlight.capture.symbolic.tracker import SizeTracker
+    from firstlight.interpreter.machine import Machine
+
+_READERS = {"shape", "size", "stride", "numel", "nelement", "nbytes"}
+_READERS |= {"is_contiguous", "is_same_size", "storage_offset"}
+
+
+def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+    """The result of a metadata function, with varying numbers for the sizes that are symbolic."""
+    if name not in _READERS or tracker.second_run is None:
+        return result
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    for tensor in tensors:
+        tracker.pin_parts(tensor)
+    if not any(map(tracker.type_of, tensors)):
+        return result
+    type, *others = [tracker.type_of(tensor) or TensorType.of(tensor) for tensor in tensors]
+    number_for, assumptions = tracker.numbers.number_for, tracker.annotations.assumptions
+    if name in ("shape", "size", "stride"):
+        sizes = type.strides if name == "stride" else type.shape
+        if isinstance(result, tuple):
+            return result.__class__(map(number_for, sizes))
+        return number_for(sizes[operator.index((*args[1:], *kwargs.values())[0])])
+    if name in ("numel", "nelement", "nbytes"):
+        return number_for(type.numel * (type.dtype.itemsize if name == "nbytes" else 1))
+    tracker.blame()
+    if name == "is_contiguous":
+        tracker.second_run.is_contiguous(type, args[1:], kwargs)
+    elif name == "is_same_size":
+        all(map(assumptions.equal, type.shape, others[0].shape))
+    else:
+        assumptions.pin(type.offset)
+    return result
+
+
+def _integers(vm: Machine, values: Any) -> Any:
+    """A Size keeps the very ints that it is given."""
+    items = iteration.drain(vm, values)
+    return items if all(type(item) is int for item in items) else inspect(vm, items)
+
+
+def _joined(vm: Machine, other: Any) -> Any:
+    return _integers(vm, other) if isinstance(other, tuple) else inspect(vm, other)
+
+
+def _count(vm: Machine, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kwargs or len(args) != 1 or type(args[0]) is not torch.Size or len(args[0]) < 2:
+        return rule(inspect)(vm, function, args, kwargs) if len(args[0]) != 1 else args[0][0]
+    return functools.reduce(functools.partial(vm.numbers.apply, operator.mul), args[0])
+
+
+MODELS: dict[Any, Model] = {
+    torch.Size: rule(_integers),
+    **methods(torch.Size, "__getitem__ __mul__ __rmul__", rule(unseen, inspect)),
+    **methods(torch.Size, "__add__ __radd__", rule(unseen, _joined)),
+    **methods(torch.Size, "numel", _count),
+}

@@ -1,0 +1,1 @@
+"""Graph breaks: ending a region at an instruction, and resuming after it."""

@@ -1,0 +1,93 @@
+"""The two ways to say what a C function does: a rule for its arguments, or Python that does it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from firstlight.interpreter.state.values import C_METHOD_TYPES
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+Model: TypeAlias = "Callable[[Machine, Any, tuple[Any, ...], dict[str, Any]], Any]"
+"""Makes the call ``function(*args, **kwargs)``, and notes what it reads and writes."""
+
+Mode: TypeAlias = "Callable[[Machine, Any], Any]"
+"""Guards what a function can learn from one argument, and gives what to pass in its place."""
+
+
+def unseen(vm: Machine, value: Any) -> Any:
+    """The mode of an argument that is at most stored."""
+    return value
+
+
+def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **named: Mode) -> Model:
+    """The model of a function that touches nothing but its arguments.
+
+    The last mode serves all further arguments, unless ``keywords`` is given for those with names.
+    With ``writes``, the function changes the first.
+    """
+
+    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        last = len(modes) - 1
+        args = tuple([modes[min(i, last)](vm, arg) for i, arg in enumerate(args)])
+        if kwargs:
+            kwargs = {
+                key: named.get(key, keywords or modes[last])(vm, arg) for key, arg in kwargs.items()
+            }
+        if not (writes and args):
+            return vm.native(function, args, kwargs)
+        vm.lifetimes.before_change(args[0], function.__name__)
+        must_note = vm.ledger.before_change(args[0])
+        result = vm.native(function, args, kwargs)
+        vm.ledger.published.after_change(args[0], args[1:])
+        if must_note:
+            vm.ledger.change(args[0], functools.partial(function, **kwargs), *args)
+        return result
+
+    return model
+
+
+def spelled_out(implementation: Callable[..., Any]) -> Model:
+    """The model that calls ``implementation(vm, *args, **kwargs)`` in the function's place."""
+    return _checked(implementation, with_function=False)
+
+
+def spelled_out_with_function(implementation: Callable[..., Any]) -> Model:
+    """As ``spelled_out``, calling ``implementation(vm, function, *args, **kwargs)``."""
+    return _checked(implementation, with_function=True)
+
+
+def _checked(implementation: Callable[..., Any], with_function: bool) -> Model:
+    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        all_args = (vm, function, *args) if with_function else (vm, *args)
+        if not _fits(implementation, len(all_args), tuple(kwargs)):
+            return vm.opaque(function, args, kwargs)
+        if type(function) in C_METHOD_TYPES and not issubclass(
+            type(args[0]), function.__objclass__
+        ):
+            return vm.opaque(function, args, kwargs)
+        return implementation(*all_args, **kwargs)
+
+    return model
+
+
+@functools.cache
+def _fits(implementation: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    code = implementation.__code__
+    if not keywords and not code.co_kwonlyargcount:
+        is_within = count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
+        return is_within and count >= code.co_argcount - len(implementation.__defaults__ or ())
+    try:
+        inspect.signature(implementation).bind(*[None] * count, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def methods(kind: type, names: str, model: Model) -> dict[Any, Model]:
+    """Table entries for those of the named methods that the class itself defines."""
+    return {vars(kind)[name]: model for name in names.split() if name in vars(kind)}

@@ -1,0 +1,1 @@
+"""What surrounds a call into C: callbacks, warnings, tracebacks and signals."""

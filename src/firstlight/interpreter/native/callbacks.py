@@ -1,0 +1,122 @@
+"""Notices when C code that the interpreter has called calls back into Python."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from firstlight.interpreter.native.faults import INTERPRETER_FILES, gate
+
+_Alarm = Callable[[types.FrameType], None]
+
+
+class Tracing:
+    """Sets a trace function for the length of each call."""
+
+    def __init__(self, alarm: _Alarm) -> None:
+        self._alarm: _Alarm | None = alarm
+
+    @gate
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        previous = sys.gettrace()
+        try:
+            sys.settrace(self._on_call)
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(previous)
+
+    def close(self) -> None:
+        self._alarm = None
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        caller = frame.f_back
+        if caller is not None and caller.f_code is _TRACED_CALL:
+            self._trip(frame)
+
+    def _trip(self, frame: types.FrameType) -> None:
+        if self._alarm is not None and not frame.f_code.co_filename.startswith(INTERPRETER_FILES):
+            self._alarm(frame)
+
+
+def handles_a_signal(frame: types.FrameType) -> bool:
+    """A handler is given the frame that it interrupts. Like a thread, it is no part of the call."""
+    values = frame.f_locals.values()
+    return any(
+        value is frame.f_back or (type(value) is tuple and value and value[-1] is frame.f_back)
+        for value in values
+    )
+
+
+class Monitoring(Tracing):
+    """Listens for the whole capture, as from 3.12 each ``settrace`` rewrites the running code."""
+
+    def __init__(self, alarm: _Alarm) -> None:
+        super().__init__(alarm)
+        _listening.add(id(self))
+        # Also if an interrupt has kept the capture from closing it, and at exit.
+        self._leave = weakref.finalize(self, _stop_listening, id(self))
+        _update_events()
+
+    @gate
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        previous = _thread.tripwire
+        try:
+            _thread.tripwire = self
+            return function(*args, **kwargs)
+        finally:
+            _thread.tripwire = previous
+
+    def close(self) -> None:
+        super().close()
+        self._leave()
+
+
+class _ThreadState(threading.local):
+    tripwire: Monitoring | None = None
+
+
+_TRACED_CALL, _MONITORED_CALL = Tracing.call.__code__, Monitoring.call.__code__
+_monitoring: Any = getattr(sys, "monitoring", None)
+_listening: set[int] = set()
+_thread = _ThreadState()
+
+
+def _on_start(code: types.CodeType, offset: int) -> Any:
+    if code.co_filename.startswith(INTERPRETER_FILES):
+        return _monitoring.DISABLE
+    if _thread.tripwire is not None:
+        frame = sys._getframe(1)
+        if frame.f_back is not None and frame.f_back.f_code is _MONITORED_CALL:
+            _thread.tripwire._trip(frame)
+    return None
+
+
+def _stop_listening(listener: int) -> None:
+    _listening.discard(listener)
+    _update_events()
+
+
+def _update_events() -> None:
+    # Another thread may join or leave between the look and the change, so look again.
+    while (wanted := _EVENTS if _listening else 0) != _monitoring.get_events(_TOOL):
+        _monitoring.set_events(_TOOL, wanted)
+
+
+def _claim_tool() -> int | None:
+    """One of the two tool ids that CPython sets aside for no one, if it is free."""
+    for tool in (4, 3) if _monitoring else ():
+        if _monitoring.get_tool(tool) is None:
+            _monitoring.use_tool_id(tool, "firstlight")
+            for event in (_monitoring.events.PY_START, _monitoring.events.PY_RESUME):
+                _monitoring.register_callback(tool, event, _on_start)
+            return tool
+    return None
+
+
+_TOOL = _claim_tool()
+_EVENTS = _monitoring and _monitoring.events.PY_START | _monitoring.events.PY_RESUME
+Tripwire = Tracing if _TOOL is None else Monitoring

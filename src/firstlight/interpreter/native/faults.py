@@ -1,0 +1,74 @@
+"""Tells the program's exceptions from the interpreter's own bugs.
+
+The interpreter gives the program an error in two ways only: by a ``raise`` statement, or by a call
+that it makes on the program's behalf through a *gate*. Any other that starts in its code is a bug.
+"""
+
+from __future__ import annotations
+
+import opcode
+import os
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from firstlight.diagnostics import OWN_FILES
+from firstlight.interpreter.native.signals import is_asynchronous
+
+INTERPRETER_FILES = os.path.join(OWN_FILES, "interpreter", "")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_RAISE = opcode.opmap["RAISE_VARARGS"]
+_gates: set[types.CodeType] = set()
+
+
+class RehearsalFailed(BaseException):
+    """Leaves a key's method that is only being rehearsed, before it has any effect."""
+
+
+class Retry(BaseException):
+    """Leaves a refused instruction that has done nothing yet, so that all of it runs natively."""
+
+
+def gate(function: _Function) -> _Function:
+    """Declare that every error which starts in this function's own frame is the program's."""
+    _gates.add(function.__code__)
+    return function
+
+
+@gate
+def relay(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call C code that may reject the program's values."""
+    return function(*args, **kwargs)
+
+
+def fail(function: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    """Make a call that is bound to fail, so that the error has CPython's own wording."""
+    relay(function, *args, **kwargs)
+    raise AssertionError("a call was expected to fail")
+
+
+def describe_error(error: BaseException) -> str:
+    """Its type and where it was raised, but not its message, which may quote the user's data."""
+    *_, (frame, line) = (None, 0), *traceback.walk_tb(error.__traceback__)
+    place = f" at {frame.f_code.co_filename}:{line}" if frame else ""
+    return type(error).__name__ + place
+
+
+def is_fault(error: BaseException) -> bool:
+    entry = error.__traceback__
+    if entry is None or is_interruption(error):
+        return False
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    code = entry.tb_frame.f_code
+    if not code.co_filename.startswith(INTERPRETER_FILES) or code in _gates:
+        return False
+    return type(error) is AssertionError or code.co_code[entry.tb_lasti] != _RAISE
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether this error can strike anywhere, so that no guard foretells it."""
+    kinds = KeyboardInterrupt, MemoryError, RecursionError
+    return issubclass(type(error), kinds) or is_asynchronous(error)

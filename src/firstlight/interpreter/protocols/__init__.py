@@ -1,0 +1,1 @@
+"""Python's data model, spelled out so that each read and write is seen."""

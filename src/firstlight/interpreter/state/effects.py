@@ -1,0 +1,330 @@
+"""Writes the Python function that repeats a call's writes and builds its result."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+from firstlight.interpreter.state.ledger import Ledger, Read, Slot, Write, elements
+from firstlight.interpreter.state.updates import apply_update
+from firstlight.interpreter.state.values import (
+    BOUND_C_METHOD_TYPES,
+    EQUAL_WHEN_ALIKE,
+    MISSING,
+    SHARED_INTS,
+    cell_contents,
+    is_constant,
+    native_base,
+    same_value,
+    slot_descriptors,
+    unbound_method,
+)
+
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_set_class = vars(object)["__class__"].__set__
+_GETTERS = (dict.get, tuple.__getitem__, list.__getitem__, tuple, cell_contents)
+_SCALARS = (int, float, complex, str, bytes)
+
+
+class NotRebuildableError(Exception):
+    """An object that the call made outlives it, and we cannot make another like it."""
+
+    culprit = 0  # its id
+
+
+class Effects:
+    """The source of ``effects(old, new)``.
+
+    ``old`` holds the objects that the guards found. ``new`` holds this run's values of the types
+    ``computed``, in the order of ``self.computed``. Every other object that the call made and
+    that outlives it is built afresh, as it stood when the call returned.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        result: Any,
+        computed: tuple[type, ...],
+        position: Callable[[Slot], int],
+        addresses: Container[int],
+        comes_with_slots: Callable[[type], bool] = lambda kind: False,
+    ) -> None:
+        self.computed: list[Any] = []
+        self._ledger = ledger
+        self._computed_types = computed
+        self._position = position
+        self._addresses = addresses
+        self._comes_with_slots = comes_with_slots  # of a computed value, which the host has filled
+        self._constants: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._alive: list[Any] = []
+        self._unfilled: list[Any] = []
+        # Objects are made empty and filled later, which allows cycles. Keys are filled before
+        # the containers that hash them.
+        self._make: list[str] = []
+        self._fill_attributes: list[str] = []
+        self._fill_items: list[str] = []
+
+        kept = [write for write in ledger.writes if not write.is_dropped]
+        self.write_count = len(kept)
+        later = [write for write in kept if not self._update_first(write)]
+        writes = list(map(self._write, [*later, *ledger.cache_hits.values()]))
+        returned = f"return {self._name(result)}"
+        while self._unfilled:
+            self._fill(self._unfilled.pop())
+        body = [*self._make, *self._fill_attributes, *self._fill_items, *writes, returned]
+        self.source = "\n    ".join(["def effects(old, new):", *body])
+
+    def build(self) -> Callable[[list[Any], Any], Any]:
+        namespace = dict(self._constants)
+        exec(compile(self.source, "<firstlight effects>", "exec"), namespace)
+        return namespace.pop("effects")
+
+    def _write(self, write: Write) -> str:
+        update = write.update
+        if update is None or write.part is None or not update.steps:
+            return self._call(write.function, *write.args)
+        read = self._call(functools.partial, *write.part.reader)
+        store = self._call(functools.partial, write.function, *write.args[:-1])
+        default = self._name(update.start if update.was_absent else type(update.start)())
+        steps = "".join([f"({self._listed(step[:3])}), " for step in update.steps])
+        return f"{self._constant(apply_update)}({read}, {store}, {default}, ({steps}))"
+
+    def _update_first(self, write: Write) -> bool:
+        """Update a counter before all else, so that what the call keeps of it is as fresh."""
+        update, varying = write.update, self._ledger.numbers.varying
+        if update is None or update.was_absent or id(update.start) not in varying:
+            return False
+        name = self._variable(self._write(write))
+        for index, number in enumerate([update.start, *[step.result for step in update.steps]]):
+            if id(number) in varying:
+                self._names[id(number)] = f"{name}[{index}]"
+        return True
+
+    def _name(self, value: Any) -> str:
+        name = self._names.get(id(value))
+        if name is None:
+            name = self._names[id(value)] = self._introduce(value)
+            self._alive.append(value)
+        return name
+
+    def _introduce(self, value: Any) -> str:
+        slot = self._ledger.slot_of(value)
+        if slot is not None:
+            return f"old[{self._position(slot)}]"
+        numbers = self._ledger.numbers
+        if id(value) in numbers.varying and id(value) not in self._ledger.makers:
+            self.computed.append(value)
+            return f"new[{len(self.computed) - 1}]"
+        if is_constant(value) and not (numbers.varying and numbers.holds(value)):
+            self._reject_addresses(value)
+            return self._very_object(value)
+        if issubclass(type(value), self._computed_types):
+            self.computed.append(value)
+            self._unfilled.append(value)
+            return f"new[{len(self.computed) - 1}]"
+        self._name_parts_first(value)
+        return self._variable(self._construction(value))
+
+    def _variable(self, expression: str) -> str:
+        name = f"v{len(self._make)}"
+        self._make.append(f"{name} = {expression}")
+        return name
+
+    def _very_object(self, constant: Any) -> str:
+        """Guards accept any equal constant, but the program may test identity, so read it again."""
+        origin = self._origins.get(id(constant)) if _has_identity(constant) else None
+        if origin is None:
+            return (
+                self._variable(f"({self._listed(constant)})")
+                if self._holds_read(constant)
+                else self._constant(constant)
+            )
+        if type(origin) is not Read:
+            return f"{self._name(origin[0])}[{origin[1]}]"
+        operands = [
+            f"old[{self._position(x)}]" if type(x) is Slot else self._constant(x)
+            for x in (constant, origin.function, *origin.operands)
+        ]
+        return self._variable(f"{self._constant(_read_again)}({', '.join(operands)})")
+
+    def _holds_read(self, constant: Any) -> bool:
+        parts = filter(_has_identity, constant if type(constant) is tuple else ())
+        return any(id(part) in self._origins or self._holds_read(part) for part in parts)
+
+    @functools.cached_property
+    def _origins(self) -> dict[int, Read | tuple[Any, int]]:
+        """By a constant's id, the read that gave it, or the tuple that holds it and its index."""
+        literals = {id(x) for code in self._ledger.sources for x in code.co_consts + code.co_names}
+        origins: dict[int, Read | tuple[Any, int]] = {}
+        pending: list[tuple[Any, Any]] = [
+            (read.expected, read)
+            for read in self._ledger.reads
+            if type(read.expected) in EQUAL_WHEN_ALIKE and read.function in _GETTERS
+        ]
+        for value, origin in pending:
+            if id(value) not in origins and id(value) not in literals:
+                origins[id(value)] = origin
+                if type(value) is tuple:
+                    pending += [(part, (value, index)) for index, part in enumerate(value)]
+        return origins
+
+    def _name_parts_first(self, value: Any) -> None:
+        """Innermost first, so that a long chain of tuples or of texts takes no recursion."""
+        pending = [value]
+        while pending:
+            unnamed = [x for x in self._parts(pending[-1]) if id(x) not in self._names]
+            unnamed = [x for x in unnamed if self._parts(x)]
+            if unnamed:
+                pending += reversed(unnamed)
+            elif (last := pending.pop()) is not value:
+                self._name(last)
+
+    def _parts(self, value: Any) -> Sequence[Any]:
+        """What must exist before a new immutable value can be made."""
+        if self._ledger.is_old(value):
+            return ()
+        if (maker := self._ledger.makers.get(id(value))) is not None:
+            return maker.args
+        if issubclass(type(value), frozenset):
+            return elements(value)
+        return tuple(tuple.__iter__(value)) if issubclass(type(value), tuple) else ()
+
+    def _reject_addresses(self, constant: Any) -> None:
+        if type(constant) is int and constant in self._addresses:
+            raise NotRebuildableError("the id of an object")
+        if self._addresses and type(constant) is tuple:
+            for part in constant:
+                self._reject_addresses(part)
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def _call(self, function: Any, *args: Any) -> str:
+        return f"{self._constant(function)}({self._listed(args)})"
+
+    def _listed(self, values: Iterable[Any]) -> str:
+        return "".join([f"{self._name(value)}, " for value in values])
+
+    def _construction(self, value: Any) -> str:
+        kind = type(value)
+        if kind is tuple:
+            return f"({self._listed(value)})"
+        if (maker := self._ledger.makers.get(id(value))) is not None:
+            return self._call(maker.function, *maker.args)
+        if kind is slice:
+            return self._call(slice, value.start, value.stop, value.step)
+        if kind is types.MethodType:
+            return self._call(kind, value.__func__, value.__self__)
+        if kind is weakref.ref:
+            return self._call(_dead_reference) if value() is None else self._call(kind, value())
+        if kind in BOUND_C_METHOD_TYPES:
+            receiver = value.__self__
+            if (descriptor := unbound_method(value, receiver, value.__name__)) is not None:
+                return self._call(descriptor.__get__, receiver, type(receiver))
+
+        self._unfilled.append(value)
+        base: Any = native_base(kind)
+        if kind is types.CellType:
+            return self._call(kind)
+        if kind is types.FunctionType:
+            closure = value.__closure__
+            return self._call(kind, value.__code__, value.__globals__, None, None, closure)
+        if base is functools.partial:
+            return self._call(base.__new__, kind, id)  # a placeholder, until it is filled
+        if issubclass(base, tuple):
+            return self._call(base.__new__, kind, tuple(tuple.__iter__(value)))
+        if base is frozenset:
+            return self._call(base.__new__, kind, self._ledger.in_order_of_insertion(value))
+        if base in _SCALARS:
+            return self._call(base.__new__, kind, *base.__getnewargs__(value))
+        if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
+            return self._call(base.__new__, kind)
+        error = NotRebuildableError(f"a {kind.__name__}")
+        error.culprit = id(value)
+        raise error
+
+    def _fill(self, value: Any) -> None:
+        kind = type(value)
+        base: Any = native_base(kind)
+        if issubclass(kind, self._computed_types) and kind not in self._computed_types:
+            self._fill_attributes.append(self._call(_set_class, value, kind))
+        self._fill_fields(value, kind)
+        if base in _MAPPINGS:
+            for key in elements(value):
+                item = dict.__getitem__(value, key)
+                self._fill_items.append(self._call(base.__setitem__, value, key, item))
+        elif base is collections.deque:
+            self._fill_items.append(self._call(base.__init__, value, elements(value), value.maxlen))
+        elif base is list:
+            self._fill_items.append(self._call(base.__init__, value, elements(value)))
+        elif base is set:
+            self._fill_items.append(
+                self._call(base.__init__, value, self._ledger.in_order_of_insertion(value))
+            )
+
+    def _fill_fields(self, value: Any, kind: type) -> None:
+        lines = self._fill_attributes
+        if isinstance(value, functools.partial):
+            state = (value.func, value.args, value.keywords, None)
+            lines.append(self._call(vars(functools.partial)["__setstate__"], value, state))
+        for descriptor in () if self._comes_with_slots(kind) else _field_descriptors(kind):
+            try:
+                content = descriptor.__get__(value)
+            except (AttributeError, ValueError):
+                continue  # an unset slot or an empty cell
+            lines.append(self._call(type(descriptor).__set__, descriptor, value, content))
+        namespace = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else MISSING
+        if namespace is MISSING or (not namespace and id(namespace) not in self._names):
+            return
+        if kind is types.SimpleNamespace:
+            lines.append(f"{self._name(value)}.__dict__.update({self._pairs(namespace)})")
+        elif self._ledger.is_old(namespace) or id(namespace) in self._names:
+            lines.append(self._call(object.__setattr__, value, "__dict__", namespace))
+        else:
+            owner = self._call(object.__getattribute__, value, "__dict__")
+            name = self._names[id(namespace)] = self._variable(owner)
+            lines.append(f"{name}.update({self._pairs(namespace)})")
+
+    def _pairs(self, mapping: dict[Any, Any]) -> str:
+        pairs = [f"{self._name(key)}: {self._name(item)}" for key, item in mapping.items()]
+        return f"{{{', '.join(pairs)}}}"
+
+
+def _has_identity(constant: Any) -> bool:
+    kind = type(constant)
+    return kind in EQUAL_WHEN_ALIKE and not (kind is int and constant in SHARED_INTS)
+
+
+def _read_again(constant: Any, function: Any, *operands: Any) -> Any:
+    """Another thread may have changed the place since the guards looked."""
+    try:
+        value = function(*operands)
+    except IndexError:
+        return constant
+    return value if value is constant or same_value(value, constant) else constant
+
+
+def _dead_reference() -> weakref.ref[Any]:
+    return weakref.ref(set())
+
+
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__")
+_FUNCTION_FIELDS += ("__defaults__", "__kwdefaults__", "__annotations__")  # type: ignore[assignment]
+
+
+def _field_descriptors(kind: type) -> list[Any]:
+    """The descriptors of what an instance holds outside its dict and its items."""
+    if kind is types.FunctionType:
+        return [vars(kind)[name] for name in _FUNCTION_FIELDS]
+    if kind is types.CellType:
+        return [vars(kind)["cell_contents"]]
+    if issubclass(kind, collections.defaultdict):
+        return [*slot_descriptors(kind), vars(collections.defaultdict)["default_factory"]]
+    return slot_descriptors(kind)

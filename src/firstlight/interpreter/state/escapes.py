@@ -1,0 +1,190 @@
+"""Guards what C code could learn from a value, before the value is handed to it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.native.faults import RehearsalFailed, Retry, relay
+from firstlight.interpreter.state.ledger import CONTAINERS, elements
+from firstlight.interpreter.state.values import (
+    IDENTITY_TYPES,
+    MISSING,
+    VALUE_TYPES,
+    describe,
+    is_constant,
+    is_immutable_class,
+    native_base,
+)
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+VIEWS: tuple[type, ...] = tuple(
+    type(view)
+    for mapping in (dict[Any, Any](), collections.OrderedDict[Any, Any]())
+    for view in (mapping.keys(), mapping.values(), mapping.items())
+)
+_SCALARS = (int, float, complex, str, bytes)
+# C compares and hashes these by address alone.
+_BY_ADDRESS = (object, types.FunctionType, types.ModuleType, functools.partial, property)
+_BY_ADDRESS += (types.MethodWrapperType,)  # type: ignore[assignment]
+
+
+def guard_contents(vm: Machine, value: Any) -> Any:
+    """For C code that takes what a container holds without looking at it."""
+    kind = type(value)
+    if issubclass(kind, CONTAINERS):
+        vm.ledger.whole(value)
+    elif kind in VIEWS and vm.ledger.is_old(value):
+        vm.refuse(Reason.OPAQUE_OBJECT, f"{describe(value)} is older than the call")
+    return value
+
+
+def inspect(vm: Machine, value: Any) -> Any:
+    """For C code that compares or converts the value and all that it holds."""
+    for leaf in _leaves(vm, value):
+        kind = type(leaf)
+        if kind is weakref.ref:  # it compares as its referent does
+            inspect(vm, leaf())
+        elif not issubclass(kind, vm.host.computed_types) and not _is_transparent(kind):
+            vm.refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(leaf)}")
+        vm.ledger.note_identity(leaf)
+        vm.lookup(kind, "__eq__")
+    return value
+
+
+def require_data(vm: Machine, value: Any) -> Any:
+    """For C code that prints the value, which for most objects shows an address."""
+    for leaf in _leaves(vm, value):
+        if not issubclass(type(leaf), _SCALARS):
+            vm.refuse(Reason.OPAQUE_OBJECT, f"C code prints {describe(leaf)}")
+    return value
+
+
+def is_data(vm: Machine, value: Any) -> bool:
+    """Whether the value is made of constants and built-in containers alone. If so it is guarded."""
+    return not vm.addresses and next(_leaves(vm, value, with_subclasses=True), None) is None
+
+
+def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[Any]:
+    """The parts of a value that are neither containers nor constants."""
+    pending, seen = [value], {}  # by id, and kept alive
+    while pending:
+        value = pending.pop()
+        kind = type(value)
+        if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
+            if id(value) in vm.numbers.varying or issubclass(kind, tuple):
+                vm.numbers.pin(value)
+            elif kind is int and value in vm.addresses:
+                pin_address(vm, vm.addresses[value])
+        elif id(value) in vm.numbers.varying:
+            vm.numbers.pin(value)
+        elif id(value) in seen:
+            continue
+        elif with_subclasses and not is_immutable_class(kind) and not is_constant(value):
+            yield value
+        elif issubclass(kind, tuple):
+            seen[id(value)] = value
+            pending += tuple.__iter__(value)
+        elif kind is slice:
+            pending += (value.start, value.stop, value.step)
+        elif issubclass(kind, CONTAINERS) or kind in VIEWS:
+            seen[id(value)] = guard_contents(vm, value)
+            pending += relay(tuple, value) if kind in VIEWS else elements(value)
+            if issubclass(kind, dict):
+                pending += dict.values(value)
+        elif not is_constant(value):
+            yield value
+
+
+def _is_transparent(kind: type) -> bool:
+    base = native_base(kind)
+    return base in _BY_ADDRESS or base in _SCALARS
+
+
+def as_key(vm: Machine, key: Any) -> Any:
+    """For C code that hashes the key. Comparing it in Python is still a hidden callback."""
+    kind = type(key)
+    if kind in VALUE_TYPES or kind in IDENTITY_TYPES or not vm.is_recording:
+        return vm.numbers.pin(key)
+    hasher = vm.lookup(type(vm.numbers.pin(key)), "__hash__")
+    if type(hasher) is types.FunctionType:
+        rehearse(vm, vm.call, hasher, key)  # which guards all that the method reads
+        vm.trusted.add(hasher.__code__)
+    elif issubclass(kind, tuple):
+        for part in tuple.__iter__(key):
+            as_key(vm, part)
+    elif issubclass(kind, weakref.ref):
+        as_key(vm, weakref.ref.__call__(key))
+    elif hasher is not None and not is_constant(key):
+        inspect(vm, key)
+        if vm.hashed is not None and not issubclass(kind, _SCALARS):
+            vm.hashed += _addresses_hashed_in_c(vm, key)
+    if not issubclass(kind, tuple):
+        vm.ledger.note_identity(key)
+    return key
+
+
+def rehearse(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
+    """Follow a key's method that C will call again, and so must have no effects.
+
+    Gives its result, or MISSING after a refusal, and the objects whose addresses it has used.
+    """
+    if vm.hashed is not None:
+        return function(*args), vm.hashed
+    actions = vm.ledger.actions, vm.actions_before
+    vm.hashed = hashed = list[Any]()
+    try:
+        return function(*args), hashed
+    except RehearsalFailed:
+        pass
+    finally:
+        vm.hashed, (vm.ledger.actions, vm.actions_before) = None, actions
+    vm.split_or_refuse(Reason.HIDDEN_CALLBACK, "a key's __hash__ or __eq__ has effects")
+    if vm.frame is not None and vm.ledger.actions == vm.actions_before:
+        raise Retry
+    return MISSING, []
+
+
+def _addresses_hashed_in_c(vm: Machine, key: Any) -> list[Any]:
+    if issubclass(type(key), frozenset):
+        for member in elements(key):
+            as_key(vm, member)
+        return []
+    return [key.__self__, key.__func__] if type(key) is types.MethodType else [key]
+
+
+def guard_order(vm: Machine, container: Any) -> Any:
+    """For C code that shows the order of a set, which follows the hashes of its members."""
+    members = elements(guard_contents(vm, container))
+    if len(members) < 2 or not vm.is_recording or vm.ledger.is_unwritten(container):
+        return container
+    _, hashed = rehearse(vm, lambda: [as_key(vm, member) for member in members])
+    if not all(vm.ledger.is_old(value) or is_constant(value) for value in hashed):
+        detail = "the order of a set depends on the addresses of new objects"
+        vm.split_or_refuse(Reason.OPAQUE_OBJECT, detail)
+    for value in hashed:
+        pin_address(vm, value)
+    return container
+
+
+def as_key_of(vm: Machine, container: Any, key: Any) -> Any:
+    """An old container may hold the ids of earlier objects, so there an id is no mere identity."""
+    if vm.addresses and vm.ledger.is_old(container):
+        collections.deque(_leaves(vm, key), maxlen=0)
+    return as_key(vm, key)
+
+
+def pin_address(vm: Machine, value: Any) -> None:
+    """The call depends on the number that is this object's id."""
+    vm.addresses.pop(id(value), None)
+    if vm.ledger.is_old(value) or is_constant(value):
+        vm.ledger.read(id, value)
+    else:
+        vm.refuse(Reason.OPAQUE_OBJECT, f"the address of {describe(value)} is used")

@@ -1,0 +1,137 @@
+"""Says why a guard fails, without quoting the program's data."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from firstlight.interpreter.native.signals import reraise_if_asynchronous
+from firstlight.interpreter.state.ledger import Expect, Read, Slot
+from firstlight.interpreter.state.values import (
+    MISSING,
+    describe,
+    instance_of,
+    is_number_type,
+    same_value,
+)
+
+_MAX_NAMED_READS = 64  # a number's reads form a DAG, which as a tree can be exponential
+_MAX_SHOWN_INTEGER = 1 << 64
+
+
+class GuardMessages:
+    """Names values by their place and type. A key is quoted only if the code spells it out."""
+
+    def __init__(self, roots: Mapping[Slot, str], sources: Iterable[types.CodeType]) -> None:
+        self.shows_numbers = True  # until a number may have come from a tensor
+        self._roots = roots
+        self._sources = list(sources)
+
+    def first_failure(self, reads: Iterable[Read], found: dict[Slot, Any]) -> str:
+        """``found`` holds the roots and the pinned objects."""
+        for read in reads:
+            try:
+                value = read.function(*[found[x] if type(x) is Slot else x for x in read.operands])
+            except Exception as error:
+                reraise_if_asynchronous(error)
+                value = MISSING
+            if read.expect is Expect.FIRST_SIGHT:
+                found[read.expected] = value
+                if type(value) is not read.expected.kind:
+                    return self._change(read, value, instance_of(read.expected.kind))
+            elif read.expect is Expect.ALIAS:
+                if value is not found[read.expected]:
+                    return f"{self._path(read, _budget())} is no longer {self.name(read.expected)}"
+            elif not same_value(value, read.expected):
+                return self._change(read, value, self._value(read, read.expected))
+        return "two objects that were different are now one, or the reverse"
+
+    def name(self, slot: Slot, budget: Iterator[int] | None = None) -> str:
+        """The way to an old object, written as Python."""
+        if slot in self._roots:
+            return self._roots[slot]
+        if slot.origin is None:
+            return "<class or module table>"
+        return self._path(slot.origin, budget or _budget())
+
+    def _change(self, read: Read, value: Any, was: str) -> str:
+        place, now = self._path(read, _budget()), self._value(read, value)
+        if now == was:
+            return f"{place} is another {type(value).__name__}"
+        return f"{place} is {now}, was {was}"
+
+    def _value(self, read: Read, value: Any) -> str:
+        is_size = getattr(read.function, "__name__", None) in ("len", "__len__")
+        return repr(value) if is_size and type(value) is int else self._constant(value)
+
+    def _constant(self, value: Any) -> str:
+        kind = type(value)
+        is_short = kind is float or (kind is int and abs(value) < _MAX_SHOWN_INTEGER)
+        return repr(value) if is_short and self.shows_numbers else describe(value)
+
+    def _path(self, read: Read, budget: Iterator[int]) -> str:
+        if next(budget, None) is None:
+            return "..."
+        function, operands = getattr(read.function, "__name__", "call"), read.operands
+        if read.function in (operator.pos, str):  # a value that was specialized
+            return self._operand(operands[0], budget)
+        if any(map(_is_computed_number, operands)) and _is_arithmetic(read):
+            return f"{function}(a number computed from {self.name(_source_of(read), budget)})"
+        names = [self._operand(operand, budget) for operand in operands]
+        if function == "cell_contents":
+            return f"{names[0]}.cell_contents"
+        if function in ("getattr", "__getattribute__"):
+            return f"{names[0]}.{operands[1]}"
+        if function in ("get", "__getitem__") and len(names) > 1:
+            if read.function is tuple.__getitem__:  # every index is read, whatever the data
+                return f"{names[0]}[{operands[1]}]"
+            if names[0].endswith(".__dict__") and self._is_in_the_code(operands[1]):
+                return f"{names[0].removesuffix('.__dict__')}.{operands[1]}"
+            return f"{names[0]}[{names[1]}]"
+        return f"{function}({', '.join(names)})"
+
+    def _operand(self, operand: Any, budget: Iterator[int]) -> str:
+        if type(operand) is Slot:
+            return self.name(operand, budget)
+        return repr(operand) if self._is_in_the_code(operand) else self._constant(operand)
+
+    def _is_in_the_code(self, key: Any) -> bool:
+        if type(key) is not str:
+            return False
+        is_special = key.startswith("__") and key.endswith("__") and key.isidentifier()
+        is_position = self.shows_numbers and key.isdecimal() and len(key) <= 3  # as in Sequential
+        return is_special or is_position or key in self._words
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        return {
+            word
+            for code in self._sources
+            for word in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_consts)
+            if type(word) is str
+        }
+
+
+def _budget() -> Iterator[int]:
+    return iter(range(_MAX_NAMED_READS))
+
+
+def _is_arithmetic(read: Read) -> bool:
+    kinds = [operand.kind for operand in read.operands if type(operand) is Slot]
+    return bool(kinds) and all(map(is_number_type, kinds))
+
+
+def _is_computed_number(operand: Any) -> bool:
+    return type(operand) is Slot and operand.origin is not None and _is_arithmetic(operand.origin)
+
+
+def _source_of(read: Read) -> Slot:
+    """One of the numbers that a chain of arithmetic starts from."""
+    while True:
+        slot = next(operand for operand in read.operands if type(operand) is Slot)
+        if slot.origin is None or not _is_arithmetic(slot.origin):
+            return slot
+        read = slot.origin

@@ -1,0 +1,196 @@
+"""Checks that a call's reads would give today what they gave when it was recorded."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from firstlight.interpreter.native.signals import reraise_if_asynchronous
+from firstlight.interpreter.state.guard_messages import GuardMessages
+from firstlight.interpreter.state.guard_source import straight_check
+from firstlight.interpreter.state.ledger import Expect, Ledger, Read, Slot
+from firstlight.interpreter.state.values import MISSING, same_value
+
+Column = Callable[[list[Any]], Sequence[Any]]
+Step = Callable[[list[Any]], bool]
+
+
+class Guards:
+    """A read set as tables, so that thousands of reads cost a few ``map`` calls.
+
+    Reads that are equally far from the arguments and call one function form one step. Nothing here
+    refers to the user's objects but classes and constants: each check finds them anew.
+    """
+
+    def __init__(self, ledger: Ledger, roots: dict[Slot, str]) -> None:
+        self.reads = ledger.reads
+        self.messages = GuardMessages(roots, ledger.sources)
+        self._roots = roots
+        self._exact = ledger.exact
+        self._pinned = ledger.pinned
+        self._start = list(ledger.pinned.values())
+        self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.pinned))}
+        self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger)]
+        self.counters, self.overwritten = ledger.overwritten_reads()
+        self.can_go_stale = bool(self.counters or self.overwritten)
+        self._distinct = ledger.distinct_slots()
+        self._pick_distinct = self.picker(self._distinct) if len(self._distinct) > 1 else None
+
+    def __len__(self) -> int:
+        return len(self.reads)
+
+    def position(self, slot: Slot) -> int:
+        """Where ``check`` puts the slot's object."""
+        return self._positions[slot]
+
+    def picker(self, slots: Sequence[Slot]) -> Column:
+        positions = [self._positions[slot] for slot in slots]
+        if len(positions) > 1:
+            return operator.itemgetter(*positions)
+        return operator.itemgetter(slice(positions[0], positions[0] + 1) if slots else slice(0))
+
+    def check(self, *roots: Any) -> list[Any] | None:
+        """The old objects of this call, or None if a guard fails."""
+        found = [*roots, *self._start]
+        try:
+            for step in self._steps:
+                if not step(found):
+                    return None
+        except Exception as error:
+            reraise_if_asynchronous(error)
+            return None  # such as an index past the end of a list that has shrunk
+        if self._pick_distinct is not None:
+            objects = self._pick_distinct(found)
+            if len(set(map(id, objects))) != len(objects):
+                return None
+        return found
+
+    def still_hold(self, reads: Sequence[Read], found: list[Any]) -> bool:
+        """Whether these reads give what they gave when ``check`` returned ``found``."""
+        positions = self._positions
+        try:
+            for function, operands, _, expected in reads:
+                value = function(*[found[positions[x]] if type(x) is Slot else x for x in operands])
+                was = found[positions[expected]] if type(expected) is Slot else expected
+                if not (value is was if type(was) is list else same_value(value, was)):
+                    return False
+        except Exception as error:
+            reraise_if_asynchronous(error)
+            return False
+        return True
+
+    def straighten(self) -> None:
+        """Write ``check`` out as Python, which costs more to build than tables and less to run."""
+        self.check = straight_check(  # type: ignore[method-assign]
+            self.reads,
+            self._positions,
+            list(self._roots),
+            self._pinned,
+            self._distinct,
+            self._exact,
+        )
+
+    def first_failure(self, *roots: Any) -> str:
+        """Say in words why ``check`` fails."""
+        found = dict(zip(self._roots, roots, strict=True)) | self._pinned
+        return self.messages.first_failure(self.reads, found)
+
+    def name(self, slot: Slot) -> str:
+        return self.messages.name(slot)
+
+    def _step(self, make: Callable[..., Step], reads: list[Read]) -> Step:
+        functions, operands, _, expected = zip(*reads, strict=True)
+        columns = [self._column(column) for column in zip(*operands, strict=True)]
+        function = functions[0]
+        if not columns:
+            function, columns = operator.call, [self._column(functions)]
+        if make is _absent:
+            return make(*columns[:2], self.picker(list({row[0]: None for row in operands})))
+        if make is _aliases:
+            return make(function, columns, self.picker(expected))
+        if make is _finds:
+            start = len(self._positions)
+            self._positions.update(zip(expected, range(start, start + len(reads)), strict=True))
+            return make(function, columns, [slot.kind for slot in expected])
+        return make(function, columns, list(expected))
+
+    def _column(self, operands: Sequence[Any]) -> Column:
+        return self.picker(operands) if type(operands[0]) is Slot else lambda _: operands
+
+
+def _in_steps(ledger: Ledger) -> list[tuple[Callable[..., Step], list[Read]]]:
+    """Group like reads, each after those that find its operands."""
+    steps: dict[Any, list[Read]] = {}
+    first_sight, alias = Expect.FIRST_SIGHT, Expect.ALIAS
+    for read in ledger.reads:
+        function, operands, expect, expected = read
+        # Nothing waits for the other reads, so they share a few steps at the end.
+        depth = expected.depth if expect is first_sight else math.inf
+        make = _finds if expect is first_sight else _aliases if expect is alias else _test(read)
+        if id(expected) in ledger.exact:
+            make = _identical
+        key = (depth, make, function, *[type(operand) is Slot for operand in operands])
+        if make is _absent and (origin := operands[0].origin) and origin.function is getattr:
+            key += (getattr(origin.operands[0], "kind", None),)  # whose dict it is
+        steps.setdefault(key, []).append(read)
+    return [(key[1], steps[key]) for key in sorted(steps, key=operator.itemgetter(0))]
+
+
+def _test(read: Read) -> Callable[..., Step]:
+    """The cheapest way to tell that a read gives the same constant."""
+    expected, kind = read.expected, type(read.expected)
+    if expected is MISSING and read.function is dict.get:
+        return _absent if getattr(read.operands[0], "kind", None) is dict else _alike
+    if expected is False and read.function is operator.truth:
+        return _empty
+    if kind is int or kind is str or (kind is float and abs(expected) > 0):
+        return _equal
+    return _alike
+
+
+def _results(function: Any, columns: list[Column], found: list[Any]) -> Iterator[Any]:
+    return map(function, *[column(found) for column in columns])
+
+
+def _finds(function: Any, columns: list[Column], kinds: list[type]) -> Step:
+    def step(found: list[Any]) -> bool:
+        values = list(_results(function, columns, found))
+        found += values
+        return list(map(type, values)) == kinds
+
+    return step
+
+
+def _aliases(function: Any, columns: list[Column], known: Column) -> Step:
+    return lambda found: all(map(operator.is_, _results(function, columns, found), known(found)))
+
+
+def _absent(mappings: Column, keys: Column, distinct: Column) -> Step:
+    """The dicts of some classes' instances, such as tensors', are mostly empty."""
+    return lambda found: (
+        not (any(distinct(found)) and any(map(operator.contains, mappings(found), keys(found))))
+    )
+
+
+def _empty(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    return lambda found: not any(columns[0](found))
+
+
+def _equal(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    kinds = list(map(type, expected))
+
+    def step(found: list[Any]) -> bool:
+        values = list(_results(function, columns, found))
+        return list(map(type, values)) == kinds and values == expected
+
+    return step
+
+
+def _identical(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    return _aliases(function, columns, lambda _: expected)
+
+
+def _alike(function: Any, columns: list[Column], expected: list[Any]) -> Step:
+    return lambda found: same_value(list(_results(function, columns, found)), expected)

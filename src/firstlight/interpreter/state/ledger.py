@@ -1,0 +1,697 @@
+"""The read set and the write set of one call.
+
+An object is *old* if it existed before the call. The interpreter reaches old objects only through
+this ledger, which gives each a slot and notes how it was reached. Everything else is *new*, and is
+read and written freely.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import gc
+import operator
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from firstlight.interpreter.native.faults import gate, relay
+from firstlight.interpreter.state.published import Published
+from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
+from firstlight.interpreter.state.updates import Update, apply_update, compare_and_swap
+from firstlight.interpreter.state.values import (
+    MISSING,
+    VALUE_TYPES,
+    describe,
+    is_constant,
+    same_value,
+)
+
+CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
+EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
+_NUMBERS = {int, float}
+_MAY_VARY = {*_NUMBERS, str}
+_SCALAR_BASES = (int, float, complex, str, bytes)
+
+
+class Slot:
+    """An old object, known by the way to it and not by its identity."""
+
+    __slots__ = ("depth", "index", "kind", "origin", "path")
+
+    def __init__(self, index: int, kind: type) -> None:
+        self.index = index
+        self.kind = kind
+        self.origin: Read | None = None  # None for a root, or a pinned object
+        self.depth = 0  # how many reads lead to it
+        self.path: Hashable = None  # names the way to it alike in every capture
+
+
+class Expect(enum.Enum):
+    CONSTANT = enum.auto()  # the result is this constant
+    FIRST_SIGHT = enum.auto()  # the result has this slot's type, and fills the slot
+    ALIAS = enum.auto()  # the result is the object in this slot
+
+
+class Read(NamedTuple):
+    """A guard: ``function(*operands)`` must give what it gave. Operands are slots or constants."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    expect: Expect
+    expected: Any
+
+
+@dataclass
+class Write:
+    """An effect: ``function(*args)``, to be called again on each replay."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_dropped: bool = False
+    part: Part | None = None  # that it stores to, if it has an update
+    update: Update | None = None
+
+
+class Part(NamedTuple):
+    """An item or a field. ``reader`` is a C function and the arguments with which it gives that."""
+
+    owner: Any
+    key: Hashable
+    reader: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, owner: Any, key: Hashable, args: tuple[Any, ...]) -> Part | None:
+        """``args`` are those of the call that changes it."""
+        if issubclass(type(owner), dict):
+            return cls(owner, key, (dict.get, owner, key, MISSING))
+        if type(owner) is list:
+            return cls(owner, key, (list.__getitem__, owner, key))
+        if type(args[0]) in (types.MemberDescriptorType, types.GetSetDescriptorType):
+            return cls(owner, key, (type(args[0]).__get__, args[0], owner))
+        return None
+
+    def peek(self) -> Any:
+        try:
+            return relay(*self.reader)
+        except (AttributeError, ValueError, IndexError):
+            return MISSING  # an unset slot, an empty cell or a list that has shrunk
+
+
+class _Contents:
+    """What is known of one old object's contents."""
+
+    __slots__ = ("growth", "is_whole", "original", "read", "slot", "value", "varying", "written")
+
+    def __init__(self, value: Any, slot: Slot) -> None:
+        self.value = value  # kept alive, so that its id stays its own
+        self.slot = slot
+        self.read: dict[Hashable, Any] = {}  # by key, the value on entry
+        self.written: dict[Hashable, Write | None] = {}  # the write to amend
+        self.original: tuple[Any, ...] | None = None  # the elements or keys before the first write
+        self.is_whole = False
+        self.growth: int | None = 0  # appends, or None once a change may have moved an element
+        self.varying: dict[Hashable, Any] = {}  # by key, the number that the program holds
+
+
+_CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
+_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # as keys of parts
+
+
+class Ledger:
+    def __init__(
+        self,
+        on_first_sight: Callable[[Any, Slot], None],
+        on_unguardable: Callable[[Any], None],
+        on_change: Callable[[Any, Part | None], None],
+    ) -> None:
+        """``on_unguardable`` gets an operand that no later call could supply, and must close us."""
+        self.roots: list[Slot] = []
+        self.slots: list[Slot] = []
+        self.pinned: dict[Slot, Any] = {}  # the same object in every call
+        self.exact: dict[int, Any] = {}  # by id, constants that an equal one cannot stand for
+        self.reads: list[Read] = []
+        self.writes: list[Write] = []
+        self.cache_hits: dict[Hashable, Write] = {}  # only the caches' own statistics show these
+        self.insertions: dict[int, list[int]] = {}  # by a new set's id, those of the keys added
+        self.makers: dict[int, Write] = {}  # by id, the one call that can make a new object
+        self.sources: list[types.CodeType] = []  # of the frames that have run
+        self.is_open = True
+        self.numbers = Numbers(self)
+        self.published = Published(self.is_old)
+        self.actions = 0  # counts what was done for the program, and must not be done twice
+        self._on_first_sight = on_first_sight
+        self._on_unguardable = on_unguardable
+        self._on_change = on_change
+        self._olds: dict[int, _Contents] = {}  # by id
+        self._open_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
+        self._compared: set[Slot] = set()
+        self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
+        self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
+
+    def close(self) -> None:
+        """Stop noting: from now on every object counts as new."""
+        self.is_open = False
+        self.numbers.varying.clear()
+        self._olds.clear()
+        self._written_keys.clear()
+        self.cache_hits.clear()
+        self.insertions.clear()
+        self.published.clear()
+
+    def slot_of(self, value: Any) -> Slot | None:
+        contents = self._olds.get(id(value))
+        return None if contents is None else contents.slot
+
+    def is_old(self, value: Any) -> bool:
+        return id(value) in self._olds
+
+    def can_name(self, value: Any) -> bool:
+        """Whether a guard could find this value, or make its like."""
+        if type(value) is tuple and not self.is_old(value):
+            return all(map(self.can_name, value))
+        if type(value) is weakref.ref and not self.is_old(value):
+            return self.can_name(value())
+        return self.is_old(value) or is_constant(value)
+
+    def add_root(self, value: Any) -> Slot:
+        """Give a slot to an object that each call supplies itself."""
+        slot = self._new_slot(value)
+        self.roots.append(slot)
+        self.read(type, value)
+        self._open_up(value, slot)
+        return slot
+
+    def add_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Slot, Slot, tuple[Any, ...], dict[str, Any]]:
+        """Roots for a call's arguments, and the arguments as the program is to get them."""
+        slots = self._new_slot(args), self._new_slot(kwargs)
+        self.roots += slots
+        self.read(tuple.__len__, args)
+        args = tuple([self.variable(args, i, tuple.__getitem__, i) for i in range(len(args))])
+        self.read(tuple, kwargs)
+        return *slots, args, {name: self.item(kwargs, name) for name in kwargs}
+
+    def pin(self, value: Any) -> None:
+        if self.is_open and not self.is_old(value):
+            slot = self._new_slot(value)
+            self.pinned[slot], slot.path = value, id(value)
+
+    def class_dict(self, cls: type) -> dict[str, Any]:
+        """The real dict behind a class's ``__dict__``."""
+        if id(cls) not in self._class_dicts:
+            self._class_dicts[id(cls)] = proxied(vars(type)["__dict__"].__get__(cls)), cls
+            self.pin(self._class_dicts[id(cls)][0])
+        return self._class_dicts[id(cls)][0]
+
+    # Reads
+
+    def read(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Call a function of old state, which guards will call again."""
+        value = relay(function, *operands)
+        self.expect(value, function, *operands)
+        return value
+
+    def expect(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """Note that on entry ``function(*operands)`` would have given ``value``."""
+        if not self.is_open:
+            return
+        sources = tuple(map(self._operand, operands))
+        if self.is_open:
+            self._note(value, function, sources)
+
+    def _note(self, value: Any, function: Callable[..., Any], sources: tuple[Any, ...]) -> None:
+        known = self._olds.get(id(value))
+        if known is not None:
+            self.reads.append(Read(function, sources, _ALIAS, known.slot))
+        elif is_constant(value):
+            self.reads.append(Read(function, sources, _CONSTANT, value))
+        else:
+            self._open_up(value, self._find(self._new_slot(value), function, sources))
+
+    def _find(self, slot: Slot, function: Callable[..., Any], sources: tuple[Any, ...]) -> Slot:
+        """Note the read that fills a slot."""
+        for source in sources:
+            if type(source) is Slot and source.depth > slot.depth:
+                slot.depth = source.depth
+        slot.depth += 1
+        slot.origin = Read(function, sources, _FIRST_SIGHT, slot)
+        self.reads.append(slot.origin)
+        return slot
+
+    def derive(self, number: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """Give a slot to a number, which a guard computes anew."""
+        self._find(self._new_slot(number), function, tuple(map(self._operand, operands)))
+
+    def require(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """Hold the result of a function of varying numbers to its present value."""
+        sources = tuple(map(self._operand, operands))
+        self.reads.append(Read(function, sources, Expect.CONSTANT, value))
+
+    def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
+        """Like ``location``, but a number that has changed before is given as one that varies."""
+        contents = self._olds.get(id(owner))
+        if contents is None:
+            return self.location(owner, key, function, *args)
+        return self._variable(contents, key, relay(function, owner, *args), function, args)
+
+    def _variable(
+        self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
+    ) -> Any:
+        write = contents.written.get(key)
+        if write is not None and type(value) in _NUMBERS and threading.active_count() > 1:
+            return write.args[-1]  # no guard covers what another thread has stored since
+        owner, parts = contents.value, self.numbers.history is not None and _numbers_in(value)
+        if parts and key not in contents.written:
+            if contents.read.get(key, contents) is value:
+                return contents.varying.get(key, value)
+            numbers, slot = self.numbers, contents.slot
+            path = (path_of(slot), key if type(key) in (str, int) else type(key), len(parts))
+            changed = [numbers.has_changed((path, i), part) for i, part in enumerate(parts)]
+            if numbers.varies_at_once and slot.origin is None and slot not in self.pinned:
+                changed = [True] * len(parts) if type(parts[0]) in _NUMBERS else changed
+            twins = [own_copy(x) if varies else x for x, varies in zip(parts, changed, strict=True)]
+            if any(changed) and not contents.is_whole and None not in twins:
+                twin = type(value)(twins) if issubclass(type(value), tuple) else twins[0]
+                self.derive(twin, function, owner, *args)
+                self._vary(twin, changed)
+                numbers.originals[id(twin)] = value
+                contents.read[key], contents.varying[key] = value, twin
+                return twin
+        if contents.read.get(key, contents) is not value:
+            self._note_part(contents, key, value, function, args)
+        return value
+
+    def _vary(self, twin: Any, changed: list[bool]) -> None:
+        if not issubclass(type(twin), tuple):
+            self.numbers.adopt(twin)
+            return
+        self.read(tuple.__len__, twin)
+        for index, part in enumerate(twin):
+            if changed[index]:
+                self.derive(self.numbers.adopt(part), tuple.__getitem__, twin, index)
+            else:
+                self.require(part, tuple.__getitem__, twin, index)
+
+    @gate
+    def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
+        """Read the part of ``owner`` called ``key``, as ``function(owner, *args)``."""
+        value = function(owner, *args)
+        contents = self._olds.get(id(owner))
+        if contents is not None and contents.read.get(key, contents) is not value:
+            self._note_part(contents, key, value, function, args)
+        return value
+
+    def field(self, owner: Any, name: str) -> Any:
+        """An attribute that a C type keeps, such as a function's code."""
+        return self.location(owner, (getattr, name), getattr, name)
+
+    def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
+        """A dict's value for the key, or MISSING."""
+        value = dict.get(mapping, key, MISSING)
+        if type(value) in _MAY_VARY or issubclass(type(value), tuple):
+            return self.variable(mapping, key, dict.get, key, MISSING)
+        contents = self._olds.get(id(mapping))
+        if contents is not None and contents.read.get(key, contents) is not value:
+            self._note_part(contents, key, value, dict.get, (key, MISSING))
+        return value
+
+    def _note_part(
+        self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
+    ) -> None:
+        """A part that has changed behind our back gets a second guard, which fails."""
+        if key not in contents.written:
+            contents.read[key] = value
+            sources = (contents.slot, *map(self._operand, args))
+            if self.is_open:
+                self._note(value, function, sources)
+
+    def length(self, container: Any, function: Callable[[Any], int]) -> int:
+        if self.is_untouched(container):
+            return self.variable(container, _SIZE, function)
+        if (growth := self.growth(container)) is not None:
+            contents, size = self._olds[id(container)], function(container) - growth
+            size = contents.read.get(_SIZE, size)  # the very object, if it has been read
+            size = self._variable(contents, _SIZE, size, function, ())
+            return self.numbers.apply(operator.add, size, growth)
+        self.whole(container)
+        return function(container)
+
+    def growth(self, container: Any) -> int | None:
+        """For an old list whose elements keep their places, how many the call has appended."""
+        contents = self._olds.get(id(container)) if type(container) is list else None
+        return None if contents is None or contents.is_whole else contents.growth
+
+    def truth(self, container: Any) -> bool:
+        """Whether a container of a built-in type holds anything."""
+        if self.is_untouched(container):
+            return self.location(container, _TRUTH, operator.truth)
+        self.whole(container)
+        return bool(container)
+
+    def amend(self, mapping: dict[Any, Any], key: Hashable) -> None:
+        """A cache has been filled aside, for good: withdraw the guard that found it empty."""
+        contents = self._olds.get(id(mapping))
+        if contents is not None and contents.read.get(key) is MISSING:
+            del contents.read[key]
+            stale = Read(dict.get, (contents.slot, key, MISSING), _CONSTANT, MISSING)
+            self.reads[:] = [r for r in self.reads if r.expected is not MISSING or r != stale]
+
+    def is_unwritten(self, container: Any) -> bool:
+        contents = self._olds.get(id(container))
+        return contents is not None and contents.original is None
+
+    def is_untouched(self, container: Any) -> bool:
+        """Whether this is an old container that is neither written nor known whole."""
+        contents = self._olds.get(id(container))
+        return contents is not None and contents.original is None and not contents.is_whole
+
+    def whole(self, container: Any) -> None:
+        """Guard all that a container holds, so that C code may look into it."""
+        contents = self._olds.get(id(container))
+        if contents is None or contents.is_whole:
+            return
+        contents.is_whole = True
+        self.numbers.pin(tuple(contents.varying.values()))  # C code sees the originals
+        lister = tuple if type(container) in EXACT_CONTAINERS else elements
+        original = elements(container) if contents.original is None else contents.original
+        self.expect(original, lister, container)
+        if isinstance(container, (dict, set, frozenset)):
+            for key in original:
+                self.note_identity(key)
+        if isinstance(container, dict):
+            for key in original:
+                self.item(container, key)
+        elif isinstance(container, collections.deque):
+            self.field(container, "maxlen")
+
+    def in_order_of_insertion(self, members: Any) -> tuple[Any, ...]:
+        """A new set's members. Its order depends on that in which they were added."""
+        added = dict.fromkeys(self.insertions.get(id(members), ()))
+        ranks = {address: rank for rank, address in enumerate(added)}
+        return tuple(sorted(elements(members), key=lambda x: ranks.get(id(x), len(ranks))))
+
+    def note_identity(self, value: Any) -> None:
+        """The call has depended on this object being none of the others."""
+        contents = self._olds.get(id(value))
+        if contents is not None:
+            self._compared.add(contents.slot)
+
+    def distinct_slots(self) -> list[Slot]:
+        """The slots that must hold different objects: a write through one must reach no other."""
+        return [
+            contents.slot
+            for contents in self._olds.values()
+            if contents.slot in self._compared or self._could_see_a_write(contents)
+        ]
+
+    def overwritten_reads(self) -> tuple[list[Read], list[Read]]:
+        """The reads of what the call goes on to change: counters that it updates, and the rest."""
+        changed: dict[Slot, dict[Hashable, Write | None]] = {}
+        updated: set[Slot | None] = set()
+        for contents in self._olds.values():
+            if (contents.written or contents.original is not None) and _holds_state(contents.slot):
+                changed[contents.slot] = contents.written
+                for key, number in contents.varying.items():
+                    if (write := contents.written.get(key)) and write.update and write.update.steps:
+                        updated.add(self.slot_of(number))
+        counters: list[Read] = []
+        others: list[Read] = []
+        replaced: set[Slot] = set()  # containers that the call takes out of their places
+        for read in self.reads if changed else ():
+            owner = read.operands[0] if read.operands else None
+            if type(owner) is not Slot:
+                continue
+            if owner in replaced or (owner in changed and _may_be_written(read, changed[owner])):
+                slot = read.expected if read.expect is _FIRST_SIGHT else None
+                (counters if slot and slot in updated else others).append(read)
+                if slot and issubclass(slot.kind, CONTAINERS):
+                    replaced.add(slot)
+        return counters, others
+
+    def _could_see_a_write(self, contents: _Contents) -> bool:
+        keys = self._written_keys.get(contents.slot.kind)
+        if keys is None:
+            return False
+        if _ANY_KEY in keys or contents.is_whole or contents.written:
+            return True
+        return any(key in keys or key is _SIZE or key is _TRUTH for key in contents.read)
+
+    # Writes. Each is noted just before it is made.
+
+    def is_known(self, part: Part) -> bool:
+        """Whether the call has read or written a part of an old object."""
+        contents = self._olds[id(part.owner)]
+        return part.key in contents.read or part.key in contents.written
+
+    def before_change(self, owner: Any, key: Hashable = _ANY_KEY, part: Part | None = None) -> bool:
+        """Get ready for a change to ``owner``, and say whether it must be noted."""
+        if self.is_open:
+            self._on_change(owner, part)
+        self.actions += 1
+        contents = self._olds.get(id(owner))
+        if contents is not None and (write := contents.written.get(key)) is not None:
+            self.published.withdraw(write.args[-1])
+        if contents is None:
+            self.published.before_change(owner)
+            return False
+        self._written_keys[contents.slot.kind].add(key)
+        contents.growth = None
+        if contents.original is None and issubclass(type(owner), CONTAINERS):
+            contents.original = elements(owner)
+        return True
+
+    def change(self, owner: Any, function: Callable[..., Any], *args: Any) -> None:
+        """Note a change to an old container that no later write can amend."""
+        contents = self._olds.get(id(owner))
+        if contents is not None:
+            contents.written = dict.fromkeys((*contents.written, *contents.read))
+            self.writes.append(Write(function, args))
+
+    def store(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
+        """Call ``function(*args)``, which puts its last argument in one part of ``owner``."""
+        part = Part.of(owner, key, args)
+        must_note = self.before_change(owner, key, part)
+        is_number = must_note and type(args[-1]) in _NUMBERS
+        update = self._update(part, function, args) if part and is_number else None
+        result = None if update and update.steps else relay(function, *args)
+        self.published.after_change(owner, args[-1:])
+        if not must_note or not self.is_open:
+            return result
+        contents = self._olds[id(owner)]
+        is_first = key not in contents.written
+        write = contents.written.get(key)
+        if write is None:
+            write = contents.written[key] = Write(function, args)
+            self.writes.append(write)
+            if not is_first:
+                contents.read.pop(key, None)  # it was removed in between, so this is no restoring
+        elif write.function is not function:
+            write.function, write.args = function, args
+        write.args = (*write.args[:-1], args[-1])  # of equal keys, a dict keeps the first
+        write.part, write.update = part, update
+        if key in contents.varying or self.numbers.holds(args[-1]):
+            write.is_dropped = key in contents.read and contents.varying.get(key) is args[-1]
+        else:
+            write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
+        return result
+
+    def _update(self, part: Part, function: Any, args: tuple[Any, ...]) -> Update | None:
+        """How a stored number comes from the one on entry. If it has steps, it has been stored."""
+        contents, key, value = self._olds[id(part.owner)], part.key, args[-1]
+        arithmetic, write = self.numbers.arithmetic, contents.written.get(key)
+        if write is not None and write.update is not None:
+            update, start, found = write.update, write.args[-1], write.args[-1]
+        elif key in contents.read and key not in contents.written:
+            found = contents.read[key]
+            if found is MISSING and part.reader[0] is not dict.get:
+                return None  # reading an unset slot raises
+            start = contents.varying.get(key, found)
+            start = arithmetic.start_of_absent(value) if found is MISSING else start
+            update = Update(start, found is MISSING, [])
+        else:
+            return None
+        is_result = id(value) in self.numbers.varying or arithmetic.stored_result is value
+        steps = arithmetic.steps(start, value) if is_result else None
+        arithmetic.stored_result = arithmetic.default = MISSING
+        if steps is None:
+            return Update(value, True, []) if found is MISSING else None
+        read = functools.partial(part.reader[0], *part.reader[1:])
+        store = functools.partial(function, *args[:-1])
+        if not relay(compare_and_swap, read, store, found, value):
+            relay(apply_update, read, store, type(value)(), steps)
+        update.steps += steps
+        return update
+
+    def change_in_place(self, items: list[Any], index: int | None, value: Any) -> None:
+        """Set an element of a list that has a ``growth``, or without an index append one."""
+        contents, growth = self._olds[id(items)], self.growth(items) or 0
+        if index is None:
+            self.before_change(items)
+            items.append(value)
+            self.published.after_change(items, (value,))
+            self.repeat(list.append, items, value)
+        else:
+            self.store(items, index, list.__setitem__, items, index, value)
+            self._written_keys[list].add(_ANY_KEY)  # a negative index reaches the same element
+        contents.growth = growth + (index is None)
+
+    def repeat(self, function: Callable[..., Any], *args: Any) -> None:
+        """Note a call that each replay is to make, in its place among the writes."""
+        if self.is_open:
+            self.writes.append(Write(function, args))
+
+    def remove(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
+        """Call ``function(*args)``, which removes one part of ``owner``. It has been read."""
+        must_note = self.before_change(owner, key, Part.of(owner, key, args))
+        result = relay(function, *args)
+        self.published.after_change(owner, ())
+        if must_note and self.is_open:
+            contents = self._olds[id(owner)]
+            if key not in contents.written:
+                self.numbers.pin(contents.varying.get(key))  # the function gives the original
+            contents.written[key] = None
+            self.writes.append(Write(function, args))
+        return result
+
+    def watch_writes(self) -> Callable[[], bool]:
+        """Gives a test of whether anything has since changed what the call has stored so far."""
+        published = Published(self.is_old)
+        published.watch(arg for write in self.writes for arg in write.args)
+        stored = [(write.part, write.part.peek()) for write in self.writes if write.part]
+        return lambda: published.has_changed() or any(p.peek() is not was for p, was in stored)
+
+    def pending_store(self, owner: Any, key: Hashable) -> Write | None:
+        contents = self._olds.get(id(owner))
+        return None if contents is None else contents.written.get(key)
+
+    def revoke(self, owner: Any, key: Hashable) -> None:
+        """The part is as it was on entry again."""
+        contents = self._olds.get(id(owner))
+        write = None if contents is None else contents.written.pop(key, None)
+        if write is not None:
+            write.is_dropped = True
+
+    def _operand(self, value: Any) -> Any:
+        contents = self._olds.get(id(value))
+        if contents is not None:
+            return contents.slot
+        if is_constant(value):
+            return value
+        # A guard can make these itself, from parts that it has found.
+        make: Callable[..., Any]
+        if type(value) is tuple:
+            make, parts = make_tuple, value
+        elif type(value) is weakref.ref:
+            make, parts = weakref.ref, (value(),)
+        else:
+            return self._on_unguardable(value)
+        operands = tuple(map(self._operand, parts))
+        self.slots.append(Slot(len(self.slots), type(value)))
+        return self._find(self.slots[-1], make, operands)
+
+    def _new_slot(self, value: Any) -> Slot:
+        slot = Slot(len(self.slots), type(value))
+        self.slots.append(slot)
+        self._olds[id(value)] = _Contents(value, slot)
+        return slot
+
+    def _open_up(self, value: Any, slot: Slot) -> None:
+        """Guard the immutable parts of an old object at once: C code reads those unseen."""
+        kind = slot.kind
+        if kind in EXACT_CONTAINERS:
+            return
+        if issubclass(kind, tuple):
+            self._open_tuple(value)
+        elif issubclass(kind, _SCALAR_BASES):
+            base: Any = next(base for base in _SCALAR_BASES if issubclass(kind, base))
+            self.read(base.__getnewargs__, value)
+        elif kind is slice:
+            for name in ("start", "stop", "step"):
+                self.field(value, name)
+        elif issubclass(kind, weakref.ref):
+            self.read(weakref.ref.__call__, value)
+        else:
+            self._on_first_sight(value, slot)
+
+    def _open_tuple(self, value: tuple[Any, ...]) -> None:
+        """Depth first and without recursion: an inner tuple only adds to the outermost's work."""
+        is_outermost = not self._open_tuples
+        self._open_tuples.append((value, iter(range(self.read(tuple.__len__, value)))))
+        while is_outermost and self._open_tuples:
+            inner, indices = self._open_tuples[-1]
+            if (index := next(indices, None)) is None:
+                self._open_tuples.pop()
+            else:
+                self.read(tuple.__getitem__, inner, index)
+
+
+@gate
+def elements(container: Any) -> tuple[Any, ...]:
+    """The elements or keys of a built-in container, whatever a subclass overrides."""
+    if type(container) in EXACT_CONTAINERS:
+        return tuple(container)
+    base: Any = next(base for base in CONTAINERS if issubclass(type(container), base))
+    return tuple(base.__iter__(container))
+
+
+def _holds_state(slot: Slot) -> bool:
+    return issubclass(slot.kind, (*CONTAINERS, types.CellType)) or hasattr(slot.kind, "__slots__")
+
+
+def _may_be_written(read: Read, written: dict[Hashable, Write | None]) -> bool:
+    if read.function is not dict.get or type(key := read.operands[1]) not in (str, int):
+        return True
+    return key in written and not ((write := written[key]) and write.is_dropped)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (is_constant(new) and same_value(old, new))
+
+
+def _numbers_in(value: Any) -> tuple[Any, ...]:
+    """A number, or the numbers in a short tuple or shape that holds nothing else."""
+    kind = type(value)
+    if kind is not tuple and not (kind in VALUE_TYPES and issubclass(kind, tuple)):
+        return (value,) if can_vary(kind) else ()
+    return tuple(value) if len(value) <= 8 and _NUMBERS.issuperset(map(type, value)) else ()
+
+
+def path_of(slot: Slot) -> Hashable:
+    pending = [slot]
+    while pending:
+        last = pending[-1]
+        operands = () if last.origin is None or last.path is not None else last.origin.operands
+        unnamed = [x for x in operands if type(x) is Slot and x.path is None]
+        pending += unnamed
+        if not unnamed and pending.pop().path is None:
+            parts = [x.path if type(x) is Slot else _label(x) for x in operands]
+            last.path = hash((last.kind, *parts)) if last.origin else last.index
+    return slot.path
+
+
+def _label(constant: Any) -> Hashable:
+    if type(constant) is tuple:
+        return tuple(map(_label, constant))
+    return constant if type(constant) in (int, str, bytes) else describe(constant)
+
+
+def root_of(slot: Slot) -> Slot:
+    """Where the way to an old object starts."""
+    while slot.origin and slot.origin.operands and type(slot.origin.operands[0]) is Slot:
+        slot = slot.origin.operands[0]
+    return slot
+
+
+def proxied(proxy: Any) -> Any:
+    """The mapping behind a mappingproxy."""
+    return gc.get_referents(proxy)[0]
+
+
+def make_tuple(*parts: Any) -> tuple[Any, ...]:
+    return parts

@@ -1,0 +1,167 @@
+"""Notices where a call could see an old object being freed.
+
+The ledger keeps old objects alive through a capture, and the guards do through a replay. Eager
+frees one with its last reference, which a finalizer or a weak reference can show. Such a step ends
+the region, so that it runs natively when nothing of ours holds the object.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from firstlight.diagnostics import Reason
+from firstlight.interpreter.breaks.bystanders import is_installed
+from firstlight.interpreter.breaks.frames import chain_of
+from firstlight.interpreter.native.tracebacks import is_own_code
+from firstlight.interpreter.state.ledger import CONTAINERS, Expect, Part, Read, Slot, elements
+from firstlight.interpreter.state.values import describe, is_constant
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+_MAX_SEARCHED = 256  # objects inside a dropped one
+# The reference count of an object with one owner, as `_freed_with` sees it: that adds three.
+_SOLE_REFERENCE = 4
+_ONLY_ADD = {"append", "add", "extend", "update", "insert", "__iadd__", "__ior__", "move_to_end"}
+_SHARED_TYPES = (types.ModuleType, types.FunctionType)  # not searched: they reach everything
+
+
+class Lifetimes:
+    def __init__(self, vm: Machine) -> None:
+        self.is_resumed = False  # then only its frames hold the region's arguments
+        self._vm = vm
+        self._has_dropped = False
+        self._changed: dict[Slot, set[Hashable] | None] = {}  # the keys, or None for any
+        self._searched: set[Slot] = set()
+        self._held: set[Slot] = set()
+        self._reads_seen = 0
+
+    def before_overwrite(self, part: Part, is_known: bool) -> None:
+        """``is_known`` says that guards cover what this part of an old object holds."""
+        value = part.peek()
+        if not (is_known and is_constant(value)):
+            self.before_drop(part.owner, part.key, [value])
+        if not is_known and type(part.owner) is dict and type(part.key) is str:
+            self._vm.ledger.read(holds_finalizer, part.owner, part.key)
+
+    def before_change(self, container: Any, method: str) -> None:
+        """Before the first change that may drop any element, look at them all."""
+        kind = type(container)
+        may_drop = method not in _ONLY_ADD or issubclass(kind, collections.deque)  # by maxlen
+        slot = self._vm.ledger.slot_of(container)
+        if slot and slot not in self._searched and may_drop and issubclass(kind, CONTAINERS):
+            self._searched.add(slot)
+            values = dict.values(container) if issubclass(type(container), dict) else ()
+            self.before_drop(container, None, [*elements(container), *values])
+
+    def before_dereference(self, referent: Any) -> None:
+        vm = self._vm
+        is_in_doubt = (self._has_dropped or self.is_resumed) and vm.ledger.is_old(referent)
+        if is_in_doubt and not self._is_held(referent):
+            detail = "a weak reference leads to an object that the call may have freed"
+            vm.split_or_refuse(Reason.ESCAPING_OBJECT, detail)
+
+    def before_watching(self, referent: Any, callback: Any) -> None:
+        """A weak reference with a callback is about to be made."""
+        if not self._vm.ledger.is_old(referent) and _is_the_programs(callback):
+            self._vm.splitter = None  # a region would keep the object alive to its end
+
+    def before_drop(self, owner: Any, key: Hashable, values: list[Any]) -> None:
+        """The call is about to remove these values from an old object."""
+        vm, slot = self._vm, self._vm.ledger.slot_of(owner)
+        assert slot is not None
+        keys = self._changed.setdefault(slot, set())
+        if keys is not None and type(key) is str:
+            keys.add(key)
+        else:
+            self._changed[slot] = None
+        self._has_dropped, self._held, self._reads_seen = True, set(), 0
+        for value in self._freed_with(values):
+            if not _has_finalizer(value) or (_is_generator(value) and value in vm.generators):
+                continue
+            if any(value is variable for variable in self._variables()):
+                if not _is_the_programs(getattr(type(value), "__del__", None)):
+                    continue
+                vm.splitter = None  # it dies with a variable, where no region ends
+            elif self._is_held(value):
+                continue
+            detail = f"{describe(value)} that the call drops runs code when it is freed"
+            vm.split_or_refuse(Reason.ESCAPING_OBJECT, detail)
+            return
+
+    def _freed_with(self, values: list[Any]) -> list[Any]:
+        """These, and what only they hold. The ledger adds to an old object's reference count."""
+        found = [value for value in values if not is_constant(value)]
+        seen = set(map(id, found))
+        for value in found:
+            is_searched = len(found) < _MAX_SEARCHED and type(value) not in _SHARED_TYPES
+            for part in gc.get_referents(value)[:_MAX_SEARCHED] if is_searched else ():
+                is_own = sys.getrefcount(part) <= _SOLE_REFERENCE or self._vm.ledger.is_old(part)
+                if is_own and id(part) not in seen and not is_constant(part):
+                    seen.add(id(part))
+                    found.append(part)
+        return found
+
+    def _variables(self) -> list[Any]:
+        frames = chain_of(self._vm.frame)
+        return [x for frame in frames for x in (frame.globals, *frame.locals, *frame.stack)]
+
+    def _is_held(self, value: Any) -> bool:
+        """Whether guarded references that the call has not changed lead to the object."""
+        ledger = self._vm.ledger
+        slot = ledger.slot_of(value)
+        if self.is_resumed or not self._reads_seen:
+            starts = map(ledger.slot_of, self._variables()) if self.is_resumed else ledger.roots
+            self._held, self._reads_seen = {*filter(None, starts), *ledger.pinned}, 0
+        for read in ledger.reads[self._reads_seen :]:
+            if read.expect is not Expect.CONSTANT and self._still_holds(read):
+                self._held.add(read.expected)
+        self._reads_seen = len(ledger.reads)
+        return slot in self._held or any(value is variable for variable in self._variables())
+
+    def _still_holds(self, read: Read) -> bool:
+        owner = read.operands[0] if read.operands else None
+        if (
+            type(owner) is not Slot
+            or owner not in self._held
+            or issubclass(owner.kind, weakref.ref)
+        ):
+            return False
+        if owner not in self._changed:
+            return True
+        keys = self._changed[owner]
+        return keys is not None and read.function is dict.get and read.operands[1] not in keys
+
+
+def holds_finalizer(namespace: dict[str, Any], name: str) -> bool:
+    return _has_finalizer(namespace.get(name))
+
+
+def _has_finalizer(value: Any) -> bool:
+    """Whether freeing the object runs Python."""
+    kind = type(value)
+    if kind is types.GeneratorType:
+        return value.gi_suspended
+    if type(getattr(kind, "__del__", None)) is types.FunctionType:
+        return True
+    if not weakref.getweakrefcount(value) or is_constant(value):
+        return False
+    references = [x for x in weakref.getweakrefs(value) if issubclass(type(x), weakref.ref)]
+    callbacks = filter(None, [reference.__callback__ for reference in references])
+    return any(type(x) is not types.FunctionType or not is_own_code(x.__code__) for x in callbacks)
+
+
+def _is_generator(value: Any) -> bool:
+    return type(value) is types.GeneratorType
+
+
+def _is_the_programs(finalizer: Any) -> bool:
+    if type(finalizer) is types.FunctionType:
+        return not is_installed(finalizer.__code__)
+    return type(finalizer) in (weakref.finalize, types.MethodType, types.BuiltinMethodType)

@@ -1,0 +1,174 @@
+"""Numbers that differ from call to call, and that a replay therefore reads or computes anew.
+
+Such a number is an ordinary int or float, known by its identity. Arithmetic on it gives another.
+Any other use *pins* it: from then on a guard or a check holds it to its present value.
+
+One that comes from old state has a slot in the ledger, and the guards do its arithmetic. One that
+comes from a tensor, as a value or as a size, belongs to the host, which does its arithmetic.
+"""
+
+from __future__ import annotations
+
+import marshal
+import numbers
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.state.updates import Arithmetic
+from firstlight.interpreter.state.values import is_number_type, same_value
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.state.ledger import Ledger
+
+NUMBER_TYPES = (int, float, bool)
+_VARIES = object()
+# A guard does these before it knows that the call would, and they can take for ever.
+_UNBOUNDED = {operator.pow, operator.ipow, operator.lshift, operator.ilshift}
+
+
+class Calculator(Protocol):
+    """The host's side."""
+
+    def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
+        """Make each replay compute a number, or check a bool. False if it cannot."""
+
+    def pin(self, number: Any) -> None: ...
+
+
+def can_vary(kind: type) -> bool:
+    """Strings and an array library's scalars vary too, but only to be passed on or printed."""
+    return kind in (int, float, str) or (is_number_type(kind) and _is_array_number(kind))
+
+
+def _is_array_number(kind: type) -> bool:
+    return hasattr(kind, "__array__") and issubclass(kind, numbers.Real)
+
+
+def own_copy(value: Any) -> Any:
+    """An equal number that is no other object, or None. Small ints are shared unless loaded so."""
+    if type(value) is float:
+        return value * 1.0
+    if type(value) is str:
+        # Slicing gives the one shared string of a single character, and changing the case does not.
+        copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
+        return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
+    if type(value) is not int:
+        return None if (twin := value[...][()]) is value else twin
+    if abs(value) > 256:
+        return operator.neg(-value)
+    digits = abs(value).to_bytes(2, "little") if value else b""
+    copy = marshal.loads(
+        b"l" + ((value > 0) - (value < 0)).to_bytes(4, "little", signed=True) + digits
+    )
+    return None if copy is value + 0 else copy
+
+
+def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
+    """Empties the list, in order. Each tuple is opened once, however deep or shared it is."""
+    opened: dict[int, Any] = {}
+    while pending:
+        value = pending.pop()
+        if with_slices and type(value) is slice:
+            pending += (value.step, value.stop, value.start)
+        elif not issubclass(type(value), tuple):
+            yield value
+        elif id(value) not in opened:
+            opened[id(value)] = value
+            pending += tuple.__getitem__(value, slice(None, None, -1))
+
+
+class Numbers:
+    def __init__(self, ledger: Ledger) -> None:
+        self.varying: dict[int, Any] = {}  # by id
+        self.originals: dict[int, Any] = {}  # by id, the old values of which these are copies
+        # By its path, each number that earlier captures read. Without it all are constant.
+        self.history: dict[Hashable, Any] | None = None
+        self.varies_at_once = False  # whether an argument varies before it has changed
+        self.calculator: Calculator | None = None
+        self.arithmetic = Arithmetic()
+        self._ledger = ledger
+        self._results: dict[Any, Any] = {}
+
+    def has_changed(self, path: Hashable, value: Any) -> bool:
+        """Whether an earlier capture found another number at this place."""
+        assert self.history is not None
+        earlier = self.history.setdefault(path, value)
+        if earlier is not _VARIES and same_value(earlier, value):
+            return False
+        self.history[path] = _VARIES
+        return True
+
+    def adopt(self, number: Any) -> Any:
+        self.varying[id(number)] = number
+        return number
+
+    def holds(self, value: Any) -> bool:
+        """Whether a number varies, or any part of a tuple or slice."""
+        varying = self.varying
+        if type(value) is not slice and not issubclass(type(value), tuple):
+            return id(value) in varying
+        return bool(varying) and any(
+            id(part) in varying for part in _scalars_in([value], with_slices=True)
+        )
+
+    def pin(self, value: Any) -> Any:
+        if id(value) in self.varying or (self.varying and issubclass(type(value), tuple)):
+            pending = [value]
+            for part in _scalars_in(pending, with_slices=False):
+                if self.varying.pop(id(part), None) is None:
+                    continue
+                if self._ledger.is_old(part):
+                    self._ledger.require(part, str if type(part) is str else operator.pos, part)
+                elif type(part) is str:
+                    pending.append(self._ledger.makers.pop(id(part)).args)
+                elif self.calculator is not None:
+                    self.calculator.pin(part)
+        return value
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Call a pure function, whose operands may vary."""
+        result = self._apply(function, operands)
+        self.arithmetic.note(function, operands, result)
+        return result
+
+    def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        varying = [x for x in operands if id(x) in self.varying]
+        if not varying:
+            return relay(function, *operands)
+        kinds = set(map(type, operands))
+        is_unbounded = function in _UNBOUNDED and float not in kinds and self.holds(operands[1])
+        if is_unbounded or not kinds.issubset(NUMBER_TYPES):
+            return relay(function, *self.pin(operands))
+        # Marshalling keeps 1, 1.0 and True apart, and unlike `repr` takes an integer of any length.
+        key = (
+            function,
+            *[id(x) if id(x) in self.varying else marshal.dumps(x, 2) for x in operands],
+        )
+        if key not in self._results:
+            try:
+                result = relay(function, *operands)
+            except Exception:
+                self.pin(operands)
+                raise
+            # The operands are kept, so that their ids stay theirs.
+            self._results[key] = self._follow(function, operands, varying, result), operands
+        return self._results[key][0]
+
+    def _follow(self, function: Any, operands: Any, varying: list[Any], result: Any) -> Any:
+        is_test = type(result) is bool
+        copy = own_copy(result) if type(result) in (int, float) else None
+        if is_test or copy is not None:
+            followed = result if is_test else copy
+            if all(map(self._ledger.is_old, varying)):
+                (self._ledger.require if is_test else self._ledger.derive)(
+                    followed, function, *operands
+                )
+                return result if is_test else self.adopt(copy)
+            if self.calculator is not None and self.calculator.compute(
+                function, operands, followed
+            ):
+                return result if is_test else self.adopt(copy)
+        self.pin(operands)
+        return result

@@ -1,0 +1,53 @@
+"""Text that is made from varying values, such as a line for a log.
+
+It varies in turn. The effects make it anew if it outlives the region, and no guard looks at it
+unless the program does.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.scalars import own_copy
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+# Whether these succeed depends on the value, and effects must not fail.
+_CHARACTER = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]")
+_WHOLE_NUMBER = re.compile(r"%[^a-zA-Z%]*[diu]")
+
+
+def joined(separator: str, *parts: str) -> str:
+    return separator.join(parts)
+
+
+def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
+    """Make text by a pure function that takes any value of its operands' types."""
+    try:
+        text = relay(function, *operands)
+    except Exception:
+        vm.numbers.pin(operands)
+        raise
+    if vm.numbers.varying and vm.numbers.holds(operands):
+        twin = own_copy(text) if type(text) is str else None
+        if twin is not None:
+            vm.ledger.makers[id(twin)] = Write(function, operands)
+            return vm.numbers.adopt(twin)
+        vm.numbers.pin(operands)
+    return text
+
+
+def admit(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
+    """Make sure that a format takes all the values that later calls may bring."""
+    if _CHARACTER.search(vm.numbers.pin(template)):
+        vm.numbers.pin(values)
+    elif _WHOLE_NUMBER.search(template):
+        for value in values:
+            if type(value) is float:
+                vm.numbers.apply(math.isfinite, value)

@@ -1,0 +1,1 @@
+"""A compiled program as plain records: what capture gives and the runtime takes."""

@@ -1,0 +1,139 @@
+"""The calls into torch as the program made them, above autograd.
+
+Making them again on shape-only tensors gives eager's own autograd graph. That serves the backward
+passes that no compiled graph does: those that are differentiated in turn, and those with unforeseen
+tangents.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from firstlight.capture.recorder import Recorder
+from firstlight.ir.graph import Node
+from firstlight.ir.op import CHECK, CONTENTS
+from firstlight.program import torch_state
+from firstlight.program.subclasses import structure
+from firstlight.program.tensor_guards import OldTensor
+
+
+class Ref(NamedTuple):
+    """A tensor, by number."""
+
+    number: int
+
+
+class Call(NamedTuple):
+    """Among its arguments a Ref stands for each tensor, and a Sym for each number that varies."""
+
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Ref]
+    state: tuple[bool, bool, torch_state.Autocast]
+    nodes: list[Any]  # of the results: a node, a Wrapper of nodes, or None if it is unknown
+    span: range  # its part of the recorder's log
+    has_history: bool  # whether an operand or a result requires grad
+    contents: dict[Ref, Any]  # of the operands whose elements it reads directly
+
+
+class Tape:
+    """Once closed, it holds no tensor."""
+
+    def __init__(
+        self, recorder: Recorder, olds: dict[int, OldTensor], on_call: Callable[[], None]
+    ) -> None:
+        self.calls: list[Call] = []
+        self.first_nodes: dict[Ref, Any] = {}
+        self.olds: dict[Ref, OldTensor] = {}
+        self._capture: Any = recorder, olds, on_call
+        self._nodes_seen = 0
+        self._refs: dict[int, tuple[weakref.ref[torch.Tensor], Ref]] = {}
+
+    @staticmethod
+    def state() -> tuple[bool, bool, torch_state.Autocast]:
+        return (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch_state.autocast_state(),
+        )
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        known = self._refs.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        recorder, olds, _ = self._capture
+        ref = Ref(len(self.first_nodes))
+        self._refs[id(tensor)] = weakref.ref(tensor), ref
+        self.first_nodes[ref] = recorder.value_of(tensor) or structure(tensor, recorder.value_of)
+        if id(tensor) in olds:
+            self.olds[ref] = olds[id(tensor)]
+        return ref
+
+    def add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        recorder, _, on_call = self._capture
+        has_history = False
+
+        def note(tensor: torch.Tensor) -> Ref:
+            nonlocal has_history
+            has_history = has_history or tensor.requires_grad
+            return self.ref(tensor)
+
+        graph, contents = recorder.graph.nodes, {}
+        if len(graph) > self._nodes_seen and graph[-1].op is CHECK:
+            checked = _checked_contents(graph[self._nodes_seen :])
+            for tensor in tensors_in((args, *kwargs.values())):
+                if (node := recorder.value_of(tensor)) in checked:
+                    contents[self.ref(tensor)] = checked[node]
+        self._nodes_seen = len(graph)
+        args = mapped(args, torch.Tensor, note)
+        kwargs = kwargs and mapped(kwargs, torch.Tensor, note)
+        tensors = tensors_in(result)
+        results = list(map(note, tensors))
+        nodes = [recorder.value_of(x) or structure(x, recorder.value_of) for x in tensors]
+        span = range(self.calls[-1].span.stop if self.calls else 0, len(recorder.log))
+        state = self.state()
+        self.calls.append(
+            Call(function, args, kwargs, results, state, nodes, span, has_history, contents)
+        )
+        on_call()
+
+    def close(self) -> None:
+        self._capture = None
+        for table in (self._refs, self.first_nodes, self.olds):
+            table.clear()
+
+
+def _checked_contents(nodes: list[Node]) -> dict[Node, Any]:
+    """The values that checks expect of whole tensors."""
+    checks = [node for node in nodes if node.op is CHECK and node.args[0].op is CONTENTS]
+    return {check.args[0].args[0]: check.args[1] for check in checks}
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+_ATOMS = {int, float, bool, str, type(None)}
+
+
+def mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if issubclass(kind, wanted):
+        return convert(value)
+    if issubclass(kind, (tuple, list)) and kind is not torch.Size:
+        items = [x if type(x) in _ATOMS else mapped(x, wanted, convert) for x in value]
+        return tuple(items) if issubclass(kind, tuple) else items
+    if kind is dict:
+        return {key: mapped(item, wanted, convert) for key, item in value.items()}
+    if kind is slice:
+        return slice(*mapped((value.start, value.stop, value.step), wanted, convert))
+    return value

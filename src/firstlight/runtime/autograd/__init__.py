@@ -1,0 +1,1 @@
+"""The backward of a replayed call."""

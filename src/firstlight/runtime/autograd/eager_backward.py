@@ -1,0 +1,138 @@
+"""Runs one part's backward on eager's own nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.autograd import shape_only
+from firstlight.capture.autograd.segments import Part, skipping
+from firstlight.capture.outputs import AttachSegment
+from firstlight.interpreter.native.signals import reraise_if_asynchronous
+from firstlight.ir.evaluator import Evaluator
+from firstlight.ir.graph import Node
+from firstlight.ir.op import aten_op
+from firstlight.passes.partition import BackwardGraph
+from firstlight.program import torch_state
+from firstlight.program.subclasses import PLAIN_TYPES, Wrapper
+from firstlight.program.tape import tensors_in
+from firstlight.runtime.autograd import double_backward
+from firstlight.runtime.autograd.eager_graph import Run, apart_from_the_backward
+from firstlight.runtime.autograd.saved_tensors import Saved, Wanted
+
+_MAX_VERDICTS = 256
+
+
+class EagerBackward:
+    def __init__(
+        self, step: AttachSegment, backward: BackwardGraph, results: dict[int, int]
+    ) -> None:
+        self._step = step
+        self._backward = backward
+        self._names = [
+            f"Output {results[i]} of the compiled call" if i in results else "An inner value"
+            for i in step.outputs
+        ]
+        self._is_as_recorded: dict[Any, bool] = {}  # by autocast and by which tangents are missing
+
+    def part(self, run: Run, saved: Saved, unpacked: Sequence[torch.Tensor]) -> Part:
+        """Eager's nodes, holding what eager would have saved."""
+        step = self._step
+        eager = run.eager_part(step.number, len(step.outputs), len(step.inputs))
+        with apart_from_the_backward():
+            if eager.unfilled:
+                owners, restore = self._restorer
+                sizes = [run.sizes] if self._backward.graph.sizes else []
+                for owner, value in zip(owners, restore(*saved.as_saved(), *sizes), strict=True):
+                    if owner in eager.unfilled and not saved.is_only_original(owner):
+                        eager.unfilled[owner].copy_(value)
+                eager.unfilled.clear()
+            for owner, original in saved.originals().items():
+                if owner in eager.owners:
+                    eager.owners[owner].data = original.detach()
+        for number, tensor in zip(step.backward.unpacked, unpacked, strict=True):
+            eager.packed[number].tensor = tensor
+        return eager.part
+
+    @functools.cached_property
+    def _restorer(self) -> tuple[list[Node], Evaluator]:
+        owners, graph = self._backward.eagers_saved()
+        return owners, Evaluator(graph)
+
+    def propagate(
+        self, part: Part, tangents: Sequence[Any], wanted: Wanted, real: Sequence[Any]
+    ) -> list[Any]:
+        """``real`` has the program's tensors at the part's exits and entries, where it has any."""
+        recorded = self._step.backward
+        unwanted = {i for i, mask in enumerate(recorded.masks) if not wanted.any_of(mask)}
+        run_node = skipping(unwanted | recorded.skipped)
+        with self._naming_unforeseen(tangents):
+            if not torch.is_grad_enabled():
+                return part.propagate(tangents, run_node)
+            pairs = zip((*part.exits, *part.entries), real, strict=True)
+            links = {edge: tensor for edge, tensor in pairs if tensor is not None}
+            return double_backward.propagate(part, tangents, links, run_node)
+
+    @contextlib.contextmanager
+    def _naming_unforeseen(self, tangents: Sequence[Any]) -> Iterator[None]:
+        """If eager's nodes fail on a tangent of another class than its output, say so."""
+        try:
+            yield
+        except Exception as error:
+            trees = self._step.backward.tangents
+            for name, tree, tangent in zip(self._names, trees, tangents, strict=True):
+                kind = tree.kind if type(tree) is Wrapper else torch.Tensor
+                if tangent is not None and type(tangent) is not kind:
+                    found = type(tangent).__name__
+                    error.args = (
+                        f"{error}\n{name} expected a {kind.__name__} gradient, and got a {found}",
+                    )
+            raise
+
+    def is_as_recorded(
+        self, run: Run, saved: Saved, unpacked: Any, tangents: Sequence[Any], whole: Sequence[Any]
+    ) -> bool:
+        """Whether eager would now run the ops that were recorded with no autocast on.
+
+        ``whole`` has zeros for the missing tangents, as many of eager's nodes do themselves.
+        """
+        autocast = torch_state.autocast_state()
+        key = autocast, *[tangent is None for tangent in tangents]
+        if key not in self._is_as_recorded:
+            if len(self._is_as_recorded) >= _MAX_VERDICTS:
+                self._is_as_recorded.clear()
+            part = self.part(run, saved, unpacked)
+            now, recorded = self._trace(part, tangents, autocast), self._trace(part, whole, ())
+            self._is_as_recorded[key] = now is not None and now == recorded
+        return self._is_as_recorded[key]
+
+    def _trace(self, part: Part, tangents: Sequence[Any], autocast: torch_state.Autocast) -> Any:
+        with torch_state.restored(False, False, autocast), _Trace() as trace:
+            try:
+                gradients = part.propagate(tangents, skipping(self._step.backward.skipped))
+            except (RuntimeError, shape_only.DataNeededError) as error:
+                reraise_if_asynchronous(error)
+                return None
+        return trace.ops, [gradient is None for gradient in gradients]
+
+
+class _Trace(_torch.DispatchMode):
+    """Lists the ops that would compute something, with the dtypes of their results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+        self._run = shape_only.DryRunner()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in PLAIN_TYPES for kind in types):
+            return NotImplemented
+        result = self._run(func, args, kwargs or {})
+        if not func.is_view and "zeros" not in aten_op(func).base_name:
+            self.ops.append((func, [tensor.dtype for tensor in tensors_in(result)]))
+        return result

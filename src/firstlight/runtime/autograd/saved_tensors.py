@@ -1,0 +1,262 @@
+"""What a compiled autograd node keeps for its backward, checked and freed as eager's nodes would.
+
+The node stands for many of eager's. A backward for some leaves runs only some of those, so each
+check applies to a mask of exits, and counts only if one of them is wanted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.autograd import shape_only
+from firstlight.capture.outputs import AttachSegment, Pack
+from firstlight.ir.graph import Node
+from firstlight.ir.op import INPUT, VIEW
+from firstlight.ir.types import concrete
+from firstlight.passes.partition import BackwardGraph
+from firstlight.program.subclasses import Wrapper
+from firstlight.program.tensor_guards import Edge
+from firstlight.runtime.autograd.double_backward import with_history
+from firstlight.runtime.autograd.tangents import Conformer
+
+_storage_of, _bytes_in = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
+
+
+class Packed:
+    """What a saved-tensor hook has made of a tensor. A replay fills it last of all."""
+
+    __slots__ = ("unpack",)
+    unpack: Callable[[], torch.Tensor]
+
+
+def pack(packs: list[Pack], values: list[Any]) -> None:
+    """Call the caller's hook as autograd would have."""
+    hook, unpack = _torch.saved_tensor_hooks(False)
+    tensors = [values[step.source] for step in packs]
+    # A hook may ask whether a tensor is a leaf or needs a gradient, to tell weights from the rest.
+    inner = [i for i, step in enumerate(packs) if step.requires_grad > tensors[i].requires_grad]
+    if inner:
+        with torch.enable_grad():
+            marked = with_history([tensors[i].detach() for i in inner])
+        for i, tensor in zip(inner, marked, strict=True):
+            tensors[i] = tensor
+    with torch.no_grad():
+        for step, tensor in zip(packs, tensors, strict=True):
+            values[step.target].unpack = functools.partial(unpack, hook(tensor))
+
+
+def packing_later(packed: list[Packed]) -> contextlib.AbstractContextManager[Any]:
+    """A custom Function made inside this saves ``packed``, which ``pack`` fills in its turn."""
+    if not packed:
+        return contextlib.nullcontext()
+    supply = iter(packed)
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: next(supply), lambda x: x.unpack())
+
+
+class Wanted:
+    """Which of a node's exits the running backward wants. The engine is asked about few of them."""
+
+    __slots__ = ("_exits", "_unwanted", "_wanted")
+
+    def __init__(self, exits: Sequence[Edge]) -> None:
+        self._exits = exits
+        # The engine runs a node only for some exit, so with one exit there is no need to ask.
+        self._wanted = -1 if len(exits) == 1 or _torch.runs_all_nodes() else 0
+        self._unwanted = 0
+
+    def all_of(self, masks: Collection[int]) -> bool:
+        """Whether some exit of each mask is wanted."""
+        return self._wanted == -1 or all(mask & self._wanted or self.any_of(mask) for mask in masks)
+
+    def any_of(self, mask: int) -> bool:
+        while not mask & self._wanted:
+            unknown = mask & ~self._unwanted
+            if not unknown:
+                return False
+            number = unknown.bit_length() - 1  # the deepest exit lies behind most nodes
+            if _torch.is_wanted(self._exits[number][0]):
+                self._wanted |= 1 << number
+            else:
+                self._unwanted |= 1 << number
+        return True
+
+
+class SavePlan:
+    """Which of a replay's values a node keeps, by their positions.
+
+    Where eager saves a tensor itself, its backward sees a later ``tensor.data = ...``, and we keep
+    the *original* too. Otherwise we keep an alias, whose layout nobody else can change.
+    """
+
+    def __init__(self, step: AttachSegment, backward: BackwardGraph, saved: list[int]) -> None:
+        self.recorded = recorded = step.backward
+        self.saved, self.packed = saved, step.packed  # the graph's first inputs, in this order
+        self.shared, self.saved_views = backward.shared, step.saved_views
+        inputs = backward.graph.inputs[: len(saved) + len(step.packed)]
+        self.types = [node.tensor for node in inputs]
+
+        self.watched = dict(step.watched)
+        if backward.is_on_budget:  # any gradient may be computed from any of these
+            self.watched |= {saved[i]: recorded.masks[0] for i in self.shared.values()}
+        # A node that held its own output would never be freed, so that is detached.
+        outputs = dict(zip(step.outputs, recorded.tangents, strict=True))
+        self.own = [
+            (i, type(outputs[x]) is Wrapper) for i, x in enumerate(self.watched) if x in outputs
+        ]
+
+        viewed = {node.owner for node in recorded.saved if node.op is VIEW} | backward.sources
+        originals = {
+            x: i for x, i in self.shared.items() if x in recorded.saved and saved[i] not in outputs
+        }
+        self.exposed = {x: i for x, i in originals.items() if x not in viewed}  # with no alias
+        self.doubled = {x: i for x, i in originals.items() if x in viewed}
+        self.aliased = [i for x, i in self.shared.items() if x not in self.exposed]
+        self.with_memory = [i for i in self.shared.values() if self.types[i].numel != 0]
+        self.conform_exposed = Conformer([self.types[i] for i in self.exposed.values()])
+        self.conform_unpacked = Conformer(self.types[len(saved) :])
+
+
+class Saved:
+    """The tensors of one node of one replay."""
+
+    __slots__ = (
+        *("__weakref__", "_doubles", "_freed", "_packed", "_plan", "_sizes", "_versions"),
+        *("_views", "_watched", "tensors"),
+    )
+
+    def __init__(self, plan: SavePlan, values: list[Any]) -> None:
+        self._plan, self._sizes, value_at = plan, values[-1], values.__getitem__
+        self._freed: Collection[int] = ()  # the masks of the nodes that a backward has freed
+        self._packed = list(map(value_at, plan.packed))
+        self.tensors = tensors = list(map(value_at, plan.saved))
+        self._doubles = list(map(tensors.__getitem__, plan.doubled.values()))
+        self._views = [(values[i].data, values[i]) for i in plan.saved_views.values()]
+        for i in plan.aliased:
+            tensors[i] = tensors[i].data
+        self._watched = watched = list(map(value_at, plan.watched))
+        for i, is_wrapper in plan.own:
+            watched[i] = _detached_wrapper(watched[i]) if is_wrapper else watched[i].detach()
+        self._versions = _torch.versions_of(watched)
+
+    def is_spent(self, wanted: Wanted) -> bool:
+        """Whether an earlier backward has freed a node that this one needs."""
+        return any(map(wanted.any_of, self._freed))
+
+    def check(self, ctx: Any, wanted: Wanted) -> None:
+        """Raise what eager's nodes would."""
+        for mask, failure in self._plan.recorded.failures.items():
+            if wanted.any_of(mask):
+                raise copy.copy(failure)
+        if self._freed and self.is_spent(wanted):
+            ctx.saved_tensors  # noqa: B018  (the engine has marked the node, so torch raises)
+        if self._watched and _torch.versions_of(self._watched) != self._versions:
+            masks = self._plan.watched.values()
+            for tensor, mask, then in zip(self._watched, masks, self._versions, strict=True):
+                if (now := _torch.version_of(tensor)) != then and wanted.any_of(mask):
+                    raise RuntimeError(
+                        "one of the variables needed for gradient computation has been modified by "
+                        f"an inplace operation: [{tensor.type()} {list(tensor.shape)}] is at "
+                        f"version {now}; expected version {then} instead."
+                    )
+
+    def free(self, wanted: Wanted) -> bool:
+        """After a backward that does not retain the graph. Says whether nothing is left."""
+        masks = self._plan.recorded.saving_masks
+        if wanted.all_of(masks):
+            self._freed = masks
+        else:
+            self._freed = {*self._freed, *filter(wanted.any_of, masks)}
+        if len(self._freed) < len(masks):
+            return False
+        self.tensors = self._packed = self._watched = self._doubles = self._views = []
+        return True
+
+    def unpack(self, wanted: Wanted) -> list[torch.Tensor]:
+        """What the hooks give back. Zeros stand in where no wanted gradient needs a tensor."""
+        first = len(self._plan.saved)
+        return [
+            self._packed[i].unpack() if wanted.any_of(mask) else self._zeros(first + i)
+            for i, mask in enumerate(self._plan.recorded.unpacking_masks)
+        ]
+
+    def graph_inputs(self, unpacked: list[torch.Tensor]) -> Sequence[torch.Tensor] | None:
+        """In the layouts that the kernels were built for, or None if some tensor has changed."""
+        inputs = self._checked() if self.tensors else self._saved_values()
+        if inputs is None or not unpacked:
+            return inputs
+        conformed = self._plan.conform_unpacked(unpacked, self._sizes)
+        return None if conformed is None else [*inputs, *conformed]
+
+    def _checked(self) -> list[torch.Tensor] | None:
+        plan, inputs = self._plan, self.tensors
+        tensor_at = inputs.__getitem__
+        if plan.doubled and not all(
+            map(_is_same, map(tensor_at, plan.doubled.values()), self._doubles)
+        ):
+            return None
+        if self._views and not all(itertools.starmap(_is_same, self._views)):
+            return None
+        # Sharding frees a weight's memory in place, and need not restore one that eager skips.
+        if not all(map(_bytes_in, map(_storage_of, map(tensor_at, plan.with_memory)))):
+            return None
+        exposed = list(map(tensor_at, plan.exposed.values()))
+        conformed = plan.conform_exposed(exposed, self._sizes) if exposed else exposed
+        if conformed is None:
+            return None
+        if conformed is not exposed:
+            inputs = inputs[:]
+            for i, tensor in zip(plan.exposed.values(), conformed, strict=True):
+                inputs[i] = tensor
+        return inputs
+
+    def _saved_values(self) -> list[torch.Tensor]:
+        return self.tensors[:] or list(map(self._zeros, range(len(self._plan.saved))))
+
+    def _zeros(self, i: int) -> torch.Tensor:
+        return shape_only.zeros(concrete(self._plan.types[i], self._sizes))
+
+    # For eager's own nodes
+
+    def as_saved(self) -> list[torch.Tensor]:
+        """The graph's saved inputs, without the originals, from which nothing is computed."""
+        inputs = self._saved_values()
+        for i in self._plan.exposed.values():
+            inputs[i] = shape_only.empty(concrete(self._plan.types[i], self._sizes))
+        return inputs
+
+    def is_only_original(self, owner: Node) -> bool:
+        return owner in self._plan.exposed
+
+    def originals(self) -> dict[Node, torch.Tensor]:
+        exposed = {x: self.tensors[i] for x, i in self._plan.exposed.items() if self.tensors}
+        views = zip(self._plan.saved_views, (view for _, view in self._views), strict=False)
+        return exposed | dict(views) | dict(zip(self._plan.doubled, self._doubles, strict=False))
+
+    def input_aliases(self) -> Iterator[tuple[Node, torch.Tensor]]:
+        """Each has its input's version counter, which a second gradient checks."""
+        plan = self._plan
+        watched = dict(zip(plan.watched, self._watched, strict=False))
+        for owner, i in plan.shared.items() if self.tensors else ():
+            if owner.op is INPUT and owner not in plan.exposed:
+                alias = watched.get(plan.saved[i], self.tensors[i]).detach()
+                alias.data = self.tensors[i]
+                yield owner, alias
+
+
+def _detached_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
+    with _torch.DisableDispatch():  # only its version counts, so its own Python need not run
+        return wrapper.detach()
+
+
+def _is_same(alias: torch.Tensor, original: torch.Tensor) -> bool:
+    if alias.dtype is not original.dtype or alias.device != original.device:
+        return False
+    return alias.is_meta or alias.is_set_to(original)

@@ -1,0 +1,151 @@
+"""The functions that the API hands out: compiled ones, and disabled ones."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.models import table
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.values import describe
+from firstlight.runtime.build import Compiler
+from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
+from firstlight.runtime.stances import must_stand_aside
+
+if TYPE_CHECKING:
+    from firstlight.interpreter.machine import Machine
+
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # (target, args, kwargs)
+
+_DISPATCHER = "_firstlight_dispatcher"
+_MAX_DECORATORS = 16
+
+# Each hears of every new dispatcher, which would otherwise go with its callable.
+observers: list[Callable[[Dispatcher], None]] = []
+
+
+@dataclass(frozen=True)
+class Settings:
+    compiler: Compiler
+    fullgraph: bool
+    route: Callable[[Dispatcher], Call] | None = None  # stands between the caller and a dispatcher
+
+
+def compiled_function(target: Any, settings: Settings) -> Any:
+    dispatcher = Dispatcher(settings.compiler, settings.fullgraph, *_name_and_origin(target))
+    for observe in observers:
+        observe(dispatcher)
+    call = dispatcher.call if settings.route is None else settings.route(dispatcher)
+    # TorchScript rejects a method in the place where `Module.compile` keeps this.
+    is_method = type(target) is types.MethodType and not _is_module_call(target)
+    compiled = _calling(call, target.__func__ if is_method else target)
+    setattr(compiled, _DISPATCHER, dispatcher)
+    # A method stays one, so that copying or pickling its object binds it to the copy.
+    return types.MethodType(compiled, target.__self__) if is_method else compiled
+
+
+def dispatcher_of(compiled: Any) -> Dispatcher | None:
+    return getattr(compiled, _DISPATCHER, None)
+
+
+def _calling(call: Call, target: Any) -> Any:
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if must_stand_aside():
+            return target(*args, **kwargs)
+        return call(target, args, kwargs)
+
+    OVERRIDES[compiled.__code__] = _inline
+    return _passing_for(target, compiled)
+
+
+def _passing_for(target: Any, wrapper: Any) -> Any:
+    if type(target) is types.FunctionType:
+        functools.update_wrapper(wrapper, target)
+    else:
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            if (text := _declared(target, name, str)) is not None:
+                setattr(wrapper, name, text)
+        wrapper.__wrapped__ = target
+    wrapper.__prepare_scriptable__ = functools.partial(scriptable, target)
+    return wrapper
+
+
+def scriptable(target: Any) -> Any:
+    """What ``torch.jit.script`` is to compile in a wrapper's place."""
+    prepare = getattr(target, "__prepare_scriptable__", None)
+    return target if prepare is None else prepare()
+
+
+def _declared(target: Any, name: str, kind: type) -> Any:
+    """An attribute of the expected type, or None. It skips ``__getattr__``, which may raise."""
+    owner: Any = type(target)
+    try:
+        value = owner.__getattribute__(target, name)
+    except AttributeError:
+        return None
+    return value if isinstance(value, kind) else None
+
+
+def _inline(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A compiled function that is called during a capture becomes a part of it."""
+    return vm.dispatch(_enclosed(vm, function, "target"), args, kwargs)
+
+
+def _enclosed(vm: Machine, function: Any, name: str) -> Any:
+    cell = vm.ledger.field(function, "__closure__")[function.__code__.co_freevars.index(name)]
+    return attributes.read_field(vm, vars(types.CellType)["cell_contents"], cell)
+
+
+def disabled_function(target: Any) -> Any:
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    OVERRIDES[disabled.__code__] = _refuse
+    return _passing_for(target, disabled)
+
+
+def _refuse(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    vm.split_or_refuse(Reason.DISABLED, f"{describe(function)} is disabled")
+    return vm.native(function, args, kwargs)
+
+
+def _refuse_unless_torchs(
+    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Dynamo, once it has run, hides parts of torch from itself: of the optimizers, for one."""
+    inner = _enclosed(vm, function, "fn")
+    if type(inner) is types.FunctionType and inner.__code__.co_filename.startswith(
+        vm.host.library_files
+    ):
+        return vm.dispatch(inner, args, kwargs)
+    return _refuse(vm, function, args, kwargs)
+
+
+table.OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse_unless_torchs))
+
+
+def _is_module_call(target: Any) -> bool:
+    """Whether this is what ``Module.compile`` asks to have compiled."""
+    is_method = type(target) is types.MethodType and isinstance(target.__self__, torch.nn.Module)
+    return is_method and _declared(target.__func__, "__name__", str) == "_call_impl"
+
+
+def _name_and_origin(target: Any) -> tuple[str, Location]:
+    target = target.__self__ if _is_module_call(target) else target
+    is_module = isinstance(target, torch.nn.Module)
+    name = type(target).__name__ if is_module else _declared(target, "__qualname__", str)
+    function = target.forward if is_module else target
+    function = function.func if isinstance(function, functools.partial) else function
+    for _ in range(_MAX_DECORATORS):
+        if (inner := _declared(function, "__wrapped__", object)) is not None:
+            function = inner
+    code = _declared(function, "__code__", types.CodeType)
+    origin = Location(code.co_filename, code.co_firstlineno) if code else UNKNOWN_LOCATION
+    return name or type(target).__name__, origin
