@@ -1,0 +1,40 @@
+"""Quick seeded slices of the sweeps over sizes."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+from capture.symbolic import resized_programs, resized_samples
+
+from firstlight.ir.op import aten_op
+from firstlight.ops import has_lowering
+from firstlight.ops.shapes import table
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_random_programs_at_other_sizes():
+    assert sum(map(resized_programs.check, range(30)), Counter())["replays"] >= 30
+
+
+def test_samples_of_ops_at_other_sizes():
+    ops = resized_samples.ops()
+    names = [name for name in ops if random.Random(name).random() < 0.06]  # in any torch alike
+    verdicts = Counter(resized_samples.verdict(name, ops[name], 1) for name in names)
+    assert verdicts["symbolic"] >= 3 * verdicts["pinned"] and verdicts["symbolic"] >= 20
+
+
+def test_each_op_with_a_lowering_has_a_shape_rule():
+    """Without one it would pin its sizes."""
+    names = {
+        name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "aten" in name
+    }
+    missing, lowered = [], 0
+    for name in names:
+        base, _, overload = name.partition(".")
+        op = aten_op(getattr(getattr(torch.ops.aten, base), overload or "default"))
+        if has_lowering(op) and not op.is_composite:
+            lowered += 1
+            missing += [name] if table._rule_for(op) is table._no_rule else []
+    assert lowered > 200 and not missing
