@@ -20,8 +20,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firstlight
-from firstlight.capture.autograd import shape_only
 from firstlight.capture.autograd.backward import saved_by
+from firstlight.eager import shape_only
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType

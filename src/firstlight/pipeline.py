@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from firstlight.backends import Stages
-from firstlight.capture.capture import Variation
 from firstlight.diagnostics import Phases, is_strict, log, warn_once
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
@@ -16,8 +15,9 @@ from firstlight.ir.printer import format_graph
 from firstlight.ir.verifier import verify
 from firstlight.passes import simplify
 from firstlight.passes.functionalize import functionalize
-from firstlight.passes.partition import BackwardGraph, partition
-from firstlight.program.recording import Recording
+from firstlight.passes.partition import partition
+from firstlight.program.backward import BackwardGraph
+from firstlight.program.recording import Recording, Variation
 from firstlight.runtime import forking  # noqa: F401
 from firstlight.runtime.build import Executable, other_devices
 

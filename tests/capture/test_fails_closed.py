@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import firstlight
-from firstlight.capture.autograd import shape_only
+from firstlight.eager import shape_only
 
 ARRAY = np.zeros(3, dtype=np.float32)
 

@@ -7,7 +7,7 @@ import dataclasses
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -29,17 +29,9 @@ from firstlight.interpreter.models.rules import Model
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.program import torch_state
-from firstlight.program.recording import Capture
+from firstlight.program.recording import Capture, Variation
 
 _MANY_STATES = 32
-
-
-class Variation(NamedTuple):
-    """What may become a symbol once it has changed, and whether an argument need not change."""
-
-    numbers: bool = True
-    sizes: bool = True
-    at_once: bool = False
 
 
 class Signals(Protocol):

@@ -16,9 +16,10 @@ from firstlight.capture import dtensor
 from firstlight.capture.callbacks.subclass_dispatch import SubclassWatch
 from firstlight.capture.models import ops, table
 from firstlight.capture.models.autograd import AutogradNotes
-from firstlight.capture.recorder import Recorder, unsupported_kind
+from firstlight.capture.recorder import Recorder
 from firstlight.capture.scalars import Scalars
 from firstlight.capture.symbolic.tracker import SizeTracker
+from firstlight.capture.tape import Tape
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.interpreter.forecast import Forecast
 from firstlight.interpreter.frame import Frame
@@ -27,7 +28,7 @@ from firstlight.interpreter.models.rules import Model
 from firstlight.interpreter.state.ledger import Slot, Write
 from firstlight.ir.graph import Node
 from firstlight.program import subclasses, torch_state
-from firstlight.program.tape import Tape
+from firstlight.program.subclasses import unsupported_kind
 from firstlight.program.tensor_guards import OldTensor, edge_of
 
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep

@@ -8,14 +8,11 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import dtensor
-from firstlight.capture.autograd import leaf_order, segments
-from firstlight.capture.autograd.backward import Backward, DryRun
-from firstlight.capture.autograd.segments import Part, TangledGraphError
-from firstlight.capture.autograd.shape_only import DataNeededError
+from firstlight.capture.autograd.backward import DryRun
 from firstlight.capture.context import TorchHost
 from firstlight.capture.models import devices
 from firstlight.capture.models.saved_tensor_hooks import has_effects_since_packing
-from firstlight.capture.outputs import Planner, with_bases
+from firstlight.capture.outputs import Planner
 from firstlight.capture.recorder import sizes_by_data
 from firstlight.capture.symbolic.conditions import settle
 from firstlight.diagnostics import (
@@ -24,12 +21,17 @@ from firstlight.diagnostics import (
     UnsupportedError,
     log,
 )
+from firstlight.eager import leaf_order, segments
+from firstlight.eager.segments import Part, TangledGraphError
+from firstlight.eager.shape_only import DataNeededError
 from firstlight.interpreter.breaks.frames import with_recipes
 from firstlight.interpreter.state.effects import Effects, NotRebuildableError
 from firstlight.interpreter.state.guards import Guards
 from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.graph import Graph, Node
 from firstlight.program import torch_state
+from firstlight.program.backward import Backward
+from firstlight.program.outputs import with_bases
 from firstlight.program.recording import Capture, Conditions, OldInput, Recording, Rerun
 from firstlight.program.tensor_guards import OldTensor, TensorCheck, edge_of
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import weakref
 
-from firstlight.capture.outputs import ReadNumber
 from firstlight.ir.graph import Graph
 from firstlight.ir.op import CHECK
+from firstlight.program.outputs import ReadNumber
 from firstlight.program.recording import Capture, Recording
 
 

@@ -8,13 +8,16 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import cuda_ops, dispatch_keys
+from firstlight.capture import cuda_ops
 from firstlight.diagnostics import Location, Reason
+from firstlight.eager import dispatch_keys
+from firstlight.eager.dispatch_keys import expand, expansion
+from firstlight.eager.shape_only import LAZY_ZEROS, is_on_meta
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir import rng
@@ -23,13 +26,14 @@ from firstlight.ir.graph import Graph, Node, leaves
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
 from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.types import TensorType
-from firstlight.program.subclasses import PLAIN_TYPES
+from firstlight.program.outputs import ViewCall
+from firstlight.program.subclasses import PLAIN_TYPES, unsupported_kind
+from firstlight.program.tape import Dispatched, WrapperOp
 
 MAX_NODES = 500_000
 _REVIEWS = 100  # of the graph's size, on its way to the limit
 
 _aten = torch.ops.aten
-LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
 _LIFT, _BATCH_NORM = _aten.lift_fresh.default, _aten.native_batch_norm.default
 _BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
 _UNTRACKED_WRITERS = (_BATCH_NORM_TWIN, cuda_ops.BATCH_NORM)  # these raise no version counter
@@ -42,34 +46,6 @@ _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", 
 _DISHONEST = {"batch_norm_update_stats", "_print", *cuda_ops.UNDECLARED_WRITERS}
 _DISHONEST |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
 _DISHONEST |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "from_file"}
-
-
-class ViewCall(NamedTuple):
-    """The ATen call that made some views. A view that outlives the call is made the same way."""
-
-    op: AtenOp
-    args: tuple[Any, ...]
-    grad_enabled: bool
-    inference_mode: bool
-    is_data: bool = False  # `.data` shows as a detach, but has a version counter of its own
-
-
-class Dispatched(NamedTuple):
-    """One op as the dispatcher saw it, with nodes for its tensors."""
-
-    func: Any
-    args: tuple[Any, ...]
-    results: Any
-    node: Node  # the op's own, or that of its first view
-
-
-class WrapperOp(NamedTuple):
-    """An op that a subclass's dispatch has answered."""
-
-    func: Any
-    operands: list[Node]  # of the plain parts of its arguments
-    results: Any  # with a node, or a Wrapper of nodes, for each tensor
-    stop: int  # the end of its inner ops in the log
 
 
 class _RefusedError(Exception):
@@ -408,24 +384,10 @@ def _share_elements(first: Node, second: Node) -> bool:
     return bool(marks.as_strided(one.shape, one.strides, one.offset).any())
 
 
-def is_on_meta(bound: list[Any]) -> bool:
-    devices = leaves(bound, torch.device) or [x.device for x in leaves(bound, torch.Tensor)]
-    return any(device.type == "meta" for device in devices)
-
-
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if aten_op(func).is_custom:
         return with_overrides(_torch.raw_callable(func), *args, **kwargs)
     return _torch.raw_callable(func)(*args, **kwargs)
-
-
-def unsupported_kind(tensor: torch.Tensor) -> str | None:
-    """Say what the tensor is, if its elements are not plain strided memory."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return "a sparse, nested or quantized tensor"
-    if tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor):
-        return "a lazily conjugated, negated or zeroed tensor"
-    return None
 
 
 def _type_of(result: Any) -> Any:
@@ -437,29 +399,6 @@ def _type_of(result: Any) -> Any:
 @functools.cache
 def _is_recordable(op: AtenOp) -> bool:
     return op.name.startswith("aten.") and op.base_name not in _DISHONEST
-
-
-@functools.cache
-def expansion(op: AtenOp) -> Callable[..., Any] | None:
-    """How to run an op that is only other ops, so that those are recorded in its place."""
-    if _torch.has_elementwise_loop(op.overload):
-        return _torch.run_elementwise_loop
-    # Composites arrive whole where autograd is off altogether, as under inference mode.
-    return _torch.run_composite if op.is_composite else None
-
-
-def expand(mode: Any, op: AtenOp, caller: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run an op that has an expansion, and send its inner ops to the dispatch mode."""
-    run: Any = expansion(op)
-
-    def under_the_mode() -> Any:
-        _torch.push_dispatch_mode(mode)
-        try:
-            return run(op.overload, args, kwargs)
-        finally:
-            _torch.pop_dispatch_mode(None)
-
-    return dispatch_keys.run_parts(op, dispatch_keys.autocast_inside(op, caller), under_the_mode)
 
 
 def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:

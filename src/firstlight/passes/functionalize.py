@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from firstlight.ir.graph import Graph, Node, leaves, map_nodes
 from firstlight.ir.op import COPY, INPUT, PICK, UPDATE, VIEW, WRITE, Op
+from firstlight.ir.subgraphs import close
 from firstlight.ir.types import TensorType
-from firstlight.passes.rewrite import close
 from firstlight.passes.simplify import without_template
 
 # These leave some elements of their targets alone. Another thread or process may be writing those.

@@ -3,43 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from firstlight.capture.autograd.backward import Backward
 from firstlight.ir.graph import Graph, Node, leaves
-from firstlight.ir.op import ASSUME, INPUT, VIEW, aten_op
-from firstlight.ir.sizes import hint
+from firstlight.ir.op import ASSUME, INPUT, aten_op
+from firstlight.ir.subgraphs import close, extract
 from firstlight.ir.types import TensorType
 from firstlight.passes.functionalize import Functionalizer
 from firstlight.passes.rematerialize import Saver, choose_saved
-from firstlight.passes.rewrite import close
+from firstlight.program.backward import Backward, BackwardGraph
 from firstlight.program.subclasses import leaves_of
 
 _CAST = aten_op(torch.ops.aten._to_copy.default)
-
-
-@dataclass
-class BackwardGraph:
-    """Its inputs are the saved values, the unpacked ones, the tangents' tensors, and sizes."""
-
-    graph: Graph
-    saved: list[int]  # places among the forward's inputs, followed by its outputs
-    views: list[TensorType | None]  # by output, how to view it to get the gradient
-    shared: dict[Node, int]  # the program's own tensors among the saved values, by recorded owner
-    sources: set[Node]  # those of them that other values may be computed from
-    is_on_budget: bool
-    _cut: list[Node]
-    _eagers: dict[Node, Node]  # the values that eager saves, by recorded owner
-
-    def eagers_saved(self) -> tuple[list[Node], Graph]:
-        """The owners that eager saves, inputs aside, and a graph from the saved values to them."""
-        owners = [owner for owner in self._eagers if owner.op is not INPUT]
-        graph, _ = _extract(self._cut, Graph([], [], [self._eagers[x] for x in owners]), False)
-        graph.inputs += filter(None, [self.graph.sizes])
-        return owners, graph
 
 
 def partition(
@@ -97,7 +73,7 @@ def partition(
             if node not in free:
                 private.setdefault(node, len(visible) + len(private))
         where = [visible[free[node]] if node in free else private[node] for node in saved]
-        graph, views = _extract(saved, body)
+        graph, views = extract(saved, body)
         graph.inputs += filter(None, [recorded.sizes])
         shared = {free[node]: i for i, node in enumerate(saved) if node in free}
         graphs.append(
@@ -142,36 +118,3 @@ def _functional_backward(joint: Functionalizer, backward: Backward) -> Graph:
             live.update(operand.owner for operand in node.inputs)
             body.append(node)
     return Graph(inputs, body[::-1], gradients)
-
-
-def _extract(
-    saved: list[Node], body: Graph, gives_views: bool = True
-) -> tuple[Graph, list[TensorType | None]]:
-    """Each value that is computed again comes just before its first use."""
-    inputs = [Node(INPUT, (), node.type) for node in saved]
-    twins: dict[Any, Node] = dict(zip(saved, inputs, strict=True))
-    twins.update((node, node) for node in body.inputs)
-    nodes = []
-    for goal in (*body.nodes, *body.outputs):
-        pending = [goal]
-        while pending:
-            node = pending[-1]
-            missing = [operand for operand in node.inputs if operand not in twins]
-            if node in twins or not missing:
-                pending.pop()
-                if node not in twins:
-                    nodes.append(twins.setdefault(node, node.rewired(twins)))
-            else:
-                pending += missing
-
-    # A gradient that is all of a fresh tensor, transposed or reshaped, needs no copy.
-    outputs, views = [], list[TensorType | None]()
-    for gradient in map(twins.__getitem__, body.outputs):
-        owner = gradient.owner.tensor
-        is_whole = (
-            hint(owner.numel - gradient.tensor.span) <= 0 and owner.dtype == gradient.tensor.dtype
-        )
-        is_viewed = gives_views and gradient.op is VIEW and is_whole
-        outputs.append(gradient.owner if is_viewed else gradient)
-        views.append(gradient.tensor if is_viewed else None)
-    return close([*inputs, *body.inputs], nodes, outputs), views

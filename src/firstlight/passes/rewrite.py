@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from firstlight.ir.graph import Graph, Node
-from firstlight.ir.op import CONSTANT, COPY, INPUT, VIEW, WRITE
+from firstlight.ir.op import INPUT
+from firstlight.ir.subgraphs import close
 
 
 def rewrite(graph: Graph, replace: Callable[[Node], Node | None]) -> Graph:
@@ -22,18 +23,3 @@ def rewrite(graph: Graph, replace: Callable[[Node], Node | None]) -> Graph:
             if replacement.op is not INPUT:
                 kept[replacement] = None
     return close(graph.inputs, kept, [replacements[node] for node in graph.outputs])
-
-
-def close(inputs: list[Node], nodes: Iterable[Node], outputs: Iterable[Node]) -> Graph:
-    """Make a functional graph: each output gets memory of its own, and the writes go last."""
-    graph, writes = Graph(inputs), list[Node]()
-    for node in nodes:
-        (writes if node.op is WRITE else graph.nodes).append(node)
-    taken: set[Node] = set()
-    for node in outputs:
-        if node in taken or node.op in (INPUT, VIEW, CONSTANT):
-            node = graph.add(COPY, (node,), node.tensor.at(0), node.location)
-        taken.add(node)
-        graph.outputs.append(node)
-    graph.nodes += writes
-    return graph

@@ -7,9 +7,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from firstlight.capture.outputs import Assembly
-from firstlight.capture.recorder import Dispatched, WrapperOp
-from firstlight.capture.symbolic.tracker import Pin
 from firstlight.diagnostics import (
     Phases,
     Refusal,
@@ -19,8 +16,9 @@ from firstlight.interpreter.state.guards import Guards
 from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.graph import Graph, Node
 from firstlight.program import torch_state
+from firstlight.program.outputs import Assembly
 from firstlight.program.size_guards import SizeGuard
-from firstlight.program.tape import Call, Ref
+from firstlight.program.tape import Call, Dispatched, Ref, WrapperOp
 from firstlight.program.tensor_guards import TensorCheck
 
 
@@ -142,3 +140,16 @@ class Capture:
     is_undone: bool = False  # the call has left no trace, and is still to be made
     fault: Exception | None = None  # of our own
     phases: Phases = field(default_factory=Phases)
+
+
+class Pin(NamedTuple):
+    value: int
+    is_in_op: bool  # rather than in Python
+
+
+class Variation(NamedTuple):
+    """What may become a symbol once it has changed, and whether an argument need not change."""
+
+    numbers: bool = True
+    sizes: bool = True
+    at_once: bool = False

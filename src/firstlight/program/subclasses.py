@@ -114,3 +114,12 @@ class Flattens:
 
     def __call__(self, tensor: Any) -> bool:
         return bool(flatten(tensor) == self.answer)
+
+
+def unsupported_kind(tensor: torch.Tensor) -> str | None:
+    """Say what the tensor is, if its elements are not plain strided memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    if tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor):
+        return "a lazily conjugated, negated or zeroed tensor"
+    return None

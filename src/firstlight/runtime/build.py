@@ -15,7 +15,6 @@ import torch
 from firstlight import _torch, gc_pause
 from firstlight.backends import BackgroundJob, Stages, run_stages
 from firstlight.backends.cpu import profile
-from firstlight.capture.capture import Variation
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
     Location,
@@ -32,9 +31,9 @@ from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
 from firstlight.ir.types import CPU
-from firstlight.passes.partition import BackwardGraph
 from firstlight.program import torch_state
-from firstlight.program.recording import Recording
+from firstlight.program.backward import BackwardGraph
+from firstlight.program.recording import Recording, Variation
 from firstlight.runtime import interrupts
 
 Executable = Callable[..., Sequence[torch.Tensor]]

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstlight.capture.capture import History
-from firstlight.capture.symbolic.tracker import Pin
 from firstlight.diagnostics import Location, Phases, Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key, Place, key_of, line_at
 from firstlight.interpreter.breaks.regions import Breaks, Resumption
 from firstlight.interpreter.machine import idle_machine
 from firstlight.program import torch_state
-from firstlight.program.recording import Capture, Conditions, Recording
+from firstlight.program.recording import Capture, Conditions, Pin, Recording
 from firstlight.runtime.replay import Replay
 
 MAX_CAPTURES = 16  # of one region

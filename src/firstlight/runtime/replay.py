@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import outputs as plan
-from firstlight.capture.autograd import shape_only
 from firstlight.diagnostics import CheckFailedError, Phases, Refusal
+from firstlight.eager import shape_only
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
 from firstlight.ir.rng import Draws
 from firstlight.ir.sizes import value_of
 from firstlight.ir.types import concrete, is_symbolic
+from firstlight.program import outputs as plan
 from firstlight.program import torch_state
 from firstlight.program.recording import Recording
 from firstlight.runtime import build

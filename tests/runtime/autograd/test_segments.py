@@ -8,7 +8,7 @@ from sweeps import fuzz
 from torch import nn
 
 import firstlight
-from firstlight.capture.autograd import segments
+from firstlight.eager import segments
 
 
 @pytest.fixture

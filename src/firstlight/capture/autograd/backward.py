@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from firstlight import _torch
 from firstlight.capture import dtensor
-from firstlight.capture.autograd import shape_only
-from firstlight.capture.autograd.segments import Part, TangledGraphError, is_custom
 from firstlight.diagnostics import Reason
+from firstlight.eager import shape_only
+from firstlight.eager.segments import Part, TangledGraphError, is_custom
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import TensorType
 from firstlight.program import torch_state
+from firstlight.program.backward import Backward
 from firstlight.program.subclasses import is_wrapper_type, map_leaves, rebuild, structure
 from firstlight.program.tensor_guards import Edge, edge_of
 
@@ -30,38 +30,6 @@ if TYPE_CHECKING:
 _CERTAIN_FAILURES = ("backward through the graph a second time", "modified by an inplace operation")
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-
-
-@dataclass(eq=False)
-class Backward:
-    """The recorded backward of one part. A tangent or gradient is a node, or a Wrapper of nodes.
-
-    A *mask* has a bit for each exit. Eager runs a node only if the gradient of an exit behind it is
-    wanted, and only then checks and frees what that node saved.
-    """
-
-    tangents: list[Any]
-    masks: list[int]  # by node of the part
-    gradients: list[Any] = field(default_factory=list)  # by exit; None where eager gives None
-    nodes: list[Node] = field(default_factory=list)
-    span: range = range(0)  # its part of the recorder's log
-    saved: dict[Node, int] = field(default_factory=dict)  # what eager saved, with its nodes' masks
-    unwrapped: dict[Node, int] = field(default_factory=dict)  # those saved outside any wrapper
-    unpacked: dict[int, Node] = field(default_factory=dict)  # inputs, by number of the packing
-    unpacking_masks: list[int] = field(default_factory=list)  # of the nodes that take those
-    saving_masks: set[int] = field(default_factory=set)  # of the nodes that saved anything
-    failures: dict[int, Exception] = field(default_factory=dict)  # by the mask of the failing node
-    skipped: set[int] = field(default_factory=set)  # the nodes that only a failing backward runs
-    conditions: list[Callable[[], bool]] = field(default_factory=list)  # on subclasses' settings
-
-    @property
-    def can_run(self) -> bool:
-        return bool(self.masks[0] & ~functools.reduce(operator.or_, self.failures, 0))
-
-    @functools.cached_property
-    def reads(self) -> dict[Node, None]:
-        """The owners of what eager saved."""
-        return {node.owner: None for node in self.saved}
 
 
 class DryRun:

@@ -11,13 +11,12 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture.callbacks.tracing import Instruction, Watch, is_watched, may_mutate
-from firstlight.capture.recorder import WrapperOp
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import idle_machine
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import aten_op
 from firstlight.program.subclasses import structure, unlisted_attributes
-from firstlight.program.tape import mapped
+from firstlight.program.tape import WrapperOp, mapped
 
 if TYPE_CHECKING:
     from firstlight.capture.context import TorchHost

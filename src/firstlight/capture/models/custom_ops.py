@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import dispatch_keys
-from firstlight.capture.autograd.segments import is_custom
 from firstlight.capture.callbacks.custom_kernels import KernelWatch
 from firstlight.capture.models import ops as tensor_calls
 from firstlight.capture.models.ops import host_of
 from firstlight.diagnostics import Reason
+from firstlight.eager import dispatch_keys
+from firstlight.eager.segments import is_custom
 from firstlight.interpreter.protocols import attributes
 from firstlight.ir.op import aten_op
 from firstlight.program import torch_state

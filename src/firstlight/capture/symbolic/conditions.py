@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firstlight.capture.autograd.backward import Backward
-from firstlight.capture.autograd.segments import Part
+from firstlight.eager.segments import Part
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.assumptions import Condition
@@ -17,6 +16,7 @@ from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.sizes import Symbol
 from firstlight.ir.types import Shape, map_sizes
+from firstlight.program.backward import Backward
 from firstlight.program.size_guards import SizeGuard, Sources
 from firstlight.program.tensor_guards import Edge
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import dispatch_keys, recorder
-from firstlight.capture.recorder import Dispatched
+from firstlight.capture import recorder
 from firstlight.capture.symbolic.annotations import Annotations, MismatchError, laid_out_like
 from firstlight.capture.symbolic.overlap import assume_safe_write
 from firstlight.capture.symbolic.symints import from_torch, to_torch
+from firstlight.eager import dispatch_keys
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import CONSTANT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, hint
@@ -22,6 +22,7 @@ from firstlight.ir.types import Shape, TensorType, is_symbolic, map_sizes
 from firstlight.ops import has_lowering
 from firstlight.ops.shapes import NoRuleError, results_of
 from firstlight.program.subclasses import is_wrapper_type
+from firstlight.program.tape import Dispatched
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
@@ -100,8 +101,8 @@ class Matcher(_torch.DispatchMode):
         if func in _CONCRETE_READS:
             sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
             return map_sizes(sizes, self._assumptions.pin)
-        if recorder.expansion(op := aten_op(func)) is not None:
-            return recorder.expand(self, op, self._caller, args, kwargs)
+        if dispatch_keys.expansion(op := aten_op(func)) is not None:
+            return dispatch_keys.expand(self, op, self._caller, args, kwargs)
         if func is _aten.lift_fresh.default and type_of(args[0]) is None:
             return self.shadow(TensorType.of(args[0]))
         bound = op.bind(args, kwargs)

@@ -10,21 +10,21 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import recorder
-from firstlight.capture.autograd import segments
-from firstlight.capture.autograd.backward import Backward
-from firstlight.capture.autograd.segments import Part, is_custom
-from firstlight.capture.outputs import with_bases
 from firstlight.capture.symbolic.annotations import MismatchError, laid_out_like
 from firstlight.capture.symbolic.decompositions import for_shadows
 from firstlight.capture.symbolic.matcher import Matcher, type_of
 from firstlight.capture.symbolic.symints import from_torch, to_torch
 from firstlight.diagnostics import log
+from firstlight.eager import segments
+from firstlight.eager.segments import Part, is_custom
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType, is_symbolic
 from firstlight.program import torch_state
+from firstlight.program.backward import Backward
+from firstlight.program.outputs import with_bases
 from firstlight.program.subclasses import Wrapper, leaves_of, map_leaves, rebuild, structure
 from firstlight.program.tape import Call, Ref, mapped, tensors_in
 from firstlight.program.tensor_guards import Edge, OldTensor, edge_of

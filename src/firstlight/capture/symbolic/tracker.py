@@ -5,7 +5,7 @@ Whatever cannot be followed is *pinned*: the capture then holds for that size's 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,17 +19,13 @@ from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.state.ledger import Slot, root_of
 from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Size, TensorType
+from firstlight.program.recording import Pin
 from firstlight.program.size_guards import Sources
 from firstlight.program.tensor_guards import OldTensor
 
 if TYPE_CHECKING:
     from firstlight.capture.context import TorchHost
     from firstlight.capture.symbolic.retrace import SecondRun
-
-
-class Pin(NamedTuple):
-    value: int
-    is_in_op: bool  # rather than in Python
 
 
 class SizeTracker:

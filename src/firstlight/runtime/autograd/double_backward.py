@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.autograd import segments, shape_only
-from firstlight.capture.autograd.segments import Part
+from firstlight.eager import segments, shape_only
+from firstlight.eager.segments import Part
 from firstlight.ir.types import TensorType
 from firstlight.program.tensor_guards import Edge
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.autograd import shape_only
-from firstlight.capture.autograd.segments import Part, skipping
-from firstlight.capture.outputs import AttachSegment
+from firstlight.eager import shape_only
+from firstlight.eager.segments import Part, skipping
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Node
 from firstlight.ir.op import aten_op
-from firstlight.passes.partition import BackwardGraph
 from firstlight.program import torch_state
+from firstlight.program.backward import BackwardGraph
+from firstlight.program.outputs import AttachSegment
 from firstlight.program.subclasses import PLAIN_TYPES, Wrapper
 from firstlight.program.tape import tensors_in
 from firstlight.runtime.autograd import double_backward

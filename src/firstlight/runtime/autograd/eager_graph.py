@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight import _torch
-from firstlight.capture.autograd import segments, shape_only
-from firstlight.capture.outputs import with_bases
+from firstlight.eager import segments, shape_only
 from firstlight.interpreter.state.values import same_value
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType, concrete
 from firstlight.program import torch_state
+from firstlight.program.outputs import with_bases
 from firstlight.program.recording import OldInput, Rerun
 from firstlight.program.subclasses import Wrapper, rebuild
 from firstlight.program.tape import Ref

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.autograd import leaf_order, shape_only
-from firstlight.capture.outputs import AttachSegment
 from firstlight.diagnostics import (
     CheckFailedError,
     Location,
@@ -23,10 +21,12 @@ from firstlight.diagnostics import (
     counters,
     warn_once,
 )
+from firstlight.eager import leaf_order, shape_only
 from firstlight.ir.graph import Node
 from firstlight.ir.types import concrete
-from firstlight.passes.partition import BackwardGraph
 from firstlight.program import torch_state
+from firstlight.program.backward import BackwardGraph
+from firstlight.program.outputs import AttachSegment
 from firstlight.program.subclasses import Wrapper, rebuild
 from firstlight.runtime import build as building
 from firstlight.runtime.autograd import double_backward

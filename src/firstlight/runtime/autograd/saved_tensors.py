@@ -16,12 +16,12 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.autograd import shape_only
-from firstlight.capture.outputs import AttachSegment, Pack
+from firstlight.eager import shape_only
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import concrete
-from firstlight.passes.partition import BackwardGraph
+from firstlight.program.backward import BackwardGraph
+from firstlight.program.outputs import AttachSegment, Pack
 from firstlight.program.subclasses import Wrapper
 from firstlight.program.tensor_guards import Edge
 from firstlight.runtime.autograd.double_backward import with_history

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import dispatch_keys
-from firstlight.capture.autograd import shape_only
-from firstlight.capture.autograd.segments import is_custom
-from firstlight.capture.recorder import LAZY_ZEROS, Dispatched, expand, expansion, is_on_meta
+from firstlight.eager import dispatch_keys, shape_only
+from firstlight.eager.dispatch_keys import expand, expansion
+from firstlight.eager.segments import is_custom
+from firstlight.eager.shape_only import LAZY_ZEROS, is_on_meta
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, value_of
@@ -20,7 +20,7 @@ from firstlight.ir.types import TensorType, concrete
 from firstlight.program import torch_state
 from firstlight.program.recording import Rerun
 from firstlight.program.subclasses import PLAIN_TYPES, Wrapper, plain_parts, rebuild
-from firstlight.program.tape import Call, Ref, mapped, tensors_in
+from firstlight.program.tape import Call, Dispatched, Ref, mapped, tensors_in
 
 DIFFERS = "firstlight: a call's second run differs from its first. Please report it"
 

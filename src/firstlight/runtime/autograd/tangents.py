@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.recorder import unsupported_kind
 from firstlight.ir.evaluator import copy
 from firstlight.ir.types import TensorType, concrete, is_symbolic
-from firstlight.program.subclasses import PLAIN_TYPES, Wrapper, flatten
+from firstlight.program.subclasses import PLAIN_TYPES, Wrapper, flatten, unsupported_kind
 
 
 def tangent_unpacker(trees: Sequence[Any]) -> Callable[..., Sequence[torch.Tensor] | None]:

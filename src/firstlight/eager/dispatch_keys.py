@@ -144,3 +144,26 @@ def _casts_arguments(function: str, device: str) -> bool:
 
 def _has_autocast_rule(name: str, device: str) -> bool:
     return _torch.has_kernel(name, f"Autocast{device.upper()}")
+
+
+@functools.cache
+def expansion(op: AtenOp) -> Callable[..., Any] | None:
+    """How to run an op that is only other ops, so that those are recorded in its place."""
+    if _torch.has_elementwise_loop(op.overload):
+        return _torch.run_elementwise_loop
+    # Composites arrive whole where autograd is off altogether, as under inference mode.
+    return _torch.run_composite if op.is_composite else None
+
+
+def expand(mode: Any, op: AtenOp, caller: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an op that has an expansion, and send its inner ops to the dispatch mode."""
+    run: Any = expansion(op)
+
+    def under_the_mode() -> Any:
+        _torch.push_dispatch_mode(mode)
+        try:
+            return run(op.overload, args, kwargs)
+        finally:
+            _torch.pop_dispatch_mode(None)
+
+    return run_parts(op, autocast_inside(op, caller), under_the_mode)

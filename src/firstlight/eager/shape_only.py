@@ -15,14 +15,15 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.recorder import LAZY_ZEROS, unsupported_kind
 from firstlight.ir.graph import leaves
 from firstlight.ir.op import aten_op
 from firstlight.ir.types import CPU, TensorType
+from firstlight.program.subclasses import unsupported_kind
 
 _MAX_MEMO_ENTRIES = 50_000
 _memo: dict[Hashable, Any] = {}
 _aten = torch.ops.aten
+LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
 
 
 class DataNeededError(Exception):
@@ -161,3 +162,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     _aten.addmm.default: _product,
     _aten.index.Tensor: _index,
 }
+
+
+def is_on_meta(bound: list[Any]) -> bool:
+    devices = leaves(bound, torch.device) or [x.device for x in leaves(bound, torch.Tensor)]
+    return any(device.type == "meta" for device in devices)

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.autograd import leaf_order
+from firstlight.eager import leaf_order
 from firstlight.program.subclasses import is_wrapper_type
 from firstlight.program.tensor_guards import Edge, edge_of
 

@@ -1,0 +1,1 @@
+"""Drives the dispatcher and autograd by hand, as eager would. Capture and replay both need this."""
