@@ -50,7 +50,7 @@ class Pipeline:
         """From a recording to functional graphs: the forward, and a backward for each segment."""
         graph = recording.graph
         _observe(graph, "recorded", not self.is_private, functional=False)
-        backwards = [segment.backward for segment in recording.assembly.segments]
+        backwards = [segment.backward for segment in recording.output_plan.segments]
         if not backwards:
             with phases.timing("functionalize"):
                 return functionalize(graph), []

@@ -73,7 +73,10 @@ def test_answers_stay_true_wherever_the_conditions_hold(seed):
             if rng.random() < 0.2:
                 right = hint(left)
                 g = lambda _, value=right: value  # noqa: E731
-                ask, op = (lambda x, _, a=assumptions: a.pin(x) == a.resolved(x)), operator.eq
+                ask, op = (
+                    (lambda x, _, a=assumptions: a.specialize(x) == a.resolved(x)),
+                    operator.eq,
+                )
             answers.append((left, f, g, op, ask(left, right)))
         conditions = assumptions.conditions()
         assert all(condition.holds(hints) for condition in conditions)

@@ -89,7 +89,7 @@ def test_partition(program, budget):
     def work_at(size):
         x = torch.randn(7, 7, requires_grad=True)
         recording = capture(program(size), (x,), {}, Options()).recording
-        backwards = [segment.backward for segment in recording.assembly.segments]
+        backwards = [segment.backward for segment in recording.output_plan.segments]
         return count_work(lambda: partition(recording.graph, backwards, (), budget))
 
     assert work_at(100) <= 13 * work_at(10)
@@ -104,7 +104,7 @@ def test_the_dry_backward_and_the_plan(shows_all):
 
         x = torch.randn(7, 7, requires_grad=True)
         work = count_work(lambda: capture(program, (x,), {}, Options()))
-        assert capture(program, (x,), {}, Options()).recording.assembly.segments
+        assert capture(program, (x,), {}, Options()).recording.output_plan.segments
         return work
 
     assert_linear(work_at)

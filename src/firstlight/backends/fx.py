@@ -70,7 +70,7 @@ def _is_pure(node: Node) -> bool:
     returns = _torch.schema_of(op.overload).returns
     has_one_level = len(returns) == 1 or len(returns) == len(types) > 1
     is_in_place = op.writes == (0,) and op.fresh_results == (False,)
-    is_plain = (is_in_place or not op.writes) and not (node.draws or op.tags & _UNTRACEABLE)
+    is_plain = (is_in_place or not op.writes) and not (node.uses_rng or op.tags & _UNTRACEABLE)
     return is_plain and has_one_level and any(types) and "storage_offset" not in op.parameters
 
 

@@ -24,7 +24,7 @@ from firstlight.diagnostics import (
     Reason,
     Refusal,
 )
-from firstlight.interpreter.breaks.regions import Breaks, Resumption, Splitter
+from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption
 from firstlight.interpreter.models.rules import Model
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
@@ -73,7 +73,7 @@ def capture(
     vm, state = host.vm, host.state
     _allow_variation(host, options)
     breaks = options.breaks
-    splitter = vm.splitter = Splitter(vm, breaks, host.can_suspend) if breaks else None
+    breaker = vm.breaker = Breaker(vm, breaks, host.can_suspend) if breaks else None
     host.on_old_tensor = _SetUpWatch(host) if options.skips_set_up else None
     can_forget = state.grad_mode and state.saved_tensor_hooks is torch_state.Hooks.NONE
     can_forget &= _torch.are_saved_tensor_hooks_allowed()
@@ -93,19 +93,19 @@ def capture(
             roots.update(zip(slots, ("args", "kwargs"), strict=True))
             try:
                 with watching_hooks(host, is_the_callers=True, hooks=hooks):
-                    if splitter is None:
+                    if breaker is None:
                         outcome.result = vm.call(target, *args, **kwargs)
                     else:
-                        outcome.result = splitter.run(target, args, kwargs)
+                        outcome.result = breaker.run(target, args, kwargs)
             except BaseException as error:
                 outcome.error = error
                 return outcome
-            vm.splitter = None
+            vm.breaker = None
             vm.finish()
-        if splitter is not None:
-            outcome.split, outcome.spoiled_at = splitter.cause, splitter.spoiled_at
-            outcome.checks, outcome.pins = host.checks, host.sizes.pins
-            outcome.end = outcome.result.place if outcome.split else None
+        if breaker is not None:
+            outcome.graph_break, outcome.spoiled_at = breaker.cause, breaker.spoiled_at
+            outcome.checks, outcome.specializations = host.checks, host.sizes.specializations
+            outcome.end = outcome.result.place if outcome.graph_break else None
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True
             options.privacy.note_set_up(host.recorder.graph, host.scalars.has_read)
@@ -183,7 +183,7 @@ class _SetUpWatch:
             self._writes_seen += 1
             if len(write.args) == 3 and isinstance(write.args[0], dict):
                 is_state = type(write.args[2]) is dict and not vm.ledger.is_old(write.args[2])
-                self._states_made += is_state and id(write.args[1]) in self._host.olds
+                self._states_made += is_state and id(write.args[1]) in self._host.input_tensors
         if self._states_made >= _MANY_STATES and vm.is_recording:
             vm.stop()
 
@@ -191,5 +191,5 @@ class _SetUpWatch:
 def _can_undo(host: TorchHost, outcome: Capture) -> bool:
     if outcome.recording is None or outcome.recording.effect_count or not host.autograd.packed:
         return False
-    olds = host.olds.values()
-    return not any(old.has_new_history or old.as_found() is not old.tensor for old in olds)
+    input_tensors = host.input_tensors.values()
+    return not any(old.has_new_history or old.as_found() is not old.tensor for old in input_tensors)

@@ -29,7 +29,7 @@ from firstlight.interpreter.state.ledger import Slot, Write
 from firstlight.ir.graph import Node
 from firstlight.program import subclasses, torch_state
 from firstlight.program.subclasses import unsupported_kind
-from firstlight.program.tensor_guards import OldTensor, edge_of
+from firstlight.program.tensor_guards import InputTensor, edge_of
 
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 # C calls into these to make an op's Python object, to dispatch it, and to show a warning.
@@ -55,9 +55,9 @@ class TorchHost:
         self.checks: list[Any] = []  # the place and the outcome of each check on values
         self.state_changes: list[Write] = []  # needed only if the region leaves them in force
         self.is_differentiable = False  # some tensor has been given a history
-        self.olds: dict[int, OldTensor] = {}  # by id, in the order found
+        self.input_tensors: dict[int, InputTensor] = {}  # by id, in the order found
         self.sizes = SizeTracker(self)
-        self.tape = Tape(self.recorder, self.olds, self.sizes.follow_call)
+        self.tape = Tape(self.recorder, self.input_tensors, self.sizes.follow_call)
         self.first_argument = 0  # the slot of the call's `args`, which that of `kwargs` follows
         self.autograd = AutogradNotes()
         self.scalars = self.vm.numbers.calculator = Scalars(self)
@@ -139,8 +139,8 @@ class TorchHost:
 
     def _note_check(self, outcome: Any) -> None:
         self._has_read_values = True
-        if self.vm.splitter is not None:
-            self.checks.append((self.vm.splitter.outermost_place(), outcome))
+        if self.vm.breaker is not None:
+            self.checks.append((self.vm.breaker.outermost_place(), outcome))
 
     def close(self) -> None:
         """Let go of the program's objects. Its autograd graph may keep this host alive."""
@@ -149,7 +149,7 @@ class TorchHost:
         self.tape.close()
         self.recorder.forget_tensors()
         self.sizes.second_run = None
-        self.olds.clear()
+        self.input_tensors.clear()
         self._library_frame, self._forecast = None, Forecast()
         self.autograd.forget()
 
@@ -178,7 +178,7 @@ class TorchHost:
                 self.vm.untouchable[id(value)] = fault
                 return
             node = self.recorder.add_input(value) if kind in subclasses.PLAIN_TYPES else None
-            old = self.olds[id(value)] = OldTensor(
+            old = self.input_tensors[id(value)] = InputTensor(
                 value, slot, node, _torch.version_of(value), value.requires_grad, edge_of(value)
             )
             self.sizes.first_sight(old)

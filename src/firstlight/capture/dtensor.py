@@ -22,21 +22,23 @@ def is_its_code(host: TorchHost, code: types.CodeType) -> bool:
     """DTensor's C++ asks such Python which local ops to run, and those reach the recorder."""
     if not code.co_filename.startswith((_FILES, "<string>")):  # the second is of named tuples
         return False
-    return any(_torch.is_sharded_type(type(old.tensor)) for old in reversed(host.olds.values()))
+    return any(
+        _torch.is_sharded_type(type(old.tensor)) for old in reversed(host.input_tensors.values())
+    )
 
 
 def await_inputs(host: TorchHost) -> None:
     """Make the guards wait for the collectives whose results the region uses, and for no others."""
-    recorder, olds = host.recorder, host.olds.values()
+    recorder, input_tensors = host.recorder, host.input_tensors.values()
     awaited = set(recorder.awaited)
-    wrappers = [old.tensor for old in olds if old.node is None]
+    wrappers = [old.tensor for old in input_tensors if old.node is None]
     pending = [x for x in wrappers if _torch.is_pending_type(type(x))]
     if pending:  # the call does not wait for those that are done, but the next call's may not be
         used = {
             x.owner for node in recorder.graph.nodes if node.op is not VIEW for x in node.inputs
         }
         awaited |= used & {node for tensor in pending for node in host.nodes_of(tensor)}
-    for old in olds if awaited else ():
+    for old in input_tensors if awaited else ():
         if old.node in awaited:
             host.vm.ledger.expect(True, has_arrived, old.tensor)
 

@@ -22,7 +22,7 @@ from firstlight.diagnostics import (
     log,
 )
 from firstlight.eager import leaf_order, segments
-from firstlight.eager.segments import Part, TangledGraphError
+from firstlight.eager.segments import Segment, TangledGraphError
 from firstlight.eager.shape_only import DataNeededError
 from firstlight.interpreter.breaks.frames import with_recipes
 from firstlight.interpreter.state.effects import Effects, NotRebuildableError
@@ -32,15 +32,15 @@ from firstlight.ir.graph import Graph, Node
 from firstlight.program import torch_state
 from firstlight.program.backward import Backward
 from firstlight.program.outputs import with_bases
-from firstlight.program.recording import Capture, Conditions, OldInput, Recording, Rerun
-from firstlight.program.tensor_guards import OldTensor, TensorCheck, edge_of
+from firstlight.program.recording import Capture, Conditions, InputRecord, Recording, Rerun
+from firstlight.program.tensor_guards import InputTensor, TensorCheck, edge_of
 
 
 def conclude(
     outcome: Capture,
     host: TorchHost,
     roots: dict[Slot, str],
-    now: torch_state.Ambient,
+    now: torch_state.TorchState,
     is_resumed: bool,
 ) -> None:
     """Give the outcome its conditions, and either a recording or, on the machine, a refusal."""
@@ -48,12 +48,12 @@ def conclude(
     if now.inference_mode != state.inference_mode:
         vm.refuse(Reason.TORCH_STATE, f"after the call, {torch_state.difference(state, now)}")
     for change in host.state_changes:
-        change.is_dropped = now == state and not is_resumed and outcome.split is None
-    olds = list(host.olds.values())
+        change.is_dropped = now == state and not is_resumed and outcome.graph_break is None
+    input_tensors = list(host.input_tensors.values())
     written = {owner for owner, count in recorder.write_counts.items() if count}
     with outcome.phases.timing("guards"):
         _guard_written_leaves(host, written)
-        for old in olds if host.is_differentiable else ():
+        for old in input_tensors if host.is_differentiable else ():
             if old.requires_grad and type(old.tensor) is torch.nn.Parameter and old.tensor.is_leaf:
                 vm.ledger.field(old.tensor, "grad_dtype")  # quicker, and hardly ever no leaf's
             elif old.requires_grad:
@@ -62,8 +62,8 @@ def conclude(
         devices.guard_cuda_state(vm, recorder.graph)
         guards = Guards(vm.ledger, roots)
         with torch_state.restored(state.grad_mode, state.inference_mode, state.autocast):
-            check = TensorCheck(olds, written, recorder.offset_dependent)
-        outcome.conditions = Conditions(state, guards, [old.slot for old in olds], check)
+            check = TensorCheck(input_tensors, written, recorder.offset_dependent)
+        outcome.conditions = Conditions(state, guards, [old.slot for old in input_tensors], check)
     if check.overlaps:
         vm.refuse(Reason.ALIASED_WRITE, "the call writes to memory that two of its tensors share")
     if not vm.is_recording:
@@ -83,7 +83,7 @@ def conclude(
 
 def _guard_written_leaves(host: TorchHost, written: set[Node]) -> None:
     """Eager refuses to change a leaf, and gives a view's base a new history too."""
-    for old in list(host.olds.values()):
+    for old in list(host.input_tensors.values()):
         if not written.isdisjoint(host.nodes_of(old.tensor)) and old.has_new_history:
             is_view = host.vm.ledger.read(_is_view, old.tensor)
             host.vm.ledger.expect(old.edge is None, getattr, old.tensor, "is_leaf")
@@ -104,7 +104,7 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     kept = [application.saved for application in notes.functions.values()]
     with outcome.phases.timing("guards"):
         result = outcome.result
-        if outcome.split is not None:
+        if outcome.graph_break is not None:
             result = with_recipes(result, vm.ledger.is_old)
         returned = (result, *notes.functions)
         effects = Effects(
@@ -119,13 +119,17 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     graph = Graph([*recorder.graph.inputs, *host.scalars.close_input()], list(recorder.graph.nodes))
     host.forward_length, recorder.before_op = len(graph.nodes), None
     changed = [
-        old for old in host.olds.values() if not written.isdisjoint(host.nodes_of(old.tensor))
+        old
+        for old in host.input_tensors.values()
+        if not written.isdisjoint(host.nodes_of(old.tensor))
     ]
     shown = [value for value in effects.computed if isinstance(value, torch.Tensor)]
     shown += [tensor for saved in kept for tensor in saved if tensor is not None]
-    shown = [tensor for tensor in shown if id(tensor) not in host.olds]
+    shown = [tensor for tensor in shown if id(tensor) not in host.input_tensors]
     shown += [old.tensor for old in changed if old.has_new_history]
-    visible = with_bases(shown, lambda t: id(t) in host.olds or recorder.value_of(t) is None)
+    visible = with_bases(
+        shown, lambda t: id(t) in host.input_tensors or recorder.value_of(t) is None
+    )
 
     planner = Planner(host, visible)
     with outcome.phases.timing("dry backward"):
@@ -137,7 +141,7 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
     outcome.sizes_by_data = any(sizes_by_data(node.op, node.args) for node in graph.nodes)
     planner.take_sizes(settled.edge_shapes, graph.sizes is not None)
     needs_rerun = _plan_history(host, planner, parts, backwards, changed)
-    assembly = planner.assembly
+    assembly = planner.output_plan
     assembly.computed = [planner.position(value) for value in effects.computed]
 
     saved: list[list[Node]] = [[] for _ in parts]
@@ -148,10 +152,10 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
         leaf_order.impose(part.exits, part.leaf_order)
     graph.outputs = list(assembly.owners)
     bumps = [planner.position(old.tensor) for old in changed for _ in range(_bumps(host, old))]
-    inputs = [old.tensor for old in host.olds.values() if old.node is not None]
+    inputs = [old.tensor for old in host.input_tensors.values() if old.node is not None]
     return Recording(
         graph,
-        [i for i, old in enumerate(host.olds.values()) if old.node is not None],
+        [i for i, old in enumerate(host.input_tensors.values()) if old.node is not None],
         [guards.position(slot) for slot in host.scalars.slots],
         assembly,
         effects.build(),
@@ -167,31 +171,31 @@ def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node
 def _rerun(
     host: TorchHost, planner: Planner, shown: list[torch.Tensor], written: set[Node], saved: Any
 ) -> Rerun:
-    tape, notes, olds = host.tape, host.autograd, {}
-    for old in host.olds.values():
+    tape, notes, input_tensors = host.tape, host.autograd, {}
+    for old in host.input_tensors.values():
         ref = tape.ref(old.tensor)
         offset = old.tensor.storage_offset() if old.node in host.recorder.offset_dependent else 0
         is_written = not written.isdisjoint(host.nodes_of(old.tensor))
         is_saved = id(old.tensor) in host.recorder.saved_wrappers
         flags = old.requires_grad, old.edge is not None, is_written, is_saved
-        olds[ref] = OldInput(tape.first_nodes[ref], int(offset), *flags)
+        input_tensors[ref] = InputRecord(tape.first_nodes[ref], int(offset), *flags)
     packings = [n for n in range(len(notes.packed)) if n not in notes.function_packings]
     return Rerun(
         tape.calls,
         host.recorder.log,
         host.recorder.wrapper_ops,
         host.state,
-        olds,
+        input_tensors,
         {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},
         packings if _is_hooked(host) else None,
         saved,
         [tape.ref(tensor) for tensor in shown if edge_of(tensor) is not None],
-        planner.part_starts,
+        planner.segment_starts,
         host.sizes.annotations.assumptions.resolved,
     )
 
 
-def _bumps(host: TorchHost, old: OldTensor) -> int:
+def _bumps(host: TorchHost, old: InputTensor) -> int:
     """How far a replay must raise a written tensor's version counter."""
     writes = sum(host.recorder.write_counts[node] for node in host.nodes_of(old.tensor) if node)
     # Tensors that share a counter each show the others' writes too.
@@ -201,11 +205,11 @@ def _bumps(host: TorchHost, old: OldTensor) -> int:
 
 def _record_backward(
     host: TorchHost, visible: list[torch.Tensor]
-) -> tuple[list[Part], dict[Part, Backward]]:
+) -> tuple[list[Segment], dict[Segment, Backward]]:
     notes = host.autograd
     if any(edge_of(tensor) != edge for tensor, edge in notes.hooked):
         raise TangledGraphError("a tensor changes in place after it has got a hook")
-    entries = {old.edge for old in host.olds.values() if old.edge is not None}
+    entries = {old.edge for old in host.input_tensors.values() if old.edge is not None}
     parts = segments.split(visible, notes.functions, entries, starts=None)
     if _is_hooked(host):
         _check_packing(host)
@@ -229,9 +233,9 @@ def _check_packing(host: TorchHost) -> None:
 def _plan_history(
     host: TorchHost,
     planner: Planner,
-    parts: list[Part],
-    backwards: dict[Part, Backward],
-    changed: list[OldTensor],
+    parts: list[Segment],
+    backwards: dict[Segment, Backward],
+    changed: list[InputTensor],
 ) -> bool:
     """Says whether the call has a backward that can run."""
     can_run = any(backward.can_run for backward in backwards.values())
@@ -248,7 +252,7 @@ def _plan_history(
 
 
 def _makes_inference_tensors(
-    host: TorchHost, visible: list[torch.Tensor], changed: list[OldTensor]
+    host: TorchHost, visible: list[torch.Tensor], changed: list[InputTensor]
 ) -> bool:
     inputs = set(host.recorder.graph.inputs)
     fresh = [t for t in visible if not any(n and n.owner in inputs for n in host.nodes_of(t))]

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from firstlight import _torch
-from firstlight.eager.segments import Part, TangledGraphError, is_custom, is_root
+from firstlight.eager.segments import Segment, TangledGraphError, is_custom, is_root
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import Shape, TensorType
 from firstlight.program.backward import Backward
 from firstlight.program.outputs import (
-    Assembly,
     AttachFunction,
     AttachSegment,
     ComputeSize,
     MakePlaceholder,
     MakeView,
     MakeWrapper,
-    Pack,
+    OutputPlan,
+    PackSaved,
     ReadNumber,
     RequireGrad,
     SetVersion,
@@ -39,15 +39,15 @@ if TYPE_CHECKING:
 
 class Planner:
     def __init__(self, host: TorchHost, visible: list[torch.Tensor]) -> None:
-        self.assembly = Assembly(len(host.olds), len(host.olds))
-        self.part_starts: set[int] = set()
+        self.output_plan = OutputPlan(len(host.input_tensors), len(host.input_tensors))
+        self.segment_starts: set[int] = set()
         self._host = host
         self._recorder = host.recorder
         self._visible = visible
-        olds = list(host.olds.values())
-        self._by_identity = {id(old.tensor): i for i, old in enumerate(olds)}
-        self._by_node = {old.node: i for i, old in enumerate(olds) if old.node is not None}
-        self._by_edge = {old.edge: i for i, old in enumerate(olds) if old.edge is not None}
+        input_tensors = list(host.input_tensors.values())
+        self._by_identity = {id(old.tensor): i for i, old in enumerate(input_tensors)}
+        self._by_node = {old.node: i for i, old in enumerate(input_tensors) if old.node is not None}
+        self._by_edge = {old.edge: i for i, old in enumerate(input_tensors) if old.edge is not None}
         self._shown = {edge_of(tensor): tensor for tensor in visible}
         self._unattached = {
             self._recorder.value_of(tensor)
@@ -56,28 +56,28 @@ class Planner:
         }
         self._viewed_in_place: dict[Node, bool] = {}
         self._sharers: dict[Node, list[torch.Tensor]] = {}  # by version counter
-        for tensor in (*[old.tensor for old in olds], *visible):
-            if id(tensor) in host.olds or is_root(tensor):
+        for tensor in (*[old.tensor for old in input_tensors], *visible):
+            if id(tensor) in host.input_tensors or is_root(tensor):
                 for node in filter(None, host.nodes_of(tensor)):
                     self._sharers.setdefault(self._counter_of(node), []).append(tensor)
         self._edge_shapes: dict[Edge, Shape] = {}
         self._visible_by_node = {self._recorder.value_of(tensor): tensor for tensor in visible}
         self._placeholders: set[int] = set()
         self._packed: list[int] = []  # places, by number of the packing
-        if host.scalars.olds:
-            self.assembly.numbers = self._new()
-        for position, old in enumerate(olds):
+        if host.scalars.input_tensors:
+            self.output_plan.numbers = self._new()
+        for position, old in enumerate(input_tensors):
             if old.tensor.requires_grad and not old.requires_grad and old.tensor.is_leaf:
-                self.assembly.steps.append(RequireGrad(position))
+                self.output_plan.steps.append(RequireGrad(position))
 
     def take_sizes(self, edge_shapes: dict[Edge, Shape], is_symbolic: bool) -> None:
         self._edge_shapes = edge_shapes
-        self.assembly.sizes = self._new() if is_symbolic else None
+        self.output_plan.sizes = self._new() if is_symbolic else None
 
     def copy_before_writes(self, tensor: torch.Tensor) -> None:
         position = self._by_identity[id(tensor)]
-        copy = self.assembly.copies[position] = self._new()
-        old = self._host.olds[id(tensor)]
+        copy = self.output_plan.copies[position] = self._new()
+        old = self._host.input_tensors[id(tensor)]
         if old.edge is not None and old.has_new_history:
             self._by_edge[old.edge] = copy
 
@@ -91,14 +91,14 @@ class Planner:
     def _read(self, number: Any) -> int:
         if type(number) is int:
             size = self._host.sizes.numbers.size_of(number)
-            self.assembly.steps.append(ComputeSize(position := self._new(), size))
+            self.output_plan.steps.append(ComputeSize(position := self._new(), size))
             return position
         source = self.position_of_node(self._host.scalars.node_of(number))
-        self.assembly.steps.append(ReadNumber(position := self._new(), source))
+        self.output_plan.steps.append(ReadNumber(position := self._new(), source))
         return position
 
     def _make(self, tensor: torch.Tensor) -> int:
-        steps, base = self.assembly.steps, _torch.base_of(tensor)
+        steps, base = self.output_plan.steps, _torch.base_of(tensor)
         if type(tensor) in PLAIN_TYPES:
             node = self._recorder.value_of(tensor)
             if node is None:
@@ -107,7 +107,9 @@ class Planner:
                 self.position(base)
             position = self.position_of_node(node)
         else:
-            if base is not None and (id(base) in self._host.olds or self._is_visible(base)):
+            if base is not None and (
+                id(base) in self._host.input_tensors or self._is_visible(base)
+            ):
                 raise TangledGraphError("a view of a tensor subclass outlives the call")
             position, base = self._wrap(tensor), None
         if base is None and _torch.version_of(tensor) and not self._shares_old_counter(tensor):
@@ -140,7 +142,7 @@ class Planner:
         parts = tuple([self.position(getattr(tensor, name)) for name in names])
         layout = tensor.shape, tensor.stride()
         wrapper = Wrapper(type(tensor), names, metadata, others, *layout, parts)
-        self.assembly.steps.append(MakeWrapper(position := self._new(), wrapper))
+        self.output_plan.steps.append(MakeWrapper(position := self._new(), wrapper))
         return position
 
     def position_of_node(self, node: Node) -> int:
@@ -149,7 +151,7 @@ class Planner:
             chain.append(link)
             link = self._recorder.view_calls[link][0].args[0]
         if link not in self._by_node:
-            self._by_node[link] = self.assembly.owners[link] = self._new()
+            self._by_node[link] = self.output_plan.owners[link] = self._new()
         position, unseen = self._by_node[link], self._before_detach(chain)
         for view in reversed(chain):
             call, which = self._recorder.view_calls[view]
@@ -157,7 +159,7 @@ class Planner:
             self._check_parent(call, needs_history=view not in unseen)
             if view not in unseen:
                 self._by_node[view] = position
-            self.assembly.steps.append(MakeView(position, parent, call, which))
+            self.output_plan.steps.append(MakeView(position, parent, call, which))
         return position
 
     def _before_detach(self, chain: list[Node]) -> set[Node]:
@@ -182,14 +184,14 @@ class Planner:
             raise TangledGraphError("a view is used before its base gets its history")
 
     def _new(self) -> int:
-        self.assembly.size += 1
-        return self.assembly.size - 1
+        self.output_plan.size += 1
+        return self.output_plan.size - 1
 
     # History
 
-    def attach(self, parts: list[Part], backwards: dict[Part, Backward], packs: bool) -> None:
+    def attach(self, parts: list[Segment], backwards: dict[Segment, Backward], packs: bool) -> None:
         """The engine runs the youngest node first, so nodes are made in eager's order."""
-        self.part_starts = {part.start for part in parts}
+        self.segment_starts = {part.start for part in parts}
         packed = self._host.autograd.packed if packs else []
         self._packed = [self._new() for _ in packed]
         views = [
@@ -209,12 +211,12 @@ class Planner:
             self._unattached -= set(map(self._recorder.value_of, shown))
         for _, view in reversed(views):
             self.position(view)
-        self.assembly.packs = [
-            Pack(target, self.position_of_node(item.value), item.requires_grad)
+        self.output_plan.packs = [
+            PackSaved(target, self.position_of_node(item.value), item.requires_grad)
             for target, item in zip(self._packed, packed, strict=True)
         ]
 
-    def _attach_segment(self, number: int, part: Part, backward: Backward) -> None:
+    def _attach_segment(self, number: int, part: Segment, backward: Backward) -> None:
         inputs = [self._source(edge) for edge in part.exits]
         outputs = [self._output(edge) for edge in part.entries]
         watched: dict[int, int] = {}
@@ -225,7 +227,7 @@ class Planner:
                 if checked := backward.unwrapped.get(node, 0) if is_plain else mask:
                     position = self.position(tensor)
                     watched[position] = watched.get(position, 0) | checked
-        dirty = [position for position in outputs if position < len(self._host.olds)]
+        dirty = [position for position in outputs if position < len(self._host.input_tensors)]
         packed = [self._packed[packing] for packing in backward.unpacked]
         shown = [i for i, position in enumerate(inputs) if position not in self._placeholders]
         views = {
@@ -235,7 +237,7 @@ class Planner:
         }
         views = {node: position for node, position in views.items() if position not in outputs}
         edges = outputs, inputs, shown, part.leaf_order
-        self.assembly.steps.append(
+        self.output_plan.steps.append(
             AttachSegment(number, backward, *edges, watched, views, dirty, packed)
         )
 
@@ -244,7 +246,7 @@ class Planner:
         edge = edge_of(tensor)
         return edge is None or edge in self._by_edge
 
-    def _attach_function(self, part: Part) -> None:
+    def _attach_function(self, part: Segment) -> None:
         node = part.root
         application = self._host.autograd.functions[node]
         saved = [tensor for tensor in application.saved if tensor is not None]
@@ -262,7 +264,7 @@ class Planner:
         kept = [None if tensor is None else self.position(tensor) for tensor in application.saved]
         context = self._by_identity[id(node)] = self._new()
         packed = self._packed[application.packings]
-        self.assembly.steps.append(
+        self.output_plan.steps.append(
             AttachFunction(context, application.signature, args, outputs, kept, packed)
         )
 
@@ -283,17 +285,17 @@ class Planner:
         if edge in self._shown:
             return self.position(self._shown[edge])
         leaf = edge[0].variable
-        if id(leaf) in self._host.olds or self._is_visible(leaf):
+        if id(leaf) in self._host.input_tensors or self._is_visible(leaf):
             return self.position(leaf)
         if None in self._host.nodes_of(leaf):
             raise TangledGraphError("a gradient goes to a tensor that the call never saw")
         position = self._by_edge[edge] = self._placeholder(self._type_at(edge))
-        self.assembly.steps.append(RequireGrad(position))
+        self.output_plan.steps.append(RequireGrad(position))
         return position
 
     def _placeholder(self, type: TensorType) -> int:
         blank = TensorType(type.dtype, type.shape, (0,) * len(type.shape), device=type.device)
-        self.assembly.steps.append(MakePlaceholder(position := self._new(), blank))
+        self.output_plan.steps.append(MakePlaceholder(position := self._new(), blank))
         self._placeholders.add(position)
         return position
 

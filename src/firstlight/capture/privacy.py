@@ -38,12 +38,12 @@ class Privacy:
         if recording is None:
             self.may_hold_data |= not outcome.was_set_up
             return
-        keeps_a_float = any(type(step) is ReadNumber for step in recording.assembly.steps)
+        keeps_a_float = any(type(step) is ReadNumber for step in recording.output_plan.steps)
         self.may_hold_data |= _reads_constants(recording.graph)
         self.may_hold_data |= keeps_a_float and self._was_set_up  # which has kept one too
         if not self.may_hold_data:
             self._public[id(recording)] = recording
-        self.may_hold_data |= keeps_a_float or outcome.split is not None
+        self.may_hold_data |= keeps_a_float or outcome.graph_break is not None
 
 
 def _reads_constants(graph: Graph) -> bool:

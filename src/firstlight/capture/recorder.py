@@ -197,8 +197,8 @@ class Recorder(_torch.DispatchMode):
             return func(*args, **kwargs)
         autocast = dispatch_keys.autocast_inside(op, self.caller)
         op = _as_it_behaves(op, bound, autocast)
-        if op.is_random and not op.is_custom and Node(op, node_args, None).draws:
-            rng.note_drawer(generators_of(node_args))
+        if op.is_random and not op.is_custom and Node(op, node_args, None).uses_rng:
+            rng.note_generator_use(generators_of(node_args))
         if self.before_op is not None:
             self.before_op(op, node_args)
         try:

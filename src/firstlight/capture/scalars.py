@@ -16,7 +16,7 @@ from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.graph import Node
 from firstlight.ir.op import CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
-from firstlight.program.tape import Ref
+from firstlight.program.tape import TensorId
 
 if TYPE_CHECKING:
     from firstlight.capture.context import TorchHost
@@ -61,17 +61,19 @@ def _is_exact(integer: int) -> bool:
 class Scalars:
     def __init__(self, host: TorchHost) -> None:
         self.input = Node(INPUT, (), _NUMBER)  # its length is known when the call ends
-        self.olds: list[Any] = []  # its elements
+        self.input_tensors: list[Any] = []  # its elements
         self.slots: list[Slot] = []
-        self.stand_ins: dict[Ref, Node] = {}  # the tensors that calls on the tape got for numbers
+        self.stand_ins: dict[
+            TensorId, Node
+        ] = {}  # the tensors that calls on the tape got for numbers
         self.has_read = False  # a float from a tensor
         self._host = host
         self._nodes: dict[Any, tuple[Node, Any]] = {}  # by id, or for a constant by its digits
         self._tensors: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def close_input(self) -> list[Node]:
-        self.input.type = TensorType(torch.float64, (len(self.olds),))
-        return [self.input] if self.olds else []
+        self.input.type = TensorType(torch.float64, (len(self.input_tensors),))
+        return [self.input] if self.input_tensors else []
 
     def can_hold(self, number: Any) -> bool:
         """An integer that is older than the call may be larger in the next one."""
@@ -87,8 +89,8 @@ class Scalars:
             if is_varying and number not in self._host.sizes.numbers:
                 slot = self._host.vm.ledger.slot_of(number)
                 assert slot is not None
-                node = self._add(VIEW, (self.input,), _NUMBER.at(len(self.olds)))
-                self.olds.append(number)
+                node = self._add(VIEW, (self.input,), _NUMBER.at(len(self.input_tensors)))
+                self.input_tensors.append(number)
                 self.slots.append(slot)
             else:
                 options = (torch.float64, None, CPU, None)
@@ -162,9 +164,9 @@ class Scalars:
         self._nodes[id(result)] = node, result
         return True
 
-    def pin(self, number: Any) -> None:
+    def specialize(self, number: Any) -> None:
         if type(number) is int:
-            self._host.sizes.numbers.pin(number)
+            self._host.sizes.numbers.specialize(number)
             return
         contents = self._add(CONTENTS, (self._nodes[id(number)][0],), float)
         self._host.recorder.check(contents, number)

@@ -13,22 +13,22 @@ from firstlight.ir.graph import Node
 from firstlight.ir.op import CHECK, CONTENTS
 from firstlight.program import torch_state
 from firstlight.program.subclasses import structure
-from firstlight.program.tape import Call, Ref, mapped, tensors_in
-from firstlight.program.tensor_guards import OldTensor
+from firstlight.program.tape import TensorId, TorchCall, mapped, tensors_in
+from firstlight.program.tensor_guards import InputTensor
 
 
 class Tape:
     """Once closed, it holds no tensor."""
 
     def __init__(
-        self, recorder: Recorder, olds: dict[int, OldTensor], on_call: Callable[[], None]
+        self, recorder: Recorder, input_tensors: dict[int, InputTensor], on_call: Callable[[], None]
     ) -> None:
-        self.calls: list[Call] = []
-        self.first_nodes: dict[Ref, Any] = {}
-        self.olds: dict[Ref, OldTensor] = {}
-        self._capture: Any = recorder, olds, on_call
+        self.calls: list[TorchCall] = []
+        self.first_nodes: dict[TensorId, Any] = {}
+        self.input_tensors: dict[TensorId, InputTensor] = {}
+        self._capture: Any = recorder, input_tensors, on_call
         self._nodes_seen = 0
-        self._refs: dict[int, tuple[weakref.ref[torch.Tensor], Ref]] = {}
+        self._refs: dict[int, tuple[weakref.ref[torch.Tensor], TensorId]] = {}
 
     @staticmethod
     def state() -> tuple[bool, bool, torch_state.Autocast]:
@@ -38,23 +38,23 @@ class Tape:
             torch_state.autocast_state(),
         )
 
-    def ref(self, tensor: torch.Tensor) -> Ref:
+    def ref(self, tensor: torch.Tensor) -> TensorId:
         known = self._refs.get(id(tensor))
         if known is not None and known[0]() is tensor:
             return known[1]
-        recorder, olds, _ = self._capture
-        ref = Ref(len(self.first_nodes))
+        recorder, input_tensors, _ = self._capture
+        ref = TensorId(len(self.first_nodes))
         self._refs[id(tensor)] = weakref.ref(tensor), ref
         self.first_nodes[ref] = recorder.value_of(tensor) or structure(tensor, recorder.value_of)
-        if id(tensor) in olds:
-            self.olds[ref] = olds[id(tensor)]
+        if id(tensor) in input_tensors:
+            self.input_tensors[ref] = input_tensors[id(tensor)]
         return ref
 
     def add(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         recorder, _, on_call = self._capture
         has_history = False
 
-        def note(tensor: torch.Tensor) -> Ref:
+        def note(tensor: torch.Tensor) -> TensorId:
             nonlocal has_history
             has_history = has_history or tensor.requires_grad
             return self.ref(tensor)
@@ -74,13 +74,13 @@ class Tape:
         span = range(self.calls[-1].span.stop if self.calls else 0, len(recorder.log))
         state = self.state()
         self.calls.append(
-            Call(function, args, kwargs, results, state, nodes, span, has_history, contents)
+            TorchCall(function, args, kwargs, results, state, nodes, span, has_history, contents)
         )
         on_call()
 
     def close(self) -> None:
         self._capture = None
-        for table in (self._refs, self.first_nodes, self.olds):
+        for table in (self._refs, self.first_nodes, self.input_tensors):
             table.clear()
 
 

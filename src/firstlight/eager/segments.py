@@ -45,7 +45,7 @@ def skipping(numbers: Collection[int]) -> _RunNode:
 
 
 @dataclass(eq=False)
-class Part:
+class Segment:
     entries: list[Edge]  # where gradients arrive; after `split`, all at the root
     nodes: list[Any] = field(default_factory=list)  # in the order in which the engine runs them
     exits: list[Edge] = field(default_factory=list)
@@ -142,7 +142,7 @@ def split(
     customs: Iterable[Any],
     entries: Collection[Edge],
     starts: Collection[int] | None = (),
-) -> list[Part]:
+) -> list[Segment]:
     """The parts, each before those behind it. ``entries`` lead to what is older than the call.
 
     Given the ``starts`` of an earlier split, it cuts an equal graph alike, whatever its sizes.
@@ -171,16 +171,16 @@ def split(
                 is_outside = anchor in entries or _is_leaf(anchor[0])
                 yield edge, None if is_outside else anchor[0]
 
-    parts: list[Part] = []
-    part_of: dict[Any, Part] = {}
-    users: dict[Any, set[Part]] = defaultdict(set)
+    parts: list[Segment] = []
+    part_of: dict[Any, Segment] = {}
+    users: dict[Any, set[Segment]] = defaultdict(set)
     edges = dict(_in_order(roots, following))
     chooses = starts is None
     starts = set(_stage_starts(edges)) if starts is None else starts
     view_turns = sorted(_torch.sequence_number(node) for node, _ in views)
-    running: Part | None = None
+    running: Segment | None = None
 
-    def must_cut(part: Part | None, edge: Edge, target: Any) -> bool:
+    def must_cut(part: Segment | None, edge: Edge, target: Any) -> bool:
         """Whether sending a gradient along this edge at the part's turn would show."""
         if target is None:
             return part is not running
@@ -198,7 +198,7 @@ def split(
         if chooses and not is_first:
             is_first = any(must_cut(part, edge, target) for edge, target in leading)
         if part is None or is_first or is_custom(part.root):
-            running = part = Part([(node, slot) for slot in sorted(slots[node])], start=number)
+            running = part = Segment([(node, slot) for slot in sorted(slots[node])], start=number)
             parts.append(part)
         part.nodes.append(node)
         part_of[node] = part
@@ -239,7 +239,7 @@ def _stage_starts(edges: dict[Any, _Leading]) -> Iterator[int]:
                 size, count = size + leaf.numel() * leaf.itemsize, count + 1
 
 
-def between(entries: list[Edge], exits: list[Edge]) -> Part:
+def between(entries: list[Edge], exits: list[Edge]) -> Segment:
     """All that lies between these edges, as one part."""
     stops = set(exits)
 
@@ -252,7 +252,7 @@ def between(entries: list[Edge], exits: list[Edge]) -> Part:
 
     roots = {node for _, node in inside(entries)}
     nodes = [node for node, _ in _in_order(roots, lambda node: inside(node.next_functions))]
-    return Part(entries, nodes, exits)
+    return Segment(entries, nodes, exits)
 
 
 def _in_order(

@@ -73,8 +73,8 @@ def run(
                         vm.depth -= 1
             except SplitRequest as request:
                 frame.stack[:] = operands
-                assert vm.splitter is not None
-                return vm.splitter.suspend(*request.args)
+                assert vm.breaker is not None
+                return vm.breaker.suspend(*request.args)
             except faults.Retry:
                 frame.stack[:] = operands
             except faults.RehearsalFailed:
@@ -138,8 +138,8 @@ def _unwind(
             finally:
                 del error  # its traceback holds this frame
         assert frame.caller is not None
-        if vm.splitter is not None:
-            vm.splitter.note_unwinding(frame, frame.caller)
+        if vm.breaker is not None:
+            vm.breaker.note_unwinding(frame, frame.caller)
         frame = frame.caller
         vm.depth -= 1
 

@@ -14,13 +14,13 @@ from weakref import WeakKeyDictionary
 from firstlight.diagnostics import OWN_FILES, UNKNOWN_LOCATION, Location, Reason, Refusal
 from firstlight.interpreter import decoding, execution
 from firstlight.interpreter.breaks.frames import RECIPE_KINDS, Place, chain_of, place_of
-from firstlight.interpreter.breaks.regions import Splitter
+from firstlight.interpreter.breaks.regions import Breaker
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
 from firstlight.interpreter.models import table, warning
 from firstlight.interpreter.models.rules import Model
 from firstlight.interpreter.native import signals, tracebacks
 from firstlight.interpreter.native.callbacks import Tripwire, handles_a_signal
-from firstlight.interpreter.native.catch_warnings import overhearing
+from firstlight.interpreter.native.catch_warnings import catching_warnings
 from firstlight.interpreter.native.faults import RehearsalFailed, fail, relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.ledger import CONTAINERS, Ledger, Part, Slot
@@ -85,7 +85,7 @@ class Machine:
         self.frame: Frame | None = None
         self.outer_frame: Frame | None = None  # in a nested run, the top of the outermost one
         self.actions_before = 0  # the ledger's count when the running instruction began
-        self.splitter: Splitter | None = None  # without one, a call is a single region
+        self.breaker: Breaker | None = None  # without one, a call is a single region
         self.entry_exception = sys.exception()
         self.addresses: dict[int, Any] = {}  # objects whose ids the program holds, unguarded
         self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
@@ -118,23 +118,23 @@ class Machine:
     def refuse(self, reason: Reason, detail: str, location: Location | None = None) -> None:
         if self.is_recording:
             self.refusal = Refusal(reason, detail, location or self.location())
-            if self.splitter is not None:
-                self.splitter.note_refusal(self.refusal)
+            if self.breaker is not None:
+                self.breaker.note_refusal(self.refusal)
             self.stop()
 
-    def split_or_refuse(
+    def break_or_refuse(
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
         """For a caller that may be left by an exception, with its work half done."""
-        self.split_if_possible(reason, detail, location)
+        self.break_if_possible(reason, detail, location)
         self.refuse(reason, detail, location)
 
-    def split_if_possible(
+    def break_if_possible(
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
         if self.is_recording and self.hashed is not None:
             raise RehearsalFailed
-        if self.is_recording and self.splitter is not None and self.splitter.can_split_now():
+        if self.is_recording and self.breaker is not None and self.breaker.can_split_now():
             raise execution.SplitRequest(Refusal(reason, detail, location or self.location()))
 
     def outermost_place(self) -> Place:
@@ -143,7 +143,7 @@ class Machine:
     def note_birth(self, value: Any) -> None:
         """If effects cannot make this again, a break here lets it be made natively."""
         kind: Any = type(value)
-        if self.splitter is not None and _is_exotic(kind, self.host.computed_types):
+        if self.breaker is not None and _is_exotic(kind, self.host.computed_types):
             self.birthplaces[id(value)] = self.outermost_place()
 
     def raise_fence(self, outside_library: bool = False) -> None:
@@ -234,7 +234,7 @@ class Machine:
             if is_immutable_class(cls):
                 value = vars(cls).get(name, MISSING)
                 if not is_constant(value):
-                    self.ledger.pin(value)
+                    self.ledger.add_constant(value)
             else:
                 value = self.ledger.item(self.ledger.class_dict(cls), name)
             if value is not MISSING:
@@ -300,7 +300,7 @@ class Machine:
         if self.is_recording:
             heard: list[tuple[str, type]] = []
             try:
-                return overhearing(heard, self._tripwire.call, function, args, kwargs or {})
+                return catching_warnings(heard, self._tripwire.call, function, args, kwargs or {})
             finally:
                 for text, category in heard:
                     warning.pass_on(self, text, category)
@@ -314,7 +314,7 @@ class Machine:
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Make a call that cannot be recorded."""
-        self.split_or_refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
+        self.break_or_refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
         return self.native(function, args, kwargs)
 
     @contextlib.contextmanager
@@ -376,8 +376,8 @@ class Machine:
         code = self._codes.get(id(source))
         if code is None:
             code = decoding.decode(source)
-            if self.splitter is not None and not isinstance(code, str):
-                code = self.splitter.breaks.mark(code)
+            if self.breaker is not None and not isinstance(code, str):
+                code = self.breaker.breaks.mark(code)
             self._codes[id(source)] = code
             ledger.sources.append(source)
         self.count_step()
@@ -385,7 +385,7 @@ class Machine:
             self.refuse(Reason.TOO_MANY_OPS, "the calls nest too deeply")
         if isinstance(code, str):
             location = Location(source.co_filename, source.co_firstlineno)
-            self.split_or_refuse(
+            self.break_or_refuse(
                 Reason.UNSUPPORTED_CODE, f"{source.co_qualname} uses {code}", location
             )
         if isinstance(code, str) or not self.is_recording:
@@ -394,7 +394,7 @@ class Machine:
         values = bind_arguments(ledger, function, code, args, kwargs)
         if values is None:
             fail(function, *args, **kwargs)
-        ledger.pin(function.__builtins__)
+        ledger.add_constant(function.__builtins__)
         frame = Frame(code, ledger.field(function, "__globals__"), function.__builtins__, values)
         if not source.co_flags & inspect.CO_GENERATOR:
             return frame

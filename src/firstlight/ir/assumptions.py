@@ -60,7 +60,9 @@ class Assumptions:
         self.algebra = Algebra()
         self.symbols: list[Sym] = []
         self.location = UNKNOWN_LOCATION  # blamed for what is assumed next
-        self.on_pin: Callable[[int], None] = lambda value: None  # an atom has become a constant
+        self.on_specialize: Callable[[int], None] = lambda value: (
+            None
+        )  # an atom has become a constant
         self._equations: list[Condition] = []  # those that were solved, as they stood
         self._others: dict[tuple[Size, str], Location] = {}
         self._solutions: dict[int, Size] = {}  # by the place of an atom
@@ -71,8 +73,8 @@ class Assumptions:
         """While this stays the same, a resolved size stays resolved."""
         return len(self._solutions)
 
-    def symbol(self, value: int, least: int, name: str, is_late: bool = False) -> Sym:
-        symbol = self.algebra.symbol(value, least, name, is_late)
+    def symbol(self, value: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
+        symbol = self.algebra.symbol(value, least, name, is_unbacked)
         self.symbols.append(symbol)
         self._others[symbol - least, ">="] = self.location
         return symbol
@@ -108,7 +110,7 @@ class Assumptions:
         else:
             self.at_least(second, first)
 
-    def pin(self, size: Size) -> int:
+    def specialize(self, size: Size) -> int:
         """From now on the size resolves to a constant."""
         now = self.resolved(size)
         if isinstance(now, Sym):
@@ -119,17 +121,17 @@ class Assumptions:
             if not self._solve(part - atom.hint):  # a late symbol lies inside it
                 assert isinstance(atom, Derived)
                 for operand in atom.operands:
-                    self.pin(operand)
+                    self.specialize(operand)
         return hint(size)
 
-    def pin_all(self) -> None:
+    def specialize_all(self) -> None:
         for place in range(len(self.algebra.atoms)):
-            self.pin(self.algebra.polynomial({(place,): 1}))
+            self.specialize(self.algebra.polynomial({(place,): 1}))
 
     def extent(self, size: Size) -> Size:
         """A dimension is symbolic only from 2 up, as 0 and 1 change what ops do."""
         if not isinstance(size, Sym) or size.hint < 2:
-            return self.pin(size)
+            return self.specialize(size)
         self.at_least(size, 2)
         return self.resolved(size)
 
@@ -197,15 +199,15 @@ class Assumptions:
         place = self._unknown_of(size)
         if place is None:
             return False
-        if not size.is_late:  # a late symbol gives way in the type of its op, which is checked
+        if not size.is_unbacked:  # a late symbol gives way in the type of its op, which is checked
             self._equations.append(Condition(size, "==", self.location))
         solution = self.algebra.polynomial({(place,): 1}) - size * size.terms[place,]
         for atom in (self.algebra.atoms[p] for monomial in terms_of(solution) for p in monomial):
-            if isinstance(atom, Derived) and not size.is_late:
+            if isinstance(atom, Derived) and not size.is_unbacked:
                 atom.is_opaque = True  # its operands might lead back to what it stands in for
         self._solutions[place] = solution
         if not isinstance(solution, Sym):
-            self.on_pin(solution)
+            self.on_specialize(solution)
         self._resolved.clear()
         for (bound, relation), _ in list(self._others.items()):
             now = self.resolved(bound)
@@ -228,8 +230,8 @@ class Assumptions:
         """The atom to solve for: a symbol if possible, and the youngest."""
         atoms, uses = self.algebra.atoms, [place for monomial in size.terms for place in monomial]
         places = [p for p in uses if uses.count(p) == 1 and abs(size.terms.get((p,), 0)) == 1]
-        if size.is_late:
-            last = max(size.symbols, key=lambda symbol: (symbol.is_late, symbol.number))
+        if size.is_unbacked:
+            last = max(size.symbols, key=lambda symbol: (symbol.is_unbacked, symbol.number))
             places = [p for p in places if atoms[p] is last]
             places = [p for p in places if not any(self._depends(other, p) for other in uses)]
         return max(places, key=lambda p: (isinstance(atoms[p], Symbol), p), default=None)

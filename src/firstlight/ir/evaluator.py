@@ -150,7 +150,7 @@ def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
 
 
 @contextlib.contextmanager
-def drawing_again(seeds: Collection[tuple[torch.Generator, torch.Tensor]]) -> Iterator[None]:
+def restored_generators(seeds: Collection[tuple[torch.Generator, torch.Tensor]]) -> Iterator[None]:
     """Set generators to earlier states for a while."""
     states = [(generator, generator.get_state()) for generator, _ in seeds]
     try:

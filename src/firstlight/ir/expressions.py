@@ -40,7 +40,10 @@ class Buffer:
     __slots__ = ("contents", "escapes", "origin", "type")
 
     def __init__(
-        self, type: TensorType, origin: str = "planned", contents: Assembly | Product | None = None
+        self,
+        type: TensorType,
+        origin: str = "planned",
+        contents: Concatenation | Matmul | None = None,
     ) -> None:
         self.type = type
         self.origin = origin
@@ -325,19 +328,19 @@ def reduction(op: str, value: Value, dims: Sequence[int]) -> Value:
     return result
 
 
-class Assembly(NamedTuple):
+class Concatenation(NamedTuple):
     """A tensor that is stored piece by piece, in order. Elements in no piece are undefined."""
 
     pieces: Sequence[tuple[Window, Value]]
     is_disjoint: bool = True
 
 
-def assembled(type: TensorType, assembly: Assembly) -> Value:
+def concatenated(type: TensorType, assembly: Concatenation) -> Value:
     """A tensor in a new buffer of its own."""
     return read(Buffer(type, contents=assembly), type.dtype, Window.of(type))
 
 
-class Patches(NamedTuple):
+class Im2col(NamedTuple):
     """How a convolution's window moves over an image. Each is a pair, for rows and columns."""
 
     window: tuple[int, int]
@@ -347,7 +350,7 @@ class Patches(NamedTuple):
     result: tuple[int, int]
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """``addend + left @ right``, over up to three batch dimensions, which broadcast.
 
     With ``patches``, the last four dimensions of ``right`` are channels, images, height and width.
@@ -358,7 +361,7 @@ class Product(NamedTuple):
     left: Value
     right: Value
     addend: Value | None
-    patches: Patches | None
+    patches: Im2col | None
 
 
 def matmul(
@@ -366,7 +369,7 @@ def matmul(
     right: Value,
     addend: Value | None = None,
     *,
-    patches: Patches | None = None,
+    patches: Im2col | None = None,
     strides: Shape | None = None,
 ) -> Value:
     """A product of float32 or float64 matrices, in a new buffer whose rows are runs of memory."""
@@ -374,5 +377,5 @@ def matmul(
     batch = right.shape[: -2 if patches is None else -4]
     batch = _joined(batch, _padded(left.shape[:-2], len(batch)))
     type = TensorType(left.dtype, (*batch, left.shape[-2], columns), strides)
-    buffer = Buffer(type, contents=Product(left, right, addend, patches))
+    buffer = Buffer(type, contents=Matmul(left, right, addend, patches))
     return read(buffer, type.dtype, Window.of(type))

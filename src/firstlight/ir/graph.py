@@ -65,7 +65,7 @@ class Node:
         return is_symbolic(self.type) or is_symbolic(self.args)
 
     @property
-    def draws(self) -> bool:
+    def uses_rng(self) -> bool:
         """Whether it draws random numbers, which attention does only for dropout."""
         if not self.op.is_random:
             return False

@@ -44,7 +44,7 @@ class _Draw(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    draws: Draws | None = None
+    draws: RandomOps | None = None
 
 
 _thread = _ThreadState()
@@ -60,7 +60,7 @@ _WAITING_FILES = tuple(
 )
 
 
-class Draws:
+class RandomOps:
     """The random ops of one run."""
 
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
@@ -89,7 +89,7 @@ class Draws:
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
         if self._log is None or not _is_on_cpu(generator := next(given, torch.default_generator)):
             return function(op, args, kwargs)
-        note_drawer((generator,))
+        note_generator_use((generator,))
         earlier = spare.get(threading.get_ident())
         if earlier and earlier[0].op is op and earlier[0].generator is generator:
             self._log.append(earlier.popleft())
@@ -120,7 +120,7 @@ class Draws:
             return program()
         try:
             spare[threading.get_ident()] = deque(self._log)
-            return Draws().run(program)
+            return RandomOps().run(program)
         finally:
             spare.pop(threading.get_ident(), None)
 
@@ -148,7 +148,7 @@ def rewind_spare() -> None:
             _drawers.update(busy)
 
 
-def note_drawer(generators: Collection[torch.Generator]) -> None:
+def note_generator_use(generators: Collection[torch.Generator]) -> None:
     """This thread is about to draw from these."""
     if torch.default_generator in generators:
         _drawers.add(threading.current_thread())

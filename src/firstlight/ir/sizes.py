@@ -30,10 +30,10 @@ class UndecidedError(Exception):
 class Symbol:
     """A late one is a dimension of some op's result, and has no value until that op has run."""
 
-    __slots__ = ("hint", "is_late", "least", "name", "number")
+    __slots__ = ("hint", "is_unbacked", "least", "name", "number")
 
-    def __init__(self, number: int, hint: int, least: int, name: str, is_late: bool) -> None:
-        self.number, self.hint, self.name, self.is_late = number, hint, name, is_late
+    def __init__(self, number: int, hint: int, least: int, name: str, is_unbacked: bool) -> None:
+        self.number, self.hint, self.name, self.is_unbacked = number, hint, name, is_unbacked
         self.least: float = least
 
 
@@ -59,8 +59,8 @@ class Algebra:
         self.proven: set[Sym] = set()
         self._interned: dict[frozenset[tuple[Monomial, int]], Sym] = {}
 
-    def symbol(self, hint: int, least: int, name: str, is_late: bool = False) -> Sym:
-        self.symbols.append(Symbol(len(self.symbols), hint, least, name, is_late))
+    def symbol(self, hint: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
+        self.symbols.append(Symbol(len(self.symbols), hint, least, name, is_unbacked))
         return self._atom(self.symbols[-1])
 
     def derived(self, function: str, operands: tuple[Size, Size], least: float) -> Size:
@@ -112,8 +112,8 @@ class Sym:
         return atom if is_bare and isinstance(atom, Symbol) else None
 
     @property
-    def is_late(self) -> bool:
-        return any(symbol.is_late for symbol in self.symbols)
+    def is_unbacked(self) -> bool:
+        return any(symbol.is_unbacked for symbol in self.symbols)
 
     def __add__(self, other: Size) -> Size:
         return self._combined(_sum, other)
@@ -179,7 +179,7 @@ class Sym:
         raise UndecidedError(f"{self} != 0")
 
     def __repr__(self) -> str:
-        return text_of(self, lambda symbol: f"{'u' if symbol.is_late else 's'}{symbol.number}")
+        return text_of(self, lambda symbol: f"{'u' if symbol.is_unbacked else 's'}{symbol.number}")
 
 
 def terms_of(size: Size) -> Terms:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from firstlight.ir.expressions import (
-    Assembly,
-    Patches,
+    Concatenation,
+    Im2col,
     Value,
     Window,
     apply,
-    assembled,
+    concatenated,
     constant,
     copied,
     matmul,
@@ -127,7 +127,7 @@ def convolution_backward(
 
 
 def _weight_samples(
-    result: Value, weight: Value, patches: Patches, groups: int, is_transposed: bool
+    result: Value, weight: Value, patches: Im2col, groups: int, is_transposed: bool
 ) -> list[Value]:
     """A few values that are not all finite if a weight that meets padding is not."""
     if not any(patches.padding) and not (is_transposed and patches[:2] != ((1, 1), (1, 1))):
@@ -174,16 +174,16 @@ def _patches(
     dilation: Sequence[int],
     rank: int,
     result: Shape,
-) -> Patches:
+) -> Im2col:
     moves = (_pair(stride, rank, 1), _pair(padding, rank, 0), _pair(dilation, rank, 1))
-    return Patches(_pair(weight.shape[2:], 2, 1), *moves, _pair(result, 2, 1))
+    return Im2col(_pair(weight.shape[2:], 2, 1), *moves, _pair(result, 2, 1))
 
 
-def _is_pointwise(x: Value, patches: Patches) -> bool:
+def _is_pointwise(x: Value, patches: Im2col) -> bool:
     return patches[:3] == ((1, 1), (1, 1), (0, 0)) and patches.result == x.shape[2:]
 
 
-def _convolved(x: Value, weight: Value, patches: Patches, groups: int) -> Value | None:
+def _convolved(x: Value, weight: Value, patches: Im2col, groups: int) -> Value | None:
     if _is_depthwise(weight, groups):
         return _depthwise(x, weight, patches)
     filters, taps = weight.shape[0] // groups, math.prod(patches.window)
@@ -207,13 +207,13 @@ def _convolved(x: Value, weight: Value, patches: Patches, groups: int) -> Value 
     return reshaped(result, (count, weight.shape[0], height, width))
 
 
-def _depthwise(x: Value, weight: Value, patches: Patches) -> Value:
+def _depthwise(x: Value, weight: Value, patches: Im2col) -> Value:
     taps = taps_of(x, patches, 0)
     factors = permuted(weight, (2, 3, 0, 1))
     if memory_of(taps[0][0])[1].strides[1] == 1:
         # Vectors will run across the channels, so those must be neighbours here too.
         type = TensorType(x.dtype, factors.shape)
-        factors = assembled(type, Assembly([(Window.of(type), factors)]))
+        factors = concatenated(type, Concatenation([(Window.of(type), factors)]))
     lines: list[Value] = []  # each has a sum of its own, so that they do not wait for each other
     for row, column in itertools.product(*map(range, patches.window)):
         factor = reshaped(narrowed(narrowed(factors, 0, row, 1), 1, column, 1), (x.shape[1], 1, 1))
@@ -245,7 +245,7 @@ def _phases(size: int, window: int, stride: int, padding: int, dilation: int) ->
     return phases
 
 
-def _spread(x: Value, weight: Value, patches: Patches, groups: int, size: Shape) -> Value | None:
+def _spread(x: Value, weight: Value, patches: Im2col, groups: int, size: Shape) -> Value | None:
     """The transpose of a convolution: an ordinary one, with turned filters, for each phase."""
     if math.prod(patches.stride) > _MAX_PHASES:
         return None
@@ -264,15 +264,15 @@ def _spread(x: Value, weight: Value, patches: Patches, groups: int, size: Shape)
             turned = reshaped(read(source, x.dtype, taps), (channels, *taps.shape[2:]))
             moves = ((down.padding, across.padding), (down.dilation, across.dilation))
             sizes = [_pair(shape[-2:], 2, 1) for shape in (taps.shape, target.shape)]
-            part = _convolved(x, turned, Patches(sizes[0], (1, 1), *moves, sizes[1]), groups)
+            part = _convolved(x, turned, Im2col(sizes[0], (1, 1), *moves, sizes[1]), groups)
         if part is None:
             return None
         pieces.append((target, part))
-    return pieces[0][1] if patches.stride == (1, 1) else assembled(type, Assembly(pieces))
+    return pieces[0][1] if patches.stride == (1, 1) else concatenated(type, Concatenation(pieces))
 
 
 def _weight_gradient(
-    grad: Value, x: Value, weight: Value, patches: Patches, groups: int
+    grad: Value, x: Value, weight: Value, patches: Im2col, groups: int
 ) -> Value | None:
     """The result is in row-major order, with any shape."""
     count, area = x.shape[0], math.prod(patches.result)

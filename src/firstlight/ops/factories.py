@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firstlight.ir.expressions import (
-    Assembly,
+    Concatenation,
     Number,
     Operand,
     Value,
@@ -21,8 +21,8 @@ from firstlight.ops.table import lowers
 
 
 @lowers("empty_strided")
-def empty(out: TensorType, shape: Shape, strides: Shape, **options: Any) -> Assembly:
-    return Assembly([])
+def empty(out: TensorType, shape: Shape, strides: Shape, **options: Any) -> Concatenation:
+    return Concatenation([])
 
 
 @lowers("full")

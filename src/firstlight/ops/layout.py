@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from firstlight.ir.expressions import (
-    Assembly,
+    Concatenation,
     Number,
     Value,
     Window,
@@ -24,23 +24,23 @@ _BEYOND_ANY_SIZE = 1 << 62
 
 
 @lowers("cat", takes_empty=True)
-def cat(out: TensorType, parts: Sequence[Value], dim: int) -> Assembly:
+def cat(out: TensorType, parts: Sequence[Value], dim: int) -> Concatenation:
     whole, dim = Window.of(out), dim % len(out.shape)
     pieces, start = [], 0
     for part in parts:
         if part.numel != 0:
             pieces.append((whole.narrowed(dim, start, part.shape[dim]), part))
             start += part.shape[dim]
-    return Assembly(pieces)
+    return Concatenation(pieces)
 
 
 @lowers("stack")
-def stack(out: TensorType, parts: Sequence[Value], dim: int) -> Assembly:
+def stack(out: TensorType, parts: Sequence[Value], dim: int) -> Concatenation:
     whole, dim = Window.of(out), dim % len(out.shape)
-    return Assembly([(whole.selected(dim, i), part) for i, part in enumerate(parts)])
+    return Concatenation([(whole.selected(dim, i), part) for i, part in enumerate(parts)])
 
 
-def framed(whole: Window, x: Value, starts: Sequence[int], fill: Number) -> Assembly:
+def framed(whole: Window, x: Value, starts: Sequence[int], fill: Number) -> Concatenation:
     """``x`` with its first element at ``starts``, and ``fill`` around it."""
     pieces = []
     for dim, (start, length) in enumerate(zip(starts, x.shape, strict=True)):
@@ -48,13 +48,13 @@ def framed(whole: Window, x: Value, starts: Sequence[int], fill: Number) -> Asse
             if first != end:
                 pieces.append((whole.narrowed(dim, first, end - first), constant(fill, x.dtype)))
         whole = whole.narrowed(dim, start, length)
-    return Assembly(
+    return Concatenation(
         [(window, part) for window, part in (*pieces, (whole, x)) if 0 not in window.shape]
     )
 
 
 @lowers("constant_pad_nd")
-def pad(out: TensorType, x: Value, widths: Sequence[int], fill: Number) -> Assembly | None:
+def pad(out: TensorType, x: Value, widths: Sequence[int], fill: Number) -> Concatenation | None:
     starts = [0] * x.rank
     for dim, before, after in zip(reversed(range(x.rank)), widths[::2], widths[1::2], strict=False):
         length = x.shape[dim] + min(before, 0) + min(after, 0)
@@ -73,7 +73,7 @@ def _slice_bound(bound: Size, size: Size) -> Size:
 @lowers("slice_backward")
 def slice_backward(
     out: TensorType, grad: Value, shape: Shape, dim: int, start: int, end: int, step: int
-) -> Assembly | None:
+) -> Concatenation | None:
     whole, dim = Window.of(out), dim % len(shape)
     first, last = (_slice_bound(bound, shape[dim]) for bound in (start, end))
     window = whole.narrowed(dim, first, (last - first + step - 1) // step, step)
@@ -81,13 +81,13 @@ def slice_backward(
         return None
     if step == 1:
         return framed(whole, grad, [first * (d == dim) for d in range(len(shape))], 0)
-    return Assembly([(whole, constant(0, out.dtype)), (window, grad)], is_disjoint=False)
+    return Concatenation([(whole, constant(0, out.dtype)), (window, grad)], is_disjoint=False)
 
 
 @lowers("select_backward")
 def select_backward(
     out: TensorType, grad: Value, shape: Shape, dim: int, position: int
-) -> Assembly | None:
+) -> Concatenation | None:
     dim %= len(shape)
     position += shape[dim] if position < 0 else 0
     grad = reshaped(grad, (*grad.shape[:dim], 1, *grad.shape[dim:]))
@@ -103,12 +103,12 @@ def flip(out: TensorType, x: Value, dims: Sequence[int]) -> Value:
 
 
 @lowers("repeat")
-def repeat(out: TensorType, x: Value, counts: Sequence[int]) -> Assembly:
+def repeat(out: TensorType, x: Value, counts: Sequence[int]) -> Concatenation:
     source, window = memory_of(reshaped(x, (*[1] * (len(counts) - x.rank), *x.shape)))
     whole = Window.of(out)
     for dim in reversed(range(len(counts))):
         whole, window = whole.split(dim, counts[dim]), window.split(dim, 1)
-    return Assembly([(whole, read(source, x.dtype, window))])
+    return Concatenation([(whole, read(source, x.dtype, window))])
 
 
 def above_diagonal(shape: Shape) -> Value:

@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 
 from firstlight.ir.expressions import (
-    Assembly,
-    Patches,
+    Concatenation,
+    Im2col,
     Value,
     Window,
-    assembled,
+    concatenated,
     memory_of,
     positions,
     read,
@@ -27,7 +27,7 @@ from firstlight.ops.views import narrowed, reshaped, split
 _MAX_TAPS = 25
 
 
-def windows(x: Value, patches: Patches, fill: float) -> Value:
+def windows(x: Value, patches: Im2col, fill: float) -> Value:
     """With two dimensions for the taps, then two for the places, instead of height and width."""
     reach = list(map(_reach, x.shape[-2:], *patches))
     source, (shape, strides, offset) = memory_of(_padded(x, patches.padding, reach, fill))
@@ -46,7 +46,7 @@ def _reach(size: Size, window: int, stride: int, padding: int, dilation: int, pl
     return (places - 1) * stride + span
 
 
-def taps_of(x: Value, patches: Patches, fill: float) -> list[list[Value]]:
+def taps_of(x: Value, patches: Im2col, fill: float) -> list[list[Value]]:
     """For each row and column of the window, the element there at every place."""
     source, whole = memory_of(windows(x, patches, fill))
     dim, (rows, columns) = x.rank - 2, map(range, patches.window)
@@ -66,7 +66,7 @@ def _padded(x: Value, before: Sequence[int], sizes: Sequence[int], fill: float) 
     if shape == x.shape:
         return x
     type = TensorType(x.dtype, shape, _strides_like(memory_of(x)[1], shape))
-    return assembled(type, framed(Window.of(type), x, [max(start, 0) for start in starts], fill))
+    return concatenated(type, framed(Window.of(type), x, [max(start, 0) for start in starts], fill))
 
 
 def _strides_like(window: Window, shape: Shape) -> Shape:
@@ -79,8 +79,8 @@ def _strides_like(window: Window, shape: Shape) -> Shape:
     return tuple(strides)
 
 
-def _pooling(out: TensorType, *options: Sequence[int]) -> Patches | None:
-    patches = Patches(*[(numbers[0], numbers[-1]) for numbers in (*options, out.shape[-2:])])
+def _pooling(out: TensorType, *options: Sequence[int]) -> Im2col | None:
+    patches = Im2col(*[(numbers[0], numbers[-1]) for numbers in (*options, out.shape[-2:])])
     is_plain = out.dtype.is_floating_point and patches.dilation == (1, 1)
     return patches if is_plain and math.prod(patches.window) <= _MAX_TAPS else None
 
@@ -145,7 +145,7 @@ def adaptive_average_pool(out: TensorType, x: Value, size: Sequence[int]) -> Val
 @lowers("upsample_nearest2d.default")
 def upsample(
     out: TensorType, x: Value, size: Sequence[int], *scales: float | None
-) -> Assembly | None:
+) -> Concatenation | None:
     whole, (source, window) = Window.of(out), memory_of(x)
     factors = [size[dim] // x.shape[2 + dim] for dim in range(2)]
     if tuple(size) != (factors[0] * x.shape[2], factors[1] * x.shape[3]) or max(factors) > 4:
@@ -154,6 +154,6 @@ def upsample(
         return None
     rows = whole.split(2, x.shape[2])
     repeated = read(source, x.dtype, window.split(2, x.shape[2]))
-    return Assembly(
+    return Concatenation(
         [(rows.narrowed(4, at, x.shape[3], factors[1]), repeated) for at in range(factors[1])]
     )

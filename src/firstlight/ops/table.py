@@ -16,7 +16,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from firstlight.ir.expressions import KERNEL_TYPES, Assembly, Value
+from firstlight.ir.expressions import KERNEL_TYPES, Concatenation, Value
 from firstlight.ir.graph import Node, map_nodes
 from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
 from firstlight.ir.sizes import UndecidedError
@@ -146,7 +146,7 @@ def _has_kernel_types(node: Node, takes_empty: bool) -> bool:
 
 def lower_op(
     node: Node, value_of: Callable[[Node], Value]
-) -> Sequence[Value | Assembly | None] | IfFinite | None:
+) -> Sequence[Value | Concatenation | None] | IfFinite | None:
     """The results of an ATen node, or None if it stays a library call."""
     entry = _entry(node)
     if entry is None:
@@ -162,4 +162,4 @@ def lower_op(
         if not any(x.is_symbolic for x in (node, *node.inputs)):
             raise
         return None
-    return [results] if isinstance(results, (Value, Assembly)) else results
+    return [results] if isinstance(results, (Value, Concatenation)) else results

@@ -73,7 +73,7 @@ class Saver:
         return list(found)
 
     def _can_repeat(self, node: Node, through_heavy: bool) -> bool:
-        if node.op is INPUT or node.draws:
+        if node.op is INPUT or node.uses_rng:
             return False
         if through_heavy or node in self.checkpointed:
             return True

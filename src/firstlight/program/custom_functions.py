@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstlight import _torch
-from firstlight.interpreter.native.catch_warnings import overhearing
+from firstlight.interpreter.native.catch_warnings import catching_warnings
 
 _forwards = threading.local()
 
 
-class Shim:
+class NodeFactory:
     """Makes nodes of the user's Function, from a forward that the caller supplies."""
 
     def __init__(self, function: Any) -> None:
@@ -33,7 +33,7 @@ class Shim:
 class Signature:
     """What a node needs, besides tensors, to stand where the user's forward put one."""
 
-    shim: Shim
+    shim: NodeFactory
     is_differentiable: tuple[bool, ...]  # by output
     materializes_grads: bool
     dirty: tuple[int, ...]  # the outputs that have a history already, which the node continues
@@ -52,7 +52,7 @@ class Signature:
             return tuple(outputs)
 
         if self.dirty:  # torch 2.14 warns that the argument is only a stand-in for the output
-            results = overhearing([], self.shim.apply, forward, args)
+            results = catching_warnings([], self.shim.apply, forward, args)
         else:
             results = self.shim.apply(forward, args)
         return nodes.pop(), results

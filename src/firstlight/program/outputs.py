@@ -92,7 +92,7 @@ class AttachFunction(NamedTuple):
     packed: list[int]  # the places of those, once packed
 
 
-class Pack(NamedTuple):
+class PackSaved(NamedTuple):
     """Give a tensor that eager saves to the caller's saved-tensor hook."""
 
     target: int
@@ -101,8 +101,8 @@ class Pack(NamedTuple):
 
 
 @dataclass
-class Assembly:
-    old_count: int
+class OutputPlan:
+    input_count: int
     size: int
     owners: dict[Node, int] = field(default_factory=dict)  # the graph's outputs, and their places
     copies: dict[int, int] = field(default_factory=dict)  # of old tensors, made before any write
@@ -110,7 +110,7 @@ class Assembly:
     computed: list[int] = field(default_factory=list)  # what the effects take
     numbers: int | None = None  # the input that holds the old numbers which vary
     sizes: int | None = None  # the values of the symbols, if the graph takes them
-    packs: list[Pack] = field(default_factory=list)  # these come after the effects
+    packs: list[PackSaved] = field(default_factory=list)  # these come after the effects
 
     @property
     def segments(self) -> list[AttachSegment]:

@@ -16,9 +16,9 @@ from firstlight.interpreter.state.guards import Guards
 from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.graph import Graph, Node
 from firstlight.program import torch_state
-from firstlight.program.outputs import Assembly
+from firstlight.program.outputs import OutputPlan
 from firstlight.program.size_guards import SizeGuard
-from firstlight.program.tape import Call, Dispatched, Ref, WrapperOp
+from firstlight.program.tape import Dispatched, TensorId, TorchCall, WrapperOp
 from firstlight.program.tensor_guards import TensorCheck
 
 
@@ -26,7 +26,7 @@ from firstlight.program.tensor_guards import TensorCheck
 class Conditions:
     """When a later call would go the same way."""
 
-    state: torch_state.Ambient
+    state: torch_state.TorchState
     guards: Guards
     tensor_slots: list[Slot]
     tensor_check: TensorCheck
@@ -52,7 +52,7 @@ class Conditions:
         sizes = self.size_guard(found, tensors)
         return None if sizes is None else (found, tensors, sizes)
 
-    def mismatch(self, state: torch_state.Ambient, *roots: Any) -> tuple[int, Callable[[], str]]:
+    def mismatch(self, state: torch_state.TorchState, *roots: Any) -> tuple[int, Callable[[], str]]:
         """How many of the guards hold, and what says why the next does not."""
         if state != self.state:
             return 0, lambda: torch_state.difference(self.state, state)
@@ -70,7 +70,7 @@ class Conditions:
         return self.guards.name(self.tensor_slots[old] if isinstance(old, int) else old)
 
 
-class OldInput(NamedTuple):
+class InputRecord(NamedTuple):
     """An old tensor, as far as autograd's graph depends on it."""
 
     value: Any  # its node, or for a wrapper subclass a tree of them
@@ -85,22 +85,26 @@ class OldInput(NamedTuple):
 class Rerun:
     """What it takes to make eager's autograd graph of a replayed call."""
 
-    calls: list[Call]
+    calls: list[TorchCall]
     log: list[Dispatched]
     wrapper_ops: dict[int, WrapperOp]
-    state: torch_state.Ambient
-    olds: dict[Ref, OldInput]
-    numbers: dict[Ref, int]  # the tensors that stood for numbers, and their places
+    state: torch_state.TorchState
+    input_tensors: dict[TensorId, InputRecord]
+    numbers: dict[TensorId, int]  # the tensors that stood for numbers, and their places
     packings: list[int] | None  # the numbers of what the calls give to saved-tensor hooks, if any
     saved: list[Collection[Node]]  # by part, the owners of what it saves, and its saved views
-    visible: list[Ref]
-    part_starts: set[int]
+    visible: list[TensorId]
+    segment_starts: set[int]
     resolved: Callable[[Any], Any]  # for the sizes on the tape
 
     @functools.cached_property
-    def saved_wrappers(self) -> list[tuple[int, Ref]]:
+    def saved_wrappers(self) -> list[tuple[int, TensorId]]:
         """Each with its position among the old tensors."""
-        return [(i, ref) for i, (ref, old) in enumerate(self.olds.items()) if old.is_saved_wrapper]
+        return [
+            (i, ref)
+            for i, (ref, old) in enumerate(self.input_tensors.items())
+            if old.is_saved_wrapper
+        ]
 
 
 @dataclass
@@ -110,7 +114,7 @@ class Recording:
     graph: Graph
     input_positions: list[int]  # of the graph's inputs, among the old tensors
     number_positions: list[int]  # of the old numbers in its last input, among what guards find
-    assembly: Assembly
+    output_plan: OutputPlan
     effects: Callable[[list[Any], Any], Any]  # fills custom Functions' contexts too
     effect_count: int
     version_bumps: list[int]  # old tensors, each as often as its counter rises
@@ -129,11 +133,11 @@ class Capture:
     conditions: Conditions | None = None
     recording: Recording | None = None
     refusal: Refusal | None = None
-    split: Refusal | None = None  # why the region ends before the call does
+    graph_break: Refusal | None = None  # why the region ends before the call does
     end: Place | None = None  # where it does
     spoiled_at: Place | None = None  # a break there would have avoided the refusal
     checks: list[Any] = field(default_factory=list)
-    pins: dict[Place, Pin] = field(default_factory=dict)  # of sizes
+    specializations: dict[Place, Specialization] = field(default_factory=dict)  # of sizes
     warns: bool = False  # its effects repeat a warning that torch gave
     sizes_by_data: bool = False  # whether the size of some op's result depends on values
     was_set_up: bool = False  # the recording was dropped, as no later call would fit it
@@ -142,7 +146,7 @@ class Capture:
     phases: Phases = field(default_factory=Phases)
 
 
-class Pin(NamedTuple):
+class Specialization(NamedTuple):
     value: int
     is_in_op: bool  # rather than in Python
 

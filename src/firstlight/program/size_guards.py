@@ -47,7 +47,7 @@ class SizeGuard:
         for symbol, (slot, sign) in sources.numbers.items():
             self._slots[symbol] = slot, ""
             reads.append(f"{_local(symbol)} = {'-' if sign < 0 else ''}found[{position(slot)}]")
-        values = f"[{', '.join('None' if s.is_late else _local(s) for s in symbols)}]"
+        values = f"[{', '.join('None' if s.is_unbacked else _local(s) for s in symbols)}]"
         tests[:0] = [condition.text(_local) for condition in sorted(conditions, key=_complexity)]
         lines = [
             *reads,

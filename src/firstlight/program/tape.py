@@ -16,24 +16,24 @@ from firstlight.ir.graph import Node
 from firstlight.program import torch_state
 
 
-class Ref(NamedTuple):
+class TensorId(NamedTuple):
     """A tensor, by number."""
 
     number: int
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     """Among its arguments a Ref stands for each tensor, and a Sym for each number that varies."""
 
     function: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
-    results: list[Ref]
+    results: list[TensorId]
     state: tuple[bool, bool, torch_state.Autocast]
     nodes: list[Any]  # of the results: a node, a Wrapper of nodes, or None if it is unknown
     span: range  # its part of the recorder's log
     has_history: bool  # whether an operand or a result requires grad
-    contents: dict[Ref, Any]  # of the operands whose elements it reads directly
+    contents: dict[TensorId, Any]  # of the operands whose elements it reads directly
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

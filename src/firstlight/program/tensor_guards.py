@@ -22,7 +22,7 @@ _MANY = 256  # from here on, sorting is quicker on tensors
 
 
 @dataclass
-class OldTensor:
+class InputTensor:
     """An old tensor as the call found it."""
 
     tensor: torch.Tensor
@@ -56,19 +56,23 @@ def edge_of(tensor: torch.Tensor) -> Edge | None:
 class TensorCheck:
     """Guards type, layout, dtype, device and gradient flag, and what no one tensor shows."""
 
-    def __init__(self, olds: Sequence[OldTensor], written: set[Node], anchored: set[Node]) -> None:
-        tensors = [old.as_found() for old in olds]
-        self._layouts = _layout_guard(tensors, [old.symbolic for old in olds])
+    def __init__(
+        self, input_tensors: Sequence[InputTensor], written: set[Node], anchored: set[Node]
+    ) -> None:
+        tensors = [old.as_found() for old in input_tensors]
+        self._layouts = _layout_guard(tensors, [old.symbolic for old in input_tensors])
         self._offsets = [
-            (i, old.tensor.storage_offset()) for i, old in enumerate(olds) if old.node in anchored
+            (i, old.tensor.storage_offset())
+            for i, old in enumerate(input_tensors)
+            if old.node in anchored
         ]
-        types = [old.node.tensor if old.node else None for old in olds]
+        types = [old.node.tensor if old.node else None for old in input_tensors]
         self._has_memory = [
             t is not None and t.numel > 0 and t.device.type != "meta" for t in types
         ]
-        spans = itertools.compress(zip(olds, types, strict=True), self._has_memory)
+        spans = itertools.compress(zip(input_tensors, types, strict=True), self._has_memory)
         self._extents = [(_extent(type), old.node in written) for old, type in spans]
-        with_memory = itertools.compress(olds, self._has_memory)
+        with_memory = itertools.compress(input_tensors, self._has_memory)
         self._resizable = [i for i, old in enumerate(with_memory) if old.symbolic]
         self.watches_memory = any(is_written for _, is_written in self._extents)
         self.overlaps = self.watches_memory and self._overlap(tensors)

@@ -25,7 +25,7 @@ class Hooks(enum.Enum):
     OTHER = enum.auto()
 
 
-class Ambient(NamedTuple):
+class TorchState(NamedTuple):
     grad_mode: bool
     inference_mode: bool
     autocast: Autocast
@@ -60,11 +60,11 @@ _read_signs = eval(  # straight-line calls take half the time of a loop
     f"lambda: ({', '.join([f'sign{i}()' for i in range(len(_SIGNS))])})",
     {f"sign{i}": sign for i, sign in enumerate(_SIGNS)},
 )
-_known: dict[tuple[Any, ...], Ambient] = {}  # so that equal states are mostly one object
+_known: dict[tuple[Any, ...], TorchState] = {}  # so that equal states are mostly one object
 _latest: tuple[Any, Any] = None, None
 
 
-def snapshot() -> Ambient:
+def snapshot() -> TorchState:
     """Every call pays for this."""
     global _latest
     signs, (latest_signs, state) = _read_signs(), _latest
@@ -77,9 +77,9 @@ def snapshot() -> Ambient:
     return state
 
 
-def _read_all() -> Ambient:
+def _read_all() -> TorchState:
     hooks = _torch.saved_tensor_hooks(False)
-    return Ambient(
+    return TorchState(
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         autocast_state(),
@@ -116,8 +116,8 @@ def _kind_of_hook(pack: Any) -> Hooks:
     return Hooks.CHECKPOINT if is_checkpoint else Hooks.OTHER
 
 
-def difference(was: Ambient, now: Ambient) -> str:
-    changes = zip(Ambient._fields, was, now, strict=True)
+def difference(was: TorchState, now: TorchState) -> str:
+    changes = zip(TorchState._fields, was, now, strict=True)
     return next(f"{name.replace('_', ' ')} is {b}, was {a}" for name, a, b in changes if a != b)
 
 
@@ -135,7 +135,7 @@ def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Itera
 
 
 @contextlib.contextmanager
-def choosing_as(state: Ambient) -> Iterator[None]:
+def choosing_as(state: TorchState) -> Iterator[None]:
     """Put back the default dtype and the choice of kernels for a while.
 
     All threads share them, so only those that differ are set and restored.

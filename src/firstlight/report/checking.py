@@ -15,7 +15,7 @@ from firstlight.backends import run_stages
 from firstlight.backends.cpu import profile
 from firstlight.backends.cpu.build import Program, program_stages
 from firstlight.diagnostics import Phases
-from firstlight.ir.evaluator import Evaluator, drawing_again, generators_of
+from firstlight.ir.evaluator import Evaluator, generators_of, restored_generators
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.loops import format_kernel
 from firstlight.ir.op import CONSTANT, WRITE
@@ -62,7 +62,7 @@ class _Trial:
         targets = {node.args[0].owner for node in graph.nodes if node.op is WRITE}
         self._written = [i for i, node in enumerate(graph.inputs) if node in targets]
         self._inputs = self._protected(inputs)
-        generators = {g for node in graph.nodes if node.draws for g in generators_of(node.args)}
+        generators = {g for node in graph.nodes if node.uses_rng for g in generators_of(node.args)}
         self._seeds = [(generator, generator.get_state()) for generator in generators]
 
     def written(self, inputs: Tensors) -> Tensors:
@@ -70,7 +70,7 @@ class _Trial:
 
     def run(self, program: Callable[..., Tensors], inputs: Tensors | None = None) -> Tensors:
         inputs = self._protected(inputs or self._inputs)
-        with drawing_again(self._seeds):
+        with restored_generators(self._seeds):
             return [*program(*inputs), *self.written(inputs)]
 
     def difference(self, graph: Graph, actual: Tensors) -> str | None:

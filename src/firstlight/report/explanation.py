@@ -187,7 +187,9 @@ def _graph_report(entry: Entry) -> GraphReport:
         spans=tuple(entry.phases.spans),
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
         kernel_list=_kernel_reports(parts),
-        split=_fallback_report(entry.split, entry.calls + 1, ()) if entry.split else None,
+        split=_fallback_report(entry.graph_break, entry.calls + 1, ())
+        if entry.graph_break
+        else None,
     )
 
 
@@ -203,9 +205,9 @@ def _kernel_reports(parts: Sequence[tuple[str, Any]]) -> tuple[KernelReport, ...
 
 
 def _fix(cause: str) -> str:
-    from firstlight.program.torch_state import Ambient
+    from firstlight.program.torch_state import TorchState
 
-    if cause.startswith(tuple(name.replace("_", " ") for name in Ambient._fields)):
+    if cause.startswith(tuple(name.replace("_", " ") for name in TorchState._fields)):
         return "Nothing is needed: each of torch's modes gets one capture."
     if cause.startswith("the tensors' values"):
         return "Use torch.where in place of a branch or a size that depends on values."

@@ -11,7 +11,7 @@ from firstlight.interpreter.breaks.frames import Key, Place, key_of, line_at
 from firstlight.interpreter.breaks.regions import Breaks, Resumption
 from firstlight.interpreter.machine import idle_machine
 from firstlight.program import torch_state
-from firstlight.program.recording import Capture, Conditions, Pin, Recording
+from firstlight.program.recording import Capture, Conditions, Recording, Specialization
 from firstlight.runtime.replay import Replay
 
 MAX_CAPTURES = 16  # of one region
@@ -27,7 +27,7 @@ class Entry:
     phases: Phases
     recording: Recording | None
     refusal: Refusal | None
-    split: Refusal | None  # why it ends before the call does
+    graph_break: Refusal | None  # why it ends before the call does
     checks: list[Any]  # the place and the outcome of each check on a tensor's values
     end: Place | None = None
     op_count: int = 0
@@ -45,7 +45,7 @@ class Region:
     entries: list[Entry] = field(default_factory=list)  # in the order of capture
     to_try: tuple[Entry, ...] = ()  # those that replay first, the latest used at the front
     history: History = field(default_factory=History)
-    pinned: dict[Key, set[int]] = field(default_factory=dict)  # the sizes fixed at each place
+    specialized: dict[Key, set[int]] = field(default_factory=dict)  # the sizes fixed at each place
 
     @property
     def is_full(self) -> bool:
@@ -74,7 +74,7 @@ class Region:
             self.to_try = tuple(other for other in self.to_try if other is not entry)
 
     def why_none_serves(
-        self, state: torch_state.Ambient, *roots: Any, shows_numbers: bool
+        self, state: torch_state.TorchState, *roots: Any, shows_numbers: bool
     ) -> str | None:
         """By the capture that comes nearest."""
         for entry in self.to_try:
@@ -92,13 +92,13 @@ class Region:
             return None
         return place, Reason.DATA_DEPENDENT, "a tensor's values decide the way"
 
-    def wavering_pin(self, pins: dict[Place, Pin]) -> Any:
+    def wavering_pin(self, specializations: dict[Place, Specialization]) -> Any:
         """A place that needs the value of a size, once it has had several."""
-        for place, pin in pins.items():
-            values = self.pinned.setdefault(key_of(place), set())
-            values.add(pin.value)
+        for place, specialize in specializations.items():
+            values = self.specialized.setdefault(key_of(place), set())
+            values.add(specialize.value)
             if len(values) >= _PINS_UNTIL_BREAK:
-                reason = Reason.UNSUPPORTED_OP if pin.is_in_op else Reason.TOO_MANY_CAPTURES
+                reason = Reason.UNSUPPORTED_OP if specialize.is_in_op else Reason.TOO_MANY_CAPTURES
                 return place, reason, "this needs the value of a size that keeps changing"
         return None
 
@@ -125,35 +125,37 @@ class Captures:
         return self._later[key]
 
     def stop_splitting(self) -> None:
-        whole = [entry for entry in self.start.entries if entry.split is None]
+        whole = [entry for entry in self.start.entries if entry.graph_break is None]
         self.start = Region(entries=whole, to_try=tuple(whole), history=self.start.history)
         self._later, self.breaks, self.entries[:] = {}, None, whole
 
     def learn_from(self, outcome: Capture) -> bool:
         """Whether a new break lets the next capture do better."""
-        breaks, refusal, split = self.breaks, outcome.refusal, outcome.split
+        breaks, refusal, graph_break = self.breaks, outcome.refusal, outcome.graph_break
         if breaks is None or refusal is None:
             return False
         if outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal):
             return True
-        if split and outcome.end and refusal.reason is Reason.ESCAPING_OBJECT:
+        if graph_break and outcome.end and refusal.reason is Reason.ESCAPING_OBJECT:
             # These frames cannot be saved, so all of the innermost call must run natively.
-            detail = f"{split.detail}, and {refusal.detail}"
-            return breaks.learn(outcome.end[:-1], Refusal(refusal.reason, detail, split.location))
+            detail = f"{graph_break.detail}, and {refusal.detail}"
+            return breaks.learn(
+                outcome.end[:-1], Refusal(refusal.reason, detail, graph_break.location)
+            )
         return False
 
     def keep(self, region: Region, outcome: Capture, cause: str | None) -> None:
         assert outcome.conditions is not None
         recording, refusal = outcome.recording, outcome.refusal
         if refusal is not None and refusal.reason is Reason.ESCAPING_OBJECT:
-            refusal = outcome.split or refusal
+            refusal = outcome.graph_break or refusal
         entry = Entry(
             outcome.conditions,
             cause,
             outcome.phases,
             recording,
             refusal,
-            outcome.split,
+            outcome.graph_break,
             outcome.checks,
             outcome.end,
             op_count=len(recording.graph.nodes) if recording else 0,
@@ -162,7 +164,7 @@ class Captures:
             or bool(recording and recording.effect_count),
             sizes_by_data=outcome.sizes_by_data,
         )
-        wavering = region.wavering_check(entry) or region.wavering_pin(outcome.pins)
+        wavering = region.wavering_check(entry) or region.wavering_pin(outcome.specializations)
         region.entries.append(entry)
         self.entries.append(entry)
         region.put_first(entry)
@@ -171,4 +173,4 @@ class Captures:
             location = Location(place[-1][0].co_filename, line_at(place))
             if self.breaks.learn(place, Refusal(reason, detail, location)):
                 self.entries[:] = [x for x in self.entries if x not in region.entries]
-                region.entries, region.to_try, region.pinned = [], (), {}
+                region.entries, region.to_try, region.specialized = [], (), {}

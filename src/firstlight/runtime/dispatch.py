@@ -26,12 +26,12 @@ from firstlight.diagnostics import (
     is_strict,
     log,
 )
-from firstlight.interpreter.breaks.frames import Suspension, cook, key_of
-from firstlight.interpreter.breaks.regions import Breaks, Resumption, Splitter
+from firstlight.interpreter.breaks.frames import Suspension, key_of, revive
+from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption
 from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
 from firstlight.interpreter.models.rules import Model
 from firstlight.interpreter.native import faults, signals, tracebacks
-from firstlight.interpreter.native.catch_warnings import overhearing
+from firstlight.interpreter.native.catch_warnings import catching_warnings
 from firstlight.ir import rng
 from firstlight.program import torch_state
 from firstlight.runtime import build, races, stances
@@ -118,11 +118,11 @@ class Dispatcher:
         """Run the break and the region after it, by turns, until the call returns."""
         interrupts.hold()
         vm, captures, region = idle_machine(), self._captures, self._captures.start
-        stepper = vm.splitter = Splitter(vm, Breaks(), lambda: True)
+        stepper = vm.breaker = Breaker(vm, Breaks(), lambda: True)
         credit, recorded, ran_ops = _FREE_REGIONS * _OPS_PER_REGION, counters.captures, False
         while type(result) is Suspension:
             if result.has_recipes:
-                cook(result)
+                revive(result)
             if interrupts.is_pending:
                 result = _interrupted(stepper, result, interrupts)
                 continue
@@ -149,7 +149,7 @@ class Dispatcher:
 
     def _note_break(self, region: Region) -> bool:
         """Whether the break that ended this region runs tensor ops. If unasked, that is said."""
-        cause = tried[0].split if (tried := region.to_try) else None
+        cause = tried[0].graph_break if (tried := region.to_try) else None
         if cause is None or cause.reason in _WITHOUT_OPS:
             return False
         if cause.reason is not Reason.DISABLED:
@@ -157,7 +157,7 @@ class Dispatcher:
         return True
 
     def _run(
-        self, region: Region, state: torch_state.Ambient, interrupts: Interrupts, roots: _Roots
+        self, region: Region, state: torch_state.TorchState, interrupts: Interrupts, roots: _Roots
     ) -> Any:
         # Another thread may drop a region's captures at any time, so each list is read once.
         failed, refusal, has_raced, to_try = None, None, False, region.to_try
@@ -178,7 +178,7 @@ class Dispatcher:
                     break
                 try:
                     if entry.warns:
-                        computed = overhearing(
+                        computed = catching_warnings(
                             [], torch_state.with_python_warnings, replay.compute, *match
                         )
                     else:
@@ -199,7 +199,7 @@ class Dispatcher:
                     rng.rewind_spare()
                 entry.calls += 1
                 self._misses = 0
-                if entry.op_count or (entry.split is None and region.resumption is None):
+                if entry.op_count or (entry.graph_break is None and region.resumption is None):
                     counters.replays += 1
                 if entry.calls <= _CALLS_UNTIL_HOT:
                     self._quicken_guards(entry, replay, match[1])
@@ -266,7 +266,7 @@ class Dispatcher:
     def _capture(
         self,
         region: Region,
-        state: torch_state.Ambient,
+        state: torch_state.TorchState,
         failed: tuple[Entry, Exception] | None,
         interrupts: Interrupts,
         roots: _Roots,
@@ -336,7 +336,7 @@ class Dispatcher:
                 self._report_fault(outcome.refusal, outcome.fault)
             elif self.fullgraph and not is_void:
                 raise CaptureError(outcome.refusal)
-            if outcome.split is not None:  # no later call comes this way to the next region
+            if outcome.graph_break is not None:  # no later call comes this way to the next region
                 rest = Resumption(outcome.result.place, idle_machine)
                 return interrupts.during(rest, *outcome.result.values)
         return _UNDONE if outcome.is_undone else outcome.result
@@ -348,7 +348,7 @@ class Dispatcher:
             self._rest = min(2 ** (self._misses - MAX_CAPTURES), _LONGEST_REST)
             self._misses = min(self._misses, MAX_CAPTURES + _LONGEST_REST.bit_length())
 
-    def _obstacle(self, region: Region, state: torch_state.Ambient) -> Refusal | None:
+    def _obstacle(self, region: Region, state: torch_state.TorchState) -> Refusal | None:
         if sys.version_info[:2] not in SUPPORTED_VERSIONS:
             version = "{}.{}".format(*sys.version_info)
             return Refusal(Reason.PLATFORM, f"Python {version} is not supported", self.origin)
@@ -388,7 +388,7 @@ def _call(target: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return target(*args, **kwargs)
 
 
-def _interrupted(stepper: Splitter, state: Suspension, interrupts: Interrupts) -> Any:
+def _interrupted(stepper: Breaker, state: Suspension, interrupts: Interrupts) -> Any:
     """An interrupt that has waited strikes in the program's frames, which can then clean up."""
     try:
         interrupts.during(signals.run_pending)

@@ -22,7 +22,7 @@ from firstlight.runtime.stances import must_stand_aside
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # (target, args, kwargs)
+TorchCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # (target, args, kwargs)
 
 _DISPATCHER = "_firstlight_dispatcher"
 _MAX_DECORATORS = 16
@@ -35,7 +35,9 @@ observers: list[Callable[[Dispatcher], None]] = []
 class Settings:
     compiler: Compiler
     fullgraph: bool
-    route: Callable[[Dispatcher], Call] | None = None  # stands between the caller and a dispatcher
+    route: Callable[[Dispatcher], TorchCall] | None = (
+        None  # stands between the caller and a dispatcher
+    )
 
 
 def compiled_function(target: Any, settings: Settings) -> Any:
@@ -55,7 +57,7 @@ def dispatcher_of(compiled: Any) -> Dispatcher | None:
     return getattr(compiled, _DISPATCHER, None)
 
 
-def _calling(call: Call, target: Any) -> Any:
+def _calling(call: TorchCall, target: Any) -> Any:
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if must_stand_aside():
             return target(*args, **kwargs)
@@ -112,7 +114,7 @@ def disabled_function(target: Any) -> Any:
 
 
 def _refuse(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    vm.split_or_refuse(Reason.DISABLED, f"{describe(function)} is disabled")
+    vm.break_or_refuse(Reason.DISABLED, f"{describe(function)} is disabled")
     return vm.native(function, args, kwargs)
 
 

@@ -16,7 +16,7 @@ import torch
 
 from firstlight import _torch, gc_pause
 from firstlight.interpreter.native import signals
-from firstlight.program.torch_state import Ambient
+from firstlight.program.torch_state import TorchState
 
 # Each signal costs time in every call with effects, so the real-time ones are left to strike.
 _SIGNALS = [number for number in sorted(_signal.valid_signals()) if number < 32]
@@ -77,7 +77,7 @@ class Interrupts:
             if signals.pending and self._is_in_charge:
                 signals.run_pending()
 
-    def put_back(self, state: Ambient, error: BaseException) -> None:
+    def put_back(self, state: TorchState, error: BaseException) -> None:
         """An interrupt can fall between a change and the ``finally`` that was to undo it."""
         _end_abandoned_blocks(error)
         gc_pause.resume()

@@ -30,5 +30,5 @@ def refreshed(
         numbers = replay.numbers_in(found), replay.numbers_in(fresh[0])
         if not is_overwritten or same_value(*numbers):
             return fresh
-    has_left_a_trace = conditions.tensor_check.watches_memory or replay.draws
+    has_left_a_trace = conditions.tensor_check.watches_memory or replay.uses_rng
     return match if has_left_a_trace else None

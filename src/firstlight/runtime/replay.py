@@ -16,7 +16,7 @@ from firstlight.diagnostics import CheckFailedError, Phases, Refusal
 from firstlight.eager import shape_only
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
-from firstlight.ir.rng import Draws
+from firstlight.ir.rng import RandomOps
 from firstlight.ir.sizes import value_of
 from firstlight.ir.types import concrete, is_symbolic
 from firstlight.program import outputs as plan
@@ -25,7 +25,7 @@ from firstlight.program.recording import Recording
 from firstlight.runtime import build
 from firstlight.runtime.autograd import saved_tensors
 from firstlight.runtime.autograd.eager_graph import Run
-from firstlight.runtime.autograd.node import Segment
+from firstlight.runtime.autograd.node import CompiledSegment
 from firstlight.runtime.autograd.saved_tensors import Packed
 from firstlight.runtime.build import Compiler
 
@@ -34,9 +34,13 @@ Step = Callable[[list[Any], Run | None], None]
 
 class Replay:
     def __init__(
-        self, recording: Recording, state: torch_state.Ambient, compiler: Compiler, phases: Phases
+        self,
+        recording: Recording,
+        state: torch_state.TorchState,
+        compiler: Compiler,
+        phases: Phases,
     ) -> None:
-        assembly = recording.assembly
+        assembly = recording.output_plan
         forward, backwards = compiler.split(recording, phases)
         weights = () if backwards else recording.parameters
         self.program = build.build(compiler, forward, phases, weights)
@@ -55,8 +59,8 @@ class Replay:
         self._inputs = [*recording.input_positions, *extras]
         private = len(forward.outputs) - len(assembly.owners)
         self._outputs = [*assembly.owners.values(), *range(assembly.size, assembly.size + private)]
-        self._blank = [None] * (assembly.size + private - assembly.old_count)
-        self._takes_all = len(recording.input_positions) == assembly.old_count
+        self._blank = [None] * (assembly.size + private - assembly.input_count)
+        self._takes_all = len(recording.input_positions) == assembly.input_count
         self._modes: Callable[[], Any] | None = None
         if state.autocast or recording.makes_inference_tensors != state.inference_mode:
             inference = recording.makes_inference_tensors
@@ -66,7 +70,7 @@ class Replay:
         results = {position: number for number, position in enumerate(assembly.computed)}
         location = build.location_of(forward)
         self.segments = [
-            Segment(
+            CompiledSegment(
                 step, graph, [places[i] for i in graph.saved], results, compiler, phases, location
             )
             for step, graph in zip(assembly.segments, backwards, strict=True)
@@ -90,30 +94,36 @@ class Replay:
         return counts
 
     @property
-    def draws(self) -> bool:
+    def uses_rng(self) -> bool:
         return bool(self._generators)
 
     def numbers_in(self, found: list[Any]) -> list[Any]:
         """The Python numbers that the graph takes."""
         return [found[i] for i in self._numbers]
 
-    def compute(self, found: list[Any], olds: Sequence[Any], sizes: list[int] | None) -> list[Any]:
+    def compute(
+        self, found: list[Any], input_tensors: Sequence[Any], sizes: list[int] | None
+    ) -> list[Any]:
         """Run the graph. If this raises, nothing has changed."""
-        values: list[Any] = [*olds, *self._blank, sizes]  # the steps find the sizes at the end
+        values: list[Any] = [
+            *input_tensors,
+            *self._blank,
+            sizes,
+        ]  # the steps find the sizes at the end
         if self._assembly.copies:
             with torch.enable_grad():
                 for old, copy in self._assembly.copies.items():
                     values[copy] = values[old].clone()
         if self._assembly.numbers is not None:
             values[self._assembly.numbers] = _number_tensor(self.numbers_in(found))
-            olds = (*olds, values[self._assembly.numbers])
+            input_tensors = (*input_tensors, values[self._assembly.numbers])
         if self._assembly.sizes is not None:
             values[self._assembly.sizes] = sizes
-            olds = (*olds, sizes)
-        inputs = olds if self._takes_all else [values[i] for i in self._inputs]
+            input_tensors = (*input_tensors, sizes)
+        inputs = input_tensors if self._takes_all else [values[i] for i in self._inputs]
         program: Callable[..., Any] = self._run_program
         if self._generators:
-            program = functools.partial(Draws(self._generators).run, program)
+            program = functools.partial(RandomOps(self._generators).run, program)
         _torch.set_grad_enabled(False)
         try:
             if self._modes is None:
@@ -165,11 +175,11 @@ def _number_tensor(numbers: list[Any]) -> torch.Tensor:
 
 
 def _generators(graph: Graph) -> list[torch.Generator]:
-    drawing = [node for node in graph.nodes if node.draws]
+    drawing = [node for node in graph.nodes if node.uses_rng]
     return list({generator: None for node in drawing for generator in generators_of(node.args)})
 
 
-def _prepare(step: Any, state: torch_state.Ambient) -> Step:
+def _prepare(step: Any, state: torch_state.TorchState) -> Step:
     target = step.target
     is_sized = type(step) is plan.MakeView and is_symbolic(step.call.args)
 

@@ -13,9 +13,9 @@ import torch
 from firstlight.diagnostics import UNKNOWN_LOCATION
 from firstlight.ir.evaluator import BITS, evaluate
 from firstlight.ir.expressions import (
-    Assembly,
     Buffer,
-    Product,
+    Concatenation,
+    Matmul,
     Value,
     Window,
     constant,
@@ -150,11 +150,11 @@ class Lowering:
     def load(self, ref: Ref) -> Value:
         return read(ref.buffer, ref.type.dtype, Window.of(ref.type))
 
-    def finish(self, result: Value | Assembly, type: TensorType) -> Value | Ref:
+    def finish(self, result: Value | Concatenation, type: TensorType) -> Value | Ref:
         """Give what a lowering returned the recorded type, and a place in the sequence."""
         if isinstance(result, Value) and not type.is_dense:
-            result = Assembly([(Window.of(type), result)])
-        if isinstance(result, Assembly):
+            result = Concatenation([(Window.of(type), result)])
+        if isinstance(result, Concatenation):
             ref = self.allocate(type)
             self._fill(ref.buffer, result)
             return ref
@@ -240,8 +240,8 @@ class Lowering:
         home = Buffer(TensorType(source.dtype, source.shape, source.layout()))
         return self._plan.homes.setdefault(self._place(source), home), window
 
-    def _fill(self, buffer: Buffer, contents: Assembly | Product) -> None:
-        if isinstance(contents, Product):
+    def _fill(self, buffer: Buffer, contents: Concatenation | Matmul) -> None:
+        if isinstance(contents, Matmul):
             self.emit(multiplication(contents, buffer, self._stored))
             return
         pieces = [(window, self._place(x.to(buffer.type.dtype))) for window, x in contents.pieces]
@@ -277,7 +277,7 @@ class Lowering:
         if has_gaps and isinstance(first, Value) and node not in self._laid_out:
             types = (TensorType(node.tensor.dtype, node.tensor.shape),)
         finished = [
-            type and self.finish(result or Assembly([]), type)
+            type and self.finish(result or Concatenation([]), type)
             for result, type in zip(results, types, strict=True)
         ]
         for sample in samples:

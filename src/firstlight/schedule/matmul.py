@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from firstlight.ir.expressions import Buffer, Product, Value, Window, copied, expanded, memory_of
+from firstlight.ir.expressions import Buffer, Matmul, Value, Window, copied, expanded, memory_of
 from firstlight.ir.sizes import proves
 from firstlight.ir.types import Shape, TensorType
 from firstlight.schedule.steps import Multiply, Ref
@@ -16,7 +16,7 @@ _BATCH_DIMS = 3
 Store: TypeAlias = Callable[[Value], tuple[Buffer, Window]]
 
 
-def multiplication(product: Product, result: Buffer, store: Store) -> Multiply:
+def multiplication(product: Matmul, result: Buffer, store: Store) -> Multiply:
     left, right, addend, patches = product
     dtype, (rows, columns) = result.type.dtype, result.type.shape[-2:]
 

@@ -56,8 +56,8 @@ def plan_memory(steps: Sequence[Step]) -> MemoryPlan:
 def _is_temporary(buffer: Buffer) -> bool:
     """The arena is leased before any late size is known."""
     span = buffer.type.span
-    is_late = isinstance(span, Sym) and span.is_late
-    return buffer.origin == "planned" and not buffer.escapes and not is_late
+    is_unbacked = isinstance(span, Sym) and span.is_unbacked
+    return buffer.origin == "planned" and not buffer.escapes and not is_unbacked
 
 
 def _padded_size(buffer: Buffer) -> int:

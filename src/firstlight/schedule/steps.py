@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from firstlight.diagnostics import Location
-from firstlight.ir.expressions import Buffer, Patches, Value, Window
+from firstlight.ir.expressions import Buffer, Im2col, Value, Window
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import Op
 from firstlight.ir.types import Shape, Size, TensorType
@@ -145,7 +145,7 @@ class Multiply:
     right: Ref
     addend: Ref | None
     result: Ref
-    patches: Patches | None
+    patches: Im2col | None
     is_packed: bool = False  # whether ``right`` is the result of a Pack
 
     @property

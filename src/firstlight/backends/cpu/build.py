@@ -107,7 +107,7 @@ def _stages(graph: Graph, phases: Phases, options: _Options) -> Stages[Program]:
     ]
     not_finite = unfrozen = None
     if padded := {x.op_to_decline for x in steps if isinstance(x, Require) and x.op_to_decline}:
-        kind = LastingDetour if any(node.draws for node in graph.nodes) else Detour
+        kind = LastingDetour if any(node.uses_rng for node in graph.nodes) else Detour
         not_finite = kind(rebuilt(declined=options.declined | padded))
     if hoisted and hoisted.plan.outputs:
         prepare, _, _ = _drive(hoisted.plan, early, codes, phases, Detours())
@@ -161,7 +161,7 @@ class _Rooms:
         room = [size for size in room_of(node) if not proves(size)]
         if not room:
             return False
-        if node.op in self._options.avoided or any(hint(n) < 0 or n.is_late for n in room):
+        if node.op in self._options.avoided or any(hint(n) < 0 or n.is_unbacked for n in room):
             return True
         self.needed.setdefault(node.op, {}).update(dict.fromkeys(room))
         return False

@@ -13,7 +13,7 @@ from firstlight import _torch
 from firstlight.capture import dtensor
 from firstlight.diagnostics import Reason
 from firstlight.eager import shape_only
-from firstlight.eager.segments import Part, TangledGraphError, is_custom
+from firstlight.eager.segments import Segment, TangledGraphError, is_custom
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.ir.graph import Node, leaves
 from firstlight.ir.op import INPUT, VIEW
@@ -47,7 +47,7 @@ class DryRun:
         }
         self._current, self._mask = Backward([], []), 0  # the mask is the running node's
 
-    def record(self, parts: list[Part]) -> dict[Part, Backward]:
+    def record(self, parts: list[Segment]) -> dict[Segment, Backward]:
         recorder, notes = self._recorder, self._host.autograd
         usual = recorder.run, recorder.refuse
         recorder.run, recorder.refuse, notes.unpack = self._runner, _give_up, self._unpack
@@ -57,7 +57,7 @@ class DryRun:
         finally:
             (recorder.run, recorder.refuse), notes.unpack = usual, None
 
-    def _record(self, part: Part) -> Backward:
+    def _record(self, part: Segment) -> Backward:
         recorder = self._recorder
         with self._host.pause():
             trees = [self._expected_at(edge) for edge in part.entries]

@@ -15,7 +15,7 @@ from firstlight import _torch
 from firstlight.ir import evaluator
 from firstlight.ir.graph import Node, leaves, map_nodes
 from firstlight.ir.op import CONSTANT, INPUT, AtenOp, aten_op
-from firstlight.ir.rng import Draws
+from firstlight.ir.rng import RandomOps
 from firstlight.ir.types import concrete
 from firstlight.program import torch_state
 from firstlight.program.subclasses import rebuild
@@ -36,7 +36,7 @@ class Forgetter:
         self._host = host
         self._tickets: list[_Ticket] | None = []  # None once nothing is forgotten any more
         self._originals: dict[Node, torch.Tensor] = {}  # of the inputs that have been written
-        self._draws = Draws()
+        self._draws = RandomOps()
         self._run_op, host.recorder.run = host.recorder.run, self._run
         host.recorder.before_op = self._before_op
         host.on_stop.append(self.remember)
@@ -75,12 +75,12 @@ class Forgetter:
         return self._run_op(func, args, kwargs)
 
     def _olds(self) -> dict[Any, torch.Tensor]:
-        return {old.node: old.tensor for old in self._host.olds.values()}
+        return {old.node: old.tensor for old in self._host.input_tensors.values()}
 
     def undo(self) -> None:
         """Put the old tensors and the generators back as the call found them."""
         self._tickets = None
-        for old in self._host.olds.values():
+        for old in self._host.input_tensors.values():
             if old.node in self._originals:
                 old.tensor.data.copy_(self._originals.pop(old.node))
             if _torch.version_of(old.tensor) != old.version:
@@ -93,7 +93,7 @@ class Forgetter:
         host.recorder.before_op = None
         if tickets:
             with host.pause(), torch_state.restored(False, False, ()):
-                with evaluator.drawing_again(self._draws.unshared_seeds()):
+                with evaluator.restored_generators(self._draws.unshared_seeds()):
                     values = self._draws.again(self._run_again)
                 for ticket in tickets:
                     packed = host.autograd.packed[ticket.number]
@@ -105,7 +105,7 @@ class Forgetter:
     def _run_again(self) -> dict[Node, Any]:
         host, sizes = self._host, self._host.sizes.values
         values: dict[Node, Any] = self._olds() | self._originals
-        values[host.scalars.input] = torch.tensor(host.scalars.olds, dtype=torch.float64)
+        values[host.scalars.input] = torch.tensor(host.scalars.input_tensors, dtype=torch.float64)
         for node in host.recorder.graph.nodes[: host.forward_length]:
             args = map_nodes(node.args, values.__getitem__)
             if node.op is CONSTANT:

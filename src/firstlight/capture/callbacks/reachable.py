@@ -92,7 +92,7 @@ class Reachable:
         self._follow()
 
     def add_global(self, namespace: dict[str, Any], name: str, builtins: dict[str, Any]) -> None:
-        self._ledger.pin(namespace)
+        self._ledger.add_constant(namespace)
         self._item(namespace, name)
         if name not in namespace:
             self._pending.append((name, builtins.get(name, MISSING), False))
@@ -131,7 +131,7 @@ class Reachable:
     def _follow(self) -> None:
         while self._pending and self.doubt is None:
             name, value, is_setting = self._pending.pop()
-            self._vm.numbers.pin(value)
+            self._vm.numbers.specialize(value)
             if value is not MISSING and not self._visit(name, value, is_setting):
                 self.doubt = f"uses {name}"
             if len(self.objects) > _MAX_OBJECTS:

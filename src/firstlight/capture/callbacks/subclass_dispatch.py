@@ -45,7 +45,7 @@ class SubclassWatch:
         host, tensors = self._host, leaves(args, torch.Tensor)
         wrappers = [tensor for tensor in tensors if type(tensor) in kinds]
         if host.forward_length is not None:
-            host.recorder.saved_wrappers.update(host.olds.keys() & set(map(id, wrappers)))
+            host.recorder.saved_wrappers.update(host.input_tensors.keys() & set(map(id, wrappers)))
         if self._current is None or not self._current.is_tracing():
             self._current = _DispatchWatch(host, func, tensors)
         self._current.add_wrappers(wrappers)

@@ -49,7 +49,7 @@ class AutogradNotes:
 
 def _set_requires_grad(vm: Machine, function: Any, tensor: Any, requires_grad: Any = True) -> Any:
     host = host_of(vm)
-    old = host.olds.get(id(tensor))
+    old = host.input_tensors.get(id(tensor))
     if old is not None and tensor.requires_grad != requires_grad:
         if not requires_grad:
             vm.refuse(Reason.AUTOGRAD, "the call turns off the gradient of a tensor that is older")
@@ -66,7 +66,7 @@ def _requires_grad(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -
         return descriptor.__get__(*args)
     if args[1] is MISSING:
         return descriptor.__delete__(args[0])
-    if host_of(vm).olds.get(id(args[0])) is not None:
+    if host_of(vm).input_tensors.get(id(args[0])) is not None:
         vm.ledger.field(args[0], "is_leaf")  # only a leaf allows it
     return _set_requires_grad(vm, descriptor.__set__, *args)
 
@@ -75,7 +75,7 @@ def _history(vm: Machine, descriptor: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """``is_leaf``, ``grad_fn`` and the like. A new tensor's follow from the calls that made it."""
     if len(args) > 1:
         return vm.opaque(descriptor.__set__, args)
-    old = host_of(vm).olds.get(id(args[0]))
+    old = host_of(vm).input_tensors.get(id(args[0]))
     if old is None or old.has_new_history:
         return descriptor.__get__(*args)
     return vm.ledger.field(args[0], descriptor.__name__)
@@ -105,7 +105,7 @@ set_grad = vars(_torch.TensorBase)["grad"].__set__
 def _note_hooked(vm: Machine, tensor: torch.Tensor) -> None:
     host = host_of(vm)
     edge = edge_of(tensor)
-    if id(tensor) in host.olds or edge is None:
+    if id(tensor) in host.input_tensors or edge is None:
         vm.refuse(Reason.AUTOGRAD, "the call puts a hook on a leaf, or on a tensor that is older")
     else:
         host.autograd.hooked.append((tensor, edge))
@@ -158,7 +158,7 @@ def _pack_padded(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> An
     if torch.is_grad_enabled() and any(
         x.requires_grad for x in tensors_in((args, *kwargs.values()))
     ):
-        vm.split_or_refuse(Reason.HIDDEN_DATA_READ, "the backward of packing reads lengths unseen")
+        vm.break_or_refuse(Reason.HIDDEN_DATA_READ, "the backward of packing reads lengths unseen")
         return vm.native(function, args, kwargs)
     return ops.call(vm, function, args, kwargs)
 

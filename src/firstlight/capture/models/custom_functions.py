@@ -15,7 +15,7 @@ from firstlight.capture.models.ops import host_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.models.rules import Model
 from firstlight.interpreter.protocols import attributes
-from firstlight.program.custom_functions import Shim, Signature
+from firstlight.program.custom_functions import NodeFactory, Signature
 from firstlight.program.tape import tensors_in
 
 if TYPE_CHECKING:
@@ -62,7 +62,9 @@ def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         runs.append((ctx, result, list(ctx.to_save or ()), dirty, len(host.autograd.packed)))
         return result
 
-    shim = vm.memo.get((Shim, cls)) or vm.memo.setdefault((Shim, cls), Shim(cls))
+    shim = vm.memo.get((NodeFactory, cls)) or vm.memo.setdefault(
+        (NodeFactory, cls), NodeFactory(cls)
+    )
     changes = len(host.state_changes)
     with host.inside_torch():
         result = shim.apply(run_forward, args[1:])
@@ -103,7 +105,7 @@ def set_materialize_grads(
 
 def _note(
     vm: Machine,
-    shim: Shim,
+    shim: NodeFactory,
     args: Any,
     result: Any,
     ctx: Any,
@@ -121,7 +123,7 @@ def _note(
         vm.refuse(Reason.AUTOGRAD, "a custom Function gives a tensor of unknown origin")
     flags = tuple(tensor is not None and tensor.grad_fn is ctx for tensor in outputs)
     changed = [i for i, tensor in enumerate(outputs) if any(tensor is other for other in dirty)]
-    old = tuple([i for i in changed if flags[i] and id(outputs[i]) in host.olds])
+    old = tuple([i for i in changed if flags[i] and id(outputs[i]) in host.input_tensors])
     for node in (n for tensor in tensors_in(dirty) for n in host.nodes_of(tensor) if n):
         host.recorder.write_counts[node.owner] += 1  # marking it raises its version once more
     signature = Signature(shim, flags, vm.memo[apply, id(ctx)], old)
@@ -136,7 +138,7 @@ def _note(
     taped = dataclasses.replace(signature, dirty=tuple(changed))
     host.tape.add(taped.outputs_of, (tensor_args, originals), {}, outputs)
     for tensor in tensors_in(saved) if any(flags) else ():
-        if type(tensor) is not torch.Tensor and id(tensor) not in host.olds:
+        if type(tensor) is not torch.Tensor and id(tensor) not in host.input_tensors:
             vm.ledger.repeat(id, tensor)  # only the effects give a tensor its class and attributes
 
 

@@ -31,13 +31,13 @@ def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
     overloads = [getattr(operator, x) for x in operator.overloads()] if is_packet else [operator]
     pure = [overload for overload in overloads if _is_declared_pure(overload)]
     if not pure:
-        vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} may do more than compute tensors")
+        vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} may do more than compute tensors")
         return vm.native(operator, args, kwargs)
     operands: list[torch.Tensor] = []
     tensor_calls.gather(vm, (*args, *kwargs.values()), operands)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if (detail := _obstacle(vm, pure, needs_grad)) is not None:
-        vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} {detail}")
+        vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} {detail}")
         return vm.native(operator, args, kwargs)
     if needs_grad and len(overloads) == 1 and not torch_state.autocast_state():
         function = _differentiable(overloads[0])

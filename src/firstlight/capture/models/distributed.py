@@ -20,7 +20,7 @@ _Kwargs = dict[str, Any]
 
 
 def _natively(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    vm.split_or_refuse(Reason.OPAQUE_CALL, "torch.distributed may communicate here")
+    vm.break_or_refuse(Reason.OPAQUE_CALL, "torch.distributed may communicate here")
     return vm.native(function, args, kwargs)
 
 

@@ -93,7 +93,7 @@ def _guard_reach(
         return [], set()
     if notes.hooked or notes.packed:
         vm.refuse(Reason.AUTOGRAD, "a backward inside the call would run hooks")
-    entries = {old.edge: old.tensor for old in host.olds.values() if old.edge is not None}
+    entries = {old.edge: old.tensor for old in host.input_tensors.values() if old.edge is not None}
     leaves = [tensor for tensor in outputs if tensor.grad_fn is None]
     pending, seen = [edge_of(tensor) for tensor in outputs], set()
     while pending:
@@ -112,7 +112,7 @@ def _guard_reach(
                 leaves.append(node.variable)
             pending += node.next_functions
     for tensor in (*leaves, *targets):
-        if id(tensor) in host.olds:
+        if id(tensor) in host.input_tensors:
             vm.ledger.field(tensor, "is_leaf")
             if vm.ledger.read(leaf_hooks.has_hooks, tensor):
                 vm.refuse(Reason.AUTOGRAD, "a backward inside the call would run hooks")

@@ -96,7 +96,7 @@ def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, An
             args, kwargs = host.sizes.numbers.with_sizes((args, kwargs))
         host.tape.add(function, args, kwargs, result)
     else:
-        vm.numbers.pin(tuple(integers))
+        vm.numbers.specialize(tuple(integers))
     return result
 
 

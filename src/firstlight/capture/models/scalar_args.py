@@ -224,7 +224,7 @@ def _filled(
             and _is_like(tensor, tensor.dtype)
             and _fits(vm, number, tensor.dtype)
         ):
-            vm.numbers.pin(number)
+            vm.numbers.specialize(number)
         elif vm.is_recording:
             fill = number if is_integer else host_of(vm).scalars.tensor_for(number, tensor.dtype)
             ops.call(vm, _Tensor.fill_, (tensor, fill), {})

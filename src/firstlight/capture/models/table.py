@@ -30,7 +30,7 @@ from firstlight.interpreter.models import arrays
 from firstlight.interpreter.models.rules import Model, rule, unseen
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.protocols import attributes, iteration
-from firstlight.interpreter.state.escapes import inspect, pin_address
+from firstlight.interpreter.state.escapes import guard_identity, inspect
 from firstlight.interpreter.state.ledger import Write
 from firstlight.interpreter.state.values import MISSING, describe
 from firstlight.program.subclasses import is_wrapper_type
@@ -89,7 +89,7 @@ def _family_model(function: Any) -> Model | None:
 
 def _call_op(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     if args and type(args[0]) not in (torch.Tensor, list) and arrays.is_array(args[0]):
-        vm.split_or_refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(args[0])}")
+        vm.break_or_refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(args[0])}")
     if vm.numbers.varying:
         args = tuple([arrays.as_python_number(vm, arg) for arg in args])
         kwargs = {name: arrays.as_python_number(vm, arg) for name, arg in kwargs.items()}
@@ -108,13 +108,13 @@ def _max_pool1d(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any
 def _read_list(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """Floats are hardly ever the same again, so a check on them would only fail."""
     if args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
-        vm.split_if_possible(Reason.DATA_DEPENDENT, "a tensor's values become a list")
+        vm.break_if_possible(Reason.DATA_DEPENDENT, "a tensor's values become a list")
     return ops.call(vm, function, args, kwargs)
 
 
 def _opaque(reason: Reason, detail: str) -> Model:
     def model(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        vm.split_or_refuse(reason, detail)
+        vm.break_or_refuse(reason, detail)
         return vm.native(function, args, kwargs)
 
     return model
@@ -144,7 +144,7 @@ def _field_model(descriptor: Any) -> Model:
             return result
         if name == "data" and len(args) == 2 and _is_same_memory(vm, *args):
             return None  # as after `p.data -= step`
-        vm.split_or_refuse(
+        vm.break_or_refuse(
             Reason.UNSUPPORTED_OP, f"the call uses Tensor.{name} in a way that no graph can"
         )
         if len(args) == 1:
@@ -164,7 +164,7 @@ def _call_operator(vm: Machine, _: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """``torch.ops.namespace.name(...)``."""
     operator, args = args[0], args[1:]
     if (key := (_call_operator, id(operator))) not in vm.memo:
-        pin_address(vm, operator)
+        guard_identity(vm, operator)
         vm.memo[key] = str(operator).partition(".")[0]
     namespace = vm.memo[key]
     if namespace == "profiler":

@@ -67,7 +67,7 @@ def rejects(vm: Machine, arguments: Any) -> bool:
     while pending:
         value = pending.pop()
         if id(value) in unsupported:
-            vm.split_or_refuse(Reason.UNSUPPORTED_TENSOR, f"the call uses {unsupported[id(value)]}")
+            vm.break_or_refuse(Reason.UNSUPPORTED_TENSOR, f"the call uses {unsupported[id(value)]}")
             return True
         if isinstance(value, (tuple, list, dict)):
             pending += value.values() if isinstance(value, dict) else value
@@ -131,7 +131,7 @@ def _ask_torch(function: Any, args: _Args, kwargs: _Kwargs) -> _Args | None:
 def _hand_over(vm: Machine, function: Any, kinds: Any, args: _Args, *kwargs: _Kwargs) -> Any:
     function = vm.memo.setdefault((_hand_over, function), function)
     if type(function) is types.MethodWrapperType or type(function) is types.FunctionType:
-        vm.ledger.pin(function)
+        vm.ledger.add_constant(function)
 
     def ask(overrider: Any) -> Any:
         method = attributes.get(vm, overrider, "__torch_function__")

@@ -17,7 +17,7 @@ from firstlight.capture.models.torchscript_source import (
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.models.rules import Model, spelled_out_with_function
 from firstlight.interpreter.protocols import iteration
-from firstlight.interpreter.state.escapes import guard_contents, pin_address, require_data
+from firstlight.interpreter.state.escapes import guard_contents, guard_identity, require_data
 from firstlight.interpreter.state.values import MISSING
 from firstlight.program import torch_state
 
@@ -58,7 +58,7 @@ def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> 
         return vm.opaque(call, (script, *args), kwargs)
     function: Any = "its own rules under autocast, modes and subclasses"
     if not torch_state.autocast_state() and not torch_function.is_overridden(vm, args, kwargs):
-        pin_address(vm, script)
+        guard_identity(vm, script)
         with vm.host.pause():
             function, bound = "these arguments in its own way", _bound(vm, script, args, kwargs)
             if bound is not None:
@@ -67,7 +67,7 @@ def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> 
                 function = vm.ledger.read(_translation, script, tuple(outcomes))
         if bound is not None and not isinstance(function, str):
             return vm.dispatch(function, tuple(bound), {})
-    vm.split_or_refuse(Reason.UNSUPPORTED_OP, f"TorchScript's {script.name} uses {function}")
+    vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"TorchScript's {script.name} uses {function}")
     return vm.native(call, (script, *args), kwargs)
 
 

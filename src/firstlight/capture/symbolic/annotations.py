@@ -57,11 +57,11 @@ class Annotations:
         size = node.tensor.shape[dim]
         if size >= 2 and (node, dim) not in self.late:
             name = f"the size that {node.location} gives"
-            self.late[node, dim] = self.assumptions.symbol(size, 2, name, is_late=True)
+            self.late[node, dim] = self.assumptions.symbol(size, 2, name, is_unbacked=True)
         return self.assumptions.resolved(self.late[node, dim]) if size >= 2 else size
 
-    def pin(self, value: Any) -> None:
-        map_sizes(value, self.assumptions.pin)
+    def specialize(self, value: Any) -> None:
+        map_sizes(value, self.assumptions.specialize)
 
     def apply(self) -> None:
         """Give the nodes, which nothing has read yet, their symbolic types."""
@@ -75,7 +75,9 @@ class Annotations:
         """The nodes, each that gives a late symbol followed by the conditions that it completes."""
         due: dict[Symbol, list[Condition]] = {}
         for condition in conditions:
-            last = max(condition.size.symbols, key=lambda symbol: (symbol.is_late, symbol.number))
+            last = max(
+                condition.size.symbols, key=lambda symbol: (symbol.is_unbacked, symbol.number)
+            )
             due.setdefault(last, []).append(condition)
         checks: dict[Node, list[Condition]] = {}
         for (node, _), size in self.late.items():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from firstlight.eager.segments import Part
+from firstlight.eager.segments import Segment
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.ledger import Slot
 from firstlight.ir.assumptions import Condition
@@ -41,8 +41,8 @@ def settle(
     host: TorchHost,
     graph: Graph,
     shown: Sequence[torch.Tensor],
-    parts: list[Part],
-    backwards: dict[Part, Backward],
+    parts: list[Segment],
+    backwards: dict[Segment, Backward],
 ) -> Settled:
     tracker = host.sizes
     annotations, assumptions = tracker.annotations, tracker.annotations.assumptions
@@ -62,8 +62,8 @@ def settle(
             node.args = args
 
     conditions = assumptions.conditions()
-    settled.conditions = [condition for condition in conditions if not condition.size.is_late]
-    late = [condition for condition in conditions if condition.size.is_late]
+    settled.conditions = [condition for condition in conditions if not condition.size.is_unbacked]
+    late = [condition for condition in conditions if condition.size.is_unbacked]
     graph.nodes = annotations.with_checks(graph.nodes, late)
     for backward in backwards.values():
         backward.nodes = annotations.with_checks(backward.nodes, late)
@@ -76,8 +76,8 @@ def settle(
 def _finish_second_run(
     host: TorchHost,
     shown: Sequence[torch.Tensor],
-    parts: list[Part],
-    backwards: dict[Part, Backward],
+    parts: list[Segment],
+    backwards: dict[Segment, Backward],
 ) -> dict[Edge, Shape]:
     tracker = host.sizes
     if tracker.second_run is not None:

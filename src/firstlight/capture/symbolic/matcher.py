@@ -100,7 +100,7 @@ class Matcher(_torch.DispatchMode):
             return NotImplemented  # as with the recorder, its inner ops come back here
         if func in _CONCRETE_READS:
             sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
-            return map_sizes(sizes, self._assumptions.pin)
+            return map_sizes(sizes, self._assumptions.specialize)
         if dispatch_keys.expansion(op := aten_op(func)) is not None:
             return dispatch_keys.expand(self, op, self._caller, args, kwargs)
         if func is _aten.lift_fresh.default and type_of(args[0]) is None:

@@ -50,7 +50,7 @@ class SizeNumbers:
         if size not in self._numbers:
             number = own_copy(size.hint)
             if number is None:
-                return self._assumptions.pin(size)
+                return self._assumptions.specialize(size)
             self._numbers[size] = self._vm.numbers.adopt(number)
             self._sizes[id(number)] = size, number
         return self._numbers[size]
@@ -60,7 +60,7 @@ class SizeNumbers:
         if id(number) not in self._sizes and id(number) in self._vm.numbers.varying:
             slot = self._vm.ledger.slot_of(number)
             if slot is None or abs(number) >= _LIMIT or not self._tracker.is_allowed:
-                return self._vm.numbers.pin(number)
+                return self._vm.numbers.specialize(number)
             sign = -1 if number < 0 else 1
             symbol = self._tracker.symbol(abs(number), 0)
             self._assumptions.at_least(_LIMIT, symbol)
@@ -81,9 +81,9 @@ class SizeNumbers:
             return (tuple if issubclass(kind, tuple) else list)(map(self.with_sizes, value))
         return value
 
-    def pin(self, number: int) -> None:
+    def specialize(self, number: int) -> None:
         self._tracker.blame()
-        self._assumptions.pin(self.size_of(number))
+        self._assumptions.specialize(self.size_of(number))
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
         """Follow a function that gives an int or a bool. False if it cannot be."""

@@ -16,7 +16,7 @@ from firstlight.capture.symbolic.matcher import Matcher, type_of
 from firstlight.capture.symbolic.symints import from_torch, to_torch
 from firstlight.diagnostics import log
 from firstlight.eager import segments
-from firstlight.eager.segments import Part, is_custom
+from firstlight.eager.segments import Segment, is_custom
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir.graph import Node, leaves
@@ -26,8 +26,8 @@ from firstlight.program import torch_state
 from firstlight.program.backward import Backward
 from firstlight.program.outputs import with_bases
 from firstlight.program.subclasses import Wrapper, leaves_of, map_leaves, rebuild, structure
-from firstlight.program.tape import Call, Ref, mapped, tensors_in
-from firstlight.program.tensor_guards import Edge, OldTensor, edge_of
+from firstlight.program.tape import TensorId, TorchCall, mapped, tensors_in
+from firstlight.program.tensor_guards import Edge, InputTensor, edge_of
 
 if TYPE_CHECKING:
     from firstlight.capture.context import TorchHost
@@ -49,8 +49,8 @@ class SecondRun:
     def _rewind(self) -> None:
         self._done = 0
         self._solved_before = self._assumptions.solved
-        self._shadows: dict[Ref, Any] = {}
-        self._nodes: dict[Ref, Any] = {}
+        self._shadows: dict[TensorId, Any] = {}
+        self._nodes: dict[TensorId, Any] = {}
         self._customs: dict[Any, None] = {}
         self._earlier: set[Any] = set()  # the edges that lead out of the call
 
@@ -71,7 +71,7 @@ class SecondRun:
         if self._done < len(calls) and self._host.sizes.second_run is self:
             self.catch_up()
 
-    def _recover(self, call: Call, error: Exception) -> bool:
+    def _recover(self, call: TorchCall, error: Exception) -> bool:
         """Pin what the call could not take as symbols. Says whether the run starts over."""
         name = getattr(call.function, "__name__", call.function)
         log(
@@ -84,7 +84,7 @@ class SecondRun:
         ]
         for sizes in (numbers, [*types, *made]):
             before = self._assumptions.solved
-            self._annotations.pin(sizes)
+            self._annotations.specialize(sizes)
             if self._assumptions.solved > before:
                 break
         if call.has_history:
@@ -101,29 +101,29 @@ class SecondRun:
             self._done += 1
         return call.has_history
 
-    def _made(self, call: Call, node: Node) -> bool:
+    def _made(self, call: TorchCall, node: Node) -> bool:
         entries = (self._host.recorder.log[i] for i in call.span)
         return any(entry.node in (node, *node.args[:1]) for entry in entries)
 
-    def _operands(self, call: Call) -> tuple[list[Any], list[TensorType | None]]:
+    def _operands(self, call: TorchCall) -> tuple[list[Any], list[TensorType | None]]:
         """The symbolic numbers that a call takes, and its tensors' types: None if unknown."""
         found: list[Any] = []
-        mapped((call.args, call.kwargs), (Ref, Sym), found.append)
+        mapped((call.args, call.kwargs), (TensorId, Sym), found.append)
         numbers = [self._assumptions.resolved(x) for x in found if type(x) is Sym]
-        trees = [self._node(x) for x in found if type(x) is Ref]
+        trees = [self._node(x) for x in found if type(x) is TensorId]
         nodes = [node for tree in trees for node in list(leaves_of(tree)) or [None]]
         return leaves(numbers, Sym), [
             self._annotations.type_of(node) if node else None for node in nodes
         ]
 
-    def _node(self, ref: Ref) -> Any:
+    def _node(self, ref: TensorId) -> Any:
         return self._nodes.get(ref) or self._tape.first_nodes[ref]
 
-    def _follow(self, call: Call) -> None:
+    def _follow(self, call: TorchCall) -> None:
         if not call.has_history and not self._is_symbolic(call):
             self._skip(call)
             return
-        args, kwargs = mapped((call.args, call.kwargs), (Ref, Sym), self._operand)
+        args, kwargs = mapped((call.args, call.kwargs), (TensorId, Sym), self._operand)
         is_in_state = call.state == self._tape.state()
         state = contextlib.nullcontext() if is_in_state else torch_state.restored(*call.state)
         with state, self._matcher.expecting(call.span, call.function):
@@ -141,12 +141,12 @@ class SecondRun:
         for node, found in zip(leaves_of(tree), types, strict=True):
             self._annotations.assign(node, found)
 
-    def _skip(self, call: Call) -> None:
+    def _skip(self, call: TorchCall) -> None:
         for ref, node in zip(call.results, call.nodes, strict=True):
             if ref in self._shadows and node is not self._node(ref):
                 del self._shadows[ref]  # its layout has changed in place
 
-    def _is_symbolic(self, call: Call) -> bool:
+    def _is_symbolic(self, call: TorchCall) -> bool:
         numbers, types = self._operands(call)
         if numbers or any(type is not None and type.is_symbolic for type in types):
             return True
@@ -158,14 +158,16 @@ class SecondRun:
             recorder.sizes_by_data(entry.node.op, entry.args) for entry in entries
         )
 
-    def _operand(self, value: Ref | Sym) -> Any:
+    def _operand(self, value: TensorId | Sym) -> Any:
         if isinstance(value, Sym):
             return to_torch(self._assumptions, value)
         if value not in self._shadows:
-            self._shadows[value] = self._as_found(self._node(value), self._tape.olds.get(value))
+            self._shadows[value] = self._as_found(
+                self._node(value), self._tape.input_tensors.get(value)
+            )
         return self._shadows[value]
 
-    def _as_found(self, tree: Any, old: OldTensor | None) -> torch.Tensor:
+    def _as_found(self, tree: Any, old: InputTensor | None) -> torch.Tensor:
         shadow = self._shadow_of(tree).requires_grad_(old is not None and old.requires_grad)
         if old is None or old.edge is None:
             return shadow
@@ -209,7 +211,10 @@ class SecondRun:
             self._matcher.shadow(type).is_contiguous(*args, **kwargs)
 
     def backward(
-        self, shown: Sequence[torch.Tensor], parts: list[Part], backwards: dict[Part, Backward]
+        self,
+        shown: Sequence[torch.Tensor],
+        parts: list[Segment],
+        backwards: dict[Segment, Backward],
     ) -> dict[Edge, Shape]:
         """Type the dry backward. Returns the shape of the gradient at each end of a part."""
         with self._apart_from_the_program():
@@ -239,17 +244,19 @@ class SecondRun:
                     raise MismatchError("the shadows have made a view another way")
                 node = view_calls[node][0].args[0]
 
-    def _parts(self, shown: Sequence[torch.Tensor], starts: set[int]) -> list[Part]:
-        olds = {id(self._shadows[ref]) for ref in self._tape.olds if ref in self._shadows}
+    def _parts(self, shown: Sequence[torch.Tensor], starts: set[int]) -> list[Segment]:
+        input_tensors = {
+            id(self._shadows[ref]) for ref in self._tape.input_tensors if ref in self._shadows
+        }
         visible = [self._shadows[self._tape.ref(t)] for t in shown if edge_of(t) is not None]
-        visible = with_bases(visible, lambda tensor: id(tensor) in olds)
+        visible = with_bases(visible, lambda tensor: id(tensor) in input_tensors)
         return segments.split(visible, self._customs, self._earlier, starts)
 
-    def _propagate(self, twin: Part, backward: Backward) -> None:
+    def _propagate(self, twin: Segment, backward: Backward) -> None:
         annotations, tangents = self._annotations, []
         for edge, node in zip(twin.entries, backward.tangents, strict=True):
             if type(node) is Wrapper:
-                annotations.pin(_shape_at(edge))
+                annotations.specialize(_shape_at(edge))
             else:
                 annotations.assign(node, laid_out_like(node.tensor, _shape_at(edge)))
             tangents.append(self._shadow_of(node))
@@ -280,7 +287,7 @@ def _is_distributed(kind: type) -> bool:
     return _torch.is_sharded_type(kind) or _torch.is_pending_type(kind)
 
 
-def _outline(part: Part) -> tuple[int, int, bool]:
+def _outline(part: Segment) -> tuple[int, int, bool]:
     return len(part.entries), len(part.exits), is_custom(part.root)
 
 

@@ -45,7 +45,7 @@ def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], r
     elif name == "is_same_size":
         all(map(assumptions.equal, type.shape, others[0].shape))
     else:
-        assumptions.pin(type.offset)
+        assumptions.specialize(type.offset)
     return result
 
 

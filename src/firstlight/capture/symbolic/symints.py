@@ -115,7 +115,7 @@ class _Integer(_Node):
         self.assumptions, self.size = assumptions, size
 
     def decide(self) -> int:
-        return self.assumptions.pin(self.size)
+        return self.assumptions.specialize(self.size)
 
     def maybe_as_int(self) -> int | None:
         return None if isinstance(self.size, Sym) else self.size

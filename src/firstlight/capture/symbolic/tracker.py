@@ -19,9 +19,9 @@ from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.state.ledger import Slot, root_of
 from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Size, TensorType
-from firstlight.program.recording import Pin
+from firstlight.program.recording import Specialization
 from firstlight.program.size_guards import Sources
-from firstlight.program.tensor_guards import OldTensor
+from firstlight.program.tensor_guards import InputTensor
 
 if TYPE_CHECKING:
     from firstlight.capture.context import TorchHost
@@ -35,8 +35,8 @@ class SizeTracker:
         self.sources = Sources()
         self.is_allowed = False
         self.second_run: SecondRun | None = None  # from the first symbol on
-        self.pins: dict[Place, Pin] = {}  # the first at each instruction
-        self.annotations.assumptions.on_pin = self._note_pin
+        self.specializations: dict[Place, Specialization] = {}  # the first at each instruction
+        self.annotations.assumptions.on_specialize = self._note_pin
         self._is_in_op = False
         self._host = host
         self._history = SizeHistory()
@@ -73,8 +73,10 @@ class SizeTracker:
 
     def _note_pin(self, value: int) -> None:
         vm = self._host.vm
-        if vm.splitter is not None and vm.frame is not None:
-            self.pins.setdefault(vm.outermost_place(), Pin(value, self._is_in_op))
+        if vm.breaker is not None and vm.frame is not None:
+            self.specializations.setdefault(
+                vm.outermost_place(), Specialization(value, self._is_in_op)
+            )
 
     def blame(self) -> None:
         self.annotations.assumptions.location = self._host.location()
@@ -90,7 +92,7 @@ class SizeTracker:
 
             self.second_run = SecondRun(self._host, self._follows_data)
 
-    def first_sight(self, old: OldTensor) -> None:
+    def first_sight(self, old: InputTensor) -> None:
         if not self.is_allowed or old.node is None or old.slot.kind is torch.nn.Parameter:
             return
         real = old.node.tensor
@@ -104,7 +106,7 @@ class SizeTracker:
         shape = tuple(self._size(n, dim in varying) for dim, n in enumerate(real.shape))
         type = TensorType(real.dtype, shape, self._strides(real, shape, strides), 0, real.device)
         if type.is_symbolic:
-            self.sources.tensors[len(self._host.olds) - 1] = old.symbolic = type
+            self.sources.tensors[len(self._host.input_tensors) - 1] = old.symbolic = type
             self.annotations.assign(old.node, type)
 
     def _is_argument(self, slot: Slot) -> bool:
@@ -135,11 +137,11 @@ class SizeTracker:
         """A wrapper has no symbolic sizes of its own, so those of what it holds must not vary."""
         if self._host.recorder.value_of(tensor) is None:
             parts = filter(None, self._host.nodes_of(tensor))
-            self.annotations.pin([self.annotations.type_of(part) for part in parts])
+            self.annotations.specialize([self.annotations.type_of(part) for part in parts])
 
     def give_up(self, why: object) -> None:
         cause = describe_error(why) if isinstance(why, BaseException) else why
         log("captures", lambda: f"{self._host.location()}: sizes stay constant, as {cause}")
         self.blame()
-        self.annotations.assumptions.pin_all()
+        self.annotations.assumptions.specialize_all()
         self.is_allowed, self.second_run = False, None

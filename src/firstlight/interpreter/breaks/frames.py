@@ -170,7 +170,7 @@ def with_recipes(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspe
     return result
 
 
-def cook(suspension: Suspension) -> None:
+def revive(suspension: Suspension) -> None:
     made: dict[int, Any] = {}
 
     def convert(value: Any) -> Any:

@@ -78,7 +78,7 @@ def _revive(machine: type[Machine], pause: Pause | None, dormant: _Dormant, *nam
 
 def _wake(dormant: _Dormant, generator: Any) -> None:
     state = dormant.state
-    frames.cook(state)
+    frames.revive(state)
     (frame,) = frames.resume(state.place, state.values, lambda code: code)
     for name in Frame.__slots__:
         setattr(dormant.frame, name, getattr(frame, name))

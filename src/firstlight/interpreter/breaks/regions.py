@@ -71,7 +71,7 @@ class Breaks:
         return dataclasses.replace(code, instructions=marked)
 
 
-class Splitter:
+class Breaker:
     """Ends the region that one machine is running."""
 
     def __init__(self, vm: Machine, breaks: Breaks, can_suspend: Callable[[], bool]) -> None:
@@ -224,18 +224,18 @@ def _stop_after_this(frame: Frame) -> None:
 
 
 def _at_break(vm: Machine, frame: Frame, original: Any) -> Any:
-    splitter = vm.splitter
-    if splitter is not None and vm.is_recording and splitter.can_suspend():
-        known = splitter.breaks.causes.get(suspension.key_of(splitter.outermost_place()))
+    breaker = vm.breaker
+    if breaker is not None and vm.is_recording and breaker.can_suspend():
+        known = breaker.breaks.causes.get(suspension.key_of(breaker.outermost_place()))
         if known is not None:
-            return splitter.suspend(known[0])
+            return breaker.suspend(known[0])
     return original[0](vm, frame, original[1])
 
 
 def _after_break(vm: Machine, frame: Frame, original: Any) -> Any:
-    splitter = vm.splitter
-    if splitter is not None and original[0] not in _TRAILING and splitter.can_suspend():
-        return splitter.suspend(None)
+    breaker = vm.breaker
+    if breaker is not None and original[0] not in _TRAILING and breaker.can_suspend():
+        return breaker.suspend(None)
     return original[0](vm, frame, original[1])
 
 

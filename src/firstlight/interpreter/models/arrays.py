@@ -11,7 +11,7 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter.models.rules import Model, spelled_out_with_function
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
-from firstlight.interpreter.state.escapes import is_data, pin_address
+from firstlight.interpreter.state.escapes import guard_identity, is_data
 from firstlight.interpreter.state.scalars import NUMBER_TYPES, can_vary, own_copy
 from firstlight.interpreter.state.values import describe, is_constant, is_number_type
 
@@ -61,7 +61,7 @@ def as_python_number(vm: Machine, value: Any) -> Any:
         return value
     if _is_array_scalar(value) and type(value.item()) is float:
         return compute(vm, float, value)
-    return vm.numbers.pin(value)
+    return vm.numbers.specialize(value)
 
 
 def family_model(callee: Any) -> Model | None:
@@ -78,7 +78,7 @@ def _universal(vm: Machine, method: Any, function: Any, /, *args: Any, **kwargs:
         return compute(vm, method, function, *args)
     if not is_data(vm, (args, kwargs)):
         return vm.opaque(method, (function, *args), kwargs)
-    pin_address(vm, function)
+    guard_identity(vm, function)
     result = vm.native(method, (function, *args), kwargs)
     if not is_constant(result):
         vm.refuse(Reason.OPAQUE_OBJECT, f"the call makes {describe(result)}")

@@ -22,7 +22,7 @@ from firstlight.interpreter.models.rules import (
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
-from firstlight.interpreter.state.escapes import as_key, inspect, pin_address, require_data
+from firstlight.interpreter.state.escapes import as_key, guard_identity, inspect, require_data
 from firstlight.interpreter.state.values import MISSING, is_constant
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ _EMPTY_AT_FIRST += (property, staticmethod, classmethod)  # type: ignore[assignm
 def construct(vm: Machine, cls: Any, args: _Args, kwargs: _Kwargs) -> Any:
     if (finalizer := vm.lookup(cls, "__del__")) is not MISSING:
         if type(finalizer) is types.FunctionType and not is_installed(finalizer.__code__):
-            vm.splitter = None  # a region would keep it alive to its end
-        vm.split_or_refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
+            vm.breaker = None  # a region would keep it alive to its end
+        vm.break_or_refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
         return vm.native(type.__call__, (cls, *args), kwargs)
     instance = vm.call(
         attributes.bind(vm, vm.lookup(cls, "__new__"), MISSING, cls), cls, *args, **kwargs
@@ -139,7 +139,7 @@ def _asked_once(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:
 def _name(vm: Machine, name: Any) -> str:
     if not issubclass(type(name), str):
         raise TypeError(f"attribute name must be string, not '{type(name).__name__}'")
-    return vm.numbers.pin(name)
+    return vm.numbers.specialize(name)
 
 
 def _getattr(vm: Machine, obj: Any, name: Any, default: Any = MISSING, /) -> Any:
@@ -167,7 +167,7 @@ def _hash(vm: Machine, value: Any, /) -> int:
 
 def _hash_by_address(vm: Machine, function: Any, value: Any, /) -> int:
     if vm.hashed is None:
-        pin_address(vm, value)
+        guard_identity(vm, value)
     else:
         vm.hashed.append(value)
     return function(value)

@@ -173,7 +173,7 @@ def _new_set(vm: Machine, values: Any = (), /) -> Any:
     members: set[Any] = set()
     added = []
     for value in iteration.native_iterator(vm, values):
-        key = vm.numbers.pin(value) if type(value) is str else stored_key(vm, members, value)
+        key = vm.numbers.specialize(value) if type(value) is str else stored_key(vm, members, value)
         vm.native(set.add, (members, key))
         added.append(key)
     return _note_insertions(vm, members, added)

@@ -30,7 +30,7 @@ def _reduce(vm: Machine, function: Any, obj: Any, protocol: Any, /) -> Any:
     args = () if arguments is MISSING else vm.call(arguments)
     if not issubclass(type(args), tuple):
         raise TypeError(f"__getnewargs__ should return a tuple, not '{type(args).__name__}'")
-    vm.ledger.pin(_NEW_OBJECT)
+    vm.ledger.add_constant(_NEW_OBJECT)
     state = vm.call(attributes.get(vm, obj, "__getstate__"))
     values = iteration.iterator(vm, obj) if base is list else None
     pairs = vm.call(attributes.get(vm, obj, "items")) if base is dict else None

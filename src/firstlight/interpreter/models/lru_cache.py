@@ -123,12 +123,12 @@ def _call(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> A
     operands = (cache, args, tuple(kwargs.items()))
     entry = id(cache), _key(_Fields.from_address(id(cache)), *operands[1:])
     is_miss = relay(cached_result, *operands) is MISSING
-    if vm.splitter is not None and is_miss:
-        misses = vm.splitter.breaks.cache_misses
+    if vm.breaker is not None and is_miss:
+        misses = vm.breaker.breaks.cache_misses
         misses[hash(entry)] += 1
         if misses[hash(entry)] >= _MISSES_UNTIL_SPLIT:
             ledger.expect(MISSING, cached_result, *operands)
-            vm.split_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
+            vm.break_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
     what = "a function under lru_cache"
     with vm.sparing_writes(what) if is_miss else contextlib.nullcontext(), vm.aside(what):
         result = relay(cache, *args, **kwargs)

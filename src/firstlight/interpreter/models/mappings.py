@@ -35,7 +35,7 @@ def _key(vm: Machine, mapping: Any, key: Any) -> Any:
         key = stored_key(vm, mapping, key)
         # Under the tripwire, in case finding the key still takes an `__eq__` written in Python.
         vm.native(dict.__contains__, (mapping, key))
-    return vm.numbers.pin(key)
+    return vm.numbers.specialize(key)
 
 
 def _lookup(vm: Machine, mapping: Any, key: Any) -> Any:

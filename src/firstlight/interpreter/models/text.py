@@ -33,7 +33,7 @@ class _Shown:
 
     def _ask(self, function: Any, *args: Any) -> Any:
         vm, value = self._shown
-        return vm.numbers.pin(vm.call(function, value, *args))
+        return vm.numbers.specialize(vm.call(function, value, *args))
 
     def __str__(self) -> str:
         return self._ask(str)

@@ -63,7 +63,7 @@ class _Listening(type):
 _FILTER: Any = ("ignore", _Text(), _Listening("Overheard", (Warning,), {}), _Module(), 0)
 
 
-def overhearing(heard: list[tuple[str, type]], function: Any, /, *args: Any) -> Any:
+def catching_warnings(heard: list[tuple[str, type]], function: Any, /, *args: Any) -> Any:
     """Make a call. Its warnings go to the list, as their texts and categories."""
     filters: Any = warnings.filters
     previous = _thread.listener

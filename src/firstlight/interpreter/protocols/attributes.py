@@ -122,7 +122,7 @@ def native_get(vm: Machine, getter: Any, args: tuple[Any, ...], kwargs: dict[str
     """The model of every ``__getattribute__`` that is written in C."""
     if len(args) != 2 or kwargs or not _accepts(getter, *args):
         return vm.opaque(getter, args, kwargs)
-    value = _get_with(vm, getter, args[0], vm.numbers.pin(args[1]), for_call=False)
+    value = _get_with(vm, getter, args[0], vm.numbers.specialize(args[1]), for_call=False)
     return fail(getter, *args) if value is MISSING else value
 
 
@@ -317,7 +317,7 @@ def native_assign(vm: Machine, setter: Any, args: tuple[Any, ...], kwargs: dict[
     if len(args) != count or kwargs or not _accepts(setter, *args[:2]):
         return vm.opaque(setter, args, kwargs)
     obj, name, value = (*args, MISSING)[:3]
-    vm.numbers.pin(name)
+    vm.numbers.specialize(name)
     owner = setter.__objclass__
     is_class = issubclass(type(obj), type)
     if not (

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> Any:
-    vm.ledger.pin(sys.modules)
+    vm.ledger.add_constant(sys.modules)
     is_first = name not in sys.modules
     try:
         with vm.sparing_writes("an import") if is_first else contextlib.nullcontext(), vm.aside():

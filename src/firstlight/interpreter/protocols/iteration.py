@@ -104,7 +104,7 @@ class _Followed:
 
 def require_new(vm: Machine, source: Any) -> Any:
     if vm.ledger.is_old(source):
-        vm.split_or_refuse(Reason.OPAQUE_OBJECT, f"{describe(source)} is older than the call")
+        vm.break_or_refuse(Reason.OPAQUE_OBJECT, f"{describe(source)} is older than the call")
     return source
 
 
@@ -173,7 +173,7 @@ def contains(vm: Machine, container: Any, value: Any) -> bool:
     if not vm.is_recording:
         return vm.native(operator.contains, (container, value))
     if type(container) is dict and type(value) is str:
-        return vm.ledger.item(container, vm.numbers.pin(value)) is not MISSING
+        return vm.ledger.item(container, vm.numbers.specialize(value)) is not MISSING
     method = attributes.special(vm, container, "__contains__")
     if method is None:
         fail(operator.contains, container, value)

@@ -171,7 +171,7 @@ def truth(vm: Machine, value: Any) -> bool:
 
 
 def length(vm: Machine, value: Any) -> int:
-    return vm.numbers.pin(varying_length(vm, value))
+    return vm.numbers.specialize(varying_length(vm, value))
 
 
 def varying_length(vm: Machine, value: Any) -> int:
@@ -193,14 +193,14 @@ def varying_length(vm: Machine, value: Any) -> int:
 
 def index(vm: Machine, value: Any) -> int:
     if issubclass(type(value), int):
-        return operator.index(vm.numbers.pin(value))
+        return operator.index(vm.numbers.specialize(value))
     method = attributes.special(vm, value, "__index__")
     if method is MISSING:
         fail(operator.index, value)
     result = vm.call(method)
     if not issubclass(type(result), int):
         raise TypeError(f"__index__ returned non-int (type {type(result).__name__})")
-    return vm.numbers.pin(result)
+    return vm.numbers.specialize(result)
 
 
 def identical(vm: Machine, left: Any, right: Any) -> bool:
@@ -226,7 +226,7 @@ def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
             return is_same
     if kind is not type(right) or kind not in EQUAL_WHEN_ALIKE:
         return identical(vm, left, right)
-    vm.numbers.pin((left, right))
+    vm.numbers.specialize((left, right))
     if kind is int and left in SHARED_INTS:
         return left == right
     if is_constant(left) and same_value(left, right):
@@ -238,9 +238,9 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if not vm.is_recording:
         return vm.native(operator.getitem, (owner, key))
     if type(owner) is tuple and type(key) is int:
-        return relay(operator.getitem, owner, vm.numbers.pin(key))
+        return relay(operator.getitem, owner, vm.numbers.specialize(key))
     if type(owner) is dict and type(key) is str:
-        value = vm.ledger.item(owner, vm.numbers.pin(key))
+        value = vm.ledger.item(owner, vm.numbers.specialize(key))
         return fail(operator.getitem, owner, key) if value is MISSING else value
     method = attributes.special(vm, owner, "__getitem__")
     if method is MISSING and issubclass(type(owner), type):
@@ -252,7 +252,7 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
 
 def set_item(vm: Machine, owner: Any, key: Any, value: Any) -> None:
     if type(owner) is dict and type(key) is str:
-        vm.ledger.store(owner, vm.numbers.pin(key), dict.__setitem__, owner, key, value)
+        vm.ledger.store(owner, vm.numbers.specialize(key), dict.__setitem__, owner, key, value)
     else:
         _call_special(vm, operator.setitem, "__setitem__", owner, key, value)
 

@@ -80,11 +80,11 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
         kind = type(value)
         if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
             if id(value) in vm.numbers.varying or issubclass(kind, tuple):
-                vm.numbers.pin(value)
+                vm.numbers.specialize(value)
             elif kind is int and value in vm.addresses:
-                pin_address(vm, vm.addresses[value])
+                guard_identity(vm, vm.addresses[value])
         elif id(value) in vm.numbers.varying:
-            vm.numbers.pin(value)
+            vm.numbers.specialize(value)
         elif id(value) in seen:
             continue
         elif with_subclasses and not is_immutable_class(kind) and not is_constant(value):
@@ -112,8 +112,8 @@ def as_key(vm: Machine, key: Any) -> Any:
     """For C code that hashes the key. Comparing it in Python is still a hidden callback."""
     kind = type(key)
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES or not vm.is_recording:
-        return vm.numbers.pin(key)
-    hasher = vm.lookup(type(vm.numbers.pin(key)), "__hash__")
+        return vm.numbers.specialize(key)
+    hasher = vm.lookup(type(vm.numbers.specialize(key)), "__hash__")
     if type(hasher) is types.FunctionType:
         rehearse(vm, vm.call, hasher, key)  # which guards all that the method reads
         vm.trusted.add(hasher.__code__)
@@ -146,7 +146,7 @@ def rehearse(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any
         pass
     finally:
         vm.hashed, (vm.ledger.actions, vm.actions_before) = None, actions
-    vm.split_or_refuse(Reason.HIDDEN_CALLBACK, "a key's __hash__ or __eq__ has effects")
+    vm.break_or_refuse(Reason.HIDDEN_CALLBACK, "a key's __hash__ or __eq__ has effects")
     if vm.frame is not None and vm.ledger.actions == vm.actions_before:
         raise Retry
     return MISSING, []
@@ -168,9 +168,9 @@ def guard_order(vm: Machine, container: Any) -> Any:
     _, hashed = rehearse(vm, lambda: [as_key(vm, member) for member in members])
     if not all(vm.ledger.is_old(value) or is_constant(value) for value in hashed):
         detail = "the order of a set depends on the addresses of new objects"
-        vm.split_or_refuse(Reason.OPAQUE_OBJECT, detail)
+        vm.break_or_refuse(Reason.OPAQUE_OBJECT, detail)
     for value in hashed:
-        pin_address(vm, value)
+        guard_identity(vm, value)
     return container
 
 
@@ -181,7 +181,7 @@ def as_key_of(vm: Machine, container: Any, key: Any) -> Any:
     return as_key(vm, key)
 
 
-def pin_address(vm: Machine, value: Any) -> None:
+def guard_identity(vm: Machine, value: Any) -> None:
     """The call depends on the number that is this object's id."""
     vm.addresses.pop(id(value), None)
     if vm.ledger.is_old(value) or is_constant(value):

@@ -29,9 +29,9 @@ class Guards:
         self.messages = GuardMessages(roots, ledger.sources)
         self._roots = roots
         self._exact = ledger.exact
-        self._pinned = ledger.pinned
-        self._start = list(ledger.pinned.values())
-        self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.pinned))}
+        self._pinned = ledger.constants
+        self._start = list(ledger.constants.values())
+        self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.constants))}
         self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger)]
         self.counters, self.overwritten = ledger.overwritten_reads()
         self.can_go_stale = bool(self.counters or self.overwritten)

@@ -132,7 +132,7 @@ class Ledger:
         """``on_unguardable`` gets an operand that no later call could supply, and must close us."""
         self.roots: list[Slot] = []
         self.slots: list[Slot] = []
-        self.pinned: dict[Slot, Any] = {}  # the same object in every call
+        self.constants: dict[Slot, Any] = {}  # the same object in every call
         self.exact: dict[int, Any] = {}  # by id, constants that an equal one cannot stand for
         self.reads: list[Read] = []
         self.writes: list[Write] = []
@@ -197,16 +197,16 @@ class Ledger:
         self.read(tuple, kwargs)
         return *slots, args, {name: self.item(kwargs, name) for name in kwargs}
 
-    def pin(self, value: Any) -> None:
+    def add_constant(self, value: Any) -> None:
         if self.is_open and not self.is_old(value):
             slot = self._new_slot(value)
-            self.pinned[slot], slot.path = value, id(value)
+            self.constants[slot], slot.path = value, id(value)
 
     def class_dict(self, cls: type) -> dict[str, Any]:
         """The real dict behind a class's ``__dict__``."""
         if id(cls) not in self._class_dicts:
             self._class_dicts[id(cls)] = proxied(vars(type)["__dict__"].__get__(cls)), cls
-            self.pin(self._class_dicts[id(cls)][0])
+            self.add_constant(self._class_dicts[id(cls)][0])
         return self._class_dicts[id(cls)][0]
 
     # Reads
@@ -273,7 +273,7 @@ class Ledger:
             numbers, slot = self.numbers, contents.slot
             path = (path_of(slot), key if type(key) in (str, int) else type(key), len(parts))
             changed = [numbers.has_changed((path, i), part) for i, part in enumerate(parts)]
-            if numbers.varies_at_once and slot.origin is None and slot not in self.pinned:
+            if numbers.varies_at_once and slot.origin is None and slot not in self.constants:
                 changed = [True] * len(parts) if type(parts[0]) in _NUMBERS else changed
             twins = [own_copy(x) if varies else x for x, varies in zip(parts, changed, strict=True)]
             if any(changed) and not contents.is_whole and None not in twins:
@@ -377,7 +377,7 @@ class Ledger:
         if contents is None or contents.is_whole:
             return
         contents.is_whole = True
-        self.numbers.pin(tuple(contents.varying.values()))  # C code sees the originals
+        self.numbers.specialize(tuple(contents.varying.values()))  # C code sees the originals
         lister = tuple if type(container) in EXACT_CONTAINERS else elements
         original = elements(container) if contents.original is None else contents.original
         self.expect(original, lister, container)
@@ -554,7 +554,9 @@ class Ledger:
         if must_note and self.is_open:
             contents = self._olds[id(owner)]
             if key not in contents.written:
-                self.numbers.pin(contents.varying.get(key))  # the function gives the original
+                self.numbers.specialize(
+                    contents.varying.get(key)
+                )  # the function gives the original
             contents.written[key] = None
             self.writes.append(Write(function, args))
         return result

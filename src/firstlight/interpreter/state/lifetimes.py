@@ -65,12 +65,12 @@ class Lifetimes:
         is_in_doubt = (self._has_dropped or self.is_resumed) and vm.ledger.is_old(referent)
         if is_in_doubt and not self._is_held(referent):
             detail = "a weak reference leads to an object that the call may have freed"
-            vm.split_or_refuse(Reason.ESCAPING_OBJECT, detail)
+            vm.break_or_refuse(Reason.ESCAPING_OBJECT, detail)
 
     def before_watching(self, referent: Any, callback: Any) -> None:
         """A weak reference with a callback is about to be made."""
         if not self._vm.ledger.is_old(referent) and _is_the_programs(callback):
-            self._vm.splitter = None  # a region would keep the object alive to its end
+            self._vm.breaker = None  # a region would keep the object alive to its end
 
     def before_drop(self, owner: Any, key: Hashable, values: list[Any]) -> None:
         """The call is about to remove these values from an old object."""
@@ -88,11 +88,11 @@ class Lifetimes:
             if any(value is variable for variable in self._variables()):
                 if not _is_the_programs(getattr(type(value), "__del__", None)):
                     continue
-                vm.splitter = None  # it dies with a variable, where no region ends
+                vm.breaker = None  # it dies with a variable, where no region ends
             elif self._is_held(value):
                 continue
             detail = f"{describe(value)} that the call drops runs code when it is freed"
-            vm.split_or_refuse(Reason.ESCAPING_OBJECT, detail)
+            vm.break_or_refuse(Reason.ESCAPING_OBJECT, detail)
             return
 
     def _freed_with(self, values: list[Any]) -> list[Any]:
@@ -118,7 +118,7 @@ class Lifetimes:
         slot = ledger.slot_of(value)
         if self.is_resumed or not self._reads_seen:
             starts = map(ledger.slot_of, self._variables()) if self.is_resumed else ledger.roots
-            self._held, self._reads_seen = {*filter(None, starts), *ledger.pinned}, 0
+            self._held, self._reads_seen = {*filter(None, starts), *ledger.constants}, 0
         for read in ledger.reads[self._reads_seen :]:
             if read.expect is not Expect.CONSTANT and self._still_holds(read):
                 self._held.add(read.expected)

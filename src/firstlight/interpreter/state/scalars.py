@@ -34,7 +34,7 @@ class Calculator(Protocol):
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
         """Make each replay compute a number, or check a bool. False if it cannot."""
 
-    def pin(self, number: Any) -> None: ...
+    def specialize(self, number: Any) -> None: ...
 
 
 def can_vary(kind: type) -> bool:
@@ -113,7 +113,7 @@ class Numbers:
             id(part) in varying for part in _scalars_in([value], with_slices=True)
         )
 
-    def pin(self, value: Any) -> Any:
+    def specialize(self, value: Any) -> Any:
         if id(value) in self.varying or (self.varying and issubclass(type(value), tuple)):
             pending = [value]
             for part in _scalars_in(pending, with_slices=False):
@@ -124,7 +124,7 @@ class Numbers:
                 elif type(part) is str:
                     pending.append(self._ledger.makers.pop(id(part)).args)
                 elif self.calculator is not None:
-                    self.calculator.pin(part)
+                    self.calculator.specialize(part)
         return value
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -140,7 +140,7 @@ class Numbers:
         kinds = set(map(type, operands))
         is_unbounded = function in _UNBOUNDED and float not in kinds and self.holds(operands[1])
         if is_unbounded or not kinds.issubset(NUMBER_TYPES):
-            return relay(function, *self.pin(operands))
+            return relay(function, *self.specialize(operands))
         # Marshalling keeps 1, 1.0 and True apart, and unlike `repr` takes an integer of any length.
         key = (
             function,
@@ -150,7 +150,7 @@ class Numbers:
             try:
                 result = relay(function, *operands)
             except Exception:
-                self.pin(operands)
+                self.specialize(operands)
                 raise
             # The operands are kept, so that their ids stay theirs.
             self._results[key] = self._follow(function, operands, varying, result), operands
@@ -170,5 +170,5 @@ class Numbers:
                 function, operands, followed
             ):
                 return result if is_test else self.adopt(copy)
-        self.pin(operands)
+        self.specialize(operands)
         return result

@@ -32,21 +32,21 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
     try:
         text = relay(function, *operands)
     except Exception:
-        vm.numbers.pin(operands)
+        vm.numbers.specialize(operands)
         raise
     if vm.numbers.varying and vm.numbers.holds(operands):
         twin = own_copy(text) if type(text) is str else None
         if twin is not None:
             vm.ledger.makers[id(twin)] = Write(function, operands)
             return vm.numbers.adopt(twin)
-        vm.numbers.pin(operands)
+        vm.numbers.specialize(operands)
     return text
 
 
 def admit(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
     """Make sure that a format takes all the values that later calls may bring."""
-    if _CHARACTER.search(vm.numbers.pin(template)):
-        vm.numbers.pin(values)
+    if _CHARACTER.search(vm.numbers.specialize(template)):
+        vm.numbers.specialize(values)
     elif _WHOLE_NUMBER.search(template):
         for value in values:
             if type(value) is float:

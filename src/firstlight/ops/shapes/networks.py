@@ -97,11 +97,12 @@ def _convolution(
     output_padding: Shape,
     groups: Size,
 ) -> Shape:
-    groups, (first, second, *window) = a.pin(groups), weight.shape
+    groups, (first, second, *window) = a.specialize(groups), weight.shape
     inputs, outputs = (first, second * groups) if transposed else (second * groups, first)
     same(a, x.shape[1], inputs)
     options = [
-        map(a.pin, _each(n, len(window))) for n in (stride, padding, dilation, output_padding)
+        map(a.specialize, _each(n, len(window)))
+        for n in (stride, padding, dilation, output_padding)
     ]
     sizes = []
     for size, taps, step, pad, gap, extra in zip(x.shape[2:], window, *options, strict=True):

@@ -90,7 +90,7 @@ def _arange(a: Assumptions, _: Any, end: Any, start: Any = 0, step: Any = 1) -> 
     )
     if float in map(type, (start, end, step)):
         raise NoRuleError
-    return (-((start - end) // a.pin(step)),)
+    return (-((start - end) // a.specialize(step)),)
 
 
 # Joining and padding

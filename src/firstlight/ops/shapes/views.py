@@ -65,7 +65,7 @@ def _expand(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
     olds = zip(x.shape[::-1], x.strides[::-1], strict=True)
     for new, old in itertools.zip_longest(size[::-1], olds):
         extent, stride = old or (1, shape[-1] * strides[-1])
-        new = extent if hint(new) == -1 and a.pin(new) else a.extent(new)
+        new = extent if hint(new) == -1 and a.specialize(new) else a.extent(new)
         repeats = extent == 1 and new != 1
         shape.append(new if repeats else same(a, extent, new))
         strides.append(0 if repeats else stride)
@@ -154,7 +154,7 @@ def _bound(a: Assumptions, position: Size, low: Size, size: Size) -> Size:
 def sliced(
     a: Assumptions, x: TensorType, dim: int, start: Size, end: Size, step: Size
 ) -> TensorType:
-    size, step = x.shape[dim], a.pin(step)
+    size, step = x.shape[dim], a.specialize(step)
     start = 0 if start is None else _bound(a, start, 0, size)
     end = size if end is None else _bound(a, end, start, size)
     view = _narrowed(a, x, dim, start, (end - start + step - 1) // step)
@@ -171,7 +171,7 @@ def selected(a: Assumptions, x: TensorType, dim: int, index: Size) -> TensorType
 
 @shapes("unbind.int")
 def _unbind(a: Assumptions, x: TensorType, dim: int) -> list[TensorType]:
-    return [selected(a, x, dim, index) for index in range(a.pin(x.shape[dim]))]
+    return [selected(a, x, dim, index) for index in range(a.specialize(x.shape[dim]))]
 
 
 @shapes("split_with_sizes unsafe_split_with_sizes")

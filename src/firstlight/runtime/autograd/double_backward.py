@@ -13,13 +13,13 @@ import torch
 
 from firstlight import _torch
 from firstlight.eager import segments, shape_only
-from firstlight.eager.segments import Part
+from firstlight.eager.segments import Segment
 from firstlight.ir.types import TensorType
 from firstlight.program.tensor_guards import Edge
 
 
 def propagate(
-    part: Part, tangents: Sequence[Any], links: dict[Edge, torch.Tensor], run_node: Any = None
+    part: Segment, tangents: Sequence[Any], links: dict[Edge, torch.Tensor], run_node: Any = None
 ) -> list[Any]:
     """``links`` gives, for edges of the private graph, the tensors that stand there in the real."""
     links, private = dict(links), []

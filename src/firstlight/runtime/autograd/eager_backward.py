@@ -11,7 +11,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.eager import shape_only
-from firstlight.eager.segments import Part, skipping
+from firstlight.eager.segments import Segment, skipping
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Node
@@ -40,7 +40,7 @@ class EagerBackward:
         ]
         self._is_as_recorded: dict[Any, bool] = {}  # by autocast and by which tangents are missing
 
-    def part(self, run: Run, saved: Saved, unpacked: Sequence[torch.Tensor]) -> Part:
+    def part(self, run: Run, saved: Saved, unpacked: Sequence[torch.Tensor]) -> Segment:
         """Eager's nodes, holding what eager would have saved."""
         step = self._step
         eager = run.eager_part(step.number, len(step.outputs), len(step.inputs))
@@ -65,7 +65,7 @@ class EagerBackward:
         return owners, Evaluator(graph)
 
     def propagate(
-        self, part: Part, tangents: Sequence[Any], wanted: Wanted, real: Sequence[Any]
+        self, part: Segment, tangents: Sequence[Any], wanted: Wanted, real: Sequence[Any]
     ) -> list[Any]:
         """``real`` has the program's tensors at the part's exits and entries, where it has any."""
         recorded = self._step.backward
@@ -111,7 +111,7 @@ class EagerBackward:
             self._is_as_recorded[key] = now is not None and now == recorded
         return self._is_as_recorded[key]
 
-    def _trace(self, part: Part, tangents: Sequence[Any], autocast: torch_state.Autocast) -> Any:
+    def _trace(self, part: Segment, tangents: Sequence[Any], autocast: torch_state.Autocast) -> Any:
         with torch_state.restored(False, False, autocast), _Trace() as trace:
             try:
                 gradients = part.propagate(tangents, skipping(self._step.backward.skipped))

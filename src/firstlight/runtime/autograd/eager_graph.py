@@ -21,9 +21,9 @@ from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType, concrete
 from firstlight.program import torch_state
 from firstlight.program.outputs import with_bases
-from firstlight.program.recording import OldInput, Rerun
+from firstlight.program.recording import InputRecord, Rerun
 from firstlight.program.subclasses import Wrapper, rebuild
-from firstlight.program.tape import Ref
+from firstlight.program.tape import TensorId
 from firstlight.program.tensor_guards import edge_of
 from firstlight.runtime.autograd.double_backward import with_history
 from firstlight.runtime.autograd.saved_tensors import Saved
@@ -32,7 +32,7 @@ from firstlight.runtime.autograd.saved_tensors import Saved
 class EagerPart(NamedTuple):
     """One part's nodes, in a graph apart from the program's."""
 
-    part: segments.Part
+    part: segments.Segment
     owners: dict[Node, torch.Tensor]  # the tensors whose memory its nodes have saved
     unfilled: dict[Node, torch.Tensor]  # aliases of those that have no values yet
     packed: weakref.WeakValueDictionary[int, Slot]  # by number, what its nodes hold under hooks
@@ -49,11 +49,11 @@ class Run:
 
     __slots__ = ("_numbers", "_parts", "_rerun", "holders", "sizes", "wrappers")
 
-    def __init__(self, rerun: Rerun, numbers: dict[Ref, torch.Tensor], sizes: Any) -> None:
+    def __init__(self, rerun: Rerun, numbers: dict[TensorId, torch.Tensor], sizes: Any) -> None:
         self.holders: list[weakref.ref[Saved]] = []
         self.sizes = sizes
         # The attributes of each wrapper that eager saves, and their values in the forward.
-        self.wrappers: dict[Ref, tuple[dict[str, Any], tuple[Any, ...]]] = {}
+        self.wrappers: dict[TensorId, tuple[dict[str, Any], tuple[Any, ...]]] = {}
         self._rerun = rerun
         self._numbers = numbers
         self._parts: dict[int, EagerPart] = {}
@@ -81,21 +81,23 @@ class Run:
         rerun = self._rerun
         forward = ShapeOnlyForward(rerun, self.sizes, {x for saved in rerun.saved for x in saved})
         with torch_state.restored(True, False, ()):
-            olds = self._twins()
-        entries = set(filter(None, map(edge_of, olds.values())))
-        outside = {id(t) for old in olds.values() for t in (old, _torch.base_of(old))}
-        tensors = olds | self._numbers
+            input_tensors = self._twins()
+        entries = set(filter(None, map(edge_of, input_tensors.values())))
+        outside = {id(t) for old in input_tensors.values() for t in (old, _torch.base_of(old))}
+        tensors = input_tensors | self._numbers
         slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
         with self._packing_into(slots):
             customs = forward.run(tensors)
         for ref, (attributes, _) in self.wrappers.items():
-            vars(olds[ref]).update(attributes)
+            vars(input_tensors[ref]).update(attributes)
 
         shown = [tensors[ref] for ref in rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)
-        parts = segments.split(visible, customs, entries, rerun.part_starts)
+        parts = segments.split(visible, customs, entries, rerun.segment_starts)
         owners = {
-            rerun.olds[ref].value: twin for ref, twin in olds.items() if _is_plain(rerun.olds[ref])
+            rerun.input_tensors[ref].value: twin
+            for ref, twin in input_tensors.items()
+            if _is_plain(rerun.input_tensors[ref])
         }
         owners |= forward.owners
         blanks = {owner: tensor.data for owner, tensor in forward.owners.items()}
@@ -112,23 +114,23 @@ class Run:
             lambda _: slots.setdefault(next(numbers), Slot()), lambda slot: slot.tensor
         )
 
-    def _twins(self) -> dict[Ref, torch.Tensor]:
+    def _twins(self) -> dict[TensorId, torch.Tensor]:
         """Stand-ins for the old tensors. Those that eager saves share the program's memory."""
         holders = [saved for holder in self.holders if (saved := holder()) is not None]
         kept = {x: t for saved in holders for x, t in saved.originals().items() if x.op is INPUT}
         kept |= {x: t for saved in holders for x, t in saved.input_aliases()}
-        olds = self._rerun.olds
+        input_tensors = self._rerun.input_tensors
         plain = {
             old.value: self._twin(old, kept.get(old.value))
-            for old in olds.values()
+            for old in input_tensors.values()
             if _is_plain(old)
         }
         return {
             ref: _with_history(old, rebuild(old.value, plain.__getitem__))
-            for ref, old in olds.items()
+            for ref, old in input_tensors.items()
         }
 
-    def _twin(self, old: OldInput, kept: torch.Tensor | None) -> torch.Tensor:
+    def _twin(self, old: InputRecord, kept: torch.Tensor | None) -> torch.Tensor:
         type = concrete(old.value.tensor, self.sizes)
         if kept is not None and TensorType.of(kept) is type:
             # `.data` has a version counter of its own, for the call's writes to raise.
@@ -145,11 +147,11 @@ def _among(tensors: dict[Node, torch.Tensor], owners: Iterable[Node]) -> dict[No
     return {owner: tensors[owner] for owner in owners if owner in tensors}
 
 
-def _is_plain(old: OldInput) -> bool:
+def _is_plain(old: InputRecord) -> bool:
     return type(old.value) is not Wrapper
 
 
-def _with_history(old: OldInput, twin: torch.Tensor) -> torch.Tensor:
+def _with_history(old: InputRecord, twin: torch.Tensor) -> torch.Tensor:
     # A wrapper's own dispatch would run for a detach, and may give a tensor of another class.
     twin = twin if _is_plain(old) or twin.is_leaf else twin.detach()
     if not old.has_history:

@@ -41,7 +41,7 @@ _FREED = (
 )
 
 
-class Segment:
+class CompiledSegment:
     def __init__(
         self,
         step: AttachSegment,

@@ -21,7 +21,7 @@ from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import concrete
 from firstlight.program.backward import BackwardGraph
-from firstlight.program.outputs import AttachSegment, Pack
+from firstlight.program.outputs import AttachSegment, PackSaved
 from firstlight.program.subclasses import Wrapper
 from firstlight.program.tensor_guards import Edge
 from firstlight.runtime.autograd.double_backward import with_history
@@ -37,7 +37,7 @@ class Packed:
     unpack: Callable[[], torch.Tensor]
 
 
-def pack(packs: list[Pack], values: list[Any]) -> None:
+def pack(packs: list[PackSaved], values: list[Any]) -> None:
     """Call the caller's hook as autograd would have."""
     hook, unpack = _torch.saved_tensor_hooks(False)
     tensors = [values[step.source] for step in packs]

@@ -20,7 +20,7 @@ from firstlight.ir.types import TensorType, concrete
 from firstlight.program import torch_state
 from firstlight.program.recording import Rerun
 from firstlight.program.subclasses import PLAIN_TYPES, Wrapper, plain_parts, rebuild
-from firstlight.program.tape import Call, Dispatched, Ref, mapped, tensors_in
+from firstlight.program.tape import Dispatched, TensorId, TorchCall, mapped, tensors_in
 
 DIFFERS = "firstlight: a call's second run differs from its first. Please report it"
 
@@ -35,7 +35,7 @@ class ShapeOnlyForward(_torch.DispatchMode):
         self._next = self._end = 0
         self._caller: Any = None
 
-    def run(self, tensors: dict[Ref, torch.Tensor]) -> list[Any]:
+    def run(self, tensors: dict[TensorId, torch.Tensor]) -> list[Any]:
         """Add to ``tensors``, which starts with the old ones. Returns the custom nodes made."""
         customs: dict[Any, None] = {}
         with torch_state.keeping_autocast_cache(), torch_state.choosing_as(self._rerun.state):
@@ -50,8 +50,8 @@ class ShapeOnlyForward(_torch.DispatchMode):
                         customs.update({t.grad_fn: None for t in results if is_custom(t.grad_fn)})
         return list(customs)
 
-    def _make(self, call: Call, tensors: dict[Ref, torch.Tensor]) -> list[torch.Tensor]:
-        def operand(value: Ref | Sym) -> Any:
+    def _make(self, call: TorchCall, tensors: dict[TensorId, torch.Tensor]) -> list[torch.Tensor]:
+        def operand(value: TensorId | Sym) -> Any:
             if isinstance(value, Sym):
                 return value_of(self._rerun.resolved(value), self._sizes)
             if value in call.contents:
@@ -59,7 +59,7 @@ class ShapeOnlyForward(_torch.DispatchMode):
                 return torch.tensor(call.contents[value], dtype=like.dtype, device=like.device)
             return tensors[value]
 
-        args, kwargs = mapped((call.args, call.kwargs), (Ref, Sym), operand)
+        args, kwargs = mapped((call.args, call.kwargs), (TensorId, Sym), operand)
         self._next, self._end, self._caller = call.span.start, call.span.stop, call.function
         _torch.push_dispatch_mode(self)
         try:
