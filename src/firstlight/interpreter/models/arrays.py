@@ -13,7 +13,8 @@ from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import guard_identity, is_data
 from firstlight.interpreter.state.scalars import NUMBER_TYPES, can_vary, own_copy
-from firstlight.interpreter.state.values import describe, is_constant, is_number_type
+from firstlight.interpreter.state.values import describe, is_constant
+from firstlight.trees import is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -21,7 +21,8 @@ from firstlight.interpreter.models.rules import (
 )
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import inspect, require_data
-from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING, VALUE_TYPES, is_number_type
+from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
+from firstlight.trees import VALUE_TYPES, is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

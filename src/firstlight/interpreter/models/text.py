@@ -17,7 +17,8 @@ from firstlight.interpreter.native.faults import fail
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state import strings
 from firstlight.interpreter.state.escapes import VIEWS, inspect, is_data, require_data
-from firstlight.interpreter.state.values import MISSING, is_number_type
+from firstlight.interpreter.state.values import MISSING
+from firstlight.trees import is_number_type
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

@@ -19,10 +19,10 @@ from firstlight.interpreter.state.values import (
     cell_contents,
     is_constant,
     native_base,
-    same_value,
     slot_descriptors,
     unbound_method,
 )
+from firstlight.trees import same_value
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _set_class = vars(object)["__class__"].__set__

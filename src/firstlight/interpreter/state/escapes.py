@@ -15,12 +15,12 @@ from firstlight.interpreter.state.ledger import CONTAINERS, elements
 from firstlight.interpreter.state.values import (
     IDENTITY_TYPES,
     MISSING,
-    VALUE_TYPES,
     describe,
     is_constant,
     is_immutable_class,
     native_base,
 )
+from firstlight.trees import VALUE_TYPES
 
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine

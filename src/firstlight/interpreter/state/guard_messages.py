@@ -10,13 +10,8 @@ from typing import Any
 
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.ledger import Expect, Read, Slot
-from firstlight.interpreter.state.values import (
-    MISSING,
-    describe,
-    instance_of,
-    is_number_type,
-    same_value,
-)
+from firstlight.interpreter.state.values import MISSING, describe, instance_of
+from firstlight.trees import is_number_type, same_value
 
 _MAX_NAMED_READS = 64  # a number's reads form a DAG, which as a tree can be exponential
 _MAX_SHOWN_INTEGER = 1 << 64

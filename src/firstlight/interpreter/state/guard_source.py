@@ -8,7 +8,8 @@ from typing import Any
 
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.ledger import Expect, Read, Slot
-from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING, same_value
+from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
+from firstlight.trees import same_value
 
 
 def straight_check(

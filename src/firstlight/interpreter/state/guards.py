@@ -11,7 +11,8 @@ from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.guard_messages import GuardMessages
 from firstlight.interpreter.state.guard_source import straight_check
 from firstlight.interpreter.state.ledger import Expect, Ledger, Read, Slot
-from firstlight.interpreter.state.values import MISSING, same_value
+from firstlight.interpreter.state.values import MISSING
+from firstlight.trees import same_value
 
 Column = Callable[[list[Any]], Sequence[Any]]
 Step = Callable[[list[Any]], bool]

@@ -23,13 +23,8 @@ from firstlight.interpreter.native.faults import gate, relay
 from firstlight.interpreter.state.published import Published
 from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
 from firstlight.interpreter.state.updates import Update, apply_update, compare_and_swap
-from firstlight.interpreter.state.values import (
-    MISSING,
-    VALUE_TYPES,
-    describe,
-    is_constant,
-    same_value,
-)
+from firstlight.interpreter.state.values import MISSING, describe, is_constant
+from firstlight.trees import VALUE_TYPES, same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))

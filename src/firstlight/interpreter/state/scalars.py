@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.updates import Arithmetic
-from firstlight.interpreter.state.values import is_number_type, same_value
+from firstlight.trees import is_number_type, same_value
 
 if TYPE_CHECKING:
     from firstlight.interpreter.state.ledger import Ledger

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
-import numbers
-import operator
 import os
 import re
 import sys
 import types
 from typing import Any, Final
 
-_HEAP_TYPE = 1 << 9
+from firstlight.trees import HEAP_TYPE, is_number_type
+from firstlight.trees import VALUE_TYPES as VALUE_TYPES  # TEMPORARY
+from firstlight.trees import same_value as same_value  # TEMPORARY
+
 _IMMUTABLE_TYPE = 1 << 8
 _MAX_CONSTANT_DEPTH, _MAX_REPEATS = 8, 256  # of nested tuples, and of shared ones at one depth
 
@@ -34,8 +34,6 @@ BOUND_C_METHOD_TYPES = {
     type(re.compile("").match),
 }
 
-# Immutable, and interchangeable when they print alike.
-VALUE_TYPES: set[type] = {int, float, complex, bool, str, bytes, range}
 # Immutable, or holding no state that the interpreter reads: the same only when identical.
 IDENTITY_TYPES: set[type] = {
     _Missing,
@@ -67,7 +65,7 @@ def is_constant(value: Any) -> bool:
         return True
     if kind is tuple or kind is frozenset:
         return _holds_constants(value)
-    if kind.__flags__ & _HEAP_TYPE:
+    if kind.__flags__ & HEAP_TYPE:
         return issubclass(kind, type)
     if kind is slice:
         return _holds_constants((value,))
@@ -98,17 +96,6 @@ def _holds_constants(value: Any) -> bool:
     return False
 
 
-def is_number_type(kind: type) -> bool:
-    """Whether this is a C type of numbers, such as an array library's scalars."""
-    return not kind.__flags__ & _HEAP_TYPE and _is_static_number_type(kind)
-
-
-@functools.cache
-def _is_static_number_type(kind: type) -> bool:
-    is_array_scalar = hasattr(kind, "__array_priority__") and not hasattr(kind, "__setitem__")
-    return is_array_scalar or issubclass(kind, numbers.Complex)
-
-
 _STANDARD_FILES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 
 
@@ -118,26 +105,6 @@ def is_standard_library(file: str) -> bool:
 
 def is_immutable_class(kind: type) -> bool:
     return bool(kind.__flags__ & _IMMUTABLE_TYPE)
-
-
-def same_value(first: Any, second: Any) -> bool:
-    """Stricter than ``==``: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals NaN."""
-    if first is second:
-        return True
-    kind = type(first)
-    if kind is not type(second):
-        return False
-    if kind is int or kind is str:
-        return first == second
-    if kind is tuple or kind is list:
-        if len(first) != len(second):
-            return False
-        return all(map(operator.is_, first, second)) or all(map(same_value, first, second))
-    if kind is slice or kind is range:
-        return same_value(first.__reduce__(), second.__reduce__())
-    if kind is frozenset:
-        return same_value(tuple(first), tuple(second))
-    return (kind in VALUE_TYPES or is_number_type(kind)) and repr(first) == repr(second)
 
 
 def native_base(kind: type) -> type:
