@@ -47,9 +47,10 @@ def map_leaves(tree: Any, kind: Kind, convert: Callable[[Any], Any]) -> Any:
     if cls is tuple or cls is list:
         items = []
         for item in tree:
-            if type(item) is kind:
+            item_type = type(item)
+            if item_type is kind:
                 item = convert(item)
-            elif type(item) not in _ATOMS:
+            elif item_type not in _ATOMS:
                 item = map_leaves(item, kind, convert)
             items.append(item)
         return tuple(items) if cls is tuple else items

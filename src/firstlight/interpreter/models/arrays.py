@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.models.rules import Args, Model, spelled_out_with_function
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import guard_identity, is_data
@@ -32,14 +32,14 @@ def _is_array_scalar(value: Any) -> bool:
     return type(value) not in (*NUMBER_TYPES, complex) and is_number_type(type(value))
 
 
-def is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
+def is_arithmetic(vm: Machine, callee: Any, args: Args) -> bool:
     """Whether this is a scalar's own arithmetic, on numbers that guards can find."""
     if not args or not _is_array_scalar(args[0]) or callee.__name__ not in _ARITHMETIC:
         return False
     return _vary_in_guards(vm, args)
 
 
-def _vary_in_guards(vm: Machine, args: tuple[Any, ...]) -> bool:
+def _vary_in_guards(vm: Machine, args: Args) -> bool:
     varying = [arg for arg in args if id(arg) in vm.numbers.varying]
     are_numbers = not vm.addresses and all(is_number_type(type(arg)) for arg in args)
     return bool(varying) and are_numbers and all(map(vm.ledger.is_old, varying))

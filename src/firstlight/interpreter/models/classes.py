@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.breaks.bystanders import is_installed
 from firstlight.interpreter.models.rules import (
+    Args,
+    Kwargs,
     Model,
     methods,
     rule,
@@ -28,15 +30,13 @@ from firstlight.interpreter.state.values import MISSING, is_constant
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-_Args = tuple[Any, ...]
-_Kwargs = dict[str, Any]
 _STORES = rule(unseen)
 # Their `__new__` makes an empty instance, and looks at no argument.
 _EMPTY_AT_FIRST = (object, list, dict, set, collections.deque, types.SimpleNamespace)
 _EMPTY_AT_FIRST += (property, staticmethod, classmethod)  # type: ignore[assignment]
 
 
-def construct(vm: Machine, cls: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def construct(vm: Machine, cls: Any, args: Args, kwargs: Kwargs) -> Any:
     if (finalizer := vm.lookup(cls, "__del__")) is not MISSING:
         if type(finalizer) is types.FunctionType and not is_installed(finalizer.__code__):
             vm.breaker = None  # a region would keep it alive to its end
@@ -69,7 +69,7 @@ def family_model(callee: Any) -> Model | None:
 _EXCEPTION_METHODS = {"__new__", "__init__", "__str__", "__repr__", "with_traceback", "add_note"}
 
 
-def _exception_method(vm: Machine, method: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _exception_method(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> Any:
     if args and method.__name__ != "__new__":
         iteration.require_new(vm, args[0])
         if method.__name__ in ("__str__", "__repr__") and isinstance(args[0], BaseException):
@@ -77,7 +77,7 @@ def _exception_method(vm: Machine, method: Any, args: _Args, kwargs: _Kwargs) ->
     return vm.native(method, args, kwargs)
 
 
-def _show_exception(vm: Machine, method: Any, args: _Args) -> Any:
+def _show_exception(vm: Machine, method: Any, args: Args) -> Any:
     parts = args[0].args
     if method is BaseException.__str__ and len(args) == len(parts) == 1:
         return vm.call(str, parts[0])
@@ -85,7 +85,7 @@ def _show_exception(vm: Machine, method: Any, args: _Args) -> Any:
     return vm.native(method, args)
 
 
-def _type(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _type(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return type(args[0]) if len(args) == 1 and not kwargs else vm.opaque(function, args, kwargs)
 
 

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 from firstlight.interpreter.models import comparisons
 from firstlight.interpreter.models.comparisons import stored_key
 from firstlight.interpreter.models.rules import (
+    Args,
+    Kwargs,
     Mode,
     Model,
     methods,
@@ -201,7 +203,7 @@ def _copy_as(vm: Machine, kind: type, values: Any) -> Any:
 def _algebra(mode: Mode) -> Model:
     """The model of a set's method that may give a new set."""
 
-    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         args = tuple([mode(vm, arg) for arg in args])
         return set_recipes.note(vm, vm.native(function, args, kwargs), function, *args)
 

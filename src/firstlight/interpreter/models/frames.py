@@ -6,16 +6,13 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.models.rules import Args, Kwargs, Model
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
 
 if TYPE_CHECKING:
     from firstlight.interpreter.frame import Frame
     from firstlight.interpreter.machine import Machine
-
-_Args = tuple[Any, ...]
-_Kwargs = dict[str, Any]
 
 
 def frame_reader(callee: Any) -> Model | None:
@@ -43,7 +40,7 @@ def _variables(vm: Machine, frame: Frame) -> dict[str, Any]:
     return frame.snapshot
 
 
-def _super(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _super(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     frame = vm.frame
     if not args and not kwargs and frame is not None:
         if not frame.code.source.co_argcount:
@@ -58,7 +55,7 @@ def _super(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return vm.native(function, args, kwargs)
 
 
-def _namespace(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _namespace(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function is vars and len(args) == 1 and not kwargs:
         namespace = attributes.find(vm, args[0], "__dict__")
         if namespace is MISSING:
@@ -72,7 +69,7 @@ def _namespace(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return sorted(variables) if function is dir else variables
 
 
-def _evaluate(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _evaluate(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if vm.frame is not None and 1 <= len(args) <= 3:
         source, outer, inner = (*args, None, None)[:3]
         if outer is None:

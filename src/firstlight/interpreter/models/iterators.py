@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.models.comparisons import sort
 from firstlight.interpreter.models.rules import (
+    Args,
+    Kwargs,
     Mode,
     Model,
     methods,
@@ -32,7 +34,7 @@ _NUMBERS = (int, float, bool)
 _ADD = operators.BINARY["+"]
 
 
-def step(vm: Machine, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def step(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> Any:
     """The model of every method that drives an iterator written in C."""
     if args:
         iteration.require_new(vm, args[0])

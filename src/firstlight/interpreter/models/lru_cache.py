@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.models.comparisons import rehearse_equality
 from firstlight.interpreter.models.rules import (
+    Args,
     Model,
     methods,
     rule,
@@ -79,7 +80,7 @@ def _has_known_layout() -> bool:
     )
 
 
-def _key(fields: _Fields, args: tuple[Any, ...], keywords: _Keywords) -> Any:
+def _key(fields: _Fields, args: Args, keywords: _Keywords) -> Any:
     if not keywords and not fields.is_typed:
         return args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
     key = [*args, fields.keyword_mark] if keywords else [*args]
@@ -89,7 +90,7 @@ def _key(fields: _Fields, args: tuple[Any, ...], keywords: _Keywords) -> Any:
     return tuple(key)
 
 
-def cached_result(cache: Any, args: tuple[Any, ...], keywords: _Keywords) -> Any:
+def cached_result(cache: Any, args: Args, keywords: _Keywords) -> Any:
     """What the cache holds for a call, or MISSING."""
     fields = _Fields.from_address(id(cache))
     table, key = fields.table, _key(fields, args, keywords)
@@ -101,7 +102,7 @@ def cached_result(cache: Any, args: tuple[Any, ...], keywords: _Keywords) -> Any
     return result if table.get(key) is entry else MISSING
 
 
-def _hit(cache: Any, args: tuple[Any, ...], keywords: _Keywords, count: int) -> None:
+def _hit(cache: Any, args: Args, keywords: _Keywords, count: int) -> None:
     """Give the cache eager's count of hits and order of eviction."""
     fields, named = _Fields.from_address(id(cache)), dict(keywords)
     table, key = fields.table, _key(fields, args, keywords)

@@ -12,7 +12,9 @@ from firstlight.interpreter.state.values import C_METHOD_TYPES
 if TYPE_CHECKING:
     from firstlight.interpreter.machine import Machine
 
-Model: TypeAlias = "Callable[[Machine, Any, tuple[Any, ...], dict[str, Any]], Any]"
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Model: TypeAlias = "Callable[[Machine, Any, Args, Kwargs], Any]"
 """Makes the call ``function(*args, **kwargs)``, and notes what it reads and writes."""
 
 Mode: TypeAlias = "Callable[[Machine, Any], Any]"
@@ -31,7 +33,7 @@ def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **nam
     With ``writes``, the function changes the first.
     """
 
-    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         last = len(modes) - 1
         args = tuple([modes[min(i, last)](vm, arg) for i, arg in enumerate(args)])
         if kwargs:
@@ -62,7 +64,7 @@ def spelled_out_with_function(implementation: Callable[..., Any]) -> Model:
 
 
 def _checked(implementation: Callable[..., Any], with_function: bool) -> Model:
-    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         all_args = (vm, function, *args) if with_function else (vm, *args)
         if not _fits(implementation, len(all_args), tuple(kwargs)):
             return vm.opaque(function, args, kwargs)

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter.models.rules import (
+    Args,
+    Kwargs,
     Model,
     methods,
     rule,
@@ -61,7 +63,7 @@ def _product(vm: Machine, values: Any, /, *, start: Any = 1) -> Any:
 
 
 def _number(method_name: str) -> Model:
-    def convert(vm: Machine, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def convert(vm: Machine, kind: Any, args: Args, kwargs: Kwargs) -> Any:
         if len(args) == 1 and not kwargs and type(args[0]) not in VALUE_TYPES:
             method = attributes.special(vm, args[0], method_name)
             if method is not MISSING:
@@ -78,7 +80,7 @@ def _number(method_name: str) -> Model:
 
 
 def _by_method(name: str) -> Model:
-    def call(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if args and not kwargs and type(args[0]) not in VALUE_TYPES:
             method = attributes.special(vm, args[0], name)
             if method is not MISSING:

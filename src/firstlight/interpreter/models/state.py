@@ -11,6 +11,8 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter.models.rules import (
+    Args,
+    Kwargs,
     Model,
     methods,
     spelled_out,
@@ -29,7 +31,7 @@ _Variable = contextvars.ContextVar
 _VALUE = "value"
 
 
-def query(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The model of a function that only reports on state which no recorded call can change."""
     if kwargs:
         return vm.opaque(function, args, kwargs)

@@ -23,7 +23,7 @@ from firstlight.interpreter.models import (
     warning,
 )
 from firstlight.interpreter.models.frames import frame_reader
-from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.models.rules import Args, Kwargs, Model
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.scalars import NUMBER_TYPES
 from firstlight.interpreter.state.values import (
@@ -57,7 +57,7 @@ _SLOTS: dict[str, Model] = {
 }
 
 
-def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_c(vm: Machine, callee: Any, args: Args, kwargs: Kwargs) -> Any:
     if type(callee) in BOUND_C_METHOD_TYPES and not is_constant(callee):
         receiver = vm.ledger.field(callee, "__self__")
         method = unbound_method(callee, receiver, vm.ledger.field(callee, "__name__"))
@@ -86,11 +86,11 @@ def call_c(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return model(vm, callee, args, kwargs)
 
 
-def _opaque(vm: Machine, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _opaque(vm: Machine, callee: Any, args: Args, kwargs: Kwargs) -> Any:
     return vm.opaque(callee, args, kwargs)
 
 
-def _is_arithmetic(vm: Machine, callee: Any, args: tuple[Any, ...]) -> bool:
+def _is_arithmetic(vm: Machine, callee: Any, args: Args) -> bool:
     if callee is min or callee is max:
         return len(args) == 2 and type(args[0]) is type(args[1]) in (int, float)
     if not (callee in (float, int, round) or getattr(callee, "__self__", None) is math):
@@ -120,7 +120,7 @@ def _family_model(callee: Any) -> Model | None:
     )
 
 
-def _call_class(vm: Machine, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_class(vm: Machine, call: Any, args: Args, kwargs: Kwargs) -> Any:
     if not args or not issubclass(type(args[0]), type):
         return vm.opaque(call, args, kwargs)
     cls = args[0]

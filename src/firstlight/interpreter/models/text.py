@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.interpreter.models.comparisons import items
 from firstlight.interpreter.models.rules import (
+    Args,
+    Kwargs,
     Model,
     methods,
     rule,
@@ -110,7 +112,7 @@ def _text(vm: Machine, value: Any, name: str, *args: Any) -> Any:
     return result
 
 
-def _str(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _str(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and not kwargs:
         return _text(vm, args[0], "__str__")
     return rule(inspect)(vm, function, args, kwargs)
@@ -137,7 +139,7 @@ def _is_scalar(vm: Machine, value: Any) -> bool:
 def _wording(otherwise: Model, template: int | None = None) -> Model:
     """For a method that turns scalars into text. One of its arguments may be a format."""
 
-    def model(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         has_tuple = function is str.__mod__ and len(args) == 2 and type(args[1]) is tuple
         parts = (args[0], *args[1]) if has_tuple else args
         if kwargs or not vm.numbers.holds(parts) or not all(_is_scalar(vm, x) for x in parts):
