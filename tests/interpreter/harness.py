@@ -1,36 +1,29 @@
 """Capture and replay of plain Python, with a host that has no values of its own."""
 
 import collections
-import contextlib
 import enum
 import functools
+import threading
 import types
 
+import pytest
+
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.calls import Interpreter
+from firstlight.interpreter.machine import Host
 from firstlight.interpreter.state.effects import Effects, NotRebuildableError
 from firstlight.interpreter.state.guards import Guards
 
 
-class PlainHost:
-    computed_types = ()
-    library_files = "<none>"
-    pause = contextlib.nullcontext
-
-    def first_sight(self, value, slot):
-        pass
-
-    def model_of(self, function):
-        return None
-
-    def override_of(self, code):
-        return None
-
-    def trusts(self, code):
-        return False
-
-    def stop(self):
-        pass
+@pytest.fixture(autouse=True)
+def another_thread():
+    """Import this into a test file to enable the checks that only run while threads exist."""
+    stop = threading.Event()
+    thread = threading.Thread(target=stop.wait)
+    thread.start()
+    yield
+    stop.set()
+    thread.join()
 
 
 class Compiled:
@@ -49,7 +42,7 @@ class Compiled:
             if found is not None:
                 self.replays += 1
                 return effects(found, numbers(found))
-        vm = Machine(PlainHost())
+        vm = Interpreter(Host())
         try:
             return self._capture(vm, args)
         finally:

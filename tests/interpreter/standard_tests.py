@@ -19,17 +19,16 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from interpreter.harness import PlainHost
-
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.decoding import decode
-from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.machine import Host
 from firstlight.interpreter.native import tracebacks
 
 MODULES = ("grammar", "generators", "exceptions", "with", "descr", "scope", "patma", "dataclasses")
 
 
-class Persistent(Machine):
+class Persistent(Interpreter):
     def refuse(self, reason, detail, location=None):
         if reason in (Reason.COMPILER_FAULT, Reason.TOO_MANY_OPS):
             super().refuse(reason, detail, location)
@@ -56,7 +55,7 @@ def _run(case, machine=None):
 
     @functools.wraps(method)
     def interpreted():
-        vm, limit = machine(PlainHost()), sys.getrecursionlimit()
+        vm, limit = machine(Host()), sys.getrecursionlimit()
         try:
             vm.call(method)
         finally:
@@ -85,7 +84,7 @@ def run_module(name):
         for case in _cases(unittest.defaultTestLoader.loadTestsFromModule(module)):
             if not type(case).__module__.startswith("test.") or _run(case)[0] is not None:
                 continue
-            complaint, refusal = _run(case, Machine)
+            complaint, refusal = _run(case, Interpreter)
             counts["tests"] += 1
             counts["recorded whole"] += refusal is None
             code = getattr(getattr(case, case._testMethodName), "__code__", None)

@@ -7,19 +7,10 @@ import types
 
 import pytest
 from interpreter.comparison import EverythingVaries
-from interpreter.harness import Compiled, PlainHost
+from interpreter.harness import Compiled, another_thread  # noqa: F401
 
 from firstlight.diagnostics import Reason
-
-
-@pytest.fixture(autouse=True)
-def another_thread():
-    stop = threading.Event()
-    thread = threading.Thread(target=stop.wait)
-    thread.start()
-    yield
-    stop.set()
-    thread.join()
+from firstlight.interpreter.machine import Host
 
 
 def define(body, **names):
@@ -39,7 +30,7 @@ def at_the_marker(monkeypatch, action):
         thread.join()
 
     overrides = {marker.__code__: model}
-    monkeypatch.setattr(PlainHost, "override_of", lambda host, code: overrides.get(code))
+    monkeypatch.setattr(Host, "override_of", lambda host, code: overrides.get(code))
 
 
 STORES = [

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import CaptureError, Reason, Refusal
-from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.instructions import Pause
+from firstlight.interpreter.frame import Frame, Pause
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native import faults, tracebacks
 from firstlight.interpreter.protocols import exceptions
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-_RERAISE, _SPLIT = Pause.RERAISE, Pause.SPLIT
-
-
-class SplitRequest(BaseException):
-    """Leaves an instruction that has done nothing yet, so that a region can end before it."""
+_RERAISE, _BREAK = Pause.RERAISE, Pause.BREAK
 
 
 def run(
@@ -63,7 +56,7 @@ def run(
                     elif outcome is _RERAISE:
                         error, is_reraised = frame.stack.pop(), True
                         break
-                    elif frame is base or outcome is _SPLIT:
+                    elif frame is base or outcome is _BREAK:
                         return outcome
                     else:
                         assert frame.caller is not None
@@ -71,7 +64,7 @@ def run(
                         frame = vm.frame = frame.caller
                         frame.at += 1
                         vm.depth -= 1
-            except SplitRequest as request:
+            except faults.BreakRequest as request:
                 frame.stack[:] = operands
                 assert vm.breaker is not None
                 return vm.breaker.suspend(*request.args)

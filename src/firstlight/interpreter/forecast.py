@@ -5,8 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from firstlight.interpreter.breaks.frames import chain_of
-from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.frame import Frame, chain_of
 
 _COUNTING = {type(iter(())), type(iter([0])), type(iter(range(0)))}
 _FEWEST_TURNS = 16  # to judge a loop by

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import bisect
+import enum
 import inspect
 import operator
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from firstlight.interpreter.state.ledger import Ledger
 from firstlight.interpreter.state.values import MISSING, cell_contents
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.state.ledger import Ledger
-
 Instruction = tuple[Callable[..., Any], Any]
+# For each frame, outermost first: its code, its instruction and the height of its stack.
+Place = tuple[tuple[types.CodeType, int, int], ...]
+
+
+class Pause(enum.Enum):
+    """Why a frame stops. The value that goes with it is on top of the stack."""
+
+    RETURN = enum.auto()
+    YIELD = enum.auto()
+    YIELD_FROM = enum.auto()
+    RERAISE = enum.auto()  # the exception's traceback has this frame already
+    BREAK = enum.auto()  # the region ends here; this one has no value
 
 
 class Handler(NamedTuple):
@@ -79,6 +90,18 @@ class Frame:
         values = self.stack[-count:]
         del self.stack[-count:]
         return values
+
+
+def chain_of(top: Frame | None) -> list[Frame]:
+    frames = []
+    while top is not None:
+        frames.append(top)
+        top = top.caller
+    return frames[::-1]
+
+
+def place_of(frames: Sequence[Frame]) -> Place:
+    return tuple([(frame.code.source, frame.at, len(frame.stack)) for frame in frames])
 
 
 def bind_arguments(

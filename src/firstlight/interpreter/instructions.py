@@ -6,13 +6,13 @@ An instruction returns None to go on, an index to jump to, a Frame to call, or a
 from __future__ import annotations
 
 import builtins
-import enum
 import operator
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.frame import Frame, Pause
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.protocols import (
     attributes,
     exceptions,
@@ -25,22 +25,9 @@ from firstlight.interpreter.state import strings
 from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.values import MISSING
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 NULL = MISSING  # fills the place of `self` beside a callable that is no method
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
-
-
-class Pause(enum.Enum):
-    """Why a frame stops. The value that goes with it is on top of the stack."""
-
-    RETURN = enum.auto()
-    YIELD = enum.auto()
-    YIELD_FROM = enum.auto()
-    RERAISE = enum.auto()  # the exception's traceback has this frame already
-    SPLIT = enum.auto()  # the region ends here; this one has no value
 
 
 class Keywords(tuple[str, ...]):
@@ -373,8 +360,8 @@ def jump_if_false_or_pop(vm: Machine, frame: Frame, target: int) -> int | None:
 def get_iterator(vm: Machine, frame: Frame, _: int) -> None:
     iterable = frame.stack.pop()
     frame.stack.append(iterator := iteration.iterator(vm, iterable))
-    if vm.is_recording and iterator is not iterable:
-        vm.note_birth(iterator)
+    if vm.is_recording and vm.breaker is not None and iterator is not iterable:
+        vm.breaker.note_creation(iterator)
 
 
 def next_or_jump(vm: Machine, frame: Frame, target: int) -> int | None:
@@ -426,8 +413,8 @@ def _callee(first: Any, second: Any) -> Any:
 def _deliver(vm: Machine, frame: Frame, outcome: Any) -> Frame | None:
     if type(outcome) is Frame:
         return outcome
-    if vm.is_recording:
-        vm.note_birth(outcome)
+    if vm.is_recording and vm.breaker is not None:
+        vm.breaker.note_creation(outcome)
     frame.stack.append(outcome)
     return None
 

@@ -3,89 +3,120 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any, Protocol, cast
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
 from firstlight.diagnostics import OWN_FILES, UNKNOWN_LOCATION, Location, Reason, Refusal
-from firstlight.interpreter import decoding, execution
-from firstlight.interpreter.breaks.frames import RECIPE_KINDS, Place, chain_of, place_of
-from firstlight.interpreter.breaks.regions import Breaker
-from firstlight.interpreter.frame import Code, Frame, bind_arguments
-from firstlight.interpreter.models import table, warning
-from firstlight.interpreter.models.rules import Model
-from firstlight.interpreter.native import signals, tracebacks
-from firstlight.interpreter.native.callbacks import Tripwire, handles_a_signal
-from firstlight.interpreter.native.catch_warnings import catching_warnings
-from firstlight.interpreter.native.faults import RehearsalFailed, fail, relay
-from firstlight.interpreter.protocols import attributes
-from firstlight.interpreter.state.ledger import CONTAINERS, Ledger, Part, Slot
-from firstlight.interpreter.state.lifetimes import Lifetimes
+from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of, place_of
+from firstlight.interpreter.native import signals
+from firstlight.interpreter.native.faults import BreakRequest, RehearsalFailed
+from firstlight.interpreter.state.ledger import Ledger, Part, Slot
 from firstlight.interpreter.state.values import (
     MISSING,
     describe,
     is_constant,
     is_immutable_class,
     is_standard_library,
-    native_base,
 )
 
-SUPPORTED_VERSIONS = decoding.SUPPORTED_VERSIONS
 MAX_STEPS = 5_000_000  # jumps and calls
 MAX_READS = 1_000_000
 
-_FRAMES_PER_NESTING = 16  # of our own, at most, between one run of frames and the next
-_FRAMES_PER_CALL = 24  # twice those of a model, so that half the stack is left to CPython
+Model: TypeAlias = Callable[["Machine", Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Makes the call ``function(*args, **kwargs)``, and notes what it reads and writes."""
 
 
-class Host(Protocol):
-    """The library whose values the program computes with."""
+class Host:
+    """The library whose values the program computes with. This base class means plain Python."""
 
-    computed_types: tuple[type, ...]  # a replay makes these anew; the host follows them itself
-    library_files: str  # the folder of its Python code, which is never blamed for anything
+    computed_types: tuple[type, ...] = ()  # The host records these, and a replay recomputes them.
+    library_files = "<none>"  # Messages blame the user's lines before any in this folder.
 
     def first_sight(self, value: Any, slot: Slot) -> None:
-        """The call has reached this old object."""
+        """Called when the program first reaches an old object."""
 
     def model_of(self, function: Any) -> Model | None:
-        """How to call a C function, type or field descriptor of the host's."""
+        """The model of one of the library's C functions, types or field descriptors."""
+        return None
 
     def override_of(self, code: types.CodeType) -> Model | None:
-        """How to call a Python function that is not to be interpreted."""
+        """The model that replaces a Python function."""
+        return None
 
     def trusts(self, code: types.CodeType) -> bool:
         """Whether C code may call this Python code without the interpreter following it."""
+        return False
 
     def pause(self) -> contextlib.AbstractContextManager[None]:
-        """Leave out of the recording what happens inside."""
+        """Leave what happens in the block out of the recording."""
+        return contextlib.nullcontext()
 
     def stop(self) -> None:
-        """The recording has been given up."""
+        """Called when recording ends."""
 
 
-class Machine:
+class BreakHandler(Protocol):
+    """The machine's view of ``breaks.regions.Breaker``."""
+
+    cache_misses: Counter[int]
+    breaks: Any  # TEMPORARY
+
+    def outermost_place(self) -> Place: ...  # TEMPORARY
+    def mark(self, code: Code) -> Code: ...
+    def can_break_now(self) -> bool: ...
+    def suspend(self, cause: Refusal | None) -> Pause: ...
+    def note_creation(self, value: Any) -> None: ...
+    def note_unwinding(self, frame: Frame, caller: Frame) -> None: ...
+    def note_refusal(self, refusal: Refusal) -> None: ...
+
+
+class LifetimeChecks(Protocol):
+    """The models' view of ``state.lifetimes.Lifetimes``."""
+
+    def before_change(self, container: Any, method: str) -> None: ...
+    def before_dereference(self, referent: Any) -> None: ...
+    def before_watching(self, referent: Any, callback: Any) -> None: ...
+
+
+def idle_machine() -> Any:  # TEMPORARY
+    from firstlight.interpreter.calls import Interpreter
+
+    return Interpreter(None)
+
+
+SUPPORTED_VERSIONS = {(3, 11), (3, 12), (3, 13)}  # TEMPORARY
+
+
+class Machine(ABC):
     """Interprets one call.
 
     What it cannot follow, it refuses. The call still runs to its end, natively from there on but
     for the frames that are open, and ``refusal`` says why there is no recording.
     """
 
+    lifetimes: LifetimeChecks
+
+    def __new__(cls, host: Any) -> Any:  # TEMPORARY
+        from firstlight.interpreter.calls import Interpreter
+
+        return object.__new__(Interpreter if cls is Machine else cls)
+
     def __init__(self, host: Host | None) -> None:
         """Without a host it records nothing, and only runs frames that are open already."""
         self.is_recording = host is not None
-        self.host = host = host or _NO_HOST
+        self.host = host = host or Host()
         self.ledger = Ledger(host.first_sight, self._refuse_unguardable, self._before_change)
-        self.lifetimes = Lifetimes(self)
         self.numbers = self.ledger.numbers
         self.refusal: Refusal | None = None
         self.frame: Frame | None = None
         self.outer_frame: Frame | None = None  # in a nested run, the top of the outermost one
         self.actions_before = 0  # the ledger's count when the running instruction began
-        self.breaker: Breaker | None = None  # without one, a call is a single region
+        self.breaker: BreakHandler | None = None  # without one, a call is a single region
         self.entry_exception = sys.exception()
         self.addresses: dict[int, Any] = {}  # objects whose ids the program holds, unguarded
         self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
@@ -105,13 +136,9 @@ class Machine:
         self.depth = self.nesting = 0  # of interpreted frames, and of runs of them
         self._class_attributes: dict[tuple[int, str], Any] = {}
         self._ancestries: dict[int, tuple[type, ...]] = {}
-        self._codes: dict[int, Code | str] = {}
-        self._overrides: dict[int, tuple[Model | None, types.CodeType]] = {}
-        self._steps = self._open_calls = 0
+        self._steps = 0
         if self.is_recording:
             self.generators: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()  # the call's own
-            self._depth_limit = sys.getrecursionlimit() - _stack_depth() - 50
-            self._tripwire = Tripwire(self._on_callback)
         else:
             self.ledger.close()
 
@@ -134,17 +161,11 @@ class Machine:
     ) -> None:
         if self.is_recording and self.hashed is not None:
             raise RehearsalFailed
-        if self.is_recording and self.breaker is not None and self.breaker.can_split_now():
-            raise execution.SplitRequest(Refusal(reason, detail, location or self.location()))
+        if self.is_recording and self.breaker is not None and self.breaker.can_break_now():
+            raise BreakRequest(Refusal(reason, detail, location or self.location()))
 
     def outermost_place(self) -> Place:
         return place_of(chain_of(self.outer_frame or self.frame))
-
-    def note_birth(self, value: Any) -> None:
-        """If effects cannot make this again, a break here lets it be made natively."""
-        kind: Any = type(value)
-        if self.breaker is not None and _is_exotic(kind, self.host.computed_types):
-            self.birthplaces[id(value)] = self.outermost_place()
 
     def raise_fence(self, outside_library: bool = False) -> None:
         """No region can start in the state just entered, so a split takes the entering with it."""
@@ -166,14 +187,9 @@ class Machine:
         """Whether this is Python that only the recording has put under a C call."""
         return self.host.trusts(code) and code.co_filename.startswith(self.host.library_files)
 
+    @abstractmethod
     def stop(self) -> None:
-        self.is_recording = False
-        self.ledger.close()
-        self.unfinished.clear()
-        self.generators.clear()
-        self.routes.clear()
-        self._tripwire.close()
-        self.host.stop()
+        """Stop recording. The call itself goes on."""
 
     def forget(self) -> None:
         """Let go of the program's objects now, not when the collector finds this machine."""
@@ -257,58 +273,23 @@ class Machine:
 
     # Calls
 
+    @abstractmethod
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._open_calls += 1
-        try:
-            if self.is_recording and self._open_calls * _FRAMES_PER_CALL > self._depth_limit:
-                self.refuse(Reason.TOO_MANY_OPS, "a value nests too deeply")
-            outcome = self.dispatch(callee, args, kwargs)
-        finally:
-            self._open_calls -= 1
-        if type(outcome) is not Frame:
-            return outcome
-        execution.run(self, outcome)
-        return outcome.stack.pop()
+        """Make a call on the program's behalf, and return its result."""
 
+    @abstractmethod
     def dispatch(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call as far as its result, or as far as the Frame that will give the result."""
-        kind = type(callee)
-        if not self.is_recording:
-            model = table.frame_reader(callee)
-            return model(self, callee, args, kwargs) if model else self.native(callee, args, kwargs)
-        if kind is types.FunctionType:
-            return self._enter(callee, args, kwargs)
-        if kind is types.MethodType:
-            if self.ledger.is_old(callee):
-                self.ledger.field(callee, "__self__")
-                self.ledger.field(callee, "__func__")
-            return self.dispatch(callee.__func__, (callee.__self__, *args), kwargs)
-        if kind in table.C_CALLABLES:
-            return table.call_c(self, callee, args, kwargs)
-        if kind is attributes.INSTANCE_METHOD:
-            return self.dispatch(callee.__func__, args, kwargs)
-        method = attributes.special(self, callee, "__call__")
-        if method is MISSING:
-            return self.native(callee, args, kwargs)
-        return self.dispatch(method, args, kwargs)
+        """Start a call. Returns its result, or the Frame that has yet to compute it."""
 
+    @abstractmethod
+    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Like ``dispatch``, for a Python function whose code is guarded. Ignores overrides."""
+
+    @abstractmethod
     def native(
         self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Call C code that has been cleared, and refuse if it calls Python code that has not."""
-        self.ledger.actions += 1
-        if self.is_recording:
-            heard: list[tuple[str, type]] = []
-            try:
-                return catching_warnings(heard, self._tripwire.call, function, args, kwargs or {})
-            finally:
-                for text, category in heard:
-                    warning.pass_on(self, text, category)
-        if signals.pending:
-            self._run_signal_handlers()  # the call may block
-        if self.frame is None:
-            return relay(function, *args, **kwargs or {})
-        return tracebacks.call_from(self.frame, function, args, kwargs or {})
+        """Call C code whose reads are guarded, and refuse if it calls untrusted Python code."""
 
     def opaque(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
@@ -340,102 +321,12 @@ class Machine:
         if has_overwritten():
             self.refuse(Reason.OPAQUE_CALL, f"{what} changes what the call has stored")
 
-    def _on_callback(self, frame: types.FrameType) -> None:
-        code = frame.f_code
-        if self.trusts_library > 0 and code.co_filename.startswith(self.host.library_files):
-            return
-        if not (code in self.trusted or self.host.trusts(code) or handles_a_signal(frame)):
-            self.refuse(Reason.HIDDEN_CALLBACK, f"C code calls {code.co_qualname}")
-
+    @abstractmethod
     def _before_change(self, owner: Any, part: Part | None) -> None:
-        is_old = self.ledger.is_old(owner)
-        if self.hashed is not None:
-            # Filling in a cached hash happens once, however often the method runs.
-            value = part.peek() if part else MISSING
-            if (is_old and not part) or not (value is MISSING or value is None):
-                raise RehearsalFailed
-        elif is_old and part is not None:
-            self.lifetimes.before_overwrite(part, self.ledger.is_known(part))
-        elif is_old and not issubclass(type(owner), CONTAINERS):
-            self.lifetimes.before_drop(owner, None, [])  # such as a tensor's gradient
+        """Called by the ledger before each write."""
 
     def _refuse_unguardable(self, value: Any) -> None:
         self.refuse(Reason.OPAQUE_OBJECT, f"{describe(value)} made by the call is used as a key")
 
-    def _enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        source = self.ledger.field(function, "__code__")
-        if id(source) not in self._overrides:
-            override = self.host.override_of(source) or table.OVERRIDES.get(source)
-            self._overrides[id(source)] = override, source
-        override = self._overrides[id(source)][0]
-        return (override or Machine.interpret)(self, function, args, kwargs)
-
-    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Like ``dispatch``, for a Python function whose code has been guarded."""
-        ledger, source = self.ledger, function.__code__
-        code = self._codes.get(id(source))
-        if code is None:
-            code = decoding.decode(source)
-            if self.breaker is not None and not isinstance(code, str):
-                code = self.breaker.breaks.mark(code)
-            self._codes[id(source)] = code
-            ledger.sources.append(source)
-        self.count_step()
-        if max(self.depth, self.nesting * _FRAMES_PER_NESTING) > self._depth_limit:
-            self.refuse(Reason.TOO_MANY_OPS, "the calls nest too deeply")
-        if isinstance(code, str):
-            location = Location(source.co_filename, source.co_firstlineno)
-            self.break_or_refuse(
-                Reason.UNSUPPORTED_CODE, f"{source.co_qualname} uses {code}", location
-            )
-        if isinstance(code, str) or not self.is_recording:
-            return self.native(function, args, kwargs)
-
-        values = bind_arguments(ledger, function, code, args, kwargs)
-        if values is None:
-            fail(function, *args, **kwargs)
-        ledger.add_constant(function.__builtins__)
-        frame = Frame(code, ledger.field(function, "__globals__"), function.__builtins__, values)
-        if not source.co_flags & inspect.CO_GENERATOR:
-            return frame
-        generator: Any = execution.generate(self, frame)
-        generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
-        self.generators[generator] = frame
-        return generator
-
-
-class _NoHost:
-    def pause(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def trusts(self, code: types.CodeType) -> bool:
-        return False
-
-    def first_sight(self, value: Any, slot: Slot) -> None: ...
-
-
-_NO_HOST = cast("Host", _NoHost())
-
-
-def idle_machine() -> Machine:
-    return Machine(None)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_exotic(kind: Any, computed: tuple[type, ...]) -> bool:
-    common = (*computed, int, float, str, tuple, list, dict, type, types.NoneType)
-    return (
-        not issubclass(kind, common)
-        and kind not in RECIPE_KINDS
-        and native_base(kind) is not object
-    )
-
 
 _get_mro = vars(type)["__mro__"].__get__
-
-
-def _stack_depth() -> int:
-    frame, depth = inspect.currentframe(), 0
-    while frame is not None:
-        frame, depth = frame.f_back, depth + 1
-    return depth

@@ -6,16 +6,15 @@ import collections
 import gc
 import itertools
 import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstlight.interpreter import decoding
-from firstlight.interpreter.frame import Code, Frame
+from firstlight.interpreter.frame import Code, Frame, place_of
+from firstlight.interpreter.frame import Place as Place  # TEMPORARY
+from firstlight.interpreter.frame import chain_of as chain_of  # TEMPORARY
 from firstlight.interpreter.protocols.iteration import followed_source
 
-# For each frame, outermost first: its code, its instruction and the height of its stack.
-Place = tuple[tuple[types.CodeType, int, int], ...]
 Key = tuple[int, ...]
 
 
@@ -45,18 +44,6 @@ def line_at(place: Place) -> int:
     code = decoding.decode(place[-1][0])
     assert isinstance(code, Code)
     return code.line(place[-1][1])
-
-
-def chain_of(top: Frame | None) -> list[Frame]:
-    frames = []
-    while top is not None:
-        frames.append(top)
-        top = top.caller
-    return frames[::-1]
-
-
-def place_of(frames: Sequence[Frame]) -> Place:
-    return tuple([(frame.code.source, frame.at, len(frame.stack)) for frame in frames])
 
 
 def suspend(frames: Sequence[Frame], is_before_break: bool) -> Suspension:

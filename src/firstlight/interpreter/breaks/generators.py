@@ -7,17 +7,15 @@ they leave each of its steps to run natively.
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.interpreter import execution
 from firstlight.interpreter.breaks import frames
 from firstlight.interpreter.breaks.frames import Recipes, Suspension
-from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.instructions import Pause
+from firstlight.interpreter.calls import Interpreter
+from firstlight.interpreter.frame import Frame, Pause
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.ledger import Write
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 
 class _Dormant:
@@ -58,18 +56,18 @@ def arrange(vm: Machine, open_frames: Suspension) -> None:
         if iterators.isdisjoint(own):  # or two frames would each get one of their own
             iterators.update(own)
             pause = Pause.YIELD if generator.gi_yieldfrom is None else Pause.YIELD_FROM
-            revive = functools.partial(_revive, type(vm), pause if generator.gi_suspended else None)
+            revive = functools.partial(_revive, pause if generator.gi_suspended else None)
             names = generator.__name__, generator.__qualname__
             vm.ledger.makers[id(generator)] = Write(revive, (dormant, *names))
             vm.ledger.repeat(_wake, dormant, generator)
             vm.unfinished.discard(frame)
 
 
-def _revive(machine: type[Machine], pause: Pause | None, dormant: _Dormant, *names: str) -> Any:
+def _revive(pause: Pause | None, dormant: _Dormant, *names: str) -> Any:
     """Bring a new generator to its yield. Its frame is filled when all that it holds has been."""
     frame = dormant.frame = Frame.__new__(Frame)
     frame.stack = [dormant]
-    generator: Any = execution.generate(machine(None), frame, pause)
+    generator: Any = execution.generate(Interpreter(host=None), frame, pause)
     if pause is not None:
         next(generator)
     generator.__name__, generator.__qualname__ = names

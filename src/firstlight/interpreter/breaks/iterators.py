@@ -9,13 +9,11 @@ from __future__ import annotations
 import gc
 import itertools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.values import MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 UNKNOWN: Any = object()
 _LOOKAHEAD = 32  # steps, after which the region ends

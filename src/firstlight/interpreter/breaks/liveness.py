@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.interpreter import decoding
 from firstlight.interpreter import instructions as do
 from firstlight.interpreter.frame import Frame
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.machine import Machine
 
 _SEE_ALL = {"locals", "vars", "dir", "eval", "exec", "super"}
 _ON_VARIABLES = {do.load_local, do.take_local, do.make_cell}

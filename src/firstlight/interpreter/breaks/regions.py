@@ -12,22 +12,28 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import sys
+import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason, Refusal
 from firstlight.interpreter import execution, instructions
 from firstlight.interpreter.breaks import bystanders, generators, liveness
-from firstlight.interpreter.breaks import frames as suspension
-from firstlight.interpreter.breaks.frames import Key, Place, Suspension
-from firstlight.interpreter.frame import Code, Frame
-from firstlight.interpreter.instructions import Pause
+from firstlight.interpreter.breaks.frames import (
+    RECIPE_KINDS,
+    Key,
+    Suspension,
+    key_of,
+    resume,
+    suspend,
+)
+from firstlight.interpreter.calls import Interpreter
+from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.ledger import Expect, Read
-from firstlight.interpreter.state.values import same_value
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.values import native_base, same_value
 
 MAX_BREAKS = 256
 _MAX_IDLE_STEPS = 64
@@ -51,7 +57,7 @@ class Breaks:
     def depth_for(self, place: Place) -> int:
         """How many of these frames a new break needs. A bystander runs whole."""
         for depth in range(len(place) * (len(self.causes) < MAX_BREAKS), 0, -1):
-            is_known = suspension.key_of(place[:depth]) in self.causes
+            is_known = key_of(place[:depth]) in self.causes
             if not is_known and not bystanders.is_bystander(place[depth - 1][0]):
                 return depth
         return 0
@@ -59,7 +65,7 @@ class Breaks:
     def learn(self, place: Place, cause: Refusal) -> bool:
         place = place[: self.depth_for(place)]
         if place:
-            self.causes[suspension.key_of(place)] = cause, place
+            self.causes[key_of(place)] = cause, place
             self._sites.setdefault(id(place[-1][0]), set()).add(place[-1][1])
         return bool(place)
 
@@ -74,8 +80,8 @@ class Breaks:
 class Breaker:
     """Ends the region that one machine is running."""
 
-    def __init__(self, vm: Machine, breaks: Breaks, can_suspend: Callable[[], bool]) -> None:
-        self.breaks = breaks
+    def __init__(self, vm: Interpreter, breaks: Breaks, can_suspend: Callable[[], bool]) -> None:
+        self.breaks, self.mark, self.cache_misses = breaks, breaks.mark, breaks.cache_misses
         self.cause: Refusal | None = None  # of the split that ended a whole region
         self.spoiled_at: Place | None = None
         self._vm = vm
@@ -87,7 +93,7 @@ class Breaker:
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Like ``vm.call``, but it may give a Suspension."""
         if type(target) is Resumption:
-            frames = suspension.resume(target.place, args, self.breaks.mark)
+            frames = resume(target.place, args, self.breaks.mark)
             self._vm.lifetimes.is_resumed = True
             self._vm.ledger.sources += [source for source, _, _ in target.place]
         elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
@@ -122,7 +128,7 @@ class Breaker:
                 break
         return state
 
-    def outermost_place(self) -> Place:
+    def outermost_place(self) -> Place:  # TEMPORARY
         return self._vm.outermost_place()
 
     def can_suspend(self) -> bool:
@@ -131,7 +137,7 @@ class Breaker:
             return False
         return vm.nesting == 1 and sys.exception() is vm.entry_exception and self._can_suspend()
 
-    def can_split_now(self) -> bool:
+    def can_break_now(self) -> bool:
         """Whether the running instruction can be left to run natively, from its start."""
         vm = self._vm
         if vm.frame is None or vm.ledger.actions != vm.actions_before or not self.can_suspend():
@@ -141,14 +147,20 @@ class Breaker:
 
     def suspend(self, cause: Refusal | None) -> Pause:
         self.cause = cause
-        frames = suspension.chain_of(self._vm.frame)
+        frames = chain_of(self._vm.frame)
         if self._vm.is_recording:
             liveness.drop_dead_values(self._vm, frames)
-        self._suspension = suspension.suspend(frames, is_before_break=cause is not None)
+        self._suspension = suspend(frames, is_before_break=cause is not None)
         if self._vm.is_recording:
             self._suspension.originals = self._vm.numbers.originals
             generators.arrange(self._vm, self._suspension)
-        return Pause.SPLIT
+        return Pause.BREAK
+
+    def note_creation(self, value: Any) -> None:
+        """If effects cannot recreate this object, a graph break will go where it was made."""
+        kind: Any = type(value)
+        if _is_exotic(kind, self._vm.host.computed_types):
+            self._vm.birthplaces[id(value)] = self._vm.outermost_place()
 
     def note_unwinding(self, frame: Frame, caller: Frame) -> None:
         """If the frame that was to stop ends in an exception, its caller stops instead."""
@@ -158,20 +170,30 @@ class Breaker:
     def note_refusal(self, refusal: Refusal) -> None:
         """Arrange to stop once the instruction that is to be a break has run."""
         vm = self._vm
-        for frame in suspension.chain_of(vm.frame):
+        for frame in chain_of(vm.frame):
             bystanders.look_at(frame, vm.host.library_files)
         # A region cannot end in these states, so the break is where the call entered them.
         entered, handled = vm.fences[:1], sys.exception()
         while not entered and handled is not None and handled is not vm.entry_exception:
             entered = [vm.raised_at[id(handled)]] if id(handled) in vm.raised_at else []
             handled = handled.__context__
-        here = self.outermost_place()
+        here = vm.outermost_place()
         place = entered[0] if entered else here
         depth = 0 if refusal.reason in _UNSPLITTABLE else self.breaks.depth_for(place)
         if depth:
             self.spoiled_at = place[:depth]
         if depth and place is here:
-            _stop_after_this(suspension.chain_of(vm.outer_frame or vm.frame)[depth - 1])
+            _stop_after_this(chain_of(vm.outer_frame or vm.frame)[depth - 1])
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_exotic(kind: Any, computed: tuple[type, ...]) -> bool:
+    common = (*computed, int, float, str, tuple, list, dict, type, types.NoneType)
+    return (
+        not issubclass(kind, common)
+        and kind not in RECIPE_KINDS
+        and native_base(kind) is not object
+    )
 
 
 class _ComparedReads(list[Read]):
@@ -207,7 +229,7 @@ class _Stopping:
 
 
 def _frames_for_one_step(state: Suspension) -> list[Frame]:
-    frames = suspension.resume(state.place, state.values, lambda code: code)
+    frames = resume(state.place, state.values, lambda code: code)
     state.values, state.originals = (), None  # or they would outlive the variables
     _stop_after_this(frames[-1])
     return frames
@@ -225,8 +247,8 @@ def _stop_after_this(frame: Frame) -> None:
 
 def _at_break(vm: Machine, frame: Frame, original: Any) -> Any:
     breaker = vm.breaker
-    if breaker is not None and vm.is_recording and breaker.can_suspend():
-        known = breaker.breaks.causes.get(suspension.key_of(breaker.outermost_place()))
+    if type(breaker) is Breaker and vm.is_recording and breaker.can_suspend():
+        known = breaker.breaks.causes.get(key_of(vm.outermost_place()))
         if known is not None:
             return breaker.suspend(known[0])
     return original[0](vm, frame, original[1])
@@ -234,7 +256,7 @@ def _at_break(vm: Machine, frame: Frame, original: Any) -> Any:
 
 def _after_break(vm: Machine, frame: Frame, original: Any) -> Any:
     breaker = vm.breaker
-    if breaker is not None and original[0] not in _TRAILING and breaker.can_suspend():
+    if type(breaker) is Breaker and original[0] not in _TRAILING and breaker.can_suspend():
         return breaker.suspend(None)
     return original[0](vm, frame, original[1])
 
@@ -242,12 +264,11 @@ def _after_break(vm: Machine, frame: Frame, original: Any) -> Any:
 class Resumption:
     """The rest of a call, as a function of its frames' values. Calling it runs it eagerly."""
 
-    def __init__(self, place: Place, idle_machine: Callable[[], Machine]) -> None:
+    def __init__(self, place: Place, *_: Any) -> None:  # TEMPORARY: the second argument
         self.place = place
-        self._idle_machine = idle_machine
 
     def __call__(self, *values: Any) -> Any:
-        frames = suspension.resume(self.place, values, lambda code: code)
+        frames = resume(self.place, values, lambda code: code)
         base = frames[0]
-        execution.run(self._idle_machine(), base, opened=frames)
+        execution.run(Interpreter(host=None), base, opened=frames)
         return base.stack.pop()

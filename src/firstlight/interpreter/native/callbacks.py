@@ -42,15 +42,6 @@ class Tracing:
             self._alarm(frame)
 
 
-def handles_a_signal(frame: types.FrameType) -> bool:
-    """A handler is given the frame that it interrupts. Like a thread, it is no part of the call."""
-    values = frame.f_locals.values()
-    return any(
-        value is frame.f_back or (type(value) is tuple and value and value[-1] is frame.f_back)
-        for value in values
-    )
-
-
 class Monitoring(Tracing):
     """Listens for the whole capture, as from 3.12 each ``settrace`` rewrites the running code."""
 
@@ -119,4 +110,4 @@ def _claim_tool() -> int | None:
 
 _TOOL = _claim_tool()
 _EVENTS = _monitoring and _monitoring.events.PY_START | _monitoring.events.PY_RESUME
-Tripwire = Tracing if _TOOL is None else Monitoring
+CallbackDetector = Tracing if _TOOL is None else Monitoring

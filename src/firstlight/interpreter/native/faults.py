@@ -23,6 +23,10 @@ _RAISE = opcode.opmap["RAISE_VARARGS"]
 _gates: set[types.CodeType] = set()
 
 
+class BreakRequest(BaseException):
+    """Abandons an instruction that has done nothing yet, so that the region can end before it."""
+
+
 class RehearsalFailed(BaseException):
     """Leaves a key's method that is only being rehearsed, before it has any effect."""
 

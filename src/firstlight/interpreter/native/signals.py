@@ -47,7 +47,7 @@ def is_asynchronous(error: BaseException) -> bool:
         return False
     while entry.tb_next is not None:
         entry = entry.tb_next
-        if _handles_a_signal(entry.tb_frame):
+        if handles_a_signal(entry.tb_frame):
             return True
     # A thread can set only a class, so the exception has no arguments and no `raise` statement.
     code = entry.tb_frame.f_code
@@ -57,7 +57,7 @@ def is_asynchronous(error: BaseException) -> bool:
     return not isinstance(error, _WORDLESS) and (not error.args or _has_default_message(error))
 
 
-def _handles_a_signal(frame: types.FrameType) -> bool:
+def handles_a_signal(frame: types.FrameType) -> bool:
     """Known by its argument, the interrupted frame, or if it has deleted that, by its code."""
     code, caller = frame.f_code, frame.f_back
     if code is run_pending.__code__:

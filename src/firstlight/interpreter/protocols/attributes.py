@@ -8,9 +8,10 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.native.faults import fail, gate, is_fault, relay
 from firstlight.interpreter.state.values import (
     C_METHOD_TYPES,
@@ -21,10 +22,6 @@ from firstlight.interpreter.state.values import (
     is_constant,
     is_immutable_class,
 )
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-    from firstlight.interpreter.models.rules import Model
 
 FIELD_TYPES = {types.GetSetDescriptorType, types.MemberDescriptorType, TUPLE_FIELD}
 _PLAIN_TYPES = {int, float, bool, str, tuple, types.NoneType, types.BuiltinFunctionType}

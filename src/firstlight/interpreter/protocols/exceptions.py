@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.frame import Code
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import gate
 from firstlight.interpreter.state.values import MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 # The thread's own state, so that `__context__` and native calls of sys.exc_info() come out right.
 _set_handled = ctypes.PYFUNCTYPE(None, ctypes.py_object)(

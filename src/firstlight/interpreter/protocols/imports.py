@@ -7,16 +7,14 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from traceback import walk_tb
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.breaks.bystanders import is_installed
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 
 def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> Any:

@@ -11,17 +11,15 @@ import itertools
 import operator
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.breaks import iterators
 from firstlight.interpreter.breaks.iterators import UNKNOWN
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, exceptions, operators
 from firstlight.interpreter.state.values import MISSING, describe
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 # These neither fail nor call anything.
 _INERT = {type(iter(sequence)) for sequence in ((), [0], range(0))}

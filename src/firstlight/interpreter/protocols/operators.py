@@ -6,8 +6,9 @@ import collections
 import operator
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.ledger import EXACT_CONTAINERS
@@ -18,9 +19,6 @@ from firstlight.interpreter.state.values import (
     is_constant,
     same_value,
 )
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 
 class Unary(NamedTuple):

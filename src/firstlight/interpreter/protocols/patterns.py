@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 _MATCHES_ITSELF = 1 << 22  # as in `case int(n)`
 

@@ -1,0 +1,167 @@
+"""The concrete machine, which sends each call to a model, to native code or to a new frame."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from typing import Any
+
+from firstlight.diagnostics import Location, Reason
+from firstlight.interpreter import decoding, execution
+from firstlight.interpreter.frame import Code, Frame, bind_arguments
+from firstlight.interpreter.machine import Host, Machine, Model
+from firstlight.interpreter.models import table, warning
+from firstlight.interpreter.native import signals, tracebacks
+from firstlight.interpreter.native.callbacks import CallbackDetector
+from firstlight.interpreter.native.catch_warnings import catching_warnings
+from firstlight.interpreter.native.faults import RehearsalFailed, fail, relay
+from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.ledger import CONTAINERS, Part
+from firstlight.interpreter.state.lifetimes import Lifetimes
+from firstlight.interpreter.state.values import MISSING
+
+_FRAMES_PER_NESTING = 16  # of our own, at most, between one run of frames and the next
+_FRAMES_PER_CALL = 24  # twice those of a model, so that half the stack is left to CPython
+
+
+class Interpreter(Machine):
+    lifetimes: Lifetimes
+
+    def __init__(self, host: Host | None) -> None:
+        super().__init__(host)
+        self.lifetimes = Lifetimes(self)
+        self._codes: dict[int, Code | str] = {}
+        self._overrides: dict[int, tuple[Model | None, types.CodeType]] = {}
+        self._open_calls = 0
+        if self.is_recording:
+            self._depth_limit = sys.getrecursionlimit() - _stack_depth() - 50
+            self._callbacks = CallbackDetector(self._on_callback)
+
+    def stop(self) -> None:
+        self.is_recording = False
+        self.ledger.close()
+        self.unfinished.clear()
+        self.generators.clear()
+        self.routes.clear()
+        self._callbacks.close()
+        self.host.stop()
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._open_calls += 1
+        try:
+            if self.is_recording and self._open_calls * _FRAMES_PER_CALL > self._depth_limit:
+                self.refuse(Reason.TOO_MANY_OPS, "a value nests too deeply")
+            outcome = self.dispatch(callee, args, kwargs)
+        finally:
+            self._open_calls -= 1
+        if type(outcome) is not Frame:
+            return outcome
+        execution.run(self, outcome)
+        return outcome.stack.pop()
+
+    def dispatch(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = type(callee)
+        if not self.is_recording:
+            model = table.frame_reader(callee)
+            return model(self, callee, args, kwargs) if model else self.native(callee, args, kwargs)
+        if kind is types.FunctionType:
+            return self._enter(callee, args, kwargs)
+        if kind is types.MethodType:
+            if self.ledger.is_old(callee):
+                self.ledger.field(callee, "__self__")
+                self.ledger.field(callee, "__func__")
+            return self.dispatch(callee.__func__, (callee.__self__, *args), kwargs)
+        if kind in table.C_CALLABLES:
+            return table.call_c(self, callee, args, kwargs)
+        if kind is attributes.INSTANCE_METHOD:
+            return self.dispatch(callee.__func__, args, kwargs)
+        method = attributes.special(self, callee, "__call__")
+        if method is MISSING:
+            return self.native(callee, args, kwargs)
+        return self.dispatch(method, args, kwargs)
+
+    def native(
+        self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.ledger.actions += 1
+        if self.is_recording:
+            heard: list[tuple[str, type]] = []
+            try:
+                return catching_warnings(heard, self._callbacks.call, function, args, kwargs or {})
+            finally:
+                for text, category in heard:
+                    warning.pass_on(self, text, category)
+        if signals.pending:
+            self._run_signal_handlers()  # the call may block
+        if self.frame is None:
+            return relay(function, *args, **kwargs or {})
+        return tracebacks.call_from(self.frame, function, args, kwargs or {})
+
+    def _enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = self.ledger.field(function, "__code__")
+        if id(source) not in self._overrides:
+            override = self.host.override_of(source) or table.OVERRIDES.get(source)
+            self._overrides[id(source)] = override, source
+        override = self._overrides[id(source)][0]
+        if override is None:
+            return self.interpret(function, args, kwargs)
+        return override(self, function, args, kwargs)
+
+    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ledger, source = self.ledger, function.__code__
+        code = self._codes.get(id(source))
+        if code is None:
+            code = decoding.decode(source)
+            if self.breaker is not None and not isinstance(code, str):
+                code = self.breaker.mark(code)
+            self._codes[id(source)] = code
+            ledger.sources.append(source)
+        self.count_step()
+        if max(self.depth, self.nesting * _FRAMES_PER_NESTING) > self._depth_limit:
+            self.refuse(Reason.TOO_MANY_OPS, "the calls nest too deeply")
+        if isinstance(code, str):
+            location = Location(source.co_filename, source.co_firstlineno)
+            self.break_or_refuse(
+                Reason.UNSUPPORTED_CODE, f"{source.co_qualname} uses {code}", location
+            )
+        if isinstance(code, str) or not self.is_recording:
+            return self.native(function, args, kwargs)
+
+        values = bind_arguments(ledger, function, code, args, kwargs)
+        if values is None:
+            fail(function, *args, **kwargs)
+        ledger.add_constant(function.__builtins__)
+        frame = Frame(code, ledger.field(function, "__globals__"), function.__builtins__, values)
+        if not source.co_flags & inspect.CO_GENERATOR:
+            return frame
+        generator: Any = execution.generate(self, frame)
+        generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
+        self.generators[generator] = frame
+        return generator
+
+    def _on_callback(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        if self.trusts_library > 0 and code.co_filename.startswith(self.host.library_files):
+            return
+        if not (code in self.trusted or self.host.trusts(code) or signals.handles_a_signal(frame)):
+            self.refuse(Reason.HIDDEN_CALLBACK, f"C code calls {code.co_qualname}")
+
+    def _before_change(self, owner: Any, part: Part | None) -> None:
+        is_old = self.ledger.is_old(owner)
+        if self.hashed is not None:
+            # Filling in a cached hash happens once, however often the method runs.
+            value = part.peek() if part else MISSING
+            if (is_old and not part) or not (value is MISSING or value is None):
+                raise RehearsalFailed
+        elif is_old and part is not None:
+            self.lifetimes.before_overwrite(part, self.ledger.is_known(part))
+        elif is_old and not issubclass(type(owner), CONTAINERS):
+            self.lifetimes.before_drop(owner, None, [])  # such as a tensor's gradient
+
+
+def _stack_depth() -> int:
+    frame, depth = inspect.currentframe(), 0
+    while frame is not None:
+        frame, depth = frame.f_back, depth + 1
+    return depth
