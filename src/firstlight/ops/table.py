@@ -163,3 +163,7 @@ def lower_op(
             raise
         return None
     return [results] if isinstance(results, (Value, Concatenation)) else results
+
+
+def size_limits(node: Node, capabilities: Any) -> Sequence[Size]:  # TEMPORARY
+    return room_of(node)

@@ -23,6 +23,7 @@ def partition(
     backwards: Sequence[Backward],
     checkpointed: Collection[Node],
     memory_budget: float,
+    capabilities: object = None,  # TEMPORARY
 ) -> tuple[Graph, list[BackwardGraph]]:
     """The forward's outputs are the recorded ones, and then those that only backwards read."""
     joint = Functionalizer(recorded.inputs)

@@ -17,10 +17,11 @@ from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import CONSTANT, VIEW
 from firstlight.ops import is_heavy
 from firstlight.passes.simplify import argument_key
+from firstlight.schedule.aten_calls import lower_call
 from firstlight.schedule.cuts import cut, is_free
 from firstlight.schedule.early_writes import with_early_writes
 from firstlight.schedule.fuse import fuse
-from firstlight.schedule.lower import Library, Lowering
+from firstlight.schedule.lower import Lowering
 from firstlight.schedule.steps import Fused, Plan, Ref, Variable
 
 
@@ -40,7 +41,7 @@ _known: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictiona
 
 
 def schedule(
-    graph: Graph, library: Library, prefers_library: Callable[[Node], bool], phases: Phases
+    graph: Graph, capabilities: Any, prefers_library: Callable[[Node], bool], phases: Phases
 ) -> Schedule:
     """``prefers_library`` is asked about each heavy op."""
     graph, in_place = with_early_writes(graph)
@@ -48,7 +49,7 @@ def schedule(
 
     def make(part: Graph) -> Block:
         with phases.timing("lower"):
-            plan = Lowering(part, library, declined, in_place).run()
+            plan = Lowering(part, lower_call, declined, in_place).run()
         with phases.timing("fuse"):
             steps = fuse(plan)
         plan.sequence, plan.homes = [], {}

@@ -22,13 +22,14 @@ class MemoryPlan(NamedTuple):
     slot_sizes: list[list[Size]]  # a slot has the largest of its sizes
     slots: dict[Buffer, int]
     last_use: dict[Buffer, int]  # the number of the last step that touches each buffer
+    alignment: int = ALIGNMENT
 
     @property
     def hinted_size(self) -> int:
         return self.size + sum(max(map(hint, sizes)) for sizes in self.slot_sizes)
 
 
-def plan_memory(steps: Sequence[Step]) -> MemoryPlan:
+def plan_memory(steps: Sequence[Step], capabilities: object = None) -> MemoryPlan:
     touched = [dict.fromkeys(step.buffers) for step in steps]
     last_use = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
     heap, row = _Heap(), _Slots()

@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from firstlight.diagnostics import Phases
 from firstlight.ir.graph import Graph, Node, map_nodes
 from firstlight.ir.op import INPUT, PICK, REQUIRE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.types import Size, TensorType
 from firstlight.ops import fits_kernels, is_fusible
 from firstlight.passes.simplify import argument_key, remove_dead_code
+from firstlight.schedule.blocks import schedule
 from firstlight.schedule.early_writes import changes_a_part
 from firstlight.schedule.templates import APPLY, LENGTH, Template
 
@@ -36,7 +37,12 @@ class _Chain:
     length: Size = 1
 
 
-def reroll(graph: Graph, make_template: Callable[[Graph], Template | None]) -> Graph:
+def make_template(graph: Graph) -> Template | None:  # TEMPORARY
+    plan, steps, _ = schedule(graph, None, lambda _: True, Phases())
+    return Template.of(plan, steps)
+
+
+def reroll(graph: Graph, capabilities: Any) -> Graph:
     outputs = set(graph.outputs)
     kinds: dict[Any, list[_Chain]] = defaultdict(list)
     for chain in _chains(graph):
