@@ -1,4 +1,4 @@
-"""Calls a Fortran ``?gemm`` for each product of a batch."""
+"""Calls Fortran's ``sgemm`` or ``dgemm`` for each matmul in a batch."""
 
 from __future__ import annotations
 
@@ -9,24 +9,20 @@ from firstlight.backends.cpu.llvm.builder import KERNEL_PARAMETERS, Module
 
 
 def write_blas_bridge(module: Module, name: str, dtype: torch.dtype) -> None:
-    """The extra arguments are gemm's 13, with anything in place of the matrices.
+    """The extra arguments are the 13 of ``gemm``, with placeholders for the matrices.
 
-    Fortran takes numbers by address, and the low end of a word serves.
+    Fortran takes numbers by address. On a little-endian CPU, the address of a 64-bit word works.
     """
     function = module.define(name, KERNEL_PARAMETERS)
     args = read_arguments(function)
-    operands = [function.element("i64", "%args", EXTRA_ARGUMENTS + i) for i in range(13)]
+    operands = [function.gep("i64", "%args", EXTRA_ARGUMENTS + i) for i in range(13)]
     with function.loop("%begin", "%end") as loop:
-        left, right, addend, result = batch_matrices(function, args, loop.index)
-        with function.when(args.addend > 0), function.loop(0, args.rows) as rows:
-            source, target = (
-                addend + rows.index * args.addend_row,
-                result + rows.index * args.result_row,
-            )
-            ends = [("ptr", target.pointer), ("ptr", source.pointer)]
-            length = ("i64", str(args.columns * dtype.itemsize))
-            function.call("llvm.memcpy.p0.p0.i64", "void", *ends, length, ("i1", "false"))
-        # Row-major ``left @ right`` is column-major ``right @ left``.
-        operands[6], operands[8], operands[11] = right.pointer, left.pointer, result.pointer
+        a, b, addend, c = batch_matrices(function, args, loop.index)
+        with function.if_then(args.addend > 0), function.loop(0, args.m) as rows:
+            source, target = addend + rows.index * args.rs_addend, c + rows.index * args.rs_c
+            pointers = [("ptr", target.pointer), ("ptr", source.pointer)]
+            length = ("i64", str(args.n * dtype.itemsize))
+            function.call("llvm.memcpy.p0.p0.i64", "void", *pointers, length, ("i1", "false"))
+        # Row-major ``A @ B`` is column-major ``B @ A``.
+        operands[6], operands[8], operands[11] = b.pointer, a.pointer, c.pointer
         function.call_address(args.routine, *[("ptr", operand) for operand in operands])
-    function.do("ret void")

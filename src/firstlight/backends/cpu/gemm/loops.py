@@ -1,10 +1,9 @@
-"""The matrix product: blocked loops around a tile that stays in registers.
+"""The blocked loops of a GEMM, ``C = addend + A @ B``, in the terms of BLIS.
 
-An item of work is one panel, a few vectors wide, of one block of rows. For each slice of the depth
-the panel of the right operand is packed into the workspace, where it stays in L1, and tiles
-of rows pass over it. A tile reads the left operand an element at a time, so that needs no packing
-unless its rows run across memory. Nothing packed outlives the call, but a right operand may come
-packed already.
+A work item is an MC x NR block of C. For each KC slice of K, a KC x NR panel of B is packed into
+the workspace, where it stays in L1 while the micro-kernel passes over it, MR rows of A at a time.
+The micro-kernel broadcasts single elements of A, so A is packed only if it is column-major.
+Nothing that is packed here outlives the call, but B may arrive prepacked.
 """
 
 from __future__ import annotations
@@ -17,9 +16,9 @@ import torch
 
 from firstlight.backends.cpu.gemm.microkernel import (
     CACHE_LINE,
-    SHORT_TILE_ROWS,
-    TILE_ROWS,
-    Tile,
+    MR,
+    SHORT_MR,
+    MicrokernelArguments,
     panel_columns,
     panel_lines,
     prefetched_rows,
@@ -29,51 +28,51 @@ from firstlight.backends.cpu.llvm.vectors import Vectors
 from firstlight.backends.cpu.target import Target
 
 BATCH_DIMS = 3
-BLOCK_BYTES = 3 << 17  # of the left operand: most of L2
-SHALLOWEST_BLOCK = 8  # a block is sized as if it had at least this depth
-_PACKED_STEPS = 8
-_MANY_PANELS = 16  # with more, waiting for the left operand once costs less than prefetching it
+BLOCK_BYTES = 3 << 17  # An MC x KC block of A fills most of L2.
+MIN_KC = 8  # MC is chosen as if KC were at least this large.
+_PACKED_COLUMNS = 8  # Packing reads this many columns of A at a time.
+_MANY_PANELS = 16  # With more panels, missing the cache on A once costs less than prefetching it.
 
 
 def panel_bytes(target: Target) -> int:
-    """The first cache, unless panels are so wide that the sums would be stored too often."""
+    """A panel fills L1, unless that makes KC so small that C is stored too often."""
     return max(1 << 15, 256 * panel_lines(target) * CACHE_LINE)
 
 
 class Arguments(NamedTuple):
-    """The words that a product is called with. Distances are in bytes.
+    """The first words of a GEMM's ``%args``. Row (rs) and column (cs) strides are in bytes.
 
-    After them come the extents of the batch dimensions but the first, the batch strides of the
-    four matrices in turn, and whatever the packing function needs.
+    They are followed by the batch sizes except the first, the batch strides of each of the four
+    matrices, and the arguments of the packing routine.
     """
 
-    rows: Any
-    columns: Any
-    depth: Any
-    left: Any
-    right: Any
-    addend: Any  # 0 for none
-    result: Any
-    left_row: Any
-    left_step: Any
-    right_step: Any
-    right_column: Any
-    addend_row: Any
-    result_row: Any
-    routine: Any  # packs a panel, or is BLAS; 0 if the right operand is packed
-    block_rows: Any = 0
-    block_depth: Any = 0
-    chain_lines: Any = 0
-    tall_tile: Any = 0
-    short_tile: Any = 0
-    last_tall_tile: Any = 0  # for the last panel
-    last_short_tile: Any = 0
-    thin_columns: Any = 0  # the last few, if they would fill little of a vector
-    thin_tile: Any = 0
+    m: Any
+    n: Any
+    k: Any
+    a: Any
+    b: Any
+    addend: Any  # This is 0 if there is no addend.
+    c: Any
+    rs_a: Any
+    cs_a: Any
+    rs_b: Any
+    cs_b: Any
+    rs_addend: Any
+    rs_c: Any
+    routine: Any  # This is the packing routine for B, or BLAS, or 0 if B is prepacked.
+    mc: Any = 0
+    kc: Any = 0
+    sum_lines: Any = 0
+    tall_kernel: Any = 0
+    short_kernel: Any = 0
+    edge_tall_kernel: Any = 0  # The edge kernels compute the last panel.
+    edge_short_kernel: Any = 0
+    dot_columns: Any = 0  # These last columns would fill too little of a vector.
+    dot_kernel: Any = 0
 
 
-_BATCH_EXTENTS = len(Arguments._fields)
-_BATCH_STRIDES = _BATCH_EXTENTS + BATCH_DIMS - 1
+_BATCH_SIZES = len(Arguments._fields)
+_BATCH_STRIDES = _BATCH_SIZES + BATCH_DIMS - 1
 EXTRA_ARGUMENTS = _BATCH_STRIDES + 4 * BATCH_DIMS
 
 
@@ -82,51 +81,47 @@ def read_arguments(function: Function) -> Arguments:
 
 
 def batch_matrices(function: Function, args: Arguments, number: Integer) -> list[Integer]:
-    """The addresses of the left, right, addend and result of one product of the batch."""
-    addresses = [args.left, args.right, args.addend, args.result]
+    """Return the addresses of A, B, the addend and C for one matmul of the batch."""
+    addresses = [args.a, args.b, args.addend, args.c]
     for dim in reversed(range(BATCH_DIMS)):
         position = number
         if dim:
-            extent = function.argument(_BATCH_EXTENTS + dim - 1)
-            position, number = number % extent, number // extent
+            size = function.argument(_BATCH_SIZES + dim - 1)
+            position, number = number % size, number // size
         for i in range(4):
             addresses[i] += position * function.argument(_BATCH_STRIDES + i * BATCH_DIMS + dim)
     return addresses
 
 
-def write_product(module: Module, name: str, dtype: torch.dtype) -> None:
+def write_gemm(module: Module, name: str, dtype: torch.dtype) -> None:
     _Loops(module.define(name, KERNEL_PARAMETERS), dtype).write()
 
 
-def write_whole_packing(module: Module, name: str, dtype: torch.dtype) -> None:
-    """Packs each panel of ``right`` in its whole depth. They lie ``result_row`` apart."""
+def write_prepacking(module: Module, name: str, dtype: torch.dtype) -> None:
+    """Pack B into C, as K x NR panels that start ``rs_c`` bytes apart."""
     function = module.define(name, KERNEL_PARAMETERS)
-    args, width = read_arguments(function), panel_columns(module.target, dtype)
+    args, nr = read_arguments(function), panel_columns(module.target, dtype)
     with function.loop("%begin", "%end") as panels:
-        column, target = panels.index * width, args.result + panels.index * args.result_row
-        operands = [
-            args.right,
-            0,
-            args.depth,
-            column,
-            (args.columns - column).at_most(width),
-            target,
-        ]
-        function.call_address(args.routine, ("ptr", "%args"), *[("i64", x) for x in operands])
-    function.do("ret void")
+        column, target = panels.index * nr, args.c + panels.index * args.rs_c
+        _pack_b(args, args.b, 0, args.k, column, (args.n - column).at_most(nr), target)
 
 
-class _Slice(NamedTuple):
-    """One block of rows times one slice of the depth."""
+def _pack_b(args: Arguments, *panel: Integer | int) -> None:
+    """``panel`` has the fields of ``packing._Panel``."""
+    args.b.function.call_address(args.routine, ("ptr", "%args"), *[("i64", x) for x in panel])
 
-    rows: Integer
-    start: Integer
-    depth: Integer
-    left: Integer
-    right: Integer
-    addend: Integer  # 0 for none
-    addend_row: Integer
-    result: Integer
+
+class _Block(NamedTuple):
+    """An MC x KC block of A that starts at column ``pc``, and the matrices that it meets."""
+
+    mc: Integer
+    pc: Integer
+    kc: Integer
+    a: Integer
+    b: Integer
+    addend: Integer  # After the first slice of K, this is C itself.
+    rs_addend: Integer
+    c: Integer
 
 
 class _Loops:
@@ -134,169 +129,161 @@ class _Loops:
         self._function = function
         self._dtype = dtype
         self._target = target = function.module.target
-        self._width = panel_columns(target, dtype)
+        self._nr = panel_columns(target, dtype)
         self._args = read_arguments(function)
         self._panel = function.scratch(panel_bytes(target))
-        self._thin_panel = function.scratch(panel_bytes(target) // 2)
-        self._is_packed = self._args.left_step > dtype.itemsize
-        # A packed block has a spare step, and its rows are rounded up to whole tiles.
-        spare = BLOCK_BYTES // SHALLOWEST_BLOCK + panel_bytes(target)
-        self._block = function.scratch(BLOCK_BYTES + spare)
-        self._zeros = function.scratch(self._width * dtype.itemsize)
-        self._parameters = function.early_value(f"alloca [{len(Tile._fields)} x i64]")
+        self._dot_panel = function.scratch(panel_bytes(target) // 2)
+        self._packs_a = self._args.cs_a > dtype.itemsize
+        # Packed A has one spare column, and its rows are rounded up to a multiple of MR.
+        spare = BLOCK_BYTES // MIN_KC + panel_bytes(target)
+        self._packed_a = function.scratch(BLOCK_BYTES + spare)
+        self._zeros = function.scratch(self._nr * dtype.itemsize)
+        words = len(MicrokernelArguments._fields)
+        self._kernel_args = function.entry_value(f"alloca [{words} x i64]")
 
     def write(self) -> None:
         function, args = self._function, self._args
-        Vectors(function, self._width).store(self._dtype, "zeroinitializer", self._zeros)
+        Vectors(function, self._nr).store(self._dtype, "zeroinitializer", self._zeros)
         begin, end = Integer(function, "%begin"), Integer(function, "%end")
-        panels, blocks = args.columns.over(self._width), args.rows.over(args.block_rows)
-        with function.loop(begin // panels, end.over(panels)) as lines:
-            matrices = batch_matrices(function, args, lines.index // blocks)
-            done = lines.index * panels
+        panels, blocks = args.n.ceil_div(self._nr), args.m.ceil_div(args.mc)
+        with function.loop(begin // panels, end.ceil_div(panels)) as outer:
+            matrices = batch_matrices(function, args, outer.index // blocks)
+            done = outer.index * panels
             span = (begin - begin.at_most(done), (end - done).at_most(panels))
-            first_row = lines.index % blocks * args.block_rows
-            with function.loop(0, args.depth.over(args.block_depth)) as slices:
-                self._panels(self._slice(matrices, first_row, slices.index), *span)
-        function.do("ret void")
+            ic = outer.index % blocks * args.mc
+            with function.loop(0, args.k.ceil_div(args.kc)) as slices:
+                self._macro_kernel(self._block(matrices, ic, slices.index), *span)
 
-    def _slice(self, matrices: list[Integer], first_row: Integer, number: Integer) -> _Slice:
-        args, choose = self._args, self._function.choose
-        left, right, addend, result = matrices
-        start, is_first = number * args.block_depth, number <= 0
-        result += first_row * args.result_row
-        addend = choose(args.addend > 0, addend + first_row * args.addend_row, 0)
-        return _Slice(
-            rows=(args.rows - first_row).at_most(args.block_rows),
-            start=start,
-            depth=(args.depth - start).at_most(args.block_depth),
-            left=left + first_row * args.left_row + start * args.left_step,
-            right=right,
-            addend=choose(is_first, addend, result),
-            addend_row=choose(is_first, args.addend_row, args.result_row),
-            result=result,
+    def _block(self, matrices: list[Integer], ic: Integer, k_slice: Integer) -> _Block:
+        args, select = self._args, self._function.select
+        a, b, addend, c = matrices
+        pc, is_first = k_slice * args.kc, k_slice <= 0
+        c += ic * args.rs_c
+        addend = select(args.addend > 0, addend + ic * args.rs_addend, 0)
+        return _Block(
+            mc=(args.m - ic).at_most(args.mc),
+            pc=pc,
+            kc=(args.k - pc).at_most(args.kc),
+            a=a + ic * args.rs_a + pc * args.cs_a,
+            b=b,
+            addend=select(is_first, addend, c),
+            rs_addend=select(is_first, args.rs_addend, args.rs_c),
+            c=c,
         )
 
-    def _panels(self, part: _Slice, begin: Integer, end: Integer) -> None:
+    def _macro_kernel(self, block: _Block, begin: Integer, end: Integer) -> None:
+        """Multiply a block of A by the panels of B from ``begin`` to ``end``."""
         function, args, size = self._function, self._args, self._dtype.itemsize
-        choose, is_packed, line = function.choose, self._is_packed, CACHE_LINE // size
-        with function.when(is_packed):
-            self._pack_left(part.left, part.rows, part.depth)
-        # Each tile prefetches a piece of the next panel, which is some columns or some rows.
-        packs = args.routine > 0
-        is_turned = choose(packs, args.right_column, 0) > size
-        step = choose(is_turned, CACHE_LINE, args.right_step)
-        some_columns = args.right_column * panel_lines(self._target)
-        piece = choose(is_turned, some_columns, step * part.depth.over(line))
-        # On the first few panels it also prefetches some of its rows of the next slice.
-        is_last = part.start + part.depth >= args.depth
-        next_block = part.rows * args.left_row - part.start * size
-        next_left = part.left + choose(is_last, next_block, part.depth * size)
-        self._pass(
-            depth=part.depth,
-            chain_lines=args.chain_lines,
-            left_row=choose(is_packed, size, args.left_row),
-            left_step=choose(is_packed, TILE_ROWS * size, size),
-            addend_row=part.addend_row,
-            result_row=args.result_row,
-            next_right_step=step,
-            next_right_spread=choose(is_turned, args.right_column, CACHE_LINE),
+        select, packs_a, line = function.select, self._packs_a, CACHE_LINE // size
+        with function.if_then(packs_a):
+            self._pack_a(block)
+        # Each micro-kernel call prefetches some rows of the next panel of B, or some columns
+        # if B is transposed.
+        packs_b = args.routine > 0
+        is_transposed = select(packs_b, args.cs_b, 0) > size
+        step = select(is_transposed, CACHE_LINE, args.rs_b)
+        some_columns = args.cs_b * panel_lines(self._target)
+        piece = select(is_transposed, some_columns, step * block.kc.ceil_div(line))
+        # During the first few panels, it also prefetches its rows of the next block of A.
+        is_last = block.pc + block.kc >= args.k
+        next_rows = block.mc * args.rs_a - block.pc * size
+        next_a = block.a + select(is_last, next_rows, block.kc * size)
+        self._set(
+            k=block.kc,
+            sum_lines=args.sum_lines,
+            rs_a=select(packs_a, size, args.rs_a),
+            cs_a=select(packs_a, MR * size, size),
+            rs_addend=block.rs_addend,
+            rs_c=args.rs_c,
+            next_b_step=step,
+            next_b_stride=select(is_transposed, args.cs_b, CACHE_LINE),
         )
 
         with function.loop(begin, end) as panels:
-            column = panels.index * self._width
-            columns = (args.columns - column).at_most(self._width)
-            operands = [part.right, part.start, part.depth, column, columns, self._panel]
-            with function.when(packs):
-                words = [("i64", x) for x in operands]
-                function.call_address(args.routine, ("ptr", "%args"), *words)
-            in_place = part.right + column * args.right_column + part.start * args.right_step
-            panel = choose(packs, self._panel, in_place)
+            column = panels.index * self._nr
+            columns = (args.n - column).at_most(self._nr)
+            with function.if_then(packs_b):
+                _pack_b(args, block.b, block.pc, block.kc, column, columns, self._panel)
+            prepacked = block.b + column * args.cs_b + block.pc * args.rs_b
+            panel = select(packs_b, self._panel, prepacked)
             wraps = panels.index + 1 >= end
-            next_column = choose(wraps, begin, panels.index + 1) * self._width
-            next_start = choose(wraps, part.start + part.depth, part.start)
-            next_right = part.right + next_column * args.right_column + next_start * args.right_step
-            each = prefetched_rows(self._target)
-            next_row = ((panels.index - begin) * each).at_most(TILE_ROWS - each)
+            next_column = select(wraps, begin, panels.index + 1) * self._nr
+            next_pc = select(wraps, block.pc + block.kc, block.pc)
+            next_b = block.b + next_column * args.cs_b + next_pc * args.rs_b
+            prefetched = prefetched_rows(self._target)
+            next_row = ((panels.index - begin) * prefetched).at_most(MR - prefetched)
 
-            is_edge = column + self._width >= args.columns
-            thin = choose(is_edge, args.thin_columns, 0)
-            wide = columns - thin
-            tall = choose(is_edge, args.last_tall_tile, args.tall_tile)
-            short = choose(is_edge, args.last_short_tile, args.short_tile)
-            with function.when(thin > 0):
-                self._turn_columns(panel, wide, thin, part.depth)
-            with self._tiles(part.rows) as (number, row, height):
-                packed = self._block + self._tile_offset(number, part.depth)
-                ahead = next_left + (row + next_row) * args.left_row
-                self._pass(
-                    rows=height,
-                    left=choose(is_packed, packed, part.left + row * args.left_row),
-                    next_right=next_right + number.at_most(line - 1) * piece,
-                    next_left=choose(args.columns > _MANY_PANELS * self._width, self._panel, ahead),
+            is_edge = column + self._nr >= args.n
+            dots = select(is_edge, args.dot_columns, 0)
+            wide = columns - dots
+            tall = select(is_edge, args.edge_tall_kernel, args.tall_kernel)
+            short = select(is_edge, args.edge_short_kernel, args.short_kernel)
+            with function.if_then(dots > 0):
+                self._fill_dot_panel(panel, wide, dots, block.kc)
+            with self._micro_panels(block.mc) as (index, row, rows):
+                packed = self._packed_a + self._packed_offset(index, block.kc)
+                ahead = next_a + (row + next_row) * args.rs_a
+                self._set(
+                    m=rows,
+                    a=select(packs_a, packed, block.a + row * args.rs_a),
+                    next_b=next_b + index.at_most(line - 1) * piece,
+                    next_a=select(args.n > _MANY_PANELS * self._nr, self._panel, ahead),
                 )
-                tile = choose(height > SHORT_TILE_ROWS, tall, short)
-                self._call(tile, part, row, column, wide, panel)
-                self._call(args.thin_tile, part, row, column + wide, thin, self._thin_panel)
+                self._call(select(rows > SHORT_MR, tall, short), block, row, column, wide, panel)
+                self._call(args.dot_kernel, block, row, column + wide, dots, self._dot_panel)
 
     @contextlib.contextmanager
-    def _tiles(self, rows: Integer) -> Iterator[tuple[Integer, Integer, Integer]]:
-        """A loop that gives the number, first row and height of each tile."""
+    def _micro_panels(self, mc: Integer) -> Iterator[tuple[Integer, Integer, Integer]]:
+        """Loop over the micro-panels of A, and yield the index, first row and row count of each."""
         function = self._function
-        with function.loop(0, rows.over(TILE_ROWS), [("i64", "0")]) as loop:
+        with function.loop(0, mc.ceil_div(MR), [("i64", "0")]) as loop:
             row = Integer(function, loop.carried[0])
-            # Seven or eight rows are two short tiles, which waste less than a tall and a short one.
-            is_two = (rows - row - (TILE_ROWS + 1)).is_below(2 * SHORT_TILE_ROWS - TILE_ROWS)
-            height = function.choose(is_two, SHORT_TILE_ROWS, (rows - row).at_most(TILE_ROWS))
-            yield loop.index, row, height
-            loop.carried[0] = str(row + height)
+            # For the last 7 or 8 rows, two short kernels waste less than a tall and a short one.
+            takes_two = (mc - row - (MR + 1)).ult(2 * SHORT_MR - MR)
+            rows = function.select(takes_two, SHORT_MR, (mc - row).at_most(MR))
+            yield loop.index, row, rows
+            loop.carried[0] = str(row + rows)
 
     def _call(
-        self,
-        tile: Integer,
-        part: _Slice,
-        row: Integer,
-        column: Integer,
-        columns: Integer,
-        panel: Integer,
+        self, kernel: Integer, block: _Block, row: Integer, column: Integer, n: Integer, b: Integer
     ) -> None:
         function, offset = self._function, column * self._dtype.itemsize
-        with function.when(columns > 0):
-            addend = part.addend + row * part.addend_row + offset
-            self._pass(
-                columns=columns,
-                panel=panel,
-                addend=function.choose(part.addend > 0, addend, self._zeros),
-                result=part.result + row * self._args.result_row + offset,
-            )
-            function.call_address(tile, ("ptr", self._parameters))
+        with function.if_then(n > 0):
+            addend = block.addend + row * block.rs_addend + offset
+            addend = function.select(block.addend > 0, addend, self._zeros)
+            self._set(n=n, b=b, addend=addend, c=block.c + row * self._args.rs_c + offset)
+            function.call_address(kernel, ("ptr", self._kernel_args))
 
-    def _pass(self, **parameters: Integer) -> None:
-        for name, value in parameters.items():
-            place = self._function.element("i64", self._parameters, Tile._fields.index(name))
-            self._function.do(f"store i64 {value}, ptr {place}")
+    def _set(self, **arguments: Integer) -> None:
+        """Store arguments for the following micro-kernel calls."""
+        for name, value in arguments.items():
+            index = MicrokernelArguments._fields.index(name)
+            pointer = self._function.gep("i64", self._kernel_args, index)
+            self._function.do(f"store i64 {value}, ptr {pointer}")
 
-    def _turn_columns(self, panel: Integer, first: Integer, count: Integer, depth: Integer) -> None:
+    def _fill_dot_panel(self, panel: Integer, first: Integer, count: Integer, kc: Integer) -> None:
+        """Transpose ``count`` columns of a panel, so that each is contiguous for the dot kernel."""
         function, dtype, size = self._function, self._dtype, self._dtype.itemsize
-        one = Vectors(function, 1)
-        with function.loop(0, count) as columns, function.loop(0, depth) as steps:
-            source = panel + (steps.index * self._width + first + columns.index) * size
-            target = self._thin_panel + (columns.index * depth + steps.index) * size
-            one.store(dtype, one.load(dtype, source), target)
+        scalar = Vectors(function, 1)
+        with function.loop(0, count) as columns, function.loop(0, kc) as rows:
+            source = panel + (rows.index * self._nr + first + columns.index) * size
+            target = self._dot_panel + (columns.index * kc + rows.index) * size
+            scalar.store(dtype, scalar.load(dtype, source), target)
 
-    def _pack_left(self, left: Integer, rows: Integer, depth: Integer) -> None:
-        """Give each tile's elements one run of memory, reading a few runs of ours at a time."""
+    def _pack_a(self, block: _Block) -> None:
+        """Copy a column-major block into contiguous micro-panels, a few columns at a time."""
         function, dtype, size = self._function, self._dtype, self._dtype.itemsize
-        v, step = Vectors(function, 8), self._args.left_step
-        with function.loop(0, depth.over(_PACKED_STEPS)) as bands:
-            first = bands.index * _PACKED_STEPS
-            with self._tiles(rows) as (number, row, height):
-                mask, target = v.first_lanes(height), self._block + self._tile_offset(number, depth)
-                with function.loop(first, (first + _PACKED_STEPS).at_most(depth)) as steps:
-                    source = left + row * size + steps.index * step
-                    function.prefetch(source + step * _PACKED_STEPS, near=False)
+        v, cs_a, kc = Vectors(function, 8), self._args.cs_a, block.kc
+        with function.loop(0, kc.ceil_div(_PACKED_COLUMNS)) as groups:
+            first = groups.index * _PACKED_COLUMNS
+            with self._micro_panels(block.mc) as (index, row, rows):
+                mask, target = v.lane_mask(rows), self._packed_a + self._packed_offset(index, kc)
+                with function.loop(first, (first + _PACKED_COLUMNS).at_most(kc)) as columns:
+                    source = block.a + row * size + columns.index * cs_a
+                    function.prefetch(source + cs_a * _PACKED_COLUMNS, level=2)
                     column = v.load(dtype, source, mask)
-                    v.store(dtype, column, target + steps.index * (TILE_ROWS * size))
+                    v.store(dtype, column, target + columns.index * (MR * size))
 
-    def _tile_offset(self, number: Integer, depth: Integer) -> Integer:
-        """One step is spare, for the lanes by which a vector is longer than a tile."""
-        return number * (depth + 1) * (TILE_ROWS * self._dtype.itemsize)
+    def _packed_offset(self, index: Integer, kc: Integer) -> Integer:
+        """A micro-panel has a spare column, because packing stores vectors longer than MR."""
+        return index * (kc + 1) * (MR * self._dtype.itemsize)

@@ -1,6 +1,6 @@
-"""Packs a panel of a product's right operand: a row of vectors for each step of the depth.
+"""Packs a KC x NR panel of B into contiguous rows.
 
-Lanes past the last column hold anything, since no sum of theirs is stored.
+Lanes past the last column hold arbitrary values, since their results are never stored.
 """
 
 from __future__ import annotations
@@ -14,15 +14,17 @@ from firstlight.backends.cpu.gemm.microkernel import panel_columns
 from firstlight.backends.cpu.llvm.builder import Function, Integer, Module
 from firstlight.backends.cpu.llvm.vectors import BOOL, F64, I32, Vectors
 
-SQUARE = 8  # packing may fill the depth of a panel up to a multiple of this
+KR = 8  # Packing may write rows past KC, up to the next multiple of this.
 
 
 class _Panel(NamedTuple):
-    matrix: Integer
-    start: Integer
-    depth: Integer
-    column: Integer
-    columns: Integer
+    """The ``kc`` x ``n`` panel at row ``pc`` and column ``jc`` of B is copied to ``target``."""
+
+    b: Integer
+    pc: Integer
+    kc: Integer
+    jc: Integer
+    n: Integer
     target: Integer
 
 
@@ -32,46 +34,41 @@ def _define(module: Module, name: str) -> tuple[Function, _Panel]:
 
 
 def write_row_packing(module: Module, name: str, dtype: torch.dtype) -> None:
-    """For a matrix whose rows are runs of memory."""
+    """Pack a row-major B."""
     function, panel = _define(module, name)
     v, size = Vectors(function, panel_columns(module.target, dtype)), dtype.itemsize
-    step = read_arguments(function).right_step
-    source, mask = (
-        panel.matrix + panel.start * step + panel.column * size,
-        v.first_lanes(panel.columns),
-    )
-    with function.loop(0, panel.depth) as rows:
-        row = v.load(dtype, source + rows.index * step, mask)
+    rs_b = read_arguments(function).rs_b
+    source, mask = panel.b + panel.pc * rs_b + panel.jc * size, v.lane_mask(panel.n)
+    with function.loop(0, panel.kc) as rows:
+        row = v.load(dtype, source + rows.index * rs_b, mask)
         v.store(dtype, row, panel.target + rows.index * (v.lanes * size))
-    function.do("ret void")
 
 
 def write_column_packing(module: Module, name: str, dtype: torch.dtype) -> None:
-    """For a matrix whose columns are runs of memory. Squares of it are turned in registers."""
+    """Pack a column-major B, by transposing square blocks of it in registers."""
     function, panel = _define(module, name)
-    size, width = dtype.itemsize, panel_columns(module.target, dtype)
-    v = Vectors(function, min(module.target.vector_bytes // size, SQUARE))
-    distance = read_arguments(function).right_column
-    source = panel.matrix + panel.column * distance + panel.start * size
-    with function.loop(0, panel.columns.over(v.lanes)) as across:
+    size, nr = dtype.itemsize, panel_columns(module.target, dtype)
+    v = Vectors(function, min(module.target.vector_bytes // size, KR))
+    cs_b = read_arguments(function).cs_b
+    source = panel.b + panel.jc * cs_b + panel.pc * size
+    with function.loop(0, panel.n.ceil_div(v.lanes)) as across:
         first = across.index * v.lanes
-        numbers = [(first + lane).at_most(panel.columns - 1) for lane in range(v.lanes)]
-        columns = [source + number * distance for number in numbers]
-        with function.loop(0, panel.depth.over(v.lanes)) as down:
+        indices = [(first + lane).at_most(panel.n - 1) for lane in range(v.lanes)]
+        columns = [source + index * cs_b for index in indices]
+        with function.loop(0, panel.kc.ceil_div(v.lanes)) as down:
             top = down.index * v.lanes
-            mask, offset = v.first_lanes(panel.depth - top), top * size
+            mask, offset = v.lane_mask(panel.kc - top), top * size
             rows = v.transposed(dtype, [v.load(dtype, x + offset, mask) for x in columns])
-            corner = panel.target + (top * width + first) * size
-            for number, row in enumerate(rows):
-                v.store(dtype, row, corner + number * width * size)
-    function.do("ret void")
+            corner = panel.target + (top * nr + first) * size
+            for i, row in enumerate(rows):
+                v.store(dtype, row, corner + i * nr * size)
 
 
-class PatchArguments(NamedTuple):
-    """A convolution's geometry, in elements. Each is a pair, most for rows and columns."""
+class Im2colArguments(NamedTuple):
+    """A convolution's geometry, in elements. Each field is a pair, most for height and width."""
 
     image: Any
-    distances: Any  # between channels, and between images
+    outer_strides: Any  # These are the channel stride and the batch stride.
     image_strides: Any
     window: Any
     stride: Any
@@ -80,64 +77,60 @@ class PatchArguments(NamedTuple):
     result: Any
 
 
-class PatchOptions(NamedTuple):
-    """The columns of a panel come in runs of ``run``, whose elements are ``step`` apart."""
+class Im2colOptions(NamedTuple):
+    """Each ``run`` adjacent columns of a panel are ``step`` elements apart in the image."""
 
     dtype: torch.dtype
-    run: int  # 0 where elements must be gathered
+    run: int  # This is 0 if the elements must be gathered.
     step: int
 
 
-def write_patch_packing(module: Module, name: str, options: PatchOptions) -> None:
-    """For the patches of images. A slice of the depth holds whole channels."""
+def write_im2col(module: Module, name: str, options: Im2colOptions) -> None:
+    """Pack a panel of the im2col matrix straight from the images. KC covers whole channels."""
     function, panel = _define(module, name)
     dtype, size = options.dtype, options.dtype.itemsize
     v = Vectors(function, panel_columns(module.target, dtype))
-    words = [function.argument(EXTRA_ARGUMENTS + i) for i in range(2 * len(PatchArguments._fields))]
-    shape = PatchArguments(*zip(words[::2], words[1::2], strict=True))
-    taps, channel = shape.window[0] * shape.window[1], shape.distances[0] * size
-    source = panel.matrix + panel.start // taps * channel
+    count = 2 * len(Im2colArguments._fields)
+    words = [function.argument(EXTRA_ARGUMENTS + i) for i in range(count)]
+    conv = Im2colArguments(*zip(words[::2], words[1::2], strict=True))
+    taps, channel = conv.window[0] * conv.window[1], conv.outer_strides[0] * size
+    source = panel.b + panel.pc // taps * channel
 
     def times(vector: str, factor: Integer) -> str:
-        return v.apply("mul", I32, vector, v.spread(factor))
+        return v.apply("mul", I32, vector, v.splat_i32(factor))
 
     def divided(vector: str, divisor: Integer) -> tuple[str, str]:
-        """Vectors of integers have no division, and float64 holds these exactly."""
-        wide = [v.cast(x, I32, F64) for x in (vector, v.spread(divisor))]
+        """CPUs have no vector integer division, so this divides in float64, which is exact."""
+        wide = [v.cast(x, I32, F64) for x in (vector, v.splat_i32(divisor))]
         quotient = v.cast(v.apply("div", F64, *wide), F64, I32)
         return quotient, v.apply("sub", I32, vector, times(quotient, divisor))
 
-    columns = v.apply("add", I32, v.spread(panel.column), v.steps(1, "i32"))
-    lines, across = divided(columns, shape.result[1])
-    images, down = divided(lines, shape.result[0])
-    corners = [times(down, shape.stride[0]), times(across, shape.stride[1])]
-    offsets = times(images, shape.distances[1])
-    for corner, stride in zip(corners, shape.image_strides, strict=True):
+    columns = v.apply("add", I32, v.splat_i32(panel.jc), v.step_vector(1, "i32"))
+    rows, out_x = divided(columns, conv.result[1])
+    images, out_y = divided(rows, conv.result[0])
+    corners = [times(out_y, conv.stride[0]), times(out_x, conv.stride[1])]
+    offsets = times(images, conv.outer_strides[1])
+    for corner, stride in zip(corners, conv.image_strides, strict=True):
         offsets = v.apply("add", I32, offsets, times(corner, stride))
     starts = range(0, v.lanes, options.run) if options.run else ()
     runs = [_Run(v, options, start, offsets) for start in starts]
-    in_panel, channels = v.first_lanes(panel.columns), panel.depth // taps
+    in_panel, channels = v.lane_mask(panel.n), panel.kc // taps
 
-    def moved(dim: int, tap: Integer, origin: Integer, mask: str) -> tuple[Integer, str]:
-        """To a tap along one dimension: the address, and the lanes that are still in the image."""
-        shift = tap * shape.dilation[dim] - shape.padding[dim]
-        place, limit = (
-            v.apply("add", I32, corners[dim], v.spread(shift)),
-            v.spread(shape.image[dim]),
-        )
-        is_inside = function.value(f"icmp ult {v.types[I32]} {place}, {limit}")
-        return origin + shift * shape.image_strides[dim] * size, v.apply(
-            "and", BOOL, mask, is_inside
-        )
+    def at_tap(dim: int, tap: Integer, origin: Integer, mask: str) -> tuple[Integer, str]:
+        """Move the address to a filter tap along ``dim``, and mask the lanes that read padding."""
+        shift = tap * conv.dilation[dim] - conv.padding[dim]
+        position = v.apply("add", I32, corners[dim], v.splat_i32(shift))
+        limit = v.splat_i32(conv.image[dim])
+        is_inside = function.value(f"icmp ult {v.types[I32]} {position}, {limit}")
+        address = origin + shift * conv.image_strides[dim] * size
+        return address, v.apply("and", BOOL, mask, is_inside)
 
-    with function.loop(0, shape.window[0]) as rows:
-        line = moved(0, rows.index, source, in_panel)
-        with function.loop(0, shape.window[1]) as places:
-            origin, mask = moved(1, places.index, *line)
-            masks, tap = (
-                [run.mask(mask) for run in runs],
-                rows.index * shape.window[1] + places.index,
-            )
+    with function.loop(0, conv.window[0]) as tap_y:
+        row = at_tap(0, tap_y.index, source, in_panel)
+        with function.loop(0, conv.window[1]) as tap_x:
+            origin, mask = at_tap(1, tap_x.index, *row)
+            masks = [run.mask(mask) for run in runs]
+            tap = tap_y.index * conv.window[1] + tap_x.index
             with function.loop(0, channels) as loop:
                 image = origin + loop.index * channel
                 target = panel.target + (loop.index * taps + tap) * (v.lanes * size)
@@ -145,21 +138,20 @@ def write_patch_packing(module: Module, name: str, options: PatchOptions) -> Non
                     run.copy(image, target, run_mask)
                 if not runs:
                     v.store(dtype, v.gather(dtype, image, offsets, mask), target)
-    function.do("ret void")
 
 
 class _Run:
-    """Some neighbouring columns of a panel, which one load with a mask covers."""
+    """Adjacent columns of a panel that one masked load covers."""
 
-    def __init__(self, v: Vectors, options: PatchOptions, start: int, offsets: str) -> None:
-        first = v.function.value(f"extractelement {v.types[I32]} {offsets}, i64 {start}")
+    def __init__(self, v: Vectors, options: Im2colOptions, start: int, offsets: str) -> None:
         self._vectors, self._options, self._start = v, options, start
+        first = v.extract(I32, offsets, start)
         self._offset = Integer(v.function, v.function.value(f"sext i32 {first} to i64"))
 
-    def mask(self, of_panel: str) -> str:
+    def mask(self, panel_mask: str) -> str:
         v, (_, length, step) = self._vectors, self._options
-        picks = [v.lanes if i % step else self._start + i // step for i in range(length * step)]
-        return v.shuffle(v.types[BOOL], of_panel, "zeroinitializer", picks)
+        indices = [v.lanes if i % step else self._start + i // step for i in range(length * step)]
+        return v.shuffle(v.types[BOOL], panel_mask, "zeroinitializer", indices)
 
     def copy(self, image: Integer, target: Integer, mask: str) -> None:
         dtype, length, step = self._options

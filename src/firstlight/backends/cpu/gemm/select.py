@@ -1,6 +1,6 @@
-"""Chooses the routine and the blocks for each matrix product, from its shape and the CPU.
+"""Chooses the routine and the block sizes for each matmul, from its shape and the CPU.
 
-Each choice is a function of plain numbers. Where those are symbolic, it is made as the graph runs.
+Each choice is a function of plain integers. If sizes are symbolic, it is deferred to run time.
 """
 
 from __future__ import annotations
@@ -27,86 +27,78 @@ from firstlight.schedule.steps import Deferred, Launch, Multiply, Pack, Ref
 
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
 _MAX_BLAS_INTEGER = 2**31 - 1
-_POINTERS = loops.Arguments._fields.index("left")
+_POINTERS = loops.Arguments._fields.index("a")
 
-# In multiply-adds.
+# Work is counted in multiply-adds.
 _WORK_FOR_A_THREAD = 100_000
-_SMALL = 1 << 21  # below this, the cost of a call outweighs a vendor's tuning
+_SMALL = 1 << 21  # For less work, the overhead of calling BLAS outweighs its tuning.
 
-# BLAS packs both operands in every call. These few rows or columns do not repay that.
+# BLAS packs both operands on every call, which does not pay off for an M or N this small.
 _NARROW = 60
 _NARROW_IF_PACKED = 200
 
-_FEWEST_BLOCK_ROWS = 24
-_SHORTEST_RUN = 4
-_DEEP = 8  # in vectors: the depth from which sums across the lanes pay
-# A product with few rows waits for memory, which serves only so many rows well at a time.
-_FEW_ROWS, _STREAMS = 12, 16
+_MIN_MC = 24
+_MIN_IM2COL_RUN = 4
+_MIN_DOT_VECTORS = 8  # The dot kernel pays off once K is this many vectors long.
+# With a small M, a GEMM is memory-bound, and hardware prefetches only so many rows of B at once.
+_SMALL_M, _STREAMS = 12, 16
 
-# Rounding errors grow with the terms in one sum. A tile sums chains of terms in registers, and a
-# product sums the blocks of its depth. These keep both sums about as short as those of BLAS.
-_CHAIN, _NARROW_CHAIN = 192, 64
-_MANY_BLOCKS = 192
+# Rounding error grows with the terms in a sum. These limit the terms in a micro-kernel's partial
+# sum, and the number of KC slices, so that both sums are about as short as those of BLAS.
+_MAX_TERMS, _MAX_NARROW_TERMS = 192, 64
+_MAX_K_SLICES = 192
 
 
 def leaves_to_aten(node: Node, target: Target) -> bool:
-    """Whether ATen is quicker at an op that we would make of products."""
+    """Return whether ATen is faster for an op that would be lowered to GEMMs."""
     if node.inputs[0].tensor.dtype in HALF_TYPES and target.multiplies_halves:
         return True
-    if target.favours_blas and target.vector_bytes < 32:  # packing counts on loads with a mask
+    if target.favours_blas and target.vector_bytes < 32:  # im2col needs fast masked loads.
         return "convolution" in node.op.name or torch_symbol("sgemm_") is None
     return False
 
 
-def launch_product(step: Multiply, target: Target) -> Launch:
-    """It serves every product with this signature, once ``placed``."""
-    if not step.is_packed and _suits_blas(step, target, _NARROW):
-        launch = _blas(step)
-        if launch is not None:
-            return launch
-    return _generated(step, target)
+def launch_gemm(step: Multiply, target: Target) -> Launch:
+    """Return a launch for any matmul with this signature. ``placed`` fills in its pointers."""
+    prefers_blas = not step.is_packed and _suits_blas(step, target, _NARROW)
+    return (_blas(step) if prefers_blas else None) or _generated(step, target)
 
 
-def _suits_blas(step: Multiply, target: Target, few_rows: int) -> bool:
+launch_product = launch_gemm  # TEMPORARY
+
+
+def _suits_blas(step: Multiply, target: Target, narrow_m: int) -> bool:
     if not target.favours_blas or target.vector_bytes < 32:
         return target.favours_blas
-    rows, columns, _ = step.sizes
-    # A symbolic extent may grow, and BLAS loses less on a narrow product than we do on a wide one.
-    is_narrow = proves(few_rows - rows) or proves(_NARROW - columns)
+    m, n, _ = step.sizes
+    # A symbolic size may grow, and BLAS loses less on a narrow GEMM than we do on a wide one.
+    is_narrow = proves(narrow_m - m) or proves(_NARROW - n)
     return not is_narrow and hint(math.prod(step.sizes)) >= _SMALL
 
 
 def packing_for(step: Multiply, target: Target) -> Pack | None:
-    """How a right operand that never changes is best kept, if not as it is."""
+    """Return the step that prepacks a frozen B, or None if B is better left as it is."""
     type = step.right.type
     if step.patches or type.is_symbolic or any(type.strides[:-2]):
         return None
     if _suits_blas(step, target, _NARROW_IF_PACKED):
         return None
-    (depth, columns), width = type.shape[-2:], microkernel.panel_columns(target, type.dtype)
-    rows = _even_share(depth, 1, packing.SQUARE)
-    buffer = Buffer(TensorType(type.dtype, (_even_share(columns, 1, width) * rows,)))
-    strides = (*type.strides[:-2], width, rows)
+    (k, n), nr = type.shape[-2:], microkernel.panel_columns(target, type.dtype)
+    padded_k = _round_up(k, packing.KR)
+    buffer = Buffer(TensorType(type.dtype, (_round_up(n, nr) * padded_k,)))
+    strides = (*type.strides[:-2], nr, padded_k)
     return Pack(step.right, Ref(buffer, TensorType(type.dtype, type.shape, strides)))
 
 
 def launch_packing(step: Pack) -> Launch:
-    type, (width, rows) = step.source.type, step.result.type.strides[-2:]
-    (depth, columns), (right_step, right_column) = type.shape[-2:], _byte_strides(step.source)[-2:]
-    words = loops.Arguments._make([0] * len(loops.Arguments._fields))._replace(
-        columns=columns,
-        depth=depth,
-        right=step.source.pointer,
-        right_step=right_step,
-        right_column=right_column,
-        result=step.result.pointer,
-        result_row=width * rows * type.dtype.itemsize,
-        routine=_matrix_packing(type),
-    )
-    panels = -(-columns // width)
-    return Launch(
-        Routine(loops.write_whole_packing, type.dtype), words, step.writes, panels, panels
-    )
+    type, (nr, padded_k) = step.source.type, step.result.type.strides[-2:]
+    (k, n), (rs_b, cs_b) = type.shape[-2:], _byte_strides(step.source)[-2:]
+    args = loops.Arguments._make([0] * len(loops.Arguments._fields))
+    args = args._replace(n=n, k=k, b=step.source.pointer, rs_b=rs_b, cs_b=cs_b)
+    rs_c = nr * padded_k * type.dtype.itemsize
+    args = args._replace(c=step.result.pointer, rs_c=rs_c, routine=_matrix_packing(type))
+    panels = _ceil_div(n, nr)
+    return Launch(Routine(loops.write_prepacking, type.dtype), args, step.writes, panels, panels)
 
 
 def placed(launch: Launch, step: Multiply) -> Launch:
@@ -116,7 +108,7 @@ def placed(launch: Launch, step: Multiply) -> Launch:
 
 
 def _chosen(choose: Callable[..., Sequence[Any]], count: int, *args: Any) -> Sequence[Any]:
-    """The ``count`` results of a choice, or what stands for them until its sizes are known."""
+    """Return the ``count`` results of ``choose(*args)``, deferred if an argument is symbolic."""
     if Sym not in map(type, args):
         return choose(*args)
     return [Deferred(choose, args, index) for index in range(count)]
@@ -128,97 +120,93 @@ def _byte_strides(matrix: Ref | None) -> list[Size]:
     return [stride * matrix.type.dtype.itemsize for stride in matrix.type.strides]
 
 
-def _arguments(step: Multiply, routine: Any, **tiling: Any) -> list[Any]:
-    left, right, addend, result = strides = [_byte_strides(matrix) for matrix in step.matrices]
+def _arguments(step: Multiply, routine: Any, **blocking: Any) -> list[Any]:
+    a, b, addend, c = strides = [_byte_strides(matrix) for matrix in step.matrices]
     if step.patches is not None:
-        # These only guide prefetching, which takes the image for a matrix.
-        right = [right[-4] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
-    distances = (*left[-2:], *right[-2:], addend[-2], result[-2])
-    given: list[Any] = [*step.sizes, 0, 0, 0, 0, *distances, routine]
-    words = loops.Arguments(*given, **tiling)
+        # With im2col, B's strides only guide prefetching, which treats the image as a matrix.
+        b = [b[-4] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
+    given: list[Any] = [*step.sizes, 0, 0, 0, 0, *a[-2:], *b[-2:], addend[-2], c[-2], routine]
     batch_strides = [stride for each in strides for stride in each[: loops.BATCH_DIMS]]
-    return [*words, *step.batch[1:], *batch_strides]
+    return [*loops.Arguments(*given, **blocking), *step.batch[1:], *batch_strides]
 
 
 def _generated(step: Multiply, target: Target) -> Launch:
     dtype = step.result.type.dtype
-    width = microkernel.panel_columns(target, dtype)
-    unit = 8 if step.patches is None else math.prod(step.patches.window)
-    most = max(loops.panel_bytes(target) // (width * dtype.itemsize * unit), 1) * unit
-    streams = step.patches is None and step.right.type.strides[-1] == 1
-    constants = (width, unit, most, dtype.itemsize, streams, torch.get_num_threads())
-    block_rows, block_depth, chain_lines, items, threads = _chosen(
-        _blocks, 5, *step.sizes, math.prod(step.batch), *constants
-    )
-    pack, extra = _packing(step, width)
-    sizes = {"block_rows": block_rows, "block_depth": block_depth, "chain_lines": chain_lines}
-    args = [*_arguments(step, pack, **sizes, **_tiles(step, target)), *extra]
-    return Launch(Routine(loops.write_product, dtype), args, (), items, threads)
+    nr = microkernel.panel_columns(target, dtype)
+    kr = packing.KR if step.patches is None else math.prod(step.patches.window)
+    max_kc = max(loops.panel_bytes(target) // (nr * dtype.itemsize * kr), 1) * kr
+    is_b_row_major = step.patches is None and step.right.type.strides[-1] == 1
+    constants = (nr, kr, max_kc, dtype.itemsize, is_b_row_major, torch.get_num_threads())
+    batch = math.prod(step.batch)
+    mc, kc, sum_lines, items, threads = _chosen(_blocking, 5, *step.sizes, batch, *constants)
+    pack, extra = _packing(step, nr)
+    args = _arguments(step, pack, mc=mc, kc=kc, sum_lines=sum_lines, **_microkernels(step, target))
+    return Launch(Routine(loops.write_gemm, dtype), [*args, *extra], (), items, threads)
 
 
 @functools.lru_cache(1024)
-def _blocks(
-    rows: int,
-    columns: int,
-    depth: int,
+def _blocking(
+    m: int,
+    n: int,
+    k: int,
     batch: int,
-    width: int,
-    unit: int,
-    most: int,
+    nr: int,
+    kr: int,
+    max_kc: int,
     itemsize: int,
-    streams: bool,
+    is_b_row_major: bool,
     threads: int,
 ) -> tuple[int, int, int, int, int]:
-    """A block's rows, depth and chains, the items of work, and the threads that they are worth."""
-    if streams and rows <= _FEW_ROWS and columns > 4 * width:
-        most = min(max(_STREAMS, depth // _MANY_BLOCKS // unit * unit), most)
-    block_depth = _even_share(depth, -(-depth // most), unit)
-    # With few rows or columns, BLAS may spread a sum over the lanes of its vectors.
-    chain = _NARROW_CHAIN if min(rows, columns) <= _FEW_ROWS else _CHAIN
-    chain_lines = -(-block_depth * itemsize // (-(-block_depth // chain) * microkernel.CACHE_LINE))
-    panels = batch * -(-columns // width)
-    blocks = -(-rows * max(block_depth, loops.SHALLOWEST_BLOCK) * itemsize // loops.BLOCK_BYTES)
-    while (
-        blocks * panels < 8 * threads
-        and (blocks * batch) % threads
-        and rows >= (blocks + 1) * _FEWEST_BLOCK_ROWS
-    ):
-        blocks += 1  # few panels, of which the last may be narrow, would not share out evenly
-    block_rows = _even_share(rows, blocks, 2)
-    items = panels * -(-rows // block_rows)
-    grain = -(-_WORK_FOR_A_THREAD // (block_rows * width * depth))
-    return block_rows, block_depth, chain_lines, items, -(-items // grain)
+    """Return MC, KC (a multiple of ``kr``), ``sum_lines``, the work items and a thread count."""
+    if is_b_row_major and m <= _SMALL_M and n > 4 * nr:
+        max_kc = min(max(_STREAMS, k // _MAX_K_SLICES // kr * kr), max_kc)
+    kc = _round_up(_ceil_div(k, _ceil_div(k, max_kc)), kr)
+    # For a small M or N, BLAS may spread each sum over vector lanes, which makes it shorter.
+    sums = _ceil_div(kc, _MAX_NARROW_TERMS if min(m, n) <= _SMALL_M else _MAX_TERMS)
+    sum_lines = _ceil_div(kc * itemsize, sums * microkernel.CACHE_LINE)
+    panels = batch * _ceil_div(n, nr)
+    blocks = _ceil_div(m * max(kc, loops.MIN_KC) * itemsize, loops.BLOCK_BYTES)
+    # A few panels, of which the last may be narrow, do not divide evenly among the threads.
+    while blocks * panels < 8 * threads and blocks * batch % threads and m // _MIN_MC > blocks:
+        blocks += 1
+    mc = _round_up(_ceil_div(m, blocks), 2)
+    items = panels * _ceil_div(m, mc)
+    return mc, kc, sum_lines, items, _ceil_div(items, _ceil_div(_WORK_FOR_A_THREAD, mc * nr * k))
 
 
-def _tiles(step: Multiply, target: Target) -> dict[str, Any]:
-    """The tile functions that a product needs, under their names among its arguments."""
-    dtype, (_, columns, depth) = step.result.type.dtype, step.sizes
-    lanes, width = target.vector_bytes // dtype.itemsize, microkernel.panel_columns(target, dtype)
-    is_deep = hint(depth) >= _DEEP * lanes and step.left.type.strides[-1] == 1
-    thin = Routine(microkernel.write_thin_tile, dtype) if is_deep else 0
-    by_vectors = [
-        Routine(microkernel.write_tile, microkernel.TileShape(dtype, rows, vectors))
-        for vectors in range(1, width // lanes + 1)
-        for rows in (microkernel.TILE_ROWS, microkernel.SHORT_TILE_ROWS)
+def _microkernels(step: Multiply, target: Target) -> dict[str, Any]:
+    """Return the micro-kernels that a GEMM needs, by their field names in ``Arguments``."""
+    dtype, (_, n, k) = step.result.type.dtype, step.sizes
+    lanes, nr = target.vector_bytes // dtype.itemsize, microkernel.panel_columns(target, dtype)
+    suits_dot = hint(k) >= _MIN_DOT_VECTORS * lanes and step.left.type.strides[-1] == 1
+    dot_kernel = Routine(microkernel.write_dot_kernel, dtype) if suits_dot else 0
+    kernels = [
+        Routine(microkernel.write_microkernel, microkernel.MicrokernelShape(dtype, mr, vectors))
+        for vectors in range(1, nr // lanes + 1)
+        for mr in (microkernel.MR, microkernel.SHORT_MR)
     ]
-    if isinstance(columns, Sym) and exact_quotient(columns, width) is not None:
-        columns = 2 * width  # any number of whole panels takes the same tiles
-    names = loops.Arguments._fields[loops.Arguments._fields.index("tall_tile") :]
-    chosen = _chosen(_tiles_for, len(names), columns, lanes, width, thin, *by_vectors)
+    if isinstance(n, Sym) and exact_quotient(n, nr) is not None:
+        n = 2 * nr  # Any number of full panels needs the same kernels.
+    names = loops.Arguments._fields[loops.Arguments._fields.index("tall_kernel") :]
+    chosen = _chosen(_microkernels_for, len(names), n, lanes, nr, dot_kernel, *kernels)
     return dict(zip(names, chosen, strict=True))
 
 
-def _tiles_for(columns: int, lanes: int, width: int, thin_tile: Any, *by_vectors: Any) -> list[Any]:
-    """A tall and a short tile for whole panels, the same for the last, and the thin columns."""
-    thin = columns % lanes if thin_tile and columns % lanes <= lanes // 2 else 0
-    vectors = -(-((columns - 1) % width + 1 - thin) // lanes)
-    whole = by_vectors[-2:] if columns > width else (0, 0)
-    last = by_vectors[2 * vectors - 2 : 2 * vectors] if vectors else (0, 0)
-    return [*whole, *last, thin, thin_tile if thin else 0]
+def _microkernels_for(n: int, lanes: int, nr: int, dot_kernel: Any, *kernels: Any) -> list[Any]:
+    """``kernels`` has a tall and a short micro-kernel for each width, from one vector to NR."""
+    dots = n % lanes if dot_kernel and n % lanes <= lanes // 2 else 0
+    vectors = _ceil_div((n - 1) % nr + 1 - dots, lanes)
+    full = kernels[-2:] if n > nr else (0, 0)
+    edge = kernels[2 * vectors - 2 : 2 * vectors] if vectors else (0, 0)
+    return [*full, *edge, dots, dot_kernel if dots else 0]
 
 
-def _even_share(total: int, parts: int, unit: int) -> int:
-    return -(-total // (parts * unit)) * unit
+def _ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return _ceil_div(number, multiple) * multiple
 
 
 def _matrix_packing(type: TensorType) -> Routine:
@@ -226,45 +214,45 @@ def _matrix_packing(type: TensorType) -> Routine:
     return Routine(write, type.dtype)
 
 
-def _packing(step: Multiply, width: int) -> tuple[Any, list[Size]]:
-    type, patches = step.right.type, step.patches
-    if patches is None:
+def _packing(step: Multiply, nr: int) -> tuple[Any, list[Size]]:
+    """Return the routine that packs B, and its extra arguments."""
+    type, im2col = step.right.type, step.patches
+    if im2col is None:
         return 0 if step.is_packed else _matrix_packing(type), []
     images, (image, row, column) = type.shape[-3], type.strides[-3:]
-    rows, columns = patches.result
-    across, down = patches.stride[1] * column, patches.stride[0] * row
-    lines_run_on = rows == 1 or down == columns * across
-    if lines_run_on and (images == 1 or image == rows * columns * across):
-        length = width
+    height, width = im2col.result
+    x_step, y_step = im2col.stride[1] * column, im2col.stride[0] * row
+    # ``length`` counts the adjacent columns of B that are evenly spaced in memory.
+    spans_rows = height == 1 or y_step == width * x_step
+    if spans_rows and (images == 1 or image == height * width * x_step):
+        length = nr
     else:
-        length = rows * columns if lines_run_on else columns
-    if across not in (1, 2):
+        length = height * width if spans_rows else width
+    if x_step not in (1, 2):
         length = 1
-    elif exact_quotient(length, width) is not None:
-        length = width
+    elif exact_quotient(length, nr) is not None:
+        length = nr
 
-    runs = [width >> i for i in range((width // _SHORTEST_RUN).bit_length())]
-    options = [*[(run, across) for run in runs], (0, 0)]
-    routines = [
-        Routine(packing.write_patch_packing, packing.PatchOptions(type.dtype, *x)) for x in options
-    ]
-    (routine,) = _chosen(_packing_for, 1, length, width, *routines)
-    geometry = packing.PatchArguments(type.shape[-2:], type.strides[-4:-2], (row, column), *patches)
+    runs = [(nr >> i, x_step) for i in range((nr // _MIN_IM2COL_RUN).bit_length())]
+    options = [packing.Im2colOptions(type.dtype, *run) for run in (*runs, (0, 0))]
+    routines = [Routine(packing.write_im2col, option) for option in options]
+    (routine,) = _chosen(_im2col_for, 1, length, nr, *routines)
+    geometry = packing.Im2colArguments(type.shape[-2:], type.strides[-4:-2], (row, column), *im2col)
     return routine, [n for pair in geometry for n in pair]
 
 
-def _packing_for(length: int, width: int, *routines: Any) -> list[Any]:
-    """Of those for runs of a whole panel, a half and so on, and of the last, which gathers."""
-    halvings = (width // math.gcd(length, width)).bit_length() - 1
+def _im2col_for(length: int, nr: int, *routines: Any) -> list[Any]:
+    """The routines load runs of NR columns, NR / 2 and so on, except the last, which gathers."""
+    halvings = (nr // math.gcd(length, nr)).bit_length() - 1
     return [routines[min(halvings, len(routines) - 1)]]
 
 
 def _fortran_layout(matrix: Ref) -> tuple[int, Size]:
-    """How Fortran sees the transpose of a matrix: its flag and its leading dimension."""
-    (rows, columns), (row_step, column_step) = matrix.type.shape[-2:], matrix.type.strides[-2:]
-    if column_step == 1:
-        return ord("N"), largest(row_step, columns)
-    return ord("T"), largest(column_step, rows)
+    """Return the ``trans`` flag and leading dimension that give BLAS the matrix's transpose."""
+    (rows, columns), (rs, cs) = matrix.type.shape[-2:], matrix.type.strides[-2:]
+    if cs == 1:
+        return ord("N"), largest(rs, columns)
+    return ord("T"), largest(cs, rows)
 
 
 def _blas(step: Multiply) -> Launch | None:
@@ -273,23 +261,23 @@ def _blas(step: Multiply) -> Launch | None:
     if routine is None or step.patches is not None:
         return None
     a, b, c = map(_fortran_layout, (step.right, step.left, step.result))
-    rows, columns, depth = step.sizes
-    numbers = (rows, columns, depth, a[1], b[1], c[1])
+    m, n, k = step.sizes
+    numbers = (m, n, k, a[1], b[1], c[1])
     if max(map(hint, numbers)) > _MAX_BLAS_INTEGER:
         return None
     alpha = int.from_bytes(struct.pack(code, 1.0), "little")
     beta = alpha if step.addend else 0
     args = _arguments(step, routine)
-    args += (a[0], b[0], columns, rows, depth, alpha, 0, a[1], 0, b[1], beta, 0, c[1])
+    args += (a[0], b[0], n, m, k, alpha, 0, a[1], 0, b[1], beta, 0, c[1])
     items, work = math.prod(step.batch), math.prod(step.sizes)
-    # With fewer products than threads, BLAS shares out each one itself.
-    is_shared = hint(items) < torch.get_num_threads() and hint(work) > _WORK_FOR_A_THREAD
-    (threads,) = _chosen(_blas_threads, 1, 1 if is_shared else items * work, *numbers)
+    # With fewer matmuls than threads, BLAS parallelizes each one itself.
+    is_threaded = hint(items) < torch.get_num_threads() and hint(work) > _WORK_FOR_A_THREAD
+    (threads,) = _chosen(_blas_threads, 1, 1 if is_threaded else items * work, *numbers)
     bridge = Routine(write_blas_bridge, step.result.type.dtype)
-    return Launch(bridge, args, (), items, threads, has_own_threads=is_shared)
+    return Launch(bridge, args, (), items, threads, has_own_threads=is_threaded)
 
 
 def _blas_threads(work: int, *numbers: int) -> list[int]:
     if max(numbers) > _MAX_BLAS_INTEGER:
         raise CheckFailedError("a matrix is too long for BLAS")
-    return [-(-work // _WORK_FOR_A_THREAD)]
+    return [_ceil_div(work, _WORK_FOR_A_THREAD)]

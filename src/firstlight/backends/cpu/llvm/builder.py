@@ -1,4 +1,4 @@
-"""Builds LLVM IR as text, which is far quicker than building it from objects."""
+"""Builds LLVM IR as text, which is much faster than building it from llvmlite's objects."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import TypeAlias
 
 from firstlight.backends.cpu.target import Target
 
-# How torch's thread pool calls a function: do the items from ``begin`` to ``end``.
+# The signature that torch's thread pool calls. A kernel runs the work items in [begin, end).
 KERNEL_PARAMETERS = "i64 %begin, i64 %end, ptr %args"
-# A thread's stack may be tiny. Past this, a kernel's scratch memory is in the thread's workspace.
+# A thread's stack may be tiny, so scratch memory beyond this size goes in the thread's workspace.
 _MAX_STACK_BYTES = 4096
 
 
 class Module:
     def __init__(self, target: Target, is_private: bool = False) -> None:
         self.target = target
-        self.is_private = is_private  # its constants may be the user's data: no log or file gets it
-        self.imports: dict[str, int] = {}  # the addresses of functions from outside
+        self.is_private = is_private  # It may hold the user's data, so it is not logged or cached.
+        self.imports: dict[str, int] = {}  # These are the addresses of external functions.
         self.functions: dict[str, Function] = {}
         self._declarations: dict[str, str] = {}
 
@@ -47,7 +47,7 @@ def _comparison(predicate: str) -> Callable[[Integer, Integer | int], str]:
 
 
 class Integer:
-    """A 64-bit number or address at run time. Its operators write instructions."""
+    """An i64 value, which may be an address. Its operators emit instructions."""
 
     __slots__ = ("function", "name")
 
@@ -58,14 +58,13 @@ class Integer:
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __gt__, __ge__, __le__ = _comparison("sgt"), _comparison("sge"), _comparison("sle")
-    is_below = _comparison("ult")  # and not negative
+    ult = _comparison("ult")
 
-    def over(self, divisor: Integer | int) -> Integer:
-        """The quotient, rounded up."""
+    def ceil_div(self, divisor: Integer | int) -> Integer:
         return (self + (divisor - 1)) // divisor
 
     def at_most(self, limit: Integer | int) -> Integer:
-        return Integer(self.function, self.function.least(self, limit))
+        return Integer(self.function, self.function.smin(self, limit))
 
     @property
     def pointer(self) -> str:
@@ -80,22 +79,22 @@ Scalar: TypeAlias = Integer | str | int
 
 @dataclass
 class Loop:
-    """Inside the loop, ``carried`` starts as the last turn left it. Afterwards it is the result."""
+    """``carried`` holds the phi values on entry to the body, which assigns their next values."""
 
     index: Integer
     carried: list[str]
 
-    @property
-    def position(self) -> str:
-        return self.index.name
+    position = property(lambda self: self.index.name)  # TEMPORARY
 
 
 class Function:
+    """Emits the body of one function. A void function needs no explicit final ``ret``."""
+
     def __init__(self, module: Module, signature: str) -> None:
         self.module = module
         self._signature = signature
         self._prologue: list[str] = []
-        self._early_arguments: dict[int, str] = {}
+        self._entry_arguments: dict[int, str] = {}
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
@@ -112,40 +111,40 @@ class Function:
         self._lines.append(f"  {name} = {instruction}")
         return name
 
-    def early_value(self, instruction: str) -> str:
-        """A value computed on entry, and so known everywhere."""
+    def entry_value(self, instruction: str) -> str:
+        """Emit an instruction in the entry block, where it dominates every use."""
         name = f"%{self.fresh()}"
         self._prologue.append(f"  {name} = {instruction}")
         return name
 
     def reserve(self, name: str, size: int) -> None:
-        """Define ``name`` on entry as a pointer to scratch memory, aligned to a cache line.
+        """Define ``name`` in the entry block as a pointer to cache-aligned scratch memory.
 
         The launcher passes the address of the workspace in the word before ``%args``.
         """
         size = -(-size // 64) * 64
         if self._stack_bytes + size <= _MAX_STACK_BYTES:
             self._stack_bytes += size
-            place = f"alloca [{size} x i8], align 64"
+            memory = f"alloca [{size} x i8], align 64"
         else:
             assert KERNEL_PARAMETERS in self._signature, "only a kernel has a workspace"
-            workspace = self.early_argument("ptr", -1)
-            place = f"getelementptr i8, ptr {workspace}, i64 {self.workspace_bytes}"
+            workspace = self.entry_argument("ptr", -1)
+            memory = f"getelementptr i8, ptr {workspace}, i64 {self.workspace_bytes}"
             self.workspace_bytes += size
-        self._prologue.append(f"  {name} = {place}")
+        self._prologue.append(f"  {name} = {memory}")
 
     def scratch_pointer(self, size: int) -> str:
         self.reserve(name := f"%{self.fresh()}", size)
         return name
 
     def scratch(self, size: int) -> Integer:
-        return Integer(self, self.early_value(f"ptrtoint ptr {self.scratch_pointer(size)} to i64"))
+        return Integer(self, self.entry_value(f"ptrtoint ptr {self.scratch_pointer(size)} to i64"))
 
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
     def call(self, name: str, result: str, *arguments: tuple[str, str]) -> str:
-        """Call a function with (type, value) arguments, and declare it if need be."""
+        """Call a function with (type, value) arguments, and declare it on first use."""
         self.module.declare(name, result, [type for type, _ in arguments])
         text = f"call {result} @{name}({', '.join(map(' '.join, arguments))})"
         if result != "void":
@@ -156,61 +155,71 @@ class Function:
     def integer(self, op: str, left: Scalar, right: Scalar) -> str:
         return self.value(f"{op} i64 {left}, {right}")
 
-    def least(self, left: Scalar, right: Scalar) -> str:
+    def smin(self, left: Scalar, right: Scalar) -> str:
         return self.call("llvm.smin.i64", "i64", ("i64", str(left)), ("i64", str(right)))
 
-    def element(self, type: str, base: str, index: Scalar) -> str:
+    def gep(self, type: str, base: str, index: Scalar) -> str:
         if index == 0:
             return base
         return self.value(f"getelementptr {type}, ptr {base}, i64 {index}")
 
+    def load(self, type: str, pointer: str, align: int = 1) -> str:
+        return self.value(f"load {type}, ptr {pointer}, align {align}")
+
+    def store(self, type: str, value: Scalar, pointer: str, align: int = 1) -> None:
+        self.do(f"store {type} {value}, ptr {pointer}, align {align}")
+
     def word(self, type: str, table: str, index: Scalar) -> str:
         """Load an entry of a table of 64-bit words."""
-        return self.value(f"load {type}, ptr {self.element('i64', table, index)}")
+        return self.value(f"load {type}, ptr {self.gep('i64', table, index)}")
 
-    def argument(self, index: int, again: bool = False) -> Integer:
-        """A word of ``%args``. With ``again``, LLVM may not keep it from an earlier load."""
-        place = self.element("i64", "%args", index)
-        return Integer(self, self.value(f"load {'volatile ' * again}i64, ptr {place}"))
+    def argument(self, index: int, volatile: bool = False) -> Integer:
+        """Load a word of ``%args``. A volatile load keeps LLVM from reusing an earlier one."""
+        return Integer(self, self.word("volatile i64" if volatile else "i64", "%args", index))
 
-    def early_argument(self, type: str, index: int) -> str:
-        """A word of ``%args``, loaded once on entry."""
-        if index not in self._early_arguments:
-            place = self.early_value(f"getelementptr i64, ptr %args, i64 {index}")
-            self._early_arguments[index] = self.early_value(f"load {type}, ptr {place}")
-        return self._early_arguments[index]
+    def entry_argument(self, type: str, index: int) -> str:
+        """Load a word of ``%args`` once, in the entry block."""
+        if index not in self._entry_arguments:
+            pointer = self.entry_value(f"getelementptr i64, ptr %args, i64 {index}")
+            self._entry_arguments[index] = self.entry_value(f"load {type}, ptr {pointer}")
+        return self._entry_arguments[index]
 
-    def choose(self, condition: str, if_true: Scalar, if_false: Scalar) -> Integer:
+    def select(self, condition: str, if_true: Scalar, if_false: Scalar) -> Integer:
         return Integer(self, self.value(f"select i1 {condition}, i64 {if_true}, i64 {if_false}"))
 
-    def prefetch(self, address: Integer, near: bool = True) -> None:
-        """Ask for a line in the first cache, or else the second. Any address will do."""
-        options = [("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1")]
+    def prefetch(self, address: Integer, level: int) -> None:
+        """Prefetch a cache line into L1 or L2. The address does not have to be valid."""
+        options = [("i32", "0"), ("i32", str(4 - level)), ("i32", "1")]
         self.call("llvm.prefetch.p0", "void", ("ptr", address.pointer), *options)
 
     def call_address(self, address: Integer, *arguments: tuple[str, Scalar]) -> None:
         self.do(f"call void {address.pointer}({', '.join(f'{type} {x}' for type, x in arguments)})")
 
-    def start_block(self, label: str) -> None:
+    def _start_block(self, label: str) -> None:
         self._lines.append(f"{label}:")
         self._block = label
 
-    @contextlib.contextmanager
-    def when(self, condition: str, leaves: bool = False) -> Iterator[None]:
-        """Code that runs if a condition holds. With ``leaves``, it ends in a ``ret``."""
-        then, after = self.fresh(), self.fresh()
-        self.do(f"br i1 {condition}, label %{then}, label %{after}")
-        self.start_block(then)
-        yield
-        if not leaves:
-            self.do(f"br label %{after}")
-        self.start_block(after)
+    def _has_returned(self) -> bool:
+        return bool(self._lines) and self._lines[-1].startswith("  ret ")
 
     @contextlib.contextmanager
-    def changing(self, condition: str, type: str, values: Sequence[str]) -> Iterator[list[str]]:
-        """Code that runs if a condition holds, and replaces the values in the list that it gets."""
+    def if_then(self, condition: str) -> Iterator[None]:
+        then, after = self.fresh(), self.fresh()
+        self.do(f"br i1 {condition}, label %{then}, label %{after}")
+        self._start_block(then)
+        yield
+        if not self._has_returned():
+            self.do(f"br label %{after}")
+        self._start_block(after)
+
+    element, choose, least, early_value = gep, select, smin, entry_value  # TEMPORARY
+    when = lambda self, condition, leaves=False: self.if_then(condition)  # TEMPORARY # noqa: E731
+
+    @contextlib.contextmanager
+    def if_then_phi(self, condition: str, type: str, values: Sequence[str]) -> Iterator[list[str]]:
+        """The body may replace values in the yielded list. Afterwards, the list holds the phis."""
         before, changed = self._block, list(values)
-        with self.when(condition):
+        with self.if_then(condition):
             yield changed
             inside = self._block
         changed[:] = [
@@ -222,45 +231,46 @@ class Function:
     def loop(
         self, begin: Scalar, end: Scalar, carried: Sequence[tuple[str, str]] = ()
     ) -> Iterator[Loop]:
-        """A loop that runs at least once, and carries values given as (type, first value)."""
+        """Emit a loop that runs at least once. Each carried value is a (type, initial value)."""
         if (str(begin), str(end)) == ("0", "1"):
             yield Loop(Integer(self, "0"), [first for _, first in carried])
             return
         before, head, after = self._block, self.fresh(), self.fresh()
         self.do(f"br label %{head}")
-        self.start_block(head)
-        place = len(self._lines)
+        self._start_block(head)
+        phi_line = len(self._lines)
         self._lines.append("")
         names = [f"%{self.fresh()}" for _ in range(len(carried) + 1)]
         loop = Loop(Integer(self, names[0]), names[1:])
         yield loop
-        following = self.integer("add", loop.position, 1)
-        self._lines[place] = "\n".join(
+        following = self.integer("add", loop.index, 1)
+        self._lines[phi_line] = "\n".join(
             f"  {name} = phi {type} [{first}, %{before}], [{last}, %{self._block}]"
             for name, (type, first), last in zip(
                 names, [("i64", begin), *carried], [following, *loop.carried], strict=True
             )
         )
         self.do(f"br i1 {self.integer('icmp slt', following, end)}, label %{head}, label %{after}")
-        self.start_block(after)
+        self._start_block(after)
 
     @contextlib.contextmanager
     def until(self, condition: Callable[[], str]) -> Iterator[Integer]:
-        """A loop that may not run at all. It gives the number of the turn."""
+        """Emit a loop that tests its exit condition first, and yield the iteration count."""
         before, head, body, after = self._block, self.fresh(), self.fresh(), self.fresh()
         self.do(f"br label %{head}")
-        self.start_block(head)
-        place, turn = len(self._lines), Integer(self, f"%{self.fresh()}")
+        self._start_block(head)
+        phi_line, index = len(self._lines), Integer(self, f"%{self.fresh()}")
         self._lines.append("")
         self.do(f"br i1 {condition()}, label %{after}, label %{body}")
-        self.start_block(body)
-        yield turn
-        self._lines[place] = f"  {turn} = phi i64 [0, %{before}], [{turn + 1}, %{self._block}]"
+        self._start_block(body)
+        yield index
+        self._lines[phi_line] = f"  {index} = phi i64 [0, %{before}], [{index + 1}, %{self._block}]"
         self.do(f"br label %{head}")
-        self.start_block(after)
+        self._start_block(after)
 
     def __str__(self) -> str:
-        # A frame larger than a page is probed, so that it cannot step over the end of the stack.
+        # Probing keeps a frame larger than a page from skipping the stack's guard page.
         attributes = 'nounwind noinline "probe-stack"="inline-asm"'
         opening = f"define {self._signature} {attributes} {{\nentry:"
-        return "\n".join([opening, *self._prologue, *self._lines, "}"])
+        closing = "}" if self._has_returned() else "  ret void\n}"
+        return "\n".join([opening, *self._prologue, *self._lines, closing])

@@ -1,20 +1,20 @@
 """Transcendental functions.
 
-The few that models spend their time in are written out for float32. The others call SLEEF where
-torch exports it, and otherwise the C library, a lane at a time.
+The few that dominate models' run time are generated for float32. The others call SLEEF where
+torch exports it, and otherwise libm, one lane at a time.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from firstlight.backends.cpu.llvm.vectors import ELEMENT_TYPES, F32, I32, Vectors
 from firstlight.backends.cpu.target import torch_symbol
 
-# Minimax fits, lowest power first.
+# These are minimax polynomials for the functions shown, with the lowest power first.
 # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.49999994, 0.166665211, 0.0416682661, 0.0083686756, 0.00138207444)
 # (tanh(x) / x - 1) / x^2 in x^2, for |x| <= 0.625
@@ -38,9 +38,9 @@ _TAIL_VANISHES = 5.6
 # 2^f for |f| <= 1/2
 _EXP2 = (1.0, 0.693147203, 0.240226479, 0.0555033246, 0.00961843735, 0.0013398879, 0.000153533746)
 
-# Adding this rounds a float32 to a whole number, which is then in the low bits.
+# Adding this constant rounds a float32 to an integer, which ends up in the low mantissa bits.
 _ROUNDER = 1.5 * 2**23
-# ln(2) in two parts; the first has so few bits that its multiples are exact.
+# ln(2) is split in two. The high part has so few bits that its multiples are exact.
 _LN2_HIGH = 2839 / 4096
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_UNDERFLOWS, _EXP_OVERFLOWS = -104.0, 89.0
@@ -49,7 +49,7 @@ _EXP_UNDERFLOWS, _EXP_OVERFLOWS = -104.0, 89.0
 def math_function(
     vectors: Vectors, op: str, dtype: torch.dtype, operands: Sequence[str], inline: bool
 ) -> str:
-    write = _WRITTEN_OUT.get(op) if dtype is F32 else None
+    write = _GENERATED.get(op) if dtype is F32 else None
     if write is not None and inline:
         return write(vectors, operands[0])
     type, module = vectors.types[dtype], vectors.function.module
@@ -58,7 +58,7 @@ def math_function(
         parameters = [f"%x{i}" for i in range(len(operands))]
         function = module.define(name, ", ".join(f"{type} {x}" for x in parameters), type)
         inside = Vectors(function, vectors.lanes)
-        result = write(inside, "%x0") if write else _library(inside, op, dtype, parameters)
+        result = write(inside, "%x0") if write else _library_call(inside, op, dtype, parameters)
         function.do(f"ret {type} {result}")
     return vectors.function.call(name, type, *[(type, operand) for operand in operands])
 
@@ -71,7 +71,7 @@ def _polynomial(v: Vectors, x: str, coefficients: Sequence[float]) -> str:
 
 
 def _at_most(v: Vectors, x: str, limit: float) -> str:
-    """NaN stays NaN."""
+    """Clamp from above, and let NaN through."""
     return v.select(F32, v.apply("gt", F32, x, limit), v.constant(F32, limit), x)
 
 
@@ -80,28 +80,23 @@ def _power_of_two(v: Vectors, exponent: str) -> str:
     return v.convert("bitcast", bits, I32, F32)
 
 
-def _exp_near_zero(v: Vectors, r: str) -> str:
-    rest = v.apply("fma", F32, _polynomial(v, r, _EXP), v.apply("mul", F32, r, r), r)
-    return v.apply("add", F32, rest, 1.0)
-
-
-def _reduced(v: Vectors, x: str) -> tuple[str, str]:
-    """``exp(x)`` as a float near 1 and an integer power of two."""
+def _split_exp(v: Vectors, x: str) -> tuple[str, str]:
+    """Return a float near 1 and an integer n, such that ``exp(x)`` is that float times 2^n."""
     shifted = v.apply("fma", F32, x, 1 / math.log(2), _ROUNDER)
     n = v.apply("sub", F32, shifted, _ROUNDER)
     r = v.apply("fma", F32, n, -_LN2_LOW, v.apply("fma", F32, n, -_LN2_HIGH, x))
     exponent = v.apply("sub", I32, v.convert("bitcast", shifted, F32, I32), 0x4B400000)
-    return _exp_near_zero(v, r), exponent
+    expm1 = v.apply("fma", F32, _polynomial(v, r, _EXP), v.apply("mul", F32, r, r), r)
+    return v.apply("add", F32, expm1, 1.0), exponent
 
 
 def _exp(v: Vectors, x: str) -> str:
-    # Lanes that underflow, as masked scores do, take no slow path through subnormal numbers.
+    # Lanes that underflow, as masked attention scores do, are zeroed to avoid slow denormals.
     zero = v.constant(F32, 0.0)
     underflows = v.apply("lt", F32, x, _EXP_UNDERFLOWS)
-    mantissa, exponent = _reduced(
-        v, v.select(F32, underflows, zero, _at_most(v, x, _EXP_OVERFLOWS))
-    )
-    # Two factors, because the whole power may not be a normal number.
+    clamped = v.select(F32, underflows, zero, _at_most(v, x, _EXP_OVERFLOWS))
+    mantissa, exponent = _split_exp(v, clamped)
+    # Scale in two steps, because 2^exponent may not be a normal number.
     half = v.apply("shr", I32, exponent, 1)
     result = v.apply("mul", F32, mantissa, _power_of_two(v, half))
     result = v.apply("mul", F32, result, _power_of_two(v, v.apply("sub", I32, exponent, half)))
@@ -109,65 +104,61 @@ def _exp(v: Vectors, x: str) -> str:
 
 
 def _moderate_exp(v: Vectors, x: str) -> str:
-    """For arguments whose result is a normal number."""
-    mantissa, exponent = _reduced(v, x)
+    """This cheaper ``exp`` requires that its result be a normal number."""
+    mantissa, exponent = _split_exp(v, x)
     return v.apply("mul", F32, mantissa, _power_of_two(v, exponent))
 
 
 def _tanh(v: Vectors, x: str) -> str:
-    size = _at_most(v, v.apply("abs", F32, x), 10.0)
-    square = v.apply("mul", F32, size, size)
+    abs_x = _at_most(v, v.apply("abs", F32, x), 10.0)
+    square = v.apply("mul", F32, abs_x, abs_x)
     correction = v.apply("mul", F32, _polynomial(v, square, _TANH), square)
-    small = v.apply("fma", F32, correction, size, size)
-    growth = _moderate_exp(v, v.apply("add", F32, size, size))
+    small = v.apply("fma", F32, correction, abs_x, abs_x)
+    growth = _moderate_exp(v, v.apply("add", F32, abs_x, abs_x))
     large = v.apply("sub", F32, 1.0, v.apply("div", F32, 2.0, v.apply("add", F32, growth, 1.0)))
-    result = v.select(F32, v.apply("gt", F32, size, 0.625), large, small)
+    result = v.select(F32, v.apply("gt", F32, abs_x, 0.625), large, small)
     return v.apply("copysign", F32, result, x)
 
 
 def _erf(v: Vectors, x: str) -> str:
-    size = _at_most(v, v.apply("abs", F32, x), 4.0)
-    small = v.apply("fma", F32, _polynomial(v, v.apply("mul", F32, size, size), _ERF), size, size)
-    log2 = _polynomial(v, v.apply("sub", F32, size, 1.0), _LOG2_ERFC)
+    abs_x = _at_most(v, v.apply("abs", F32, x), 4.0)
+    correction = _polynomial(v, v.apply("mul", F32, abs_x, abs_x), _ERF)
+    small = v.apply("fma", F32, correction, abs_x, abs_x)
+    log2 = _polynomial(v, v.apply("sub", F32, abs_x, 1.0), _LOG2_ERFC)
     large = v.apply("sub", F32, 1.0, _moderate_exp(v, v.apply("mul", F32, log2, math.log(2))))
-    result = v.select(F32, v.apply("gt", F32, size, 1.0), large, small)
+    result = v.select(F32, v.apply("gt", F32, abs_x, 1.0), large, small)
     return v.apply("copysign", F32, result, x)
 
 
 def _ndtr(v: Vectors, x: str) -> str:
-    """As close as ``(1 + erf(x / sqrt(2))) / 2`` comes in float32, in half the instructions."""
-    size = v.apply("abs", F32, x)
-    log2 = _polynomial(v, size, _LOG2_TAIL)
+    """This is as accurate as ``(1 + erf(x / sqrt(2))) / 2``, in half the instructions."""
+    abs_x = v.apply("abs", F32, x)
+    log2 = _polynomial(v, abs_x, _LOG2_TAIL)
     shifted = v.apply("add", F32, log2, _ROUNDER)
     fraction = v.apply("sub", F32, log2, v.apply("sub", F32, shifted, _ROUNDER))
     mantissa = v.convert("bitcast", _polynomial(v, fraction, _EXP2), F32, I32)
     exponent = v.apply("shl", I32, v.convert("bitcast", shifted, F32, I32), 23)
     tail = v.convert("bitcast", v.apply("add", I32, mantissa, exponent), I32, F32)
-    tail = v.select(F32, v.apply("lt", F32, size, _TAIL_VANISHES), tail, v.constant(F32, 0.0))
+    tail = v.select(F32, v.apply("lt", F32, abs_x, _TAIL_VANISHES), tail, v.constant(F32, 0.0))
     return v.select(F32, v.apply("lt", F32, x, 0.0), tail, v.apply("sub", F32, 1.0, tail))
 
 
-_WRITTEN_OUT: dict[str, Callable[[Vectors, str], str]] = {
-    "erf": _erf,
-    "exp": _exp,
-    "ndtr": _ndtr,
-    "tanh": _tanh,
-}
+_GENERATED = {"erf": _erf, "exp": _exp, "ndtr": _ndtr, "tanh": _tanh}
 
-# The end of SLEEF's name for its most accurate version, where that is not "u10".
+# SLEEF's names end in an error bound, which is "u10" except for these functions.
 _SLEEF_ACCURACY = {"erfc": "u15", "hypot": "u05"}
-# SLEEF's versions overflow early, or fail for large quotients.
+# SLEEF's versions of these overflow early, or fail for large quotients.
 _NOT_FROM_SLEEF = ("acosh", "asinh", "cosh", "sinh", "fmod")
 
 
-def _library(v: Vectors, op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
+def _library_call(v: Vectors, op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
     function, target = v.function, v.function.module.target
     width = target.vector_bytes // dtype.itemsize
     precision = "f" if dtype is F32 else "d"
     name = f"Sleef_{op}{precision}{width}_{_SLEEF_ACCURACY.get(op, 'u10')}{target.sleef_suffix}"
     address = None if op in _NOT_FROM_SLEEF else torch_symbol(name)
     if address is None:
-        return _lane_by_lane(v, op, dtype, operands)
+        return _scalarized(v, op, dtype, operands)
     function.module.imports[name] = address
     type, native = v.types[dtype], Vectors(function, width).types[dtype]
     parts = []
@@ -183,15 +174,11 @@ def _library(v: Vectors, op: str, dtype: torch.dtype, operands: Sequence[str]) -
     return v.shuffle(native, parts[0], "poison", range(v.lanes))
 
 
-def _lane_by_lane(v: Vectors, op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
+def _scalarized(v: Vectors, op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
     function, type, element = v.function, v.types[dtype], ELEMENT_TYPES[dtype]
     with function.loop(0, v.lanes, [(type, "zeroinitializer")]) as loop:
-        lane = f"i64 {loop.position}"
-        scalars = [
-            (element, function.value(f"extractelement {type} {x}, {lane}")) for x in operands
-        ]
+        scalars = [(element, v.extract(dtype, x, loop.index)) for x in operands]
         result = function.call(f"{op}f" if dtype is F32 else op, element, *scalars)
-        loop.carried[0] = function.value(
-            f"insertelement {type} {loop.carried[0]}, {element} {result}, {lane}"
-        )
+        insertion = f"{type} {loop.carried[0]}, {element} {result}, i64 {loop.index}"
+        loop.carried[0] = function.value(f"insertelement {insertion}")
     return loop.carried[0]

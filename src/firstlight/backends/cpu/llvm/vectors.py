@@ -1,18 +1,18 @@
-"""Elementwise operations on vectors, with eager's meaning for every value and no fast-math."""
+"""Elementwise vector operations. They match eager on every value, and use no fast-math."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
-from firstlight.backends.cpu.llvm.builder import Function, Integer
+from firstlight.backends.cpu.llvm.builder import Function, Integer, Scalar
 
 F32, F64, I32, I64, BOOL = torch.float32, torch.float64, torch.int32, torch.int64, torch.bool
 
-# Half types are held as their bits.
+# float16 and bfloat16 values are held as their bit patterns.
 ELEMENT_TYPES = {
     BOOL: "i1", torch.uint8: "i8", torch.int8: "i8", torch.int16: "i16", I32: "i32", I64: "i64",
     torch.float16: "i16", torch.bfloat16: "i16", F32: "float", F64: "double",
@@ -50,7 +50,7 @@ def _to_float32(number: float) -> float:
 
 
 class Vectors:
-    """Writes operations on vectors of one length into a function. A value is its LLVM name."""
+    """Emits operations on vectors with a fixed number of lanes. A value is an LLVM operand."""
 
     def __init__(self, function: Function, lanes: int) -> None:
         self.function = function
@@ -63,28 +63,27 @@ class Vectors:
             return f"splat ({ELEMENT_TYPES[dtype]} 0x{struct.pack('>d', rounded).hex()})"
         return f"splat ({ELEMENT_TYPES[dtype]} {int(number)})"
 
-    def steps(self, step: int, element: str = "i64") -> str:
-        """``0, step, 2 * step, ...``"""
+    def step_vector(self, step: int | Integer, element: str = "i64") -> str:
+        """Return ``<0, step, 2 * step, ...>``. A step that is not constant needs i64 elements."""
+        if isinstance(step, Integer):
+            return self.apply("mul", I64, self.step_vector(1), self.splat("i64", step.name))
         return f"<{', '.join(f'{element} {lane * step}' for lane in range(self.lanes))}>"
 
-    def multiples(self, step: int | Integer) -> str:
-        """The same in int64, for a step that may be known only at run time."""
-        if isinstance(step, int):
-            return self.steps(step)
-        return self.apply("mul", I64, self.steps(1), self.splat("i64", step.name))
-
-    def spread(self, number: Integer) -> str:
-        """A small number in every lane, as int32."""
+    def splat_i32(self, number: Integer) -> str:
         return self.splat("i32", self.function.value(f"trunc i64 {number} to i32"))
 
-    def first_lanes(self, count: Integer) -> str:
-        return self.apply("lt", I32, self.steps(1, "i32"), self.spread(count))
+    def lane_mask(self, count: Integer) -> str:
+        """Return a mask that selects the first ``count`` lanes."""
+        return self.apply("lt", I32, self.step_vector(1, "i32"), self.splat_i32(count))
+
+    def extract(self, dtype: torch.dtype, value: str, lane: Scalar = 0) -> str:
+        return self.function.value(f"extractelement {self.types[dtype]} {value}, i64 {lane}")
 
     def load(self, dtype: torch.dtype, address: Integer, mask: str | None = None) -> str:
         """Lanes outside the mask are zero, and their memory is not touched."""
         if mask is not None:
             return self.masked("load", dtype, ("ptr", address.pointer), mask)
-        return self.function.value(f"load {self.types[dtype]}, ptr {address.pointer}, align 1")
+        return self.function.load(self.types[dtype], address.pointer)
 
     def store(
         self, dtype: torch.dtype, value: str, address: Integer, mask: str | None = None
@@ -92,10 +91,10 @@ class Vectors:
         if mask is not None:
             self.masked("store", dtype, ("ptr", address.pointer), mask, value)
         else:
-            self.function.do(f"store {self.types[dtype]} {value}, ptr {address.pointer}, align 1")
+            self.function.store(self.types[dtype], value, address.pointer)
 
     def gather(self, dtype: torch.dtype, address: Integer, offsets: str, mask: str) -> str:
-        """``offsets`` counts elements, in int32."""
+        """``offsets`` is an i32 vector, in elements."""
         indexing = f"{ELEMENT_TYPES[dtype]}, ptr {address.pointer}, {self.types[I32]} {offsets}"
         pointers = self.function.value(f"getelementptr {indexing}")
         return self.masked("gather", dtype, (f"<{self.lanes} x ptr>", pointers), mask)
@@ -103,7 +102,7 @@ class Vectors:
     def masked(
         self, kind: str, dtype: torch.dtype, where: tuple[str, str], mask: str, value: str = ""
     ) -> str:
-        """One of LLVM's ``load``, ``store``, ``gather`` and ``scatter``."""
+        """Call ``llvm.masked.<kind>``, where the kind is load, store, gather or scatter."""
         lanes, type = self.lanes, self.types[dtype]
         letter = "f" if dtype in (F32, F64) else "i"
         pointer = "p0" if where[0] == "ptr" else f"v{lanes}p0"
@@ -114,17 +113,15 @@ class Vectors:
         return self.function.call(name, type, *common, (type, "zeroinitializer"))
 
     def transposed(self, dtype: torch.dtype, rows: list[str]) -> list[str]:
-        """The columns of a square. Each round swaps the blocks that lie off the diagonal."""
+        """Transpose a square matrix. Each round swaps the blocks that lie off the diagonal."""
         rows, lanes, block = list(rows), range(self.lanes), self.lanes // 2
         while block:
             upper = [self.lanes + lane - block if lane & block else lane for lane in lanes]
             lower = [self.lanes + lane if lane & block else lane + block for lane in lanes]
             for row in (row for row in lanes if not row & block):
                 pair = (self.types[dtype], rows[row], rows[row + block])
-                rows[row], rows[row + block] = (
-                    self.shuffle(*pair, upper),
-                    self.shuffle(*pair, lower),
-                )
+                rows[row] = self.shuffle(*pair, upper)
+                rows[row + block] = self.shuffle(*pair, lower)
             block //= 2
         return rows
 
@@ -134,26 +131,20 @@ class Vectors:
         zeros = f"<{self.lanes} x i32> zeroinitializer"
         return self.function.value(f"shufflevector {type} {first}, {type} poison, {zeros}")
 
-    def shuffle(self, type: str, first: str, second: str, picks: Iterable[int]) -> str:
-        mask = [f"i32 {pick}" for pick in picks]
-        operands = f"{type} {first}, {type} {second}"
-        return self.function.value(
-            f"shufflevector {operands}, <{len(mask)} x i32> <{', '.join(mask)}>"
-        )
+    def shuffle(self, type: str, first: str, second: str, indices: Iterable[int]) -> str:
+        lanes = [f"i32 {index}" for index in indices]
+        mask = f"<{len(lanes)} x i32> <{', '.join(lanes)}>"
+        return self.function.value(f"shufflevector {type} {first}, {type} {second}, {mask}")
 
-    def select(self, dtype: torch.dtype, condition: str, if_true: str, if_false: str) -> str:
-        type, mask = self.types[dtype], self.types[BOOL]
-        return self.function.value(
-            f"select {mask} {condition}, {type} {if_true}, {type} {if_false}"
-        )
+    def select(self, dtype: torch.dtype, mask: str, if_true: str, if_false: str) -> str:
+        type, i1 = self.types[dtype], self.types[BOOL]
+        return self.function.value(f"select {i1} {mask}, {type} {if_true}, {type} {if_false}")
 
-    def convert(self, instruction: str, value: str, source: torch.dtype, to: torch.dtype) -> str:
-        return self.function.value(
-            f"{instruction} {self.types[source]} {value} to {self.types[to]}"
-        )
+    def convert(self, opcode: str, value: str, source: torch.dtype, to: torch.dtype) -> str:
+        return self.function.value(f"{opcode} {self.types[source]} {value} to {self.types[to]}")
 
     def apply(self, op: str, dtype: torch.dtype, *operands: str | float) -> str:
-        """``dtype`` is that of the operands. A number among them is a constant."""
+        """``dtype`` is the type of the operands. A Python number becomes a constant vector."""
         names = [x if isinstance(x, str) else self.constant(dtype, x) for x in operands]
         if dtype.is_floating_point:
             instructions = _FLOAT_OPS
@@ -166,23 +157,20 @@ class Vectors:
         if op in ("maximum", "minimum"):
             first, second = names
             wins = self.apply("gt" if op == "maximum" else "lt", dtype, first, second)
-            if dtype.is_floating_point:
-                best = self.select(dtype, wins, first, second)
-                return self.select(dtype, self.apply("ne", dtype, first, first), first, best)
-            return self.select(dtype, wins, first, second)
+            best = self.select(dtype, wins, first, second)
+            if not dtype.is_floating_point:
+                return best
+            return self.select(dtype, self.apply("ne", dtype, first, first), first, best)
         if dtype.is_floating_point:
             return self._float_op(op, dtype, names)
         return self._integer_op(op, dtype, names)
 
-    def intrinsic(self, name: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
-        type = self.types[dtype]
-        name = f"llvm.{name}.v{self.lanes}f{8 * dtype.itemsize}"
-        return self.function.call(name, type, *[(type, operand) for operand in operands])
-
     def _float_op(self, op: str, dtype: torch.dtype, operands: list[str]) -> str:
+        type = self.types[dtype]
         if op == "neg":
-            return self.function.value(f"fneg {self.types[dtype]} {operands[0]}")
-        return self.intrinsic(_FLOAT_INTRINSICS[op], dtype, operands)
+            return self.function.value(f"fneg {type} {operands[0]}")
+        name = f"llvm.{_FLOAT_INTRINSICS[op]}.v{self.lanes}f{8 * dtype.itemsize}"
+        return self.function.call(name, type, *[(type, operand) for operand in operands])
 
     def _integer_op(self, op: str, dtype: torch.dtype, operands: list[str]) -> str:
         x = operands[0]
@@ -191,18 +179,14 @@ class Vectors:
         if op == "neg":
             return self.apply("sub", dtype, 0, x)
         if op == "abs":
-            return self.apply(
-                "maximum", dtype, x, x if dtype in _UNSIGNED else self._negated(dtype, x)
-            )
+            negated = x if dtype in _UNSIGNED else self.apply("neg", dtype, x)
+            return self.apply("maximum", dtype, x, negated)
         if op == "fma":
             return self.apply("add", dtype, self.apply("mul", dtype, x, operands[1]), operands[2])
         return self._divide(op, dtype, x, operands[1])
 
-    def _negated(self, dtype: torch.dtype, x: str) -> str:
-        return self.apply("neg", dtype, x)
-
     def _divide(self, op: str, dtype: torch.dtype, x: str, y: str) -> str:
-        """Truncating ``div`` or ``rem`` that never traps: lowerings check for zero themselves."""
+        """Emit a truncating ``div`` or ``rem`` that never traps. Lowerings check for zero."""
         assert op in ("div", "rem"), op
         type = self.types[dtype]
         y = self.select(dtype, self.apply("eq", dtype, y, 0), self.constant(dtype, 1), y)
@@ -211,7 +195,7 @@ class Vectors:
         negates = self.apply("eq", dtype, y, -1)
         y = self.select(dtype, negates, self.constant(dtype, 1), y)
         result = self.function.value(f"s{op} {type} {x}, {y}")
-        return self.select(dtype, negates, self._negated(dtype, result), result)
+        return self.select(dtype, negates, self.apply("neg", dtype, result), result)
 
     def cast(self, value: str, source: torch.dtype, to: torch.dtype) -> str:
         if source is to:
@@ -225,7 +209,7 @@ class Vectors:
         if source.is_floating_point and to.is_floating_point:
             return self.convert("fpext" if to is F64 else "fptrunc", value, source, to)
         if source.is_floating_point:
-            # Eager goes through a wide integer, and what is out of range is unspecified.
+            # Eager converts through a wide integer. An out-of-range value gives poison, so freeze.
             wide = I64 if to in (I64, torch.uint8) else I32
             whole = self.convert("fptosi", value, source, wide)
             return self.cast(self.function.value(f"freeze {self.types[wide]} {whole}"), wide, to)
@@ -250,7 +234,7 @@ class Vectors:
             halves = f"<{self.lanes} x half>"
             half = self.function.value(f"fptrunc {self.types[F32]} {value} to {halves}")
             return self.function.value(f"bitcast {halves} {half} to {self.types[dtype]}")
-        # Round to nearest, ties to even. The carry would turn some NaNs into numbers.
+        # Round to nearest, ties to even. NaNs are set apart, as the carry could make them numbers.
         bits = self.convert("bitcast", value, F32, I32)
         is_odd = self.apply("and", I32, self.apply("shr", I32, bits, 16), 1)
         rounded = self.apply("add", I32, self.apply("add", I32, bits, 0x7FFF), is_odd)
@@ -258,8 +242,8 @@ class Vectors:
         rounded = self.select(I32, is_nan, self.constant(I32, 0x7FC00000), rounded)
         return self.convert("trunc", self.apply("shr", I32, rounded, 16), I32, dtype)
 
-    def total(self, op: str, dtype: torch.dtype, value: str) -> str:
-        """Combine the lanes pairwise, and give the result in every lane."""
+    def reduce(self, op: str, dtype: torch.dtype, value: str) -> str:
+        """Reduce the lanes pairwise, and return a splat of the result."""
         vectors = self
         while vectors.lanes > 1:
             half, type = vectors.lanes // 2, vectors.types[dtype]

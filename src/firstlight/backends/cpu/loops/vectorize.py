@@ -1,10 +1,10 @@
-"""Chooses the axis that a kernel's vectors run along, their length, and the work for a thread.
+"""Chooses a kernel's vector axis, its vector length, and how its work is divided among threads.
 
-There are no tail loops. Vectors are never longer than their axis, and the last one steps back to
-end where the axis ends, so it overlaps the one before and nothing past a buffer is touched.
+There are no remainder loops. A vector is never longer than its axis, and the last one is moved
+back to end where the axis ends. It overlaps the previous one, and touches nothing out of bounds.
 
-So code serves a range of extents. A kernel whose extents are symbolic gets a few forms, of which
-the first suits the sizes at capture and the last serves any.
+The code therefore works for a range of extents. A kernel with symbolic extents is versioned: the
+first version is tuned for the sizes at capture, and the last works for any size.
 """
 
 from __future__ import annotations
@@ -21,40 +21,38 @@ from firstlight.ir.loops import MATH_FUNCTIONS, REDUCTIONS, Affine, Kernel, Stat
 from firstlight.ir.sizes import Sym, exact_quotient, lower_bound, proves
 from firstlight.ir.types import Shape, Size
 
-# In simple instructions: the least work that repays waking a thread.
-_WORK_FOR_A_THREAD = 16_000
+# Costs are counted in simple instructions.
+_WORK_FOR_A_THREAD = 16_000  # Less work than this does not justify waking a thread.
 _MEMORY_ACCESS = 3
-_COMBINING_LANES = 12
-# Short bodies take several registers at a time, so that a reduction is not one long chain.
+_HORIZONTAL_REDUCTION = 12
+# Each pair is an unroll factor and the highest cost of a reduction's body that gets it.
 _UNROLLING = ((4, 32), (2, 96))
-# So do bodies with a few long functions, whose chains then overlap.
+# A body of this cost with a math function is unrolled twice, to overlap the latencies.
 _INTERLEAVED_MATH = range(20, 96)
-MAX_FLOAT32_TERMS = 32  # a lane adds up this many, and carries their sum on in float64
-_SHORT_AXIS = 8  # an inner axis no longer than this has its extent in the code
-_STRIP_ROWS = 16  # a cache line of float32
-_MAX_TURNED_LOADS = 4
-_FAR = 3  # stands for a symbolic stride in costs
-_ANY_TURNS = 1 << 62
-GIVEN = 1 << 62  # added to the place of a number that the code gets at run time
+MAX_FLOAT32_TERMS = 32  # A lane adds this many terms, and then accumulates their sum in float64.
+_SHORT_AXIS = 8  # An inner extent up to this size is a constant in the code.
+_STRIP_ROWS = 16  # This is a cache line of float32.
+_MAX_TRANSPOSED_LOADS = 4
+_SYMBOLIC_STRIDE = 3  # The cost model assumes this stride.
+_UNBOUNDED = 1 << 62
+RUNTIME = 1 << 62  # This tags a number as the index of a kernel argument.
 
 
-class Tiling(NamedTuple):
-    """What the code for a kernel depends on, which is the same for many shapes.
+class VectorPlan(NamedTuple):
+    """Everything that a kernel's code depends on. Many shapes share one plan.
 
-    The code is given some numbers at run time: the extents, most of which are 0 here, and then
-    strides. Along any axis but the vector axis, a stride above 1 says which number it is. Along
-    the vector axis, and in the offset of an index, it says so with ``GIVEN`` added.
-
-    The vector axis is the last parallel axis, or the last axis of all.
+    Extents and then strides are passed as arguments, so most extents in ``kernel`` are 0. Along
+    the vector axis and in offsets, ``RUNTIME + i`` stands for argument i. Along other axes, a
+    stride i above 1 does. The vector axis is the last parallel axis, or the last axis of all.
     """
 
     kernel: Kernel
     vector_axis: int
     lanes: int
-    is_ragged: bool  # whether the last vector overlaps the one before
-    numbers: int
-    most_turns: tuple[int, ...]  # of the loop along each inner axis
-    strip: int  # if not 0, an item takes this many rows of the axis before the vector axis
+    has_overlap: bool  # The last vector may overlap the previous one.
+    numbers: int  # This many integer arguments precede the pointers.
+    trip_bounds: tuple[int, ...]  # These bound the trip counts of the inner loops.
+    strip: int  # If nonzero, the axis before the vector axis is strip-mined by this many rows.
 
     def step_along(self, axis: int) -> int:
         if axis == self.vector_axis:
@@ -62,49 +60,54 @@ class Tiling(NamedTuple):
         return self.strip if self.strip and axis == self.vector_axis - 1 else 1
 
 
-class Tiled(NamedTuple):
-    tiling: Tiling
+class Version(NamedTuple):
+    plan: VectorPlan
     numbers: Sequence[Size]
-    items: Size  # rows or vectors, which threads share out
-    threads: Size  # that the work is worth
-    needs: Sequence[Size]  # the code serves while all of these are at least 0
+    items: Size  # Threads divide these rows or vectors among themselves.
+    threads: Size
+    needs: Sequence[Size]  # The version is valid when none of these is negative.
+
+    tiling = property(lambda self: self.plan)  # TEMPORARY
 
 
-class _Form(NamedTuple):
-    """The extents that code is tuned for."""
+class _Assumption(NamedTuple):
+    """The extents that a version is tuned for."""
 
     extents: Shape
-    is_bounded: bool  # whether rows are taken to be not much longer than that
+    is_bounded: bool  # Rows are assumed to be not much longer than these extents.
     unrolls: bool
 
 
-def tile(kernel: Kernel, target: Target) -> list[Tiled]:
-    """The forms of a kernel. A run takes the first that serves, and the last has no needs."""
-    forms: dict[Tiling, Tiled] = {}
-    for form in _forms(kernel, target):
-        tiled = _tile(kernel, form, target)
-        if not tiled.needs:
-            return [*(x for x in forms.values() if x.tiling != tiled.tiling), tiled]
-        forms.setdefault(tiled.tiling, tiled)
-    raise AssertionError("the narrowest form serves any extents")
+def vectorize(kernel: Kernel, target: Target) -> list[Version]:
+    """Return the versions of a kernel. A run takes the first valid one; the last always is."""
+    versions: dict[VectorPlan, Version] = {}
+    for assumed in _assumptions(kernel, target):
+        version = _version(kernel, assumed, target)
+        if not version.needs:
+            return [*(x for x in versions.values() if x.plan != version.plan), version]
+        versions.setdefault(version.plan, version)
+    raise AssertionError("the narrowest version is valid for any extents")
 
 
-def _forms(kernel: Kernel, target: Target) -> Iterator[_Form]:
+tile, Tiled = vectorize, Version  # TEMPORARY
+
+
+def _assumptions(kernel: Kernel, target: Target) -> Iterator[_Assumption]:
     def assuming(choose: Callable[[Sym], int]) -> Shape:
         return tuple([choose(n) if isinstance(n, Sym) else n for n in kernel.extents])
 
     typical = assuming(lambda n: max(n.hint, target.lanes))
-    # Only rows of a known length can be kept from one pass to the next.
-    may_keep = Sym in map(type, kernel.extents[kernel.parallel :]) and _has_passes(kernel)
-    yield _Form(typical, may_keep, True)
-    if may_keep:
-        yield _Form(typical, False, False)
-    yield _Form(assuming(lambda n: max(n.hint, 1)), False, False)
-    yield _Form(assuming(lambda n: int(max(lower_bound(n), 1 + proves(n - 2)))), False, False)
+    # A row can be cached between passes only if its length is bounded.
+    may_cache = Sym in map(type, kernel.extents[kernel.parallel :]) and _has_passes(kernel)
+    yield _Assumption(typical, may_cache, True)
+    if may_cache:
+        yield _Assumption(typical, False, False)
+    yield _Assumption(assuming(lambda n: max(n.hint, 1)), False, False)
+    yield _Assumption(assuming(lambda n: int(max(lower_bound(n), 1 + proves(n - 2)))), False, False)
 
 
 def _has_passes(kernel: Kernel) -> bool:
-    """Whether a row is visited again after a reduction."""
+    """Return whether a row is visited again after a reduction."""
     follows: list[bool] = []
     for op, _, operands, at, *_ in kernel.body:
         is_after = any(follows[operand] for operand in operands)
@@ -115,68 +118,68 @@ def _has_passes(kernel: Kernel) -> bool:
     return False
 
 
-def _tile(kernel: Kernel, form: _Form, target: Target) -> Tiled:
-    """``model`` is the kernel with a number for each symbol, on which all choices are made."""
+def _version(kernel: Kernel, assumed: _Assumption, target: Target) -> Version:
+    """All choices are made on ``model``, a copy of the kernel with a number for each symbol."""
     arithmetic = sum(weight(statement.op) for statement in kernel.body)
-    model = _modelled(kernel, form.extents)
+    model = _cost_model(kernel, assumed.extents)
     axes = range(len(kernel.extents))
     costs = [_cost(model, axis, target, arithmetic) for axis in axes]
     axis = min(reversed(axes), key=costs.__getitem__)
-    extent = form.extents[axis]
+    extent = assumed.extents[axis]
     vector_axis = kernel.parallel - 1 if axis < kernel.parallel else axes[-1]
-    kernel, model = _moved(kernel, model, axis, vector_axis)
+    kernel, model = _interchanged(kernel, model, axis, vector_axis)
     length = kernel.extents[vector_axis]
 
     lanes, strip = _fitting_lanes(extent, min(target.lanes, 8)), 0
     across = _strip_axis(model) if lanes > 2 else None
     if across is None:
-        lanes = _lanes(model, extent, target, arithmetic, form.unrolls or length == extent)
+        lanes = _lanes(model, extent, target, arithmetic, assumed.unrolls or length == extent)
     else:
-        kernel, model = _moved(kernel, model, across, vector_axis - 1)
+        kernel, model = _interchanged(kernel, model, across, vector_axis - 1)
         strip = _STRIP_ROWS
 
     general, numbers = _generalized(kernel, vector_axis)
-    is_ragged = exact_quotient(length, lanes) is None
-    is_ragged |= vector_axis == 0 and not kernel.in_place
-    most_turns = _most_turns(kernel, model if form.is_bounded else kernel, vector_axis, lanes)
-    tiling = Tiling(general, vector_axis, lanes, is_ragged, len(numbers), most_turns, strip)
+    has_overlap = exact_quotient(length, lanes) is None
+    has_overlap |= vector_axis == 0 and not kernel.in_place
+    trip_bounds = _trip_bounds(kernel, model if assumed.is_bounded else kernel, vector_axis, lanes)
+    plan = VectorPlan(general, vector_axis, lanes, has_overlap, len(numbers), trip_bounds, strip)
 
-    steps = [tiling.step_along(axis) for axis in axes]
+    steps = [plan.step_along(axis) for axis in axes]
     spans = list(zip(kernel.extents, steps, strict=True))
     items = math.prod((n + step - 1) // step for n, step in spans[: kernel.parallel])
     elements = math.ceil(_WORK_FOR_A_THREAD / costs[axis])
     threads = (math.prod(kernel.extents) + elements - 1) // elements
     needs = [n - step for n, step in spans if step > 1]
-    rows = zip(most_turns, spans[kernel.parallel :], strict=True)
-    needs += [turns * step - n for turns, (n, step) in rows if turns != _ANY_TURNS]
-    return Tiled(tiling, numbers, items, threads, [need for need in needs if not proves(need)])
+    rows = zip(trip_bounds, spans[kernel.parallel :], strict=True)
+    needs += [trips * step - n for trips, (n, step) in rows if trips != _UNBOUNDED]
+    return Version(plan, numbers, items, threads, [need for need in needs if not proves(need)])
 
 
-def _modelled(kernel: Kernel, extents: Shape) -> Kernel:
+def _cost_model(kernel: Kernel, extents: Shape) -> Kernel:
     def plain(statement: Statement) -> Statement:
         if statement.at is None or Sym not in map(type, statement.at.strides):
             return statement
-        strides = [_FAR if isinstance(stride, Sym) else stride for stride in statement.at.strides]
+        strides = [_SYMBOLIC_STRIDE if isinstance(x, Sym) else x for x in statement.at.strides]
         return statement._replace(at=Affine(0, tuple(strides)))
 
     model = kernel._replace(extents=extents, body=tuple(map(plain, kernel.body)))
     return kernel if model == kernel else model
 
 
-def _most_turns(kernel: Kernel, model: Kernel, vector_axis: int, lanes: int) -> tuple[int, ...]:
-    """Round bounds, so that a row that grows from call to call seldom needs another kernel."""
+def _trip_bounds(kernel: Kernel, model: Kernel, vector_axis: int, lanes: int) -> tuple[int, ...]:
+    """Bounds are rounded up, so that a row that grows between calls seldom needs a new kernel."""
     has_sums = any(op == "sum" and dtype is torch.float32 for op, dtype, *_ in kernel.body)
     if not (has_sums or kernel.in_place or _has_passes(kernel)):
-        return (_ANY_TURNS,) * (len(kernel.extents) - kernel.parallel)  # nothing depends on them
+        return (_UNBOUNDED,) * (len(kernel.extents) - kernel.parallel)  # The code needs no bound.
     bounds = []
     fewest = MAX_FLOAT32_TERMS if len(kernel.extents) == kernel.parallel + 1 else 1
     for axis, extent in list(enumerate(model.extents))[kernel.parallel :]:
         if isinstance(extent, Sym):
-            bounds.append(_ANY_TURNS)
+            bounds.append(_UNBOUNDED)
             continue
-        turns = -(-extent // lanes) if axis == vector_axis else extent
+        trips = -(-extent // lanes) if axis == vector_axis else extent
         is_exact = _is_short(kernel.extents[axis])
-        bounds.append(turns if is_exact else max(1 << (turns - 1).bit_length(), fewest))
+        bounds.append(trips if is_exact else max(1 << (trips - 1).bit_length(), fewest))
     return tuple(bounds)
 
 
@@ -185,16 +188,16 @@ def _is_short(extent: Size) -> bool:
 
 
 def _generalized(kernel: Kernel, vector_axis: int) -> tuple[Kernel, list[Size]]:
-    numbers = [*kernel.extents, 0]  # the spare one keeps strides from place 1
+    """Move extents and strides out of the kernel into arguments, as ``VectorPlan`` describes."""
+    numbers = [*kernel.extents, 0]  # The 0 keeps strides out of index 1, which means stride 1.
     places: dict[tuple[int, Size], int] = {}
 
     def place(axis: int, number: Size) -> int:
-        """An offset counts as a stride along the vector axis."""
         is_constant = not isinstance(number, Sym) if axis == vector_axis else number in (0, 1)
         if is_constant:
             return number
         if (axis, number) not in places:
-            places[axis, number] = len(numbers) + GIVEN * (axis == vector_axis)
+            places[axis, number] = len(numbers) + RUNTIME * (axis == vector_axis)
             numbers.append(number)
         return places[axis, number]
 
@@ -212,7 +215,7 @@ def _lanes(kernel: Kernel, extent: int, target: Target, arithmetic: int, unrolls
     widest = min(max(statement.dtype.itemsize for statement in kernel.body), 4)
     lanes = _fitting_lanes(extent, target.vector_bytes // widest)
     if not any(statement.dtype.is_floating_point for statement in kernel.body):
-        return lanes  # such chains are short, and indices fill several registers as it is
+        return lanes  # Integer latencies are short, and int64 already fills several registers.
     if kernel.parallel < len(kernel.extents):
         factors = [factor for factor, most in _UNROLLING if arithmetic <= most]
     else:
@@ -224,8 +227,8 @@ def _lanes(kernel: Kernel, extent: int, target: Target, arithmetic: int, unrolls
     return lanes
 
 
-def turned_loads(kernel: Kernel, across: int, along: int) -> list[int]:
-    """The loads whose elements are far apart along one axis, and neighbours across another."""
+def transposed_loads(kernel: Kernel, across: int, along: int) -> list[int]:
+    """Return the loads that are strided along one axis and contiguous across another."""
     return [
         number
         for number, (op, dtype, operands, at, *_) in enumerate(kernel.body)
@@ -235,13 +238,13 @@ def turned_loads(kernel: Kernel, across: int, along: int) -> list[int]:
 
 
 def _strip_axis(kernel: Kernel) -> int | None:
-    """An axis across which loads can be read in squares and turned, rather than gathered."""
+    """Return an axis to strip-mine, so that loads can be transposed instead of gathered."""
     last = len(kernel.extents) - 1
     if kernel.parallel <= last or kernel.in_place:
-        return None  # the last strip overlaps the one before
+        return None  # The last strip overlaps the previous one, so some rows would run twice.
     for axis in range(last):
-        loads = turned_loads(kernel, axis, last) if kernel.extents[axis] >= _STRIP_ROWS else []
-        if 0 < len(loads) <= _MAX_TURNED_LOADS:
+        loads = transposed_loads(kernel, axis, last) if kernel.extents[axis] >= _STRIP_ROWS else []
+        if 0 < len(loads) <= _MAX_TRANSPOSED_LOADS:
             return axis
     return None
 
@@ -251,10 +254,10 @@ def _fitting_lanes(extent: int, most: int) -> int:
 
 
 def _cost(kernel: Kernel, axis: int, target: Target, arithmetic: int) -> float:
-    """The instructions for one element, with vectors along this axis."""
+    """Estimate the instructions per element if this axis is vectorized."""
     extent = kernel.extents[axis]
     lanes = _fitting_lanes(extent, target.lanes)
-    for_a_vector: float = arithmetic
+    per_vector: float = arithmetic
     reductions = 0
     varying: list[bool] = []
     for statement in kernel.body:
@@ -264,16 +267,16 @@ def _cost(kernel: Kernel, axis: int, target: Target, arithmetic: int) -> float:
         reductions += statement.op in REDUCTIONS
         if statement.op == "load":
             is_scattered = abs(stride) > 1 or operands_vary
-            for_a_vector += 2 * lanes if is_scattered else _MEMORY_ACCESS * abs(stride)
+            per_vector += 2 * lanes if is_scattered else _MEMORY_ACCESS * abs(stride)
         elif statement.op == "store":
-            for_a_vector += 3 * lanes if abs(stride) > 1 else _MEMORY_ACCESS * abs(stride)
-    cost = for_a_vector * -(-extent // lanes) / extent
+            per_vector += 3 * lanes if abs(stride) > 1 else _MEMORY_ACCESS * abs(stride)
+    cost = per_vector * -(-extent // lanes) / extent
     if axis >= kernel.parallel:
-        cost += _COMBINING_LANES * reductions / math.prod(kernel.extents[kernel.parallel :])
+        cost += _HORIZONTAL_REDUCTION * reductions / math.prod(kernel.extents[kernel.parallel :])
     return cost
 
 
-def _moved(kernel: Kernel, model: Kernel, axis: int, place: int) -> tuple[Kernel, Kernel]:
+def _interchanged(kernel: Kernel, model: Kernel, axis: int, place: int) -> tuple[Kernel, Kernel]:
     moved = _with_axis_at(kernel, axis, place)
     return moved, moved if model is kernel else _with_axis_at(model, axis, place)
 
