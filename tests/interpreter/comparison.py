@@ -1,4 +1,4 @@
-"""Runs a program on one world after another, captured or replayed, beside CPython."""
+"""Runs a program on a series of changed worlds, captured or replayed, and compares with CPython."""
 
 import textwrap
 
@@ -17,7 +17,7 @@ def program(w):
 
 
 def define(body):
-    """A function of the world. It returns the value of a last line that is an expression."""
+    """Define a function of a World. If its last line is an expression, it returns that value."""
     *lines, last = textwrap.dedent(body).strip().splitlines()
     try:
         compile(last, "", "eval")

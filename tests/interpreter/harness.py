@@ -1,4 +1,4 @@
-"""Capture and replay of plain Python, with a host that has no values of its own."""
+"""Captures and replays plain Python, with no host library."""
 
 import collections
 import enum
@@ -30,7 +30,7 @@ class Compiled:
     """Replays a capture whose guards hold, or makes a new one."""
 
     def __init__(self, function, history=None):
-        self.history = history  # with one, a number that has changed before is read anew
+        self.history = history  # With one, a number that has changed before is read anew.
         self.function = function
         self.entries = []
         self.refusals = []
@@ -72,7 +72,7 @@ _CONTAINERS = (list, tuple, collections.deque)
 
 
 def picture(value, seen=None):
-    """Plain data that is equal for two values just when their contents and sharing are."""
+    """Plain data that is equal for two values only if their contents and aliasing are."""
     seen = {} if seen is None else seen
     kind = type(value)
     if isinstance(value, (type, enum.Enum, types.ModuleType)):

@@ -1,4 +1,4 @@
-"""What a check costs, and what it says when it fails."""
+"""What checking the guards costs, and what a failed guard says."""
 
 import sys
 

@@ -20,7 +20,7 @@ def define(body, **names):
 
 
 def marker():
-    """Where ``at_the_marker`` acts."""
+    """Marks the point in a program at which ``at_the_marker`` runs its action."""
 
 
 def at_the_marker(monkeypatch, action):
@@ -79,7 +79,8 @@ def test_the_calls_own_changes_to_a_stored_container_replay(body):
     ("body", "statement", "stale"),
     [
         ("s.n += 1", "s.n += 1", "counters"),
-        ("s.n += 1\nreturn s.m + 1", "s.m += 1", None),  # only read, so the call came first
+        # The call only reads it, so it counts as first.
+        ("s.n += 1\nreturn s.m + 1", "s.m += 1", None),
         ("s.n += s.m\ns.m = 0", "s.m += 1", "overwritten"),
         ("s.text += '.'", "s.text += '.'", "overwritten"),
         ("batch, s.log = s.log, []\nreturn len(batch)", "s.log.append(1)", "overwritten"),

@@ -1,4 +1,4 @@
-"""A slice of standard_tests.py."""
+"""Runs a few of the modules that standard_tests.py covers."""
 
 import pytest
 from interpreter.standard_tests import run_module

@@ -52,7 +52,7 @@ def define(body):
 
 
 def overlapping(body, history):
-    """The state after three calls that pass their guards before any makes its effects."""
+    """The state after three calls that all pass their guards before any applies its effects."""
     compiled = Compiled(define(body), history)
     compiled(new_state())
     ((guards, effects, numbers),) = compiled.entries

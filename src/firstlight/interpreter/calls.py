@@ -10,7 +10,7 @@ from typing import Any
 from firstlight.diagnostics import Location, Reason
 from firstlight.interpreter import decoding, execution
 from firstlight.interpreter.frame import Code, Frame, bind_arguments
-from firstlight.interpreter.machine import Host, Machine, Model
+from firstlight.interpreter.machine import Args, Host, Kwargs, Machine, Model
 from firstlight.interpreter.models import table, warning
 from firstlight.interpreter.native import signals, tracebacks
 from firstlight.interpreter.native.callbacks import CallbackDetector
@@ -21,8 +21,8 @@ from firstlight.interpreter.state.ledger import CONTAINERS, Part
 from firstlight.interpreter.state.lifetimes import Lifetimes
 from firstlight.interpreter.state.values import MISSING
 
-_FRAMES_PER_NESTING = 16  # of our own, at most, between one run of frames and the next
-_FRAMES_PER_CALL = 24  # twice those of a model, so that half the stack is left to CPython
+_FRAMES_PER_NESTING = 16  # A nested run loop takes at most this many real frames.
+_FRAMES_PER_CALL = 24  # This is twice a model's need, to leave half the stack to CPython.
 
 
 class Interpreter(Machine):
@@ -43,7 +43,7 @@ class Interpreter(Machine):
         self.ledger.close()
         self.unfinished.clear()
         self.generators.clear()
-        self.routes.clear()
+        self.attribute_cache.clear()
         self._callbacks.close()
         self.host.stop()
 
@@ -60,7 +60,7 @@ class Interpreter(Machine):
         execution.run(self, outcome)
         return outcome.stack.pop()
 
-    def dispatch(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, callee: Any, args: Args, kwargs: Kwargs) -> Any:
         kind = type(callee)
         if not self.is_recording:
             model = table.frame_reader(callee)
@@ -81,24 +81,22 @@ class Interpreter(Machine):
             return self.native(callee, args, kwargs)
         return self.dispatch(method, args, kwargs)
 
-    def native(
-        self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def native(self, function: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         self.ledger.actions += 1
         if self.is_recording:
-            heard: list[tuple[str, type]] = []
+            caught: list[tuple[str, type]] = []
             try:
-                return catching_warnings(heard, self._callbacks.call, function, args, kwargs or {})
+                return catching_warnings(caught, self._callbacks.call, function, args, kwargs or {})
             finally:
-                for text, category in heard:
+                for text, category in caught:
                     warning.pass_on(self, text, category)
         if signals.pending:
-            self._run_signal_handlers()  # the call may block
+            self._run_signal_handlers()  # The native call may block, so they cannot wait.
         if self.frame is None:
             return relay(function, *args, **kwargs or {})
         return tracebacks.call_from(self.frame, function, args, kwargs or {})
 
-    def _enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         source = self.ledger.field(function, "__code__")
         if id(source) not in self._overrides:
             override = self.host.override_of(source) or table.OVERRIDES.get(source)
@@ -108,7 +106,7 @@ class Interpreter(Machine):
             return self.interpret(function, args, kwargs)
         return override(self, function, args, kwargs)
 
-    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def interpret(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         ledger, source = self.ledger, function.__code__
         code = self._codes.get(id(source))
         if code is None:
@@ -150,14 +148,14 @@ class Interpreter(Machine):
     def _before_change(self, owner: Any, part: Part | None) -> None:
         is_old = self.ledger.is_old(owner)
         if self.hashed is not None:
-            # Filling in a cached hash happens once, however often the method runs.
+            # A dry run may fill in a cached hash, as that happens only once.
             value = part.peek() if part else MISSING
             if (is_old and not part) or not (value is MISSING or value is None):
                 raise RehearsalFailed
         elif is_old and part is not None:
             self.lifetimes.before_overwrite(part, self.ledger.is_known(part))
         elif is_old and not issubclass(type(owner), CONTAINERS):
-            self.lifetimes.before_drop(owner, None, [])  # such as a tensor's gradient
+            self.lifetimes.before_drop(owner, None, [])  # It may drop a field, such as a gradient.
 
 
 def _stack_depth() -> int:

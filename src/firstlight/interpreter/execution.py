@@ -1,4 +1,4 @@
-"""The loop that runs frames: calls and returns, generators, and the way of an exception."""
+"""The run loop, which executes instructions, pushes and pops frames, and unwinds exceptions."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ _RERAISE, _BREAK = Pause.RERAISE, Pause.BREAK
 def run(
     vm: Machine, base: Frame, error: BaseException | None = None, opened: list[Frame] | None = None
 ) -> Pause:
-    """Run a frame, and those that it calls, until it returns, yields or ends a region.
+    """Run a frame and its callees until it returns, yields or ends a region.
 
-    ``opened`` lists it and the frames that it has called already, and is emptied.
+    To resume a stack of frames, pass them all as ``opened``. The list is emptied.
     """
     frame, depth, ledger = base, vm.depth, vm.ledger
     operands: list[Any] = []
@@ -51,7 +51,7 @@ def run(
                     elif type(outcome) is Frame:
                         outcome.caller = frame
                         frame = vm.frame = outcome
-                        outcome = None  # or it would keep the frame's locals after the return
+                        outcome = None  # It would keep the locals alive after the return.
                         vm.depth += 1
                     elif outcome is _RERAISE:
                         error, is_reraised = frame.stack.pop(), True
@@ -74,17 +74,16 @@ def run(
                 raise
             except BaseException as raised:
                 error, is_reraised = raised, False
+                did_nothing = ledger.actions == actions
                 if vm.is_recording and faults.is_fault(raised):
-                    error = _recover(vm, frame, raised, operands, ledger.actions == actions)
-                elif (
-                    vm.is_recording and type(raised) is RecursionError and ledger.actions == actions
-                ):
-                    # Following a value takes more stack than CPython does, so try it natively.
+                    error = _recover(vm, frame, raised, operands, did_nothing)
+                elif vm.is_recording and type(raised) is RecursionError and did_nothing:
+                    # The interpreter needs more stack than CPython, so retry natively.
                     vm.refuse(Reason.TOO_MANY_OPS, "a value nests too deeply")
                     frame.stack[:], error = operands, None
     finally:
         vm.frame, base.caller, error = base.caller, None, None
-        operands.clear()  # an exception among them would hold itself, through its traceback
+        operands.clear()  # An exception among them would form a cycle through its traceback.
         vm.depth = depth
         vm.nesting -= 1
         if vm.nesting < 2:
@@ -94,7 +93,7 @@ def run(
 def _recover(
     vm: Machine, frame: Frame, fault: BaseException, operands: list[Any], did_nothing: bool
 ) -> BaseException | None:
-    """Give up the recording, so that the instruction can be tried again natively."""
+    """Handle a bug in the interpreter. Returns the error to raise, or None to retry natively."""
     detail = f"the interpreter raised {faults.describe_error(fault)}"
     refusal = Refusal(Reason.COMPILER_FAULT, detail, vm.location())
     vm.refuse(refusal.reason, refusal.detail)
@@ -109,7 +108,7 @@ def _recover(
 def _unwind(
     vm: Machine, frame: Frame, base: Frame, error: BaseException, is_reraised: bool
 ) -> Frame:
-    """The frame that handles the error, ready to go on."""
+    """Return the frame that handles the error, at its handler, or raise if there is none."""
     if faults.is_interruption(error):
         vm.was_interrupted |= vm.is_recording
         vm.refuse(Reason.OPAQUE_CALL, f"{type(error).__name__} was raised")
@@ -117,7 +116,7 @@ def _unwind(
         vm.raised_at.setdefault(id(error), vm.outermost_place())
     while True:
         if not is_reraised:
-            tracebacks.add_to_traceback(error, frame, vm.is_plumbing)
+            tracebacks.add_to_traceback(error, frame, vm.is_recorder_code)
         handler, is_reraised = frame.code.handlers.get(frame.at), False
         if handler is not None:
             del frame.stack[handler.depth :]
@@ -129,7 +128,7 @@ def _unwind(
             try:
                 exceptions.propagate(error)
             finally:
-                del error  # its traceback holds this frame
+                del error  # Its traceback holds this frame, which would form a cycle.
         assert frame.caller is not None
         if vm.breaker is not None:
             vm.breaker.note_unwinding(frame, frame.caller)
@@ -137,9 +136,9 @@ def _unwind(
         vm.depth -= 1
 
 
-@faults.gate  # for what is thrown in before the start
+@faults.gate  # The program may throw into a generator that has not started.
 def generate(vm: Machine, frame: Frame, pause: Pause | None = None) -> Generator[Any, Any, Any]:
-    """A real generator around an interpreted frame, so that any code can use it."""
+    """Wrap an interpreted frame in a real generator, so that native code can use it too."""
     thrown: list[BaseException] = []
     pause = pause or run(vm, frame)
     while pause is not Pause.RETURN:

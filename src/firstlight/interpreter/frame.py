@@ -15,7 +15,7 @@ from firstlight.interpreter.state.ledger import Ledger
 from firstlight.interpreter.state.values import MISSING, cell_contents
 
 Instruction = tuple[Callable[..., Any], Any]
-# For each frame, outermost first: its code, its instruction and the height of its stack.
+# A place gives each open frame's code, instruction and stack height, outermost first.
 Place = tuple[tuple[types.CodeType, int, int], ...]
 
 
@@ -25,12 +25,12 @@ class Pause(enum.Enum):
     RETURN = enum.auto()
     YIELD = enum.auto()
     YIELD_FROM = enum.auto()
-    RERAISE = enum.auto()  # the exception's traceback has this frame already
-    BREAK = enum.auto()  # the region ends here; this one has no value
+    RERAISE = enum.auto()  # The exception's traceback has this frame already.
+    BREAK = enum.auto()  # A graph break ends the region. It has no value.
 
 
 class Handler(NamedTuple):
-    """Where an exception goes: the instruction, and the depth that the stack is cut to."""
+    """An entry of the exception table: where to jump, and the depth to cut the stack to."""
 
     target: int
     depth: int
@@ -43,9 +43,9 @@ class Code:
 
     source: types.CodeType
     instructions: list[Instruction]
-    offsets: list[int]  # of each instruction, in the bytecode
-    handlers: dict[int, Handler]  # by the instruction that raises
-    names: tuple[str, ...]  # locals, then cells, then free variables
+    offsets: list[int]  # They give each instruction's position in the bytecode.
+    handlers: dict[int, Handler]  # The key is the instruction that raises.
+    names: tuple[str, ...]  # Locals come first, then cells, then free variables.
     lines: Sequence[tuple[int, int, int | None]] = ()
 
     def line(self, index: int) -> int:
@@ -64,18 +64,18 @@ class Frame:
         self.code = code
         self.globals = globals
         self.builtins = builtins
-        self.locals = locals  # MISSING where unbound
+        self.locals = locals  # An unbound one is MISSING.
         self.stack: list[Any] = []
-        self.at = 0  # the instruction that is running, or is about to
+        self.at = 0  # This instruction is running, or is about to.
         self.caller: Frame | None = None
-        self.snapshot: dict[str, Any] | None = None  # what locals() gives
+        self.snapshot: dict[str, Any] | None = None  # `locals()` returns this dict.
 
     @property
     def line(self) -> int:
         return self.code.line(self.at)
 
     def variables(self) -> dict[str, Any]:
-        """Those that are bound, for a traceback. Nothing notes these reads."""
+        """The bound variables, for a traceback. These reads are not guarded."""
         source, found = self.code.source, {}
         for name, value in zip(self.code.names, self.locals, strict=True):
             if type(value) is types.CellType and name in source.co_cellvars + source.co_freevars:

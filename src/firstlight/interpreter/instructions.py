@@ -1,6 +1,6 @@
-"""The instruction set. Each takes the machine, the frame and one argument.
+"""The instruction set. An instruction that does the work of one opcode has that opcode's name.
 
-An instruction returns None to go on, an index to jump to, a Frame to call, or a Pause.
+Each returns None to go on, an index to jump to, a Frame to call, or a Pause.
 """
 
 from __future__ import annotations
@@ -25,13 +25,12 @@ from firstlight.interpreter.state import strings
 from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.values import MISSING
 
-NULL = MISSING  # fills the place of `self` beside a callable that is no method
+NULL = MISSING  # It takes the place of `self` beside a callable that is not a method.
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
-_SEQUENCE_FLAG, _MAPPING_FLAG = 1 << 5, 1 << 6
 
 
 class Keywords(tuple[str, ...]):
-    """On top of the stack, the names of a call's last arguments."""
+    """The names of a call's keyword arguments, which lie on top of the stack."""
 
 
 # The stack
@@ -41,7 +40,7 @@ def push(vm: Machine, frame: Frame, value: Any) -> None:
     frame.stack.append(value)
 
 
-def pop(vm: Machine, frame: Frame, _: int) -> None:
+def pop_top(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.pop()
 
 
@@ -57,24 +56,23 @@ def swap(vm: Machine, frame: Frame, depth: int) -> None:
 # Variables
 
 
-def load_local(vm: Machine, frame: Frame, index: int) -> None:
+def load_fast(vm: Machine, frame: Frame, index: int) -> None:
     value = frame.locals[index]
     if value is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.stack.append(value)
 
 
-def take_local(vm: Machine, frame: Frame, index: int) -> None:
-    """Set a variable aside, bound or not, while a comprehension uses its place."""
+def load_fast_and_clear(vm: Machine, frame: Frame, index: int) -> None:
     frame.stack.append(frame.locals[index])
     frame.locals[index] = MISSING
 
 
-def store_local(vm: Machine, frame: Frame, index: int) -> None:
+def store_fast(vm: Machine, frame: Frame, index: int) -> None:
     frame.locals[index] = frame.stack.pop()
 
 
-def delete_local(vm: Machine, frame: Frame, index: int) -> None:
+def delete_fast(vm: Machine, frame: Frame, index: int) -> None:
     if frame.locals[index] is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.locals[index] = MISSING
@@ -85,19 +83,19 @@ def make_cell(vm: Machine, frame: Frame, index: int) -> None:
     frame.locals[index] = types.CellType() if value is MISSING else types.CellType(value)
 
 
-def load_cell(vm: Machine, frame: Frame, index: int) -> None:
+def load_deref(vm: Machine, frame: Frame, index: int) -> None:
     value = attributes.read_cell(vm, frame.locals[index])
     if value is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.stack.append(value)
 
 
-def store_cell(vm: Machine, frame: Frame, index: int) -> None:
+def store_deref(vm: Machine, frame: Frame, index: int) -> None:
     _note_stored_result(vm, frame, frame.stack[-1])
     attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], frame.stack.pop())
 
 
-def delete_cell(vm: Machine, frame: Frame, index: int) -> None:
+def delete_deref(vm: Machine, frame: Frame, index: int) -> None:
     if attributes.read_cell(vm, frame.locals[index]) is MISSING:
         raise exceptions.unbound(frame.code, index)
     attributes.write_field(vm, _CELL_CONTENTS, frame.locals[index], MISSING)
@@ -127,7 +125,7 @@ def delete_global(vm: Machine, frame: Frame, name: str) -> None:
 # Attributes and items
 
 
-def load_attribute(vm: Machine, frame: Frame, name: str) -> None:
+def load_attr(vm: Machine, frame: Frame, name: str) -> None:
     frame.stack.append(attributes.get(vm, frame.stack.pop(), name))
 
 
@@ -135,32 +133,32 @@ def load_method(vm: Machine, frame: Frame, name: str) -> None:
     frame.stack += (NULL, attributes.get(vm, frame.stack.pop(), name, for_call=True))
 
 
-def store_attribute(vm: Machine, frame: Frame, name: str) -> None:
+def store_attr(vm: Machine, frame: Frame, name: str) -> None:
     value, owner = frame.pop_many(2)
     _note_stored_result(vm, frame, value)
     attributes.assign(vm, owner, name, value)
 
 
-def delete_attribute(vm: Machine, frame: Frame, name: str) -> None:
+def delete_attr(vm: Machine, frame: Frame, name: str) -> None:
     attributes.assign(vm, frame.stack.pop(), name, MISSING)
 
 
-def load_item(vm: Machine, frame: Frame, _: int) -> None:
+def binary_subscr(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(operators.get_item(vm, *frame.pop_many(2)))
 
 
-def store_item(vm: Machine, frame: Frame, _: int) -> None:
+def store_subscr(vm: Machine, frame: Frame, _: int) -> None:
     value, owner, key = frame.pop_many(3)
     _note_stored_result(vm, frame, value)
     operators.set_item(vm, owner, key, value)
 
 
-def delete_item(vm: Machine, frame: Frame, _: int) -> None:
+def delete_subscr(vm: Machine, frame: Frame, _: int) -> None:
     operators.delete_item(vm, *frame.pop_many(2))
 
 
 def _note_stored_result(vm: Machine, frame: Frame, value: Any) -> None:
-    """Look back from a store, past the loads of its target, for an operator that gave its value."""
+    """Note whether an operator just computed the stored number, so that ``n += 1`` is atomic."""
     if type(value) not in (int, float) or not vm.is_recording:
         return
     is_augmented = True
@@ -169,18 +167,12 @@ def _note_stored_result(vm: Machine, frame: Frame, value: Any) -> None:
         if action is binary:
             vm.numbers.arithmetic.stored_result = value
             vm.numbers.arithmetic.is_augmented = is_augmented and arg.in_place is not None
-        if action not in (
-            swap,
-            push,
-            load_local,
-            load_cell,
-            load_global,
-            load_attribute,
-            load_item,
-        ):
+        if action not in _TARGET_LOADS:
             return
         is_augmented &= action is swap
 
+
+_TARGET_LOADS = {swap, push, load_fast, load_deref, load_global, load_attr, binary_subscr}
 
 # Operators
 
@@ -197,19 +189,19 @@ def compare(vm: Machine, frame: Frame, operator: operators.Binary) -> None:
     frame.stack.append(operators.compare(vm, operator, *frame.pop_many(2)))
 
 
-def to_truth(vm: Machine, frame: Frame, _: int) -> None:
+def to_bool(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(operators.truth(vm, frame.stack.pop()))
 
 
-def negate_truth(vm: Machine, frame: Frame, _: int) -> None:
+def unary_not(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(not operators.truth(vm, frame.stack.pop()))
 
 
-def test_identity(vm: Machine, frame: Frame, is_inverted: int) -> None:
+def is_op(vm: Machine, frame: Frame, is_inverted: int) -> None:
     frame.stack.append(operators.is_same_object(vm, *frame.pop_many(2)) != is_inverted)
 
 
-def test_membership(vm: Machine, frame: Frame, is_inverted: int) -> None:
+def contains_op(vm: Machine, frame: Frame, is_inverted: int) -> None:
     value, container = frame.pop_many(2)
     frame.stack.append(iteration.contains(vm, container, value) != is_inverted)
 
@@ -229,7 +221,7 @@ def build_set(vm: Machine, frame: Frame, count: int) -> None:
     frame.stack.append(vm.call(set, frame.pop_many(count)))
 
 
-def build_dict(vm: Machine, frame: Frame, count: int) -> None:
+def build_map(vm: Machine, frame: Frame, count: int) -> None:
     flat = frame.pop_many(2 * count)
     mapping: dict[Any, Any] = {}
     for key, value in zip(flat[::2], flat[1::2], strict=True):
@@ -237,7 +229,7 @@ def build_dict(vm: Machine, frame: Frame, count: int) -> None:
     frame.stack.append(mapping)
 
 
-def build_dict_from_keys(vm: Machine, frame: Frame, count: int) -> None:
+def build_const_key_map(vm: Machine, frame: Frame, count: int) -> None:
     keys = frame.stack.pop()
     frame.stack.append(dict(zip(keys, frame.pop_many(count), strict=True)))
 
@@ -250,7 +242,7 @@ def build_string(vm: Machine, frame: Frame, count: int) -> None:
     frame.stack.append(strings.compose(vm, strings.joined, "", *frame.pop_many(count)))
 
 
-def convert(vm: Machine, frame: Frame, conversion: Any) -> None:
+def convert_value(vm: Machine, frame: Frame, conversion: Any) -> None:
     frame.stack.append(vm.call(conversion, frame.stack.pop()))
 
 
@@ -258,17 +250,17 @@ def format_value(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(vm.call(format, *frame.pop_many(2)))
 
 
-def append_to_list(vm: Machine, frame: Frame, depth: int) -> None:
+def list_append(vm: Machine, frame: Frame, depth: int) -> None:
     value = frame.stack.pop()
     _change(vm, list.append, frame.stack[-depth], value)
 
 
 def _change(vm: Machine, method: Any, unfinished: Any, *args: Any) -> None:
-    """A display is old if an earlier region began it."""
+    """Add to a literal under construction. It is an old object if an earlier region began it."""
     (vm.call if vm.ledger.is_old(unfinished) else operator.call)(method, unfinished, *args)
 
 
-def extend_list(vm: Machine, frame: Frame, depth: int) -> None:
+def list_extend(vm: Machine, frame: Frame, depth: int) -> None:
     values = iteration.starred(vm, frame.stack.pop())
     _change(vm, list.extend, frame.stack[-depth], values)
 
@@ -277,22 +269,22 @@ def list_to_tuple(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(tuple(guard_contents(vm, frame.stack.pop())))
 
 
-def add_to_set(vm: Machine, frame: Frame, depth: int) -> None:
+def set_add(vm: Machine, frame: Frame, depth: int) -> None:
     value = frame.stack.pop()
     vm.call(set.add, frame.stack[-depth], value)
 
 
-def update_set(vm: Machine, frame: Frame, depth: int) -> None:
+def set_update(vm: Machine, frame: Frame, depth: int) -> None:
     values = frame.stack.pop()
     vm.call(set.update, frame.stack[-depth], values)
 
 
-def add_to_dict(vm: Machine, frame: Frame, depth: int) -> None:
+def map_add(vm: Machine, frame: Frame, depth: int) -> None:
     key, value = frame.pop_many(2)
     operators.set_item(vm, frame.stack[-depth], key, value)
 
 
-def update_dict(vm: Machine, frame: Frame, depth: int) -> None:
+def dict_update(vm: Machine, frame: Frame, depth: int) -> None:
     mapping = frame.stack.pop()
     pairs = iteration.mapping_items(vm, mapping)
     if pairs is None:
@@ -301,7 +293,7 @@ def update_dict(vm: Machine, frame: Frame, depth: int) -> None:
         operators.set_item(vm, frame.stack[-depth], key, value)
 
 
-def merge_keywords(vm: Machine, frame: Frame, depth: int) -> None:
+def dict_merge(vm: Machine, frame: Frame, depth: int) -> None:
     mapping = frame.stack.pop()
     keywords, callee = frame.stack[-depth], _callee(*frame.stack[-depth - 3 : -depth - 1])
     guard_contents(vm, keywords)
@@ -357,14 +349,14 @@ def jump_if_false_or_pop(vm: Machine, frame: Frame, target: int) -> int | None:
     return None
 
 
-def get_iterator(vm: Machine, frame: Frame, _: int) -> None:
+def get_iter(vm: Machine, frame: Frame, _: int) -> None:
     iterable = frame.stack.pop()
     frame.stack.append(iterator := iteration.iterator(vm, iterable))
     if vm.is_recording and vm.breaker is not None and iterator is not iterable:
         vm.breaker.note_creation(iterator)
 
 
-def next_or_jump(vm: Machine, frame: Frame, target: int) -> int | None:
+def for_iter(vm: Machine, frame: Frame, target: int) -> int | None:
     value = iteration.advance(vm, frame.stack[-1])
     if value is MISSING:
         frame.stack.pop()
@@ -391,7 +383,7 @@ def call(vm: Machine, frame: Frame, count: int) -> Frame | None:
     return _deliver(vm, frame, vm.dispatch(args[0], tuple(args[1:]), kwargs))
 
 
-def call_unpacked(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
+def call_function_ex(vm: Machine, frame: Frame, has_keywords: int) -> Frame | None:
     kwargs = guard_contents(vm, frame.stack.pop()) if has_keywords else {}
     args, callee = frame.stack.pop(), _callee(*frame.pop_many(2))
     args = iteration.starred(vm, args, callee)
@@ -406,7 +398,7 @@ def call_super(vm: Machine, frame: Frame, has_arguments: int) -> None:
 
 
 def _callee(first: Any, second: Any) -> Any:
-    """The versions disagree on which side NULL goes."""
+    """Python versions differ in which side of the callable NULL is on."""
     return second if first is NULL else first
 
 
@@ -421,12 +413,12 @@ def _deliver(vm: Machine, frame: Frame, outcome: Any) -> Frame | None:
 
 def make_function(vm: Machine, frame: Frame, _: int) -> None:
     code = frame.stack.pop()
-    # A closure cannot be set later, so it is taken from where the next instruction will drop it.
+    # A closure cannot be set later, so peek at it now. The next instruction pops it.
     closure = frame.stack[-1] if code.co_freevars else None
     frame.stack.append(types.FunctionType(code, frame.globals, None, None, closure))
 
 
-def set_function_field(vm: Machine, frame: Frame, bit: int) -> None:
+def set_function_attribute(vm: Machine, frame: Frame, bit: int) -> None:
     value, function = frame.pop_many(2)
     if bit == 1:
         function.__defaults__ = value
@@ -446,33 +438,33 @@ def yield_value(vm: Machine, frame: Frame, _: int) -> Pause:
 
 
 def yield_from(vm: Machine, frame: Frame, target: int) -> Pause:
-    frame.stack.pop()  # the None that starts the delegate
+    frame.stack.pop()  # This is the None that would start the delegate.
     frame.stack.append(iteration.delegate(vm, frame.stack.pop()))
     return Pause.YIELD_FROM
 
 
 def left_to_generator(vm: Machine, frame: Frame, _: int) -> None:
-    """Starts a handler whose work the real generator around the frame does."""
+    """Marks a handler whose work is done by the real generator around the frame."""
     raise AssertionError("the decoder drops such handlers")
 
 
-def load_class_builder(vm: Machine, frame: Frame, _: int) -> None:
+def load_build_class(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(builtins.__build_class__)
 
 
-def import_module(vm: Machine, frame: Frame, name: str) -> None:
+def import_name(vm: Machine, frame: Frame, name: str) -> None:
     level, names = frame.pop_many(2)
     frame.stack.append(imports.load(vm, __import__, name, frame.globals, None, names, level))
 
 
-def import_name(vm: Machine, frame: Frame, name: str) -> None:
+def import_from(vm: Machine, frame: Frame, name: str) -> None:
     frame.stack.append(imports.member(vm, frame.stack[-1], name))
 
 
 # Exceptions and context managers
 
 
-def raise_exception(vm: Machine, frame: Frame, count: int) -> Pause:
+def raise_varargs(vm: Machine, frame: Frame, count: int) -> Pause:
     if count:
         exceptions.raise_statement(vm, *frame.pop_many(count))
     frame.stack.append(exceptions.to_reraise(vm))
@@ -483,31 +475,32 @@ def reraise(vm: Machine, frame: Frame, _: int) -> Pause:
     return Pause.RERAISE
 
 
-def enter_handler(vm: Machine, frame: Frame, _: int) -> None:
+def push_exc_info(vm: Machine, frame: Frame, _: int) -> None:
     error = frame.stack.pop()
     frame.stack += (exceptions.swap_handled(error), error)
 
 
-def leave_handler(vm: Machine, frame: Frame, _: int) -> None:
+def pop_except(vm: Machine, frame: Frame, _: int) -> None:
     vm.raised_at.pop(id(sys.exception()), None)
     exceptions.swap_handled(frame.stack.pop())
 
 
-def match_exception(vm: Machine, frame: Frame, _: int) -> None:
+def check_exc_match(vm: Machine, frame: Frame, _: int) -> None:
     kinds = frame.stack.pop()
     frame.stack.append(exceptions.matches(vm, frame.stack[-1], kinds))
 
 
-def enter_context(vm: Machine, frame: Frame, _: int) -> None:
+def before_with(vm: Machine, frame: Frame, _: int) -> None:
     manager = frame.stack.pop()
     enter = attributes.special(vm, manager, "__enter__")
     leave = MISSING if enter is MISSING else attributes.special(vm, manager, "__exit__")
     if leave is MISSING:
-        raise exceptions.no_context_manager(manager, has_enter=enter is not MISSING)
+        message = f"'{type(manager).__name__}' object does not support the context manager protocol"
+        raise TypeError(message if enter is MISSING else f"{message} (missed __exit__ method)")
     frame.stack += (leave, vm.call(enter))
 
 
-def exit_context_with_error(vm: Machine, frame: Frame, _: int) -> None:
+def with_except_start(vm: Machine, frame: Frame, _: int) -> None:
     error = frame.stack[-1]
     frame.stack.append(vm.call(frame.stack[-4], type(error), error, error.__traceback__))
 
@@ -515,16 +508,12 @@ def exit_context_with_error(vm: Machine, frame: Frame, _: int) -> None:
 # Pattern matching
 
 
-def match_length(vm: Machine, frame: Frame, _: int) -> None:
+def get_len(vm: Machine, frame: Frame, _: int) -> None:
     frame.stack.append(vm.call(len, frame.stack[-1]))
 
 
-def match_mapping(vm: Machine, frame: Frame, _: int) -> None:
-    frame.stack.append(bool(type(frame.stack[-1]).__flags__ & _MAPPING_FLAG))
-
-
-def match_sequence(vm: Machine, frame: Frame, _: int) -> None:
-    frame.stack.append(bool(type(frame.stack[-1]).__flags__ & _SEQUENCE_FLAG))
+def match_type_flag(vm: Machine, frame: Frame, flag: int) -> None:
+    frame.stack.append(bool(type(frame.stack[-1]).__flags__ & flag))
 
 
 def match_keys(vm: Machine, frame: Frame, _: int) -> None:

@@ -1,4 +1,4 @@
-"""Runs Python code on real values, and notes in a ledger what it reads and writes."""
+"""The state of one interpreted call, and the operations that instructions and models may use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import types
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from firstlight.diagnostics import OWN_FILES, UNKNOWN_LOCATION, Location, Reason, Refusal
@@ -24,10 +24,12 @@ from firstlight.interpreter.state.values import (
     is_standard_library,
 )
 
-MAX_STEPS = 5_000_000  # jumps and calls
+MAX_STEPS = 5_000_000  # Each jump and each call is one step.
 MAX_READS = 1_000_000
 
-Model: TypeAlias = Callable[["Machine", Any, tuple[Any, ...], dict[str, Any]], Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Model = Callable[["Machine", Any, Args, Kwargs], Any]
 """Makes the call ``function(*args, **kwargs)``, and notes what it reads and writes."""
 
 
@@ -93,10 +95,9 @@ SUPPORTED_VERSIONS = {(3, 11), (3, 12), (3, 13)}  # TEMPORARY
 
 
 class Machine(ABC):
-    """Interprets one call.
+    """Interprets one call. ``calls.Interpreter`` implements the abstract methods.
 
-    What it cannot follow, it refuses. The call still runs to its end, natively from there on but
-    for the frames that are open, and ``refusal`` says why there is no recording.
+    After a refusal, the open frames are interpreted to their end and all else runs natively.
     """
 
     lifetimes: LifetimeChecks
@@ -107,38 +108,38 @@ class Machine(ABC):
         return object.__new__(Interpreter if cls is Machine else cls)
 
     def __init__(self, host: Host | None) -> None:
-        """Without a host it records nothing, and only runs frames that are open already."""
+        """With no host, the machine records nothing and only finishes frames that are open."""
         self.is_recording = host is not None
         self.host = host = host or Host()
         self.ledger = Ledger(host.first_sight, self._refuse_unguardable, self._before_change)
         self.numbers = self.ledger.numbers
         self.refusal: Refusal | None = None
         self.frame: Frame | None = None
-        self.outer_frame: Frame | None = None  # in a nested run, the top of the outermost one
-        self.actions_before = 0  # the ledger's count when the running instruction began
-        self.breaker: BreakHandler | None = None  # without one, a call is a single region
+        self.outer_frame: Frame | None = None  # This is the outermost run loop's top frame.
+        self.actions_before = 0  # This is `ledger.actions` as the running instruction found it.
+        self.breaker: BreakHandler | None = None  # Without one, a call is a single region.
         self.entry_exception = sys.exception()
-        self.addresses: dict[int, Any] = {}  # objects whose ids the program holds, unguarded
-        self.trusted: set[types.CodeType] = set()  # C may call these: they have been followed
-        self.trusts_library = 0  # while positive, C may call the host's Python too
-        self.untouchable: dict[int, str] = {}  # by id, old objects that may only be passed on
-        self.has_weak_references = False  # to what the call has made
-        self.hashed: list[Any] | None = None  # in a rehearsal, the objects whose addresses it uses
-        self.was_interrupted = False  # then the refusal says nothing about later calls
-        self.repeats_warnings = False  # that C code gave
-        self.memo: dict[Any, Any] = {}  # for models that must remember something
-        self.models: dict[Any, Model] = {}  # of the C functions called so far
-        self.routes: dict[tuple[int, str], Any] = {}  # where instances of a class keep a name
-        self.unfinished: set[Frame] = set()  # of generators that wait inside a `try` or `with`
-        self.birthplaces: dict[int, Place] = {}  # by id
-        self.raised_at: dict[int, Place] = {}  # by id, of the exceptions that are being handled
-        self.fences: list[Place] = []  # where the call entered each state that no region can
-        self.depth = self.nesting = 0  # of interpreted frames, and of runs of them
+        self.addresses: dict[int, Any] = {}  # The program holds these ids, so far unguarded.
+        self.trusted: set[types.CodeType] = set()  # C may call these, as their reads are guarded.
+        self.trusts_library = 0  # While it is positive, C may call the host's Python too.
+        self.untouchable: dict[int, str] = {}  # These old objects may only be passed on.
+        self.has_weak_references = False
+        self.hashed: list[Any] | None = None  # A dry run of a key's method has used these ids.
+        self.was_interrupted = False  # If so, the refusal says nothing about later calls.
+        self.repeats_warnings = False
+        self.memo: dict[Any, Any] = {}  # Models keep their state here.
+        self.models: dict[Any, Model] = {}
+        self.attribute_cache: dict[tuple[int, str], Any] = {}
+        self.unfinished: set[Frame] = set()  # These generators wait in a `try` or `with`.
+        self.birthplaces: dict[int, Place] = {}
+        self.raised_at: dict[int, Place] = {}  # The keys are ids of exceptions being handled.
+        self.unbreakable_since: list[Place] = []  # No region can start in these states.
+        self.depth = self.nesting = 0  # These count open frames and nested run loops.
         self._class_attributes: dict[tuple[int, str], Any] = {}
         self._ancestries: dict[int, tuple[type, ...]] = {}
         self._steps = 0
         if self.is_recording:
-            self.generators: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()  # the call's own
+            self.generators: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()
         else:
             self.ledger.close()
 
@@ -152,7 +153,7 @@ class Machine(ABC):
     def break_or_refuse(
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
-        """For a caller that may be left by an exception, with its work half done."""
+        """End the region before this instruction, by raising, or else refuse the call."""
         self.break_if_possible(reason, detail, location)
         self.refuse(reason, detail, location)
 
@@ -168,23 +169,23 @@ class Machine(ABC):
         return place_of(chain_of(self.outer_frame or self.frame))
 
     def raise_fence(self, outside_library: bool = False) -> None:
-        """No region can start in the state just entered, so a split takes the entering with it."""
+        """Enter a state in which no region can start, so a graph break must go before it."""
         place = self.outermost_place()
         while outside_library and place and self.is_library(place[-1][0].co_filename):
             place = place[:-1]
-        self.fences.append(place)
+        self.unbreakable_since.append(place)
 
     def lower_fence(self) -> None:
-        if self.fences:
-            self.fences.pop()
+        if self.unbreakable_since:
+            self.unbreakable_since.pop()
         else:
             self.refuse(Reason.TORCH_STATE, "the call leaves a state that it has not entered")
 
     def is_library(self, file: str) -> bool:
         return is_standard_library(file) or file.startswith(self.host.library_files)
 
-    def is_plumbing(self, code: types.CodeType) -> bool:
-        """Whether this is Python that only the recording has put under a C call."""
+    def is_recorder_code(self, code: types.CodeType) -> bool:
+        """Whether C calls this Python code only because the call is being recorded."""
         return self.host.trusts(code) and code.co_filename.startswith(self.host.library_files)
 
     @abstractmethod
@@ -192,7 +193,7 @@ class Machine(ABC):
         """Stop recording. The call itself goes on."""
 
     def forget(self) -> None:
-        """Let go of the program's objects now, not when the collector finds this machine."""
+        """Release the program's objects now, without waiting for the cycle collector."""
         self.forget_classes()
         ledger = self.ledger
         for container in (self.memo, self.addresses, self.models, ledger.writes, ledger.makers):
@@ -200,17 +201,17 @@ class Machine(ABC):
         self.entry_exception = None
 
     def finish(self) -> None:
-        """The call has returned."""
-        if self.fences:
+        """Refuse the call if it returns in a state that a replay could not reproduce."""
+        if self.unbreakable_since:
             self.refuse(Reason.TORCH_STATE, "the call does not leave a state that it has entered")
         if self.ledger.published.has_changed():
             self.refuse(Reason.ESCAPING_OBJECT, "another thread changes what the call has stored")
         for frame in list(self.unfinished):
             location = Location(frame.code.source.co_filename, frame.line)
-            self.refuse(Reason.ESCAPING_OBJECT, "a generator has yet to clean up", location)
+            self.refuse(Reason.ESCAPING_OBJECT, "a generator stops inside try or with", location)
 
     def location(self) -> Location:
-        """The innermost line that is the user's, or failing that a library's."""
+        """The innermost line of the user's code, or of a library's if there is none."""
         frame, fallback = self.frame, None
         while frame is not None:
             file = frame.code.source.co_filename
@@ -237,7 +238,7 @@ class Machine(ABC):
     # Classes
 
     def lookup(self, cls: type, name: str) -> Any:
-        """A class's own or inherited attribute, unbound, or MISSING."""
+        """Find an attribute in a class's MRO without binding it, or return MISSING."""
         value = self._class_attributes.get((id(cls), name), self)
         if value is self or not self.is_recording:
             value = self.lookup_in(self.ancestry(cls), name)
@@ -269,7 +270,7 @@ class Machine(ABC):
     def forget_classes(self) -> None:
         self._class_attributes.clear()
         self._ancestries.clear()
-        self.routes.clear()
+        self.attribute_cache.clear()
 
     # Calls
 
@@ -278,31 +279,27 @@ class Machine(ABC):
         """Make a call on the program's behalf, and return its result."""
 
     @abstractmethod
-    def dispatch(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, callee: Any, args: Args, kwargs: Kwargs) -> Any:
         """Start a call. Returns its result, or the Frame that has yet to compute it."""
 
     @abstractmethod
-    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def interpret(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Like ``dispatch``, for a Python function whose code is guarded. Ignores overrides."""
 
     @abstractmethod
-    def native(
-        self, function: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def native(self, function: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         """Call C code whose reads are guarded, and refuse if it calls untrusted Python code."""
 
-    def opaque(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def opaque(self, function: Any, args: Args, kwargs: Kwargs | None = None) -> Any:
         """Make a call that cannot be recorded."""
         self.break_or_refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
         return self.native(function, args, kwargs)
 
     @contextlib.contextmanager
     def aside(self, what: str | None = None) -> Iterator[None]:
-        """Run natively what happens only once, such as filling a cache. No replay repeats it.
+        """Run one-time work that no replay repeats, such as filling a cache.
 
-        If ``what`` is named, no guard covers its failing.
+        If ``what`` names the work, its failure refuses the call, because no guard predicts that.
         """
         self.ledger.actions += 1
         try:
@@ -315,7 +312,7 @@ class Machine(ABC):
 
     @contextlib.contextmanager
     def sparing_writes(self, what: str) -> Iterator[None]:
-        """Refuses if code that runs aside changes what the call has stored, which no guard sees."""
+        """Refuse if unrecorded code in the block changes a value that the call has stored."""
         has_overwritten = self.ledger.watch_writes()
         yield
         if has_overwritten():

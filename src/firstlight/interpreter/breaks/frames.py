@@ -1,4 +1,4 @@
-"""A call's open frames as plain values, which effects can build and guards can read."""
+"""Saves a call's open frames as plain values, which effects can build and guards can read."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from firstlight.interpreter.frame import chain_of as chain_of  # TEMPORARY
 from firstlight.interpreter.protocols.iteration import followed_source
 
 Key = tuple[int, ...]
+_Marker = Callable[[Code], Code]
 
 
 class Suspension:
@@ -26,12 +27,12 @@ class Suspension:
     def __init__(self, place: Place, values: tuple[Any, ...], is_before_break: bool) -> None:
         self.place = place
         self.values = values
-        self.is_before_break = is_before_break  # its next instruction must run natively
+        self.is_before_break = is_before_break  # If so, the next instruction must run natively.
         self.has_recipes = False
-        self.originals: dict[int, Any] | None = None  # by id, for the values that are copies
+        self.originals: dict[int, Any] | None = None  # The keys are the ids of copies.
 
     def drop_copies(self) -> None:
-        """A capture follows what varies through a copy, which ``is`` could tell apart later."""
+        """Put back the originals of the varying numbers, as ``is`` could tell a copy apart."""
         if originals := self.originals:
             self.values = tuple([originals.get(id(value), value) for value in self.values])
 
@@ -53,14 +54,15 @@ def suspend(frames: Sequence[Frame], is_before_break: bool) -> Suspension:
     return Suspension(place_of(frames), tuple(values), is_before_break)
 
 
-def resume(place: Place, values: Sequence[Any], prepare: Callable[[Code], Code]) -> list[Frame]:
+def resume(place: Place, values: Sequence[Any], mark: _Marker | None = None) -> list[Frame]:
     frames: list[Frame] = []
     start = 0
     for source, at, height in place:
         code = decoding.decode(source)
         assert isinstance(code, Code)
         stack = start + 2 + len(code.names)
-        frame = Frame(prepare(code), values[start], values[start + 1], [*values[start + 2 : stack]])
+        code = mark(code) if mark else code
+        frame = Frame(code, values[start], values[start + 1], [*values[start + 2 : stack]])
         start = stack + height
         frame.stack = list(values[stack:start])
         frame.at, frame.caller = at, frames[-1] if frames else None
@@ -68,10 +70,10 @@ def resume(place: Place, values: Sequence[Any], prepare: Callable[[Code], Code])
     return frames
 
 
-# Iterators. Effects fill containers last, so an iterator over one is made after them all.
+# Effects fill containers last, so an iterator over one is saved as data and made afterwards.
 
 
-class _Recipe:
+class _Saved:
     __slots__ = ("args", "make")
 
     def __init__(self, make: str, args: tuple[Any, ...]) -> None:
@@ -97,63 +99,58 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "zip": lambda is_strict, *sources: zip(*sources, strict=is_strict),
     "view": operator.call,
 }
-_SEQUENCE_ITERATORS: set[type] = {
-    type(make(s)) for make in (iter, reversed) for s in ([0], (0,), range(1))
-}
-_SEQUENCE_ITERATORS |= {type(iter(s)) for s in ("a", "\u0100")}
+_INDEXING_ITERATORS: set[type] = {type(reversed(s)) for s in ([0], (0,), range(1))}
+_INDEXING_ITERATORS |= {type(iter(s)) for s in ([0], (0,), range(1), "a", "\u0100")}
 _DICT_ITERATORS: dict[type, Any] = {
     type(iter(view({}))): view for view in (dict.keys, dict.values, dict.items)
 }
-
-
 _DICT_VIEWS: dict[type, Any] = {
     type(view(kind())): view
     for kind in (dict, collections.OrderedDict)
     for view in (kind.keys, kind.values, kind.items)
 }
-RECIPE_KINDS = {*_SEQUENCE_ITERATORS, *_DICT_ITERATORS, *_DICT_VIEWS}
+SAVABLE_TYPES = {*_INDEXING_ITERATORS, *_DICT_ITERATORS, *_DICT_VIEWS}
 
 
-class Recipes:
-    """Puts a recipe in the place of each new iterator of a kind that we know."""
+class IteratorSaver:
+    """Replaces each new iterator or dict view of a known type by the data that recreates it."""
 
     def __init__(self, is_old: Callable[[Any], bool]) -> None:
-        self.made: dict[int, _Recipe] = {}  # by the id of the iterator
+        self.made: dict[int, _Saved] = {}  # The keys are the ids of the iterators.
         self._is_old = is_old
 
     def convert(self, value: Any) -> Any:
         value = followed_source(value)
         if id(value) not in self.made:
-            recipe = None if self._is_old(value) else self._describe(value)
-            if recipe is None:
+            if self._is_old(value) or (saved := self._describe(value)) is None:
                 return value
-            self.made[id(value)] = recipe
+            self.made[id(value)] = saved
         return self.made[id(value)]
 
-    def _describe(self, value: Any) -> _Recipe | None:
+    def _describe(self, value: Any) -> _Saved | None:
         kind = type(value)
-        if kind in _SEQUENCE_ITERATORS:
+        if kind in _INDEXING_ITERATORS:
             make, args, *index = value.__reduce__()
-            return _Recipe("sequence", (make, *args, *index[:1]))
+            return _Saved("sequence", (make, *args, *index[:1]))
         if kind in _DICT_ITERATORS:
             mapping = next((x for x in gc.get_referents(value) if isinstance(x, dict)), {})
             done = dict.__len__(mapping) - operator.length_hint(value)
-            return _Recipe("dict", (_DICT_ITERATORS[kind], mapping, done))
+            return _Saved("dict", (_DICT_ITERATORS[kind], mapping, done))
         if kind is enumerate:
             source, count = value.__reduce__()[1]
-            return _Recipe("enumerate", (self.convert(source), count))
+            return _Saved("enumerate", (self.convert(source), count))
         if kind is zip:
             _, sources, *is_strict = value.__reduce__()
-            return _Recipe("zip", (any(is_strict), *map(self.convert, sources)))
+            return _Saved("zip", (any(is_strict), *map(self.convert, sources)))
         if kind in _DICT_VIEWS:
-            return _Recipe("view", (_DICT_VIEWS[kind], gc.get_referents(value)[0]))
+            return _Saved("view", (_DICT_VIEWS[kind], gc.get_referents(value)[0]))
         return None
 
 
 def with_recipes(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspension:
-    recipes = Recipes(is_old)
-    result = Suspension(suspension.place, tuple(map(recipes.convert, suspension.values)), True)
-    result.has_recipes = bool(recipes.made)
+    saver = IteratorSaver(is_old)
+    result = Suspension(suspension.place, tuple(map(saver.convert, suspension.values)), True)
+    result.has_recipes = bool(saver.made)
     return result
 
 
@@ -161,7 +158,7 @@ def revive(suspension: Suspension) -> None:
     made: dict[int, Any] = {}
 
     def convert(value: Any) -> Any:
-        if type(value) is not _Recipe:
+        if type(value) is not _Saved:
             return value
         if id(value) not in made:
             made[id(value)] = _MAKERS[value.make](*map(convert, value.args))

@@ -1,7 +1,7 @@
-"""Lets a generator that the call made live on across a split.
+"""Carries a generator that the call made across a graph break.
 
-The effects make a new generator around a copy of its frame. To later regions it is an old one, so
-they leave each of its steps to run natively.
+The effects make a new generator around a copy of its frame. It is an old object to later regions,
+so each of its steps runs natively.
 """
 
 from __future__ import annotations
@@ -11,22 +11,22 @@ from typing import Any
 
 from firstlight.interpreter import execution
 from firstlight.interpreter.breaks import frames
-from firstlight.interpreter.breaks.frames import Recipes, Suspension
+from firstlight.interpreter.breaks.frames import IteratorSaver, Suspension
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Frame, Pause
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.ledger import Write
 
 
-class _Dormant:
-    """Also stands for what the generator delegates to, which is made only later."""
+class _Placeholder:
+    """Holds a saved frame, and forwards to the target of ``yield from`` once that exists."""
 
     __slots__ = ("delegate", "frame", "state")
     delegate: Any
     frame: Frame
     state: Suspension
 
-    def __iter__(self) -> _Dormant:
+    def __iter__(self) -> _Placeholder:
         return self
 
     def __next__(self) -> Any:
@@ -38,35 +38,35 @@ class _Dormant:
         return getattr(self.delegate, name)
 
 
-def arrange(vm: Machine, open_frames: Suspension) -> None:
-    """Tell the effects how to make each generator that has yet to start, or waits at a yield."""
+def save(vm: Machine, open_frames: Suspension) -> None:
+    """Tell the effects how to recreate each generator that is unstarted or suspended."""
     if not vm.generators:
         return
-    outer = Recipes(vm.ledger.is_old)
+    outer = IteratorSaver(vm.ledger.is_old)
     list(map(outer.convert, open_frames.values))
     iterators = set(outer.made)
     for generator, frame in list(vm.generators.items()):
         if generator.gi_frame is None or generator.gi_running:
             continue
-        recipes, dormant = Recipes(vm.ledger.is_old), _Dormant()
-        dormant.state = state = frames.suspend([frame], is_before_break=False)
-        state.values = tuple(map(recipes.convert, state.values))
-        state.values += (recipes.convert(generator.gi_yieldfrom),)
-        own = {key for key, recipe in recipes.made.items() if recipe.make != "view"}
-        if iterators.isdisjoint(own):  # or two frames would each get one of their own
+        saver, holder = IteratorSaver(vm.ledger.is_old), _Placeholder()
+        holder.state = state = frames.suspend([frame], is_before_break=False)
+        state.values = tuple(map(saver.convert, state.values))
+        state.values += (saver.convert(generator.gi_yieldfrom),)
+        own = {key for key, saved in saver.made.items() if saved.make != "view"}
+        if iterators.isdisjoint(own):  # A shared iterator would be recreated twice.
             iterators.update(own)
             pause = Pause.YIELD if generator.gi_yieldfrom is None else Pause.YIELD_FROM
-            revive = functools.partial(_revive, pause if generator.gi_suspended else None)
+            make = functools.partial(_recreate, pause if generator.gi_suspended else None)
             names = generator.__name__, generator.__qualname__
-            vm.ledger.makers[id(generator)] = Write(revive, (dormant, *names))
-            vm.ledger.repeat(_wake, dormant, generator)
+            vm.ledger.makers[id(generator)] = Write(make, (holder, *names))
+            vm.ledger.repeat(_fill_frame, holder, generator)
             vm.unfinished.discard(frame)
 
 
-def _revive(pause: Pause | None, dormant: _Dormant, *names: str) -> Any:
-    """Bring a new generator to its yield. Its frame is filled when all that it holds has been."""
-    frame = dormant.frame = Frame.__new__(Frame)
-    frame.stack = [dormant]
+def _recreate(pause: Pause | None, holder: _Placeholder, *names: str) -> Any:
+    """Make a generator that waits at a yield. Its frame is filled once its contents exist."""
+    frame = holder.frame = Frame.__new__(Frame)
+    frame.stack = [holder]
     generator: Any = execution.generate(Interpreter(host=None), frame, pause)
     if pause is not None:
         next(generator)
@@ -74,11 +74,11 @@ def _revive(pause: Pause | None, dormant: _Dormant, *names: str) -> Any:
     return generator
 
 
-def _wake(dormant: _Dormant, generator: Any) -> None:
-    state = dormant.state
+def _fill_frame(holder: _Placeholder, generator: Any) -> None:
+    state = holder.state
     frames.revive(state)
-    (frame,) = frames.resume(state.place, state.values, lambda code: code)
+    (frame,) = frames.resume(state.place, state.values)
     for name in Frame.__slots__:
-        setattr(dormant.frame, name, getattr(frame, name))
-    dormant.delegate = state.values[-1]
-    del dormant.state, dormant.frame
+        setattr(holder.frame, name, getattr(frame, name))
+    holder.delegate = state.values[-1]
+    del holder.state, holder.frame

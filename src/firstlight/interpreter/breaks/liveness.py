@@ -1,4 +1,4 @@
-"""Which variables a frame may still read. A region need not store a tensor that the others hold."""
+"""Finds the variables that a frame will not read again, so a region need not output them."""
 
 from __future__ import annotations
 
@@ -7,23 +7,18 @@ from typing import Any
 
 from firstlight.interpreter import decoding
 from firstlight.interpreter import instructions as do
+from firstlight.interpreter.decoding.common import CONDITIONS
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.machine import Machine
 
-_SEE_ALL = {"locals", "vars", "dir", "eval", "exec", "super"}
-_ON_VARIABLES = {do.load_local, do.take_local, do.make_cell}
-_JUMPS: set[Any] = {
-    do.jump,
-    do.jump_if_true,
-    do.jump_if_false,
-    do.jump_if_none,
-    do.jump_if_not_none,
-}
-_JUMPS |= {do.jump_if_true_or_pop, do.jump_if_false_or_pop, do.next_or_jump, do.yield_from}
+_FRAME_READERS = {"locals", "vars", "dir", "eval", "exec", "super"}
+_ON_VARIABLES = {do.load_fast, do.load_fast_and_clear, do.make_cell}
+_JUMPS: set[Any] = {do.jump, *CONDITIONS.values()}
+_JUMPS |= {do.jump_if_true_or_pop, do.jump_if_false_or_pop, do.for_iter, do.yield_from}
 
 
 def drop_dead_values(vm: Machine, frames: list[Frame]) -> None:
-    """Only a weak reference could tell that they have gone before their frame has."""
+    """Clear dead variables that hold computed values. Only a weak reference could notice."""
     if vm.has_weak_references:
         return
     on_stacks = {id(value) for frame in frames for value in frame.stack}
@@ -41,8 +36,8 @@ def _is_computed(vm: Machine, value: Any) -> bool:
 
 
 def _may_read(source: types.CodeType, start: int, variable: int) -> bool:
-    code = decoding.decode(source)  # with no break marked in it
-    if isinstance(code, str) or not _SEE_ALL.isdisjoint(source.co_names):
+    code = decoding.decode(source)  # The frame's own code may have graph breaks marked in it.
+    if isinstance(code, str) or not _FRAME_READERS.isdisjoint(source.co_names):
         return True
     pending, seen = [start], set()
     while pending:
@@ -57,7 +52,7 @@ def _may_read(source: types.CodeType, start: int, variable: int) -> bool:
             pending.append(code.handlers[at].target)
         if action in _JUMPS:
             pending.append(arg)
-        is_overwritten = action is do.store_local and arg == variable
+        is_overwritten = action is do.store_fast and arg == variable
         if action not in (do.jump, do.return_value) and not is_overwritten:
             pending.append(at + 1)
     return False

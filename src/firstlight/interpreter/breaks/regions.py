@@ -1,11 +1,11 @@
-"""Cuts a call into regions, at the instructions that cannot be recorded.
+"""Cuts a call into regions, with a graph break at each instruction that cannot be recorded.
 
-An instruction that is refused before it has done anything ends its region there and then. One that
-is refused midway spoils the region, and becomes a *break*: later captures stop before it. Either
-way the instruction then runs natively, and the next region starts after it.
+An instruction that is refused before it has done anything ends its region at once. If it is refused
+midway, the region's recording is lost, and later captures stop before it. Either way the
+instruction runs natively, and the next region starts after it.
 
-Only the frames of the outermost run can be saved. Below a model or a generator lie frames of the
-interpreter's own, so there the break is the instruction that led into them.
+Only the outermost run loop's frames can be saved, because real frames lie beneath a nested one. So
+in a model or a generator, the graph break goes at the instruction that entered it.
 """
 
 from __future__ import annotations
@@ -14,51 +14,46 @@ import collections
 import dataclasses
 import functools
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
 from firstlight.diagnostics import Reason, Refusal
-from firstlight.interpreter import execution, instructions
-from firstlight.interpreter.breaks import bystanders, generators, liveness
-from firstlight.interpreter.breaks.frames import (
-    RECIPE_KINDS,
-    Key,
-    Suspension,
-    key_of,
-    resume,
-    suspend,
-)
+from firstlight.interpreter import execution
+from firstlight.interpreter import instructions as do
+from firstlight.interpreter.breaks import frames, generators, libraries, liveness
+from firstlight.interpreter.breaks.frames import Key, Suspension, key_of
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of
-from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.machine import Args, Kwargs, Machine
 from firstlight.interpreter.state.ledger import Expect, Read
-from firstlight.interpreter.state.values import native_base, same_value
+from firstlight.interpreter.state.values import native_base
+from firstlight.trees import same_value
 
 MAX_BREAKS = 256
-_MAX_IDLE_STEPS = 64
-_UNSPLITTABLE = {Reason.TOO_MANY_OPS, Reason.COMPILER_FAULT}
-# These follow a break natively, so that the numbers in a loop's tuple arrive as variables.
-_TRAILING: set[Any] = {instructions.unpack, instructions.store_local, instructions.pop}
+_MAX_NATIVE_STEPS = 64
+_NO_BREAK_HELPS = {Reason.TOO_MANY_OPS, Reason.COMPILER_FAULT}
+# These run natively after a graph break, so that an unpacked tuple's numbers arrive as variables.
+_TRAILING: set[Any] = {do.unpack, do.store_fast, do.pop_top}
 # So do these, as no region starts with an exception in flight.
-_TRAILING |= {instructions.enter_handler, instructions.reraise}
+_TRAILING |= {do.push_exc_info, do.reraise}
 
 
 class Breaks:
-    """The breaks that one callable has learnt."""
+    """The graph breaks that one callable has learned."""
 
     def __init__(self) -> None:
-        self.causes: dict[Key, tuple[Refusal, Place]] = {}  # the place keeps the key's ids taken
-        # For the next capture, the reads of the last one, whose guards keep failing.
+        self.causes: dict[Key, tuple[Refusal, Place]] = {}  # The place keeps the key's ids valid.
+        # If guards keep failing, the next capture compares its reads with these from the last.
         self.unsettled: list[Read] | None = None
-        self.cache_misses: collections.Counter[int] = collections.Counter()  # by a key's hash
-        self._sites: dict[int, set[int]] = {}  # by the id of the code, its instructions
+        self.cache_misses: collections.Counter[int] = collections.Counter()
+        self._sites: dict[int, set[int]] = {}  # A code's id maps to its instruction indices.
 
     def depth_for(self, place: Place) -> int:
-        """How many of these frames a new break needs. A bystander runs whole."""
-        for depth in range(len(place) * (len(self.causes) < MAX_BREAKS), 0, -1):
+        """How many of these frames to keep for a new graph break, or 0 if it can go nowhere."""
+        deepest = len(place) if len(self.causes) < MAX_BREAKS else 0
+        for depth in range(deepest, 0, -1):
             is_known = key_of(place[:depth]) in self.causes
-            if not is_known and not bystanders.is_bystander(place[depth - 1][0]):
+            if not is_known and not libraries.runs_whole(place[depth - 1][0]):
                 return depth
         return 0
 
@@ -82,7 +77,7 @@ class Breaker:
 
     def __init__(self, vm: Interpreter, breaks: Breaks, can_suspend: Callable[[], bool]) -> None:
         self.breaks, self.mark, self.cache_misses = breaks, breaks.mark, breaks.cache_misses
-        self.cause: Refusal | None = None  # of the split that ended a whole region
+        self.cause: Refusal | None = None  # This is why the region ended, if it ended cleanly.
         self.spoiled_at: Place | None = None
         self._vm = vm
         self._can_suspend = can_suspend
@@ -90,36 +85,37 @@ class Breaker:
         if breaks.unsettled is not None:
             vm.ledger.reads, breaks.unsettled = _ComparedReads(vm, breaks.unsettled), None
 
-    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Like ``vm.call``, but it may give a Suspension."""
+    def run(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Like ``vm.call``, but returns a Suspension at a graph break."""
         if type(target) is Resumption:
-            frames = resume(target.place, args, self.breaks.mark)
+            chain = frames.resume(target.place, args, self.breaks.mark)
             self._vm.lifetimes.is_resumed = True
             self._vm.ledger.sources += [source for source, _, _ in target.place]
         elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
-            frames = [outcome]
+            chain = [outcome]
         else:
             return outcome
-        return self._run(frames)
+        return self._run(chain)
 
-    def _run(self, frames: list[Frame], error: BaseException | None = None) -> Any:
-        base = frames[0]
-        if execution.run(self._vm, base, error, frames) is Pause.RETURN:
+    def _run(self, chain: list[Frame], error: BaseException | None = None) -> Any:
+        base = chain[0]
+        if execution.run(self._vm, base, error, chain) is Pause.RETURN:
             return base.stack.pop()
         result, self._suspension = self._suspension, None
         return result
 
-    def step(self, state: Suspension) -> Any:
-        """Run the next instruction natively. Gives the next Suspension, or the call's result."""
-        return self._run(_frames_for_one_step(state))
+    def step(self, state: Suspension, error: BaseException | None = None) -> Any:
+        """Run one instruction natively, or raise ``error`` at it. Returns what ``run`` would."""
+        chain = frames.resume(state.place, state.values)
+        state.values, state.originals = (), None  # They must not outlive the frames' variables.
+        _stop_after_this(chain[-1])
+        return self._run(chain, error)
 
-    def throw(self, state: Suspension, error: BaseException) -> Any:
-        """The same, but the instruction raises in place of running."""
-        return self._run(_frames_for_one_step(state), error)
+    throw = step  # TEMPORARY
 
     def step_to(self, end: Place | None, state: Any) -> Any:
-        """Run natively up to the break that ``end`` is, or for a while if it does not come."""
-        for _ in range(_MAX_IDLE_STEPS):
+        """Step natively until the graph break at ``end``, for a limited number of steps."""
+        for _ in range(_MAX_NATIVE_STEPS):
             state = self.step(state)
             if type(state) is not Suspension:
                 break
@@ -133,53 +129,53 @@ class Breaker:
 
     def can_suspend(self) -> bool:
         vm = self._vm
-        if vm.fences:
-            return False
-        return vm.nesting == 1 and sys.exception() is vm.entry_exception and self._can_suspend()
+        is_at_top_level = vm.nesting == 1 and not vm.unbreakable_since
+        return is_at_top_level and sys.exception() is vm.entry_exception and self._can_suspend()
 
     def can_break_now(self) -> bool:
-        """Whether the running instruction can be left to run natively, from its start."""
+        """Whether the running instruction can be abandoned and run natively from its start."""
         vm = self._vm
         if vm.frame is None or vm.ledger.actions != vm.actions_before or not self.can_suspend():
             return False
-        bystanders.look_at(vm.frame, vm.host.library_files)
-        return not bystanders.is_bystander(vm.frame.code.source)
+        libraries.classify(vm.frame, vm.host.library_files)
+        return not libraries.runs_whole(vm.frame.code.source)
 
     def suspend(self, cause: Refusal | None) -> Pause:
-        self.cause = cause
-        frames = chain_of(self._vm.frame)
-        if self._vm.is_recording:
-            liveness.drop_dead_values(self._vm, frames)
-        self._suspension = suspend(frames, is_before_break=cause is not None)
-        if self._vm.is_recording:
-            self._suspension.originals = self._vm.numbers.originals
-            generators.arrange(self._vm, self._suspension)
+        vm, self.cause = self._vm, cause
+        chain = chain_of(vm.frame)
+        if vm.is_recording:
+            liveness.drop_dead_values(vm, chain)
+        self._suspension = frames.suspend(chain, is_before_break=cause is not None)
+        if vm.is_recording:
+            self._suspension.originals = vm.numbers.originals
+            generators.save(vm, self._suspension)
         return Pause.BREAK
 
     def note_creation(self, value: Any) -> None:
         """If effects cannot recreate this object, a graph break will go where it was made."""
         kind: Any = type(value)
-        if _is_exotic(kind, self._vm.host.computed_types):
+        if _may_be_unrebuildable(kind, self._vm.host.computed_types):
             self._vm.birthplaces[id(value)] = self._vm.outermost_place()
 
     def note_unwinding(self, frame: Frame, caller: Frame) -> None:
         """If the frame that was to stop ends in an exception, its caller stops instead."""
-        if _is_stopping(frame) and not _is_stopping(caller):
+        inner, outer = frame.code.instructions, caller.code.instructions
+        if isinstance(inner, _Stopping) and not isinstance(outer, _Stopping):
             _stop_after_this(caller)
 
     def note_refusal(self, refusal: Refusal) -> None:
-        """Arrange to stop once the instruction that is to be a break has run."""
+        """Choose the place of a graph break, and stop once the instruction there has run."""
         vm = self._vm
         for frame in chain_of(vm.frame):
-            bystanders.look_at(frame, vm.host.library_files)
-        # A region cannot end in these states, so the break is where the call entered them.
-        entered, handled = vm.fences[:1], sys.exception()
+            libraries.classify(frame, vm.host.library_files)
+        # No region can end in an unbreakable state or a handler, so break where that began.
+        entered, handled = vm.unbreakable_since[:1], sys.exception()
         while not entered and handled is not None and handled is not vm.entry_exception:
             entered = [vm.raised_at[id(handled)]] if id(handled) in vm.raised_at else []
             handled = handled.__context__
         here = vm.outermost_place()
         place = entered[0] if entered else here
-        depth = 0 if refusal.reason in _UNSPLITTABLE else self.breaks.depth_for(place)
+        depth = 0 if refusal.reason in _NO_BREAK_HELPS else self.breaks.depth_for(place)
         if depth:
             self.spoiled_at = place[:depth]
         if depth and place is here:
@@ -187,17 +183,13 @@ class Breaker:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_exotic(kind: Any, computed: tuple[type, ...]) -> bool:
-    common = (*computed, int, float, str, tuple, list, dict, type, types.NoneType)
-    return (
-        not issubclass(kind, common)
-        and kind not in RECIPE_KINDS
-        and native_base(kind) is not object
-    )
+def _may_be_unrebuildable(kind: Any, computed: tuple[type, ...]) -> bool:
+    is_common = issubclass(kind, (*computed, int, float, str, tuple, list, dict, type, type(None)))
+    return not (is_common or kind in frames.SAVABLE_TYPES or native_base(kind) is object)
 
 
 class _ComparedReads(list[Read]):
-    """Refuses the first read that gives another constant than it gave in the last capture."""
+    """Refuses at the first read whose constant differs from that of the last capture."""
 
     def __init__(self, vm: Machine, earlier: list[Read]) -> None:
         self._vm: Machine | None = vm
@@ -218,7 +210,7 @@ class _ComparedReads(list[Read]):
 
 
 class _Stopping:
-    """Instructions in which every one but the running one asks to stop."""
+    """A view of a frame's instructions in which all but the running one try to suspend it."""
 
     def __init__(self, code: Code, at: int) -> None:
         self._instructions, self._at = code.instructions, at
@@ -226,17 +218,6 @@ class _Stopping:
     def __getitem__(self, index: int) -> Any:
         original = self._instructions[index]
         return original if index == self._at else (_after_break, original)
-
-
-def _frames_for_one_step(state: Suspension) -> list[Frame]:
-    frames = resume(state.place, state.values, lambda code: code)
-    state.values, state.originals = (), None  # or they would outlive the variables
-    _stop_after_this(frames[-1])
-    return frames
-
-
-def _is_stopping(frame: Frame) -> bool:
-    return isinstance(frame.code.instructions, _Stopping)
 
 
 def _stop_after_this(frame: Frame) -> None:
@@ -268,7 +249,7 @@ class Resumption:
         self.place = place
 
     def __call__(self, *values: Any) -> Any:
-        frames = resume(self.place, values, lambda code: code)
-        base = frames[0]
-        execution.run(Interpreter(host=None), base, opened=frames)
+        chain = frames.resume(self.place, values)
+        base = chain[0]
+        execution.run(Interpreter(host=None), base, opened=chain)
         return base.stack.pop()

@@ -1,4 +1,4 @@
-"""Turns each version's bytecode into the one instruction set."""
+"""Translates the bytecode of each Python version into one instruction set."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE
 
 
 def decode(source: types.CodeType) -> Code | str:
-    """The decoded code, or what it uses that only CPython can run."""
-    return _decode(id(source), source)  # code objects from different files can be equal
+    """The decoded code, or the name of a feature in it that only CPython can run."""
+    return _decode(id(source), source)  # Code objects from different files can be equal.
 
 
 @functools.lru_cache(maxsize=4096)
 def _decode(_: int, source: types.CodeType) -> Code | str:
     if source.co_filename.startswith(INTERPRETER_FILES):
-        return "the interpreter's own markers"
+        return "firstlight's own interpreter"
     if source.co_flags & _ASYNC:
         return "async"
     if not _FRAME_READERS.isdisjoint(source.co_names):
@@ -37,9 +37,9 @@ def _decode(_: int, source: types.CodeType) -> Code | str:
     instructions: list[Instruction] = []
     offsets: list[int] = []
     jumps: list[tuple[int, int]] = []
-    index_at: dict[int, int] = {}  # by code unit, the first instruction at or after it
+    index_at: dict[int, int] = {}  # A code unit maps to the first instruction at or after it.
     table, bytecode, extension = _table(), source.co_code, 0
-    units = [unit for unit, number in enumerate(bytecode[::2]) if number]  # zeros are caches
+    units = [unit for unit, number in enumerate(bytecode[::2]) if number]  # Zeros are caches.
     for unit, following in zip(units, [*units[1:], len(bytecode) // 2], strict=True):
         index_at[unit] = len(instructions)
         number, arg, extension = bytecode[2 * unit], extension | bytecode[2 * unit + 1], 0
@@ -76,7 +76,7 @@ def _table() -> dict[int, Translation]:
 
 
 def _exception_table(table: bytes) -> Iterator[tuple[int, ...]]:
-    """Entries of four numbers, each written six bits to a byte with bit 6 for "more follows"."""
+    """Decode entries of four varints. A byte has six bits, and bit 6 means that more follow."""
     numbers, value = [], 0
     for byte in table:
         value = value << 6 | byte & 0x3F

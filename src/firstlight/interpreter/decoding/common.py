@@ -14,18 +14,18 @@ from firstlight.interpreter.protocols import operators
 Translation = Callable[[int, types.CodeType], Sequence[Instruction] | None]
 """The instructions for an opcode with this argument in this code, or None if there are none."""
 
-_Action = Callable[..., Any]
+Action = Callable[..., Any]
 
 
 class Distance(int):
-    """Where a jump goes, in code units from the opcode that follows it."""
+    """A jump's target, in code units from the opcode after the jump."""
 
 
-def plain(action: _Action) -> Translation:
+def plain(action: Action) -> Translation:
     return lambda arg, source: ((action, arg),)
 
 
-def named(action: _Action) -> Translation:
+def named(action: Action) -> Translation:
     return lambda arg, source: ((action, source.co_names[arg]),)
 
 
@@ -33,11 +33,11 @@ def fixed(*instructions: Instruction) -> Translation:
     return lambda arg, source: instructions
 
 
-def forward(action: _Action, skip: int = 0) -> Translation:
+def forward(action: Action, skip: int = 0) -> Translation:
     return lambda arg, source: ((action, Distance(arg + skip)),)
 
 
-def backward(action: _Action) -> Translation:
+def backward(action: Action) -> Translation:
     return lambda arg, source: ((action, Distance(-arg)),)
 
 
@@ -46,7 +46,7 @@ def comparison(index: int) -> Instruction:
 
 
 def conversion(index: int) -> Instruction:
-    return do.convert, (str, repr, ascii)[index - 1]
+    return do.convert_value, (str, repr, ascii)[index - 1]
 
 
 def format_value(arg: int, source: types.CodeType) -> list[Instruction]:
@@ -62,96 +62,50 @@ def _binary(arg: int, source: types.CodeType) -> list[Instruction]:
 
 
 _BINARY_SYMBOLS = ("+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^")
-CONDITIONS: dict[str, _Action] = {
+CONDITIONS: dict[str, Action] = {
     "TRUE": do.jump_if_true,
     "FALSE": do.jump_if_false,
     "NONE": do.jump_if_none,
     "NOT_NONE": do.jump_if_not_none,
 }
-_PLAIN: dict[str, _Action] = {
-    "POP_TOP": do.pop,
-    "COPY": do.copy,
-    "SWAP": do.swap,
-    "LOAD_FAST": do.load_local,
-    "LOAD_CLOSURE": do.load_local,
-    "STORE_FAST": do.store_local,
-    "DELETE_FAST": do.delete_local,
-    "MAKE_CELL": do.make_cell,
-    "LOAD_DEREF": do.load_cell,
-    "STORE_DEREF": do.store_cell,
-    "DELETE_DEREF": do.delete_cell,
-    "BINARY_SUBSCR": do.load_item,
-    "STORE_SUBSCR": do.store_item,
-    "DELETE_SUBSCR": do.delete_item,
-    "UNARY_NOT": do.negate_truth,
-    "IS_OP": do.test_identity,
-    "CONTAINS_OP": do.test_membership,
-    "BUILD_TUPLE": do.build_tuple,
-    "BUILD_LIST": do.build_list,
-    "BUILD_SET": do.build_set,
-    "BUILD_MAP": do.build_dict,
-    "BUILD_CONST_KEY_MAP": do.build_dict_from_keys,
-    "BUILD_SLICE": do.build_slice,
-    "BUILD_STRING": do.build_string,
-    "LIST_APPEND": do.append_to_list,
-    "LIST_EXTEND": do.extend_list,
-    "SET_ADD": do.add_to_set,
-    "SET_UPDATE": do.update_set,
-    "MAP_ADD": do.add_to_dict,
-    "DICT_UPDATE": do.update_dict,
-    "DICT_MERGE": do.merge_keywords,
-    "GET_ITER": do.get_iterator,
-    "CALL": do.call,
-    "CALL_FUNCTION_EX": do.call_unpacked,
-    "RETURN_VALUE": do.return_value,
-    "YIELD_VALUE": do.yield_value,
-    "RAISE_VARARGS": do.raise_exception,
-    "RERAISE": do.reraise,
-    "PUSH_EXC_INFO": do.enter_handler,
-    "POP_EXCEPT": do.leave_handler,
-    "CHECK_EXC_MATCH": do.match_exception,
-    "BEFORE_WITH": do.enter_context,
-    "WITH_EXCEPT_START": do.exit_context_with_error,
-    "LOAD_BUILD_CLASS": do.load_class_builder,
-    "GET_LEN": do.match_length,
-    "MATCH_MAPPING": do.match_mapping,
-    "MATCH_SEQUENCE": do.match_sequence,
-    "MATCH_KEYS": do.match_keys,
-    "MATCH_CLASS": do.match_class,
-}
-_NAMED: dict[str, _Action] = {
-    "STORE_GLOBAL": do.store_global,
-    "DELETE_GLOBAL": do.delete_global,
-    "STORE_ATTR": do.store_attribute,
-    "DELETE_ATTR": do.delete_attribute,
-    "IMPORT_NAME": do.import_module,
-    "IMPORT_FROM": do.import_name,
-}
+# Each of these opcodes is the instruction of the same name.
+_PLAIN = """
+    POP_TOP COPY SWAP LOAD_FAST STORE_FAST DELETE_FAST MAKE_CELL LOAD_DEREF STORE_DEREF DELETE_DEREF
+    BINARY_SUBSCR STORE_SUBSCR DELETE_SUBSCR UNARY_NOT IS_OP CONTAINS_OP BUILD_TUPLE BUILD_LIST
+    BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP BUILD_SLICE BUILD_STRING LIST_APPEND LIST_EXTEND SET_ADD
+    SET_UPDATE MAP_ADD DICT_UPDATE DICT_MERGE GET_ITER CALL CALL_FUNCTION_EX RETURN_VALUE
+    YIELD_VALUE RAISE_VARARGS RERAISE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH BEFORE_WITH
+    WITH_EXCEPT_START LOAD_BUILD_CLASS GET_LEN MATCH_KEYS MATCH_CLASS
+"""
+_NAMED = "STORE_GLOBAL DELETE_GLOBAL STORE_ATTR DELETE_ATTR IMPORT_NAME IMPORT_FROM"
 
 TABLE: dict[str, Translation] = {
-    **{name: plain(action) for name, action in _PLAIN.items()},
-    **{name: named(action) for name, action in _NAMED.items()},
+    **{name: plain(getattr(do, name.lower())) for name in _PLAIN.split()},
+    **{name: named(getattr(do, name.lower())) for name in _NAMED.split()},
     # Binding the arguments copies the free variables, and `yield_from` finds its own iterator.
     **dict.fromkeys(("NOP", "RESUME", "COPY_FREE_VARS", "GET_YIELD_FROM_ITER"), fixed()),
+    "LOAD_CLOSURE": plain(do.load_fast),
     "PUSH_NULL": fixed((do.push, do.NULL)),
     "LOAD_ASSERTION_ERROR": fixed((do.push, AssertionError)),
-    "RETURN_GENERATOR": fixed((do.push, None)),  # stands for the first value sent
+    "RETURN_GENERATOR": fixed((do.push, None)),  # It stands for the first value sent.
     "UNARY_NEGATIVE": fixed((do.unary, operators.NEGATIVE)),
     "UNARY_INVERT": fixed((do.unary, operators.INVERT)),
+    "MATCH_SEQUENCE": fixed((do.match_type_flag, 1 << 5)),  # Py_TPFLAGS_SEQUENCE
+    "MATCH_MAPPING": fixed((do.match_type_flag, 1 << 6)),  # Py_TPFLAGS_MAPPING
     "JUMP_FORWARD": forward(do.jump),
     "JUMP_BACKWARD": backward(do.jump),
     "JUMP_BACKWARD_NO_INTERRUPT": backward(do.jump),
-    "SEND": forward(do.yield_from),  # runs the whole loop that starts here
+    "SEND": forward(do.yield_from),  # It runs the whole loop that starts here.
     "BINARY_OP": _binary,
     "LOAD_CONST": lambda arg, source: [(do.push, source.co_consts[arg])],
     "LOAD_GLOBAL": lambda arg, source: [(do.load_global, (source.co_names[arg >> 1], arg & 1))],
     "UNPACK_SEQUENCE": lambda arg, source: [(do.unpack, (arg, None))],
     "UNPACK_EX": lambda arg, source: [(do.unpack, (arg & 0xFF, arg >> 8))],
-    # Until 3.12.
+    # Python 3.13 drops the first two, and gives MAKE_FUNCTION no argument.
     "KW_NAMES": lambda arg, source: [(do.push, do.Keywords(source.co_consts[arg]))],
     "FORMAT_VALUE": format_value,
     "MAKE_FUNCTION": lambda arg, source: [
         (do.make_function, 0),
-        *[(do.set_function_field, bit) for bit in (8, 4, 2, 1) if arg & bit],
+        *[(do.set_function_attribute, bit) for bit in (8, 4, 2, 1) if arg & bit],
     ],
 }

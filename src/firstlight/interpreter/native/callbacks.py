@@ -11,14 +11,14 @@ from typing import Any
 
 from firstlight.interpreter.native.faults import INTERPRETER_FILES, gate
 
-_Alarm = Callable[[types.FrameType], None]
+_Report = Callable[[types.FrameType], None]
 
 
 class Tracing:
-    """Sets a trace function for the length of each call."""
+    """Detects callbacks by setting a trace function during each call."""
 
-    def __init__(self, alarm: _Alarm) -> None:
-        self._alarm: _Alarm | None = alarm
+    def __init__(self, report: _Report) -> None:
+        self._report: _Report | None = report
 
     @gate
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -30,36 +30,36 @@ class Tracing:
             sys.settrace(previous)
 
     def close(self) -> None:
-        self._alarm = None
+        self._report = None
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> None:
         caller = frame.f_back
         if caller is not None and caller.f_code is _TRACED_CALL:
-            self._trip(frame)
+            self._on_callback(frame)
 
-    def _trip(self, frame: types.FrameType) -> None:
-        if self._alarm is not None and not frame.f_code.co_filename.startswith(INTERPRETER_FILES):
-            self._alarm(frame)
+    def _on_callback(self, frame: types.FrameType) -> None:
+        if self._report is not None and not frame.f_code.co_filename.startswith(INTERPRETER_FILES):
+            self._report(frame)
 
 
 class Monitoring(Tracing):
-    """Listens for the whole capture, as from 3.12 each ``settrace`` rewrites the running code."""
+    """Uses ``sys.monitoring``, because from 3.12 each ``settrace`` reinstruments running code."""
 
-    def __init__(self, alarm: _Alarm) -> None:
-        super().__init__(alarm)
+    def __init__(self, report: _Report) -> None:
+        super().__init__(report)
         _listening.add(id(self))
-        # Also if an interrupt has kept the capture from closing it, and at exit.
+        # This also runs at exit, or if an interrupt keeps `close` from being called.
         self._leave = weakref.finalize(self, _stop_listening, id(self))
         _update_events()
 
     @gate
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        previous = _thread.tripwire
+        previous = _thread.detector
         try:
-            _thread.tripwire = self
+            _thread.detector = self
             return function(*args, **kwargs)
         finally:
-            _thread.tripwire = previous
+            _thread.detector = previous
 
     def close(self) -> None:
         super().close()
@@ -67,7 +67,7 @@ class Monitoring(Tracing):
 
 
 class _ThreadState(threading.local):
-    tripwire: Monitoring | None = None
+    detector: Monitoring | None = None
 
 
 _TRACED_CALL, _MONITORED_CALL = Tracing.call.__code__, Monitoring.call.__code__
@@ -79,10 +79,10 @@ _thread = _ThreadState()
 def _on_start(code: types.CodeType, offset: int) -> Any:
     if code.co_filename.startswith(INTERPRETER_FILES):
         return _monitoring.DISABLE
-    if _thread.tripwire is not None:
+    if _thread.detector is not None:
         frame = sys._getframe(1)
         if frame.f_back is not None and frame.f_back.f_code is _MONITORED_CALL:
-            _thread.tripwire._trip(frame)
+            _thread.detector._on_callback(frame)
     return None
 
 
@@ -92,13 +92,13 @@ def _stop_listening(listener: int) -> None:
 
 
 def _update_events() -> None:
-    # Another thread may join or leave between the look and the change, so look again.
+    # Another thread may start or stop listening meanwhile, so repeat until the state agrees.
     while (wanted := _EVENTS if _listening else 0) != _monitoring.get_events(_TOOL):
         _monitoring.set_events(_TOOL, wanted)
 
 
 def _claim_tool() -> int | None:
-    """One of the two tool ids that CPython sets aside for no one, if it is free."""
+    """Claim one of the two tool ids that CPython does not reserve, if either is free."""
     for tool in (4, 3) if _monitoring else ():
         if _monitoring.get_tool(tool) is None:
             _monitoring.use_tool_id(tool, "firstlight")

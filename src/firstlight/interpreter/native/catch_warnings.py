@@ -1,6 +1,6 @@
-"""Takes in the warnings that C code gives while firstlight's own frames are on top.
+"""Catches the warnings that C code issues directly under firstlight's frames.
 
-They would name a line of ours. A filter is the only hook that sees every warning, shown or not.
+They would name a line of firstlight. A filter is the only hook that sees even suppressed warnings.
 """
 
 from __future__ import annotations
@@ -10,14 +10,14 @@ import threading
 import warnings
 from typing import Any
 
-_OWN_MODULES = ("firstlight.", "<string>")  # generated code has no module
+_OWN_MODULES = ("firstlight.", "<string>")  # Generated code has no module.
 
 
 class _Listener:
     """CPython asks a filter about the text, the module and the category, in that order."""
 
-    def __init__(self, heard: list[tuple[str, type]]) -> None:
-        self._heard, self._text, self._is_ours = heard, "", False
+    def __init__(self, caught: list[tuple[str, type]]) -> None:
+        self._caught, self._text, self._is_ours = caught, "", False
 
     def on_text(self, text: str) -> bool:
         self._text = text
@@ -30,18 +30,18 @@ class _Listener:
     def on_category(self, category: type) -> bool:
         is_ours, self._is_ours = self._is_ours, False
         if is_ours:
-            self._heard.append((self._text, category))
+            self._caught.append((self._text, category))
         return is_ours
 
 
-# For other threads the filter runs no Python code. That would let this thread take the filter out
-# while they go through the list, and they would skip the next one.
-class _Deaf:
+# On other threads the filter must run no Python code. Otherwise this thread could remove it while
+# they iterate over the filters, and they would skip the next one.
+class _NoListener:
     on_text = on_module = on_category = frozenset[Any]().__contains__
 
 
 class _ThreadState(threading.local):
-    listener: Any = _Deaf
+    listener: Any = _NoListener
 
 
 _thread = _ThreadState()
@@ -60,15 +60,15 @@ class _Listening(type):
     __subclasscheck__: Any = property(operator.attrgetter("thread.listener.on_category"))
 
 
-_FILTER: Any = ("ignore", _Text(), _Listening("Overheard", (Warning,), {}), _Module(), 0)
+_FILTER: Any = ("ignore", _Text(), _Listening("Caught", (Warning,), {}), _Module(), 0)
 
 
-def catching_warnings(heard: list[tuple[str, type]], function: Any, /, *args: Any) -> Any:
-    """Make a call. Its warnings go to the list, as their texts and categories."""
+def catching_warnings(caught: list[tuple[str, type]], function: Any, /, *args: Any) -> Any:
+    """Make a call, and append the text and category of each warning to ``caught``."""
     filters: Any = warnings.filters
     previous = _thread.listener
     try:
-        _thread.listener = _Listener(heard)
+        _thread.listener = _Listener(caught)
         filters.insert(0, _FILTER)
         return function(*args)
     finally:

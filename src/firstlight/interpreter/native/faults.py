@@ -1,7 +1,7 @@
 """Tells the program's exceptions from the interpreter's own bugs.
 
-The interpreter gives the program an error in two ways only: by a ``raise`` statement, or by a call
-that it makes on the program's behalf through a *gate*. Any other that starts in its code is a bug.
+An exception that starts in the interpreter is the program's only if it comes from a ``raise``
+statement or from a function marked with ``@gate``. Any other is a bug.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ INTERPRETER_FILES = os.path.join(OWN_FILES, "interpreter", "")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _RAISE = opcode.opmap["RAISE_VARARGS"]
-_gates: set[types.CodeType] = set()
+_raising_for_program: set[types.CodeType] = set()
 
 
 class BreakRequest(BaseException):
@@ -28,16 +28,16 @@ class BreakRequest(BaseException):
 
 
 class RehearsalFailed(BaseException):
-    """Leaves a key's method that is only being rehearsed, before it has any effect."""
+    """Abandons the dry run of a key's ``__hash__`` or ``__eq__`` before it has an effect."""
 
 
 class Retry(BaseException):
-    """Leaves a refused instruction that has done nothing yet, so that all of it runs natively."""
+    """Abandons a refused instruction that has done nothing yet, so all of it runs natively."""
 
 
 def gate(function: _Function) -> _Function:
     """Declare that every error which starts in this function's own frame is the program's."""
-    _gates.add(function.__code__)
+    _raising_for_program.add(function.__code__)
     return function
 
 
@@ -54,7 +54,7 @@ def fail(function: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def describe_error(error: BaseException) -> str:
-    """Its type and where it was raised, but not its message, which may quote the user's data."""
+    """Name an error's type and origin, but not its message, which may quote the user's data."""
     *_, (frame, line) = (None, 0), *traceback.walk_tb(error.__traceback__)
     place = f" at {frame.f_code.co_filename}:{line}" if frame else ""
     return type(error).__name__ + place
@@ -67,12 +67,12 @@ def is_fault(error: BaseException) -> bool:
     while entry.tb_next is not None:
         entry = entry.tb_next
     code = entry.tb_frame.f_code
-    if not code.co_filename.startswith(INTERPRETER_FILES) or code in _gates:
+    if not code.co_filename.startswith(INTERPRETER_FILES) or code in _raising_for_program:
         return False
     return type(error) is AssertionError or code.co_code[entry.tb_lasti] != _RAISE
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether this error can strike anywhere, so that no guard foretells it."""
+    """Whether this error can occur anywhere, so that no guard predicts it."""
     kinds = KeyboardInterrupt, MemoryError, RecursionError
     return issubclass(type(error), kinds) or is_asynchronous(error)

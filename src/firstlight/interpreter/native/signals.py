@@ -1,7 +1,7 @@
-"""Exceptions that a signal handler raises, or that another thread sets, at any instruction.
+"""Recognizes asynchronous exceptions, which a signal handler raises or another thread sets.
 
-They can have any type, and say nothing about the code that they strike. So an ``except`` clause
-that judges that code must let them pass.
+They can have any type and say nothing about the interrupted code, so an ``except`` clause that
+concludes something about that code must let them pass.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ _RAISES = {opcode.opmap["RAISE_VARARGS"], opcode.opmap["RERAISE"]}
 _WAITS = ("RETURN_GENERATOR", "POP_TOP", "YIELD_VALUE", "SEND", "RESUME")
 _RAISES_IN_GENERATORS = _RAISES | {opcode.opmap[name] for name in _WAITS}
 # CPython itself raises these with no message.
-_WORDLESS = (StopIteration, StopAsyncIteration, GeneratorExit, MemoryError)
+_NO_MESSAGE = (StopIteration, StopAsyncIteration, GeneratorExit, MemoryError)
 
-# By signal, the handlers that wait for a moment at which they may run.
+# These handlers, by signal number, have been deferred to a safe point.
 pending: dict[int, Callable[[int, types.FrameType], Any]] = {}
 
 
 def run_pending() -> None:
-    """If one handler raises, the others still run, as they would in Python."""
+    """Run the deferred handlers. If one raises, the others still run, as in CPython."""
     if pending and threading.current_thread() is threading.main_thread():
         number = min(pending)
         try:
@@ -54,11 +54,11 @@ def is_asynchronous(error: BaseException) -> bool:
     raises = _RAISES_IN_GENERATORS if code.co_flags & inspect.CO_GENERATOR else _RAISES
     if entry.tb_lasti < 0 or code.co_code[entry.tb_lasti] in raises:
         return False
-    return not isinstance(error, _WORDLESS) and (not error.args or _has_default_message(error))
+    return not isinstance(error, _NO_MESSAGE) and (not error.args or _has_default_message(error))
 
 
 def handles_a_signal(frame: types.FrameType) -> bool:
-    """Known by its argument, the interrupted frame, or if it has deleted that, by its code."""
+    """Recognize a handler by its argument, the interrupted frame, or failing that by its code."""
     code, caller = frame.f_code, frame.f_back
     if code is run_pending.__code__:
         return True

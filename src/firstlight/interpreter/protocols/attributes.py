@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.native.faults import fail, gate, is_fault, relay
 from firstlight.interpreter.state.values import (
     C_METHOD_TYPES,
@@ -29,10 +29,10 @@ _GENERIC_GETTER = vars(object)["__getattribute__"]
 _TYPE_OF = vars(object)["__class__"]
 _CONTEXT = vars(BaseException)["__context__"]
 _CLASS_DICT = vars(type)["__dict__"]
-# These lead out of the call, to frames.
-_OUTWARD_FIELDS = {"tb_frame", "gi_frame", "gi_code", "gi_yieldfrom"}
+# These would expose the synthetic frames and generators that wrap interpreted code.
+_FRAME_FIELDS = {"tb_frame", "gi_frame", "gi_code", "gi_yieldfrom"}
 
-# How an extension makes a method of a C function. Python has no name for the type.
+# Extensions make methods of C functions with this type, which has no name in Python.
 INSTANCE_METHOD: type = ctypes.cast(ctypes.pythonapi.PyInstanceMethod_Type, ctypes.py_object).value
 _type_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
@@ -41,13 +41,13 @@ _GETATTRO, _SETATTRO = 58, 69
 
 
 def get(vm: Machine, obj: Any, name: str, for_call: bool = False) -> Any:
-    """``obj.name``. A C method that is about to be called may come as a Python bound method."""
+    """``obj.name``. With ``for_call``, a C method may be returned as a Python bound method."""
     if not vm.is_recording:
         return vm.native(getattr, (obj, name))
     try:
         value = _get_or_missing(vm, obj, name, for_call)
     except AttributeError as error:
-        if error.name is None and error.obj is None:  # from these comes "Did you mean"
+        if error.name is None and error.obj is None:  # "Did you mean" hints need these.
             error.name, error.obj = name, obj
         raise
     return fail(getattr, obj, name) if value is MISSING else value
@@ -63,7 +63,7 @@ def find(vm: Machine, obj: Any, name: str) -> Any:
 
 
 def _get_or_missing(vm: Machine, obj: Any, name: str, for_call: bool) -> Any:
-    """MISSING means that the lookup has found nothing, and has called nothing."""
+    """Returns MISSING if the lookup finds nothing and has called nothing."""
     getter = vm.lookup(type(obj), "__getattribute__")
     try:
         if getter is _GENERIC_GETTER:
@@ -93,12 +93,10 @@ def bind(vm: Machine, attribute: Any, obj: Any, owner: type, for_call: bool = Fa
     if kind is types.FunctionType or kind in C_METHOD_TYPES:
         if obj is MISSING:
             return attribute
-        if obj is None:  # which `__get__` takes for "no instance"
-            return (
-                functools.partial(attribute, None)
-                if for_call
-                else getattr(None, attribute.__name__)
-            )
+        if obj is None:  # `__get__` would take None to mean "no instance".
+            if for_call:
+                return functools.partial(attribute, None)
+            return getattr(None, attribute.__name__)
         if for_call or kind is types.FunctionType:
             return types.MethodType(attribute, obj)
         return relay(attribute.__get__, obj, owner)
@@ -115,7 +113,7 @@ def bind(vm: Machine, attribute: Any, obj: Any, owner: type, for_call: bool = Fa
     return vm.call(getter, attribute, None if obj is MISSING else obj, owner)
 
 
-def native_get(vm: Machine, getter: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def native_get(vm: Machine, getter: Any, args: Args, kwargs: Kwargs) -> Any:
     """The model of every ``__getattribute__`` that is written in C."""
     if len(args) != 2 or kwargs or not _accepts(getter, *args):
         return vm.opaque(getter, args, kwargs)
@@ -157,15 +155,13 @@ def _of_instance(vm: Machine, obj: Any, name: str, for_call: bool) -> Any:
     kind = type(obj)
     if name == "__dict__" and issubclass(kind, threading.local):
         return instance_dict(vm, obj)
-    route = vm.routes.get((id(kind), name))
-    if route is None:
+    cached = vm.attribute_cache.get((id(kind), name))
+    if cached is None:
         attribute = vm.lookup(kind, name)
         hides_dict = attribute is not MISSING and _is_data_descriptor(vm, attribute)
-        route = vm.routes[id(kind), name] = (
-            attribute,
-            None if hides_dict else _dict_reader(vm, kind),
-        )
-    attribute, reader = route
+        reader = None if hides_dict else _dict_reader(vm, kind)
+        cached = vm.attribute_cache[id(kind), name] = attribute, reader
+    attribute, reader = cached
     if reader is not None:
         value = vm.ledger.item(vm.ledger.location(obj, _DICT_KEY, *reader), name)
         if value is not MISSING:
@@ -233,7 +229,7 @@ def _dict_reader(vm: Machine, kind: type) -> tuple[Any, Any] | None:
     if type(vm.lookup(kind, "__dict__")) not in FIELD_TYPES:
         return _hidden_dict, None
     is_generic = vm.lookup(kind, "__getattribute__") is _GENERIC_GETTER
-    return getattr if is_generic else _GENERIC_GETTER, "__dict__"  # getattr is the faster guard
+    return getattr if is_generic else _GENERIC_GETTER, "__dict__"  # getattr guards faster.
 
 
 _DICT_KEY, _CELL_KEY = (getattr, "__dict__"), (getattr, "cell_contents")
@@ -243,7 +239,7 @@ _hidden_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_vo
 
 
 def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
-    """What a descriptor written in C gives, or MISSING for an unset slot or an empty cell."""
+    """Read a descriptor written in C. Returns MISSING for an unset slot or an empty cell."""
     if descriptor is _TYPE_OF:
         return type(obj)
     ledger = vm.ledger
@@ -251,9 +247,9 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
         return _field_or_missing(obj, descriptor)
     if (model := _host_model(vm, descriptor)) is not None:
         return model(vm, descriptor, (obj,), {})
-    if descriptor.__name__ in _OUTWARD_FIELDS:
-        vm.refuse(Reason.OPAQUE_OBJECT, f"{descriptor.__name__} leads out of the call")
-    if descriptor is _CONTEXT:  # the chain may end in what the call's caller is handling
+    if descriptor.__name__ in _FRAME_FIELDS:
+        vm.refuse(Reason.OPAQUE_OBJECT, f"{descriptor.__name__} exposes an interpreted frame")
+    if descriptor is _CONTEXT:  # The chain may end in an exception that the caller is handling.
         ledger.expect(vm.entry_exception, sys.exception)
     if descriptor is _CLASS_DICT and issubclass(type(obj), type):
         ledger.class_dict(obj)
@@ -266,7 +262,7 @@ def read_field(vm: Machine, descriptor: Any, obj: Any) -> Any:
         return value
     key = (getattr, descriptor.__name__)
     try:
-        # C code reads the fields of its own types unseen, so only Python's may vary.
+        # C code reads its own types' fields unseen, so only those of Python classes may vary.
         is_variable = type(obj) is types.CellType or not is_immutable_class(descriptor.__objclass__)
         return (ledger.variable if is_variable else ledger.location)(obj, key, descriptor.__get__)
     except (AttributeError, ValueError):
@@ -308,7 +304,7 @@ def assign(vm: Machine, obj: Any, name: str, value: Any) -> None:
         vm.call(special(vm, obj, "__delattr__" if value is MISSING else "__setattr__"), *args)
 
 
-def native_assign(vm: Machine, setter: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def native_assign(vm: Machine, setter: Any, args: Args, kwargs: Kwargs) -> Any:
     """The model of every ``__setattr__`` and ``__delattr__`` that is written in C."""
     count = 3 if setter.__name__ == "__setattr__" else 2
     if len(args) != count or kwargs or not _accepts(setter, *args[:2]):
@@ -317,9 +313,8 @@ def native_assign(vm: Machine, setter: Any, args: tuple[Any, ...], kwargs: dict[
     vm.numbers.specialize(name)
     owner = setter.__objclass__
     is_class = issubclass(type(obj), type)
-    if not (
-        owner is type if is_class else owner is threading.local or _is_generic(owner, _SETATTRO)
-    ):
+    usual = owner is type if is_class else owner is threading.local or _is_generic(owner, _SETATTRO)
+    if not usual:
         return vm.opaque(setter, args)
 
     attribute = vm.lookup(type(obj), name)
@@ -338,9 +333,8 @@ def native_assign(vm: Machine, setter: Any, args: tuple[Any, ...], kwargs: dict[
     else:
         setter = dict.__delitem__ if value is MISSING else dict.__setitem__
         args = (namespace, *args[1:])
-    return (vm.ledger.remove if value is MISSING else vm.ledger.store)(
-        namespace, name, setter, *args
-    )
+    write = vm.ledger.remove if value is MISSING else vm.ledger.store
+    return write(namespace, name, setter, *args)
 
 
 def write_field(vm: Machine, descriptor: Any, obj: Any, value: Any = MISSING) -> None:
@@ -364,5 +358,5 @@ def write_field(vm: Machine, descriptor: Any, obj: Any, value: Any = MISSING) ->
         vm.ledger.remove(obj, (getattr, descriptor.__name__), write, *args)
 
 
-# Their setters do no more than store.
+# The setters of these types only store the value.
 _PLAIN_FIELD_OWNERS = (types.CellType, types.FunctionType)

@@ -12,7 +12,7 @@ from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import gate
 from firstlight.interpreter.state.values import MISSING
 
-# The thread's own state, so that `__context__` and native calls of sys.exc_info() come out right.
+# Setting the thread's real state keeps `__context__` and native `sys.exc_info()` correct.
 _set_handled = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyErr_SetHandledException", ctypes.pythonapi)
 )
@@ -23,14 +23,14 @@ def swap_handled(error: BaseException | None) -> BaseException | None:
     previous = sys.exception()
     _set_handled(None)
     if sys.exception() is previous:
-        previous = None  # a generator sees its caller's, but must not keep it
+        previous = None  # A generator sees its caller's exception, but must not keep it.
     _set_handled(error)
     return previous
 
 
 @gate
 def propagate(error: BaseException) -> NoReturn:
-    """Let an exception travel on, without chaining it to the one being handled."""
+    """Raise an exception again without chaining it to the one being handled."""
     context = error.__context__
     try:
         raise error
@@ -55,7 +55,7 @@ def raise_statement(vm: Machine, error: Any, cause: Any = MISSING) -> NoReturn:
             raise _instantiated(vm, error)
         raise _instantiated(vm, error) from _instantiated(vm, cause)
     finally:
-        del error, cause  # their tracebacks hold this frame
+        del error, cause  # Their tracebacks hold this frame, which would form a cycle.
 
 
 def _require_new(vm: Machine, error: Any) -> None:
@@ -102,8 +102,3 @@ def bad_call(callee: Any, complaint: str) -> TypeError:
         return TypeError(f"{callee} {complaint}")
     prefix = "" if module in (None, "builtins") else f"{module}."
     return TypeError(f"{prefix}{name}() {complaint}")
-
-
-def no_context_manager(value: Any, has_enter: bool) -> TypeError:
-    message = f"'{type(value).__name__}' object does not support the context manager protocol"
-    return TypeError(f"{message} (missed __exit__ method)" if has_enter else message)

@@ -1,4 +1,4 @@
-"""Imports inside a call. They happen once for real, and are from then on reads of sys.modules."""
+"""Imports inside a call. Each runs once for real, and is then guarded as a read of sys.modules."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from traceback import walk_tb
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks.bystanders import is_installed
+from firstlight.interpreter.breaks.libraries import is_installed
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
@@ -47,12 +47,12 @@ def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> An
 
 
 def _has_run_a_module(error: BaseException) -> bool:
-    """Eager runs the body of a module that fails again on each import."""
+    """Whether a module's body raised. Eager runs such a body again on each import."""
     return any(frame.f_code.co_name == "<module>" for frame, _ in walk_tb(error.__traceback__))
 
 
 def _guard_absence(vm: Machine, name: str) -> None:
-    """Guards ask the finders again, unless one of those is the program's own."""
+    """Guard that the module stays missing, unless that would run the program's own finder."""
     finders = [getattr(finder, "find_spec", None) for finder in sys.meta_path]
     codes = [getattr(function, "__code__", None) for function in (*finders, *sys.path_hooks)]
     if not all(code is None or is_installed(code) for code in codes):
@@ -72,7 +72,7 @@ def _search_path() -> tuple[Any, ...]:
 
 
 def is_missing(name: str, search: tuple[Any, ...]) -> bool:
-    """Imports nothing, and looks only where the capture has looked."""
+    """A guard that imports nothing, and searches only where the capture searched."""
     package = name.rpartition(".")[0]
     if search != _search_path() or (package and package not in sys.modules):
         return False

@@ -1,7 +1,7 @@
 """Python's iteration protocol.
 
-An iterator written in C is safe if it is new: its model guarded what it iterates over, and gave it
-only iterators that are safe. One that is old has a position that no guard can read.
+A new C iterator is safe to advance, because its model has guarded what it iterates over. An old one
+is not, because guards cannot read its position.
 """
 
 from __future__ import annotations
@@ -15,14 +15,11 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.breaks import iterators
-from firstlight.interpreter.breaks.iterators import UNKNOWN
+from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, exceptions, operators
 from firstlight.interpreter.state.values import MISSING, describe
-
-# These neither fail nor call anything.
-_INERT = {type(iter(sequence)) for sequence in ((), [0], range(0))}
 
 
 def iterator(vm: Machine, value: Any) -> Any:
@@ -63,10 +60,10 @@ def advance(vm: Machine, source: Any) -> Any:
 def native_iterator(vm: Machine, value: Any) -> Iterator[Any]:
     """An iterator over the value that C code may drive."""
     source = iterator(vm, value)
-    if type(source) not in _INERT:
+    if type(source) not in SEQUENCE_ITERATORS:  # These neither fail nor call anything.
         return _Followed(vm, source)
     require_new(vm, source)
-    vm.ledger.actions += source is value  # whoever drives it uses it up
+    vm.ledger.actions += source is value  # Driving the program's own iterator uses it up.
     return source
 
 
@@ -75,7 +72,7 @@ def followed_source(value: Any) -> Any:
 
 
 def delegate(vm: Machine, value: Any) -> Iterator[Any]:
-    """What ``yield from value`` drives."""
+    """The iterator that ``yield from value`` delegates to."""
     is_generator = type(value) is types.GeneratorType
     return require_new(vm, value) if is_generator else native_iterator(vm, value)
 
@@ -95,7 +92,7 @@ class _Followed:
         return relay(next, source) if is_native else vm.call(next, source)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("send", "throw", "close"):  # which `yield from` passes on
+        if name not in ("send", "throw", "close"):  # `yield from` forwards these.
             raise AttributeError(name)
         return functools.partial(self._vm.call, attributes.get(self._vm, self._source, name))
 
@@ -156,7 +153,7 @@ def unpack(vm: Machine, value: Any, before: int, after: int | None) -> list[Any]
 
 
 def mapping_items(vm: Machine, mapping: Any) -> list[tuple[Any, Any]] | None:
-    """The pairs of ``**mapping``, or None if it is no mapping."""
+    """The items of ``**mapping``, or None if it is not a mapping."""
     kind = type(mapping)
     if kind is dict or (issubclass(kind, dict) and vm.lookup(kind, "__iter__") is dict.__iter__):
         vm.ledger.whole(mapping)

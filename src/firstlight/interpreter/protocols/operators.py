@@ -12,13 +12,8 @@ from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.ledger import EXACT_CONTAINERS
-from firstlight.interpreter.state.values import (
-    EQUAL_WHEN_ALIKE,
-    MISSING,
-    SHARED_INTS,
-    is_constant,
-    same_value,
-)
+from firstlight.interpreter.state.values import EQUAL_WHEN_ALIKE, MISSING, SHARED_INTS, is_constant
+from firstlight.trees import same_value
 
 
 class Unary(NamedTuple):
@@ -89,9 +84,8 @@ def binary(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     attempts = [(vm.lookup(first, op.method), left, right)]
     if second is not first:
         reflected = vm.lookup(second, op.reflected)
-        goes_first = first in vm.ancestry(second) and reflected is not vm.lookup(
-            first, op.reflected
-        )
+        is_subclass = first in vm.ancestry(second)
+        goes_first = is_subclass and reflected is not vm.lookup(first, op.reflected)
         attempts.insert(0 if goes_first else 1, (reflected, right, left))
     if op.in_place is not None:
         attempts.insert(0, (vm.lookup(first, op.in_place), left, right))
@@ -110,7 +104,7 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     first, second = type(left), type(right)
     is_equality = op.method == op.reflected
     if first in _SCALARS and second in _SCALARS:
-        # Two ids are equal just when their objects are one, which is guarded.
+        # Two ids are equal only if the objects are the same, and that is guarded.
         compares_ids = is_equality and left in vm.addresses and right in vm.addresses
         if compares_ids or _no_ids(vm, left, right):
             return vm.numbers.apply(op.function, left, right)
@@ -133,11 +127,11 @@ def _no_ids(vm: Machine, left: Any, right: Any) -> bool:
 
 def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
     for method, receiver, other in attempts:
-        # A number declines whatever its value, so asking need not pin it.
+        # A number returns NotImplemented here whatever its value, so do not specialize it.
         if id(receiver) in vm.numbers.varying and issubclass(type(other), vm.host.computed_types):
             continue
         if type(receiver) is int and type(other) in (tuple, list):
-            continue  # it would decline only after all that the sequence holds was guarded
+            continue  # The int would decline, after guarding all of the sequence.
         if method is not MISSING:
             if id(method) in _REPEATERS and vm.lookup(type(other), "__index__") is MISSING:
                 name = type(other).__name__
@@ -209,14 +203,11 @@ def identical(vm: Machine, left: Any, right: Any) -> bool:
 
 
 def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
-    """``left is right``, which alone can tell equal constants apart."""
+    """``left is right``, the only operator that can tell equal constants apart."""
     kind = type(left)
-    originals = vm.numbers.originals  # one that varies is a copy
-    if (
-        kind is type(right)
-        and vm.is_recording
-        and (id(left) in originals or id(right) in originals)
-    ):
+    originals = vm.numbers.originals  # A varying number is a copy of its original.
+    has_copy = id(left) in originals or id(right) in originals
+    if has_copy and kind is type(right) and vm.is_recording:
         is_named = all(vm.ledger.is_old(x) or not vm.numbers.holds(x) for x in (left, right))
         if kind is not int and is_named and vm.ledger.can_name((left, right)):
             is_same = originals.get(id(left), left) is originals.get(id(right), right)
@@ -244,7 +235,7 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if method is MISSING and issubclass(type(owner), type):
         method = attributes.find(vm, owner, "__class_getitem__")
     if method is MISSING or method is None:
-        return vm.native(operator.getitem, (owner, key))  # fails, but for `type[...]`
+        return vm.native(operator.getitem, (owner, key))  # This raises, except for `type[...]`.
     return vm.call(method, key)
 
 

@@ -9,7 +9,7 @@ from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
 
-_MATCHES_ITSELF = 1 << 22  # as in `case int(n)`
+_MATCHES_ITSELF = 1 << 22  # This type flag lets `case int(n)` bind the subject itself.
 
 
 def values_of_keys(vm: Machine, mapping: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
