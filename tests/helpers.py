@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 
 import firstlight
+from firstlight.backends.cpu.backend import CpuBackend
 from firstlight.capture.recorder import Recorder
 from firstlight.diagnostics import UNKNOWN_LOCATION, Phases
-from firstlight.pipeline import optimize
+from firstlight.passes.functionalize import functionalize
+from firstlight.pipeline import Pipeline
 
 PACKAGE = str(Path(firstlight.__file__).parent)
 
@@ -34,7 +36,7 @@ def record(fn, *tensors):
 
 def trace(fn, *tensors):
     """The functional graph of one real call, which changes `tensors` if `fn` does."""
-    return optimize(record(fn, *tensors), Phases())
+    return Pipeline(CpuBackend()).simplify(functionalize(record(fn, *tensors)), Phases())
 
 
 def count_work(fn):

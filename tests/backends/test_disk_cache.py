@@ -59,7 +59,7 @@ def test_processes_share_it_at_once_and_a_later_one_builds_nothing(tmp_path):
     assert any(stats["kernels_built"] for stats in first)
     assert later["kernels_built"] == 0 and later["kernels_loaded"] > 0
     assert {stats["replays"] for stats in (*first, later)} == {later["replays"]} != {0}
-    assert not [path for path in files() if path.suffix], "a draft was left"
+    assert not [path for path in files() if path.suffix], "a temporary file was left"
 
 
 @pytest.mark.parametrize(
@@ -181,13 +181,13 @@ def keep_natively(x):
     Holder.number = x.max().item()
 
 
-def across_a_break(x):
+def across_a_graph_break(x):
     number = x.max().item()
     print(end="")
     return x / number
 
 
-def stored_at_a_break(x):
+def stored_at_a_graph_break(x):
     keep_natively(x)
     return x / Holder.number
 
@@ -227,8 +227,8 @@ READERS = {
     "tolist": lambda x: x / x[:1].tolist()[0],
     "tensors in a list": lambda x: x / torch.tensor([x.detach().max()]),
     "numpy": lambda x: x / float(x.detach().numpy().max()),
-    "across a break": across_a_break,
-    "stored at a break": stored_at_a_break,
+    "across a graph break": across_a_graph_break,
+    "stored at a graph break": stored_at_a_graph_break,
     "stored for the next call": stored_for_the_next_call,
 }
 

@@ -13,14 +13,14 @@ from firstlight.runtime import build
 
 SCRIPT = """
     import sys, torch
-    from firstlight.runtime import routines
+    from firstlight.backends.cpu import selection
 
-    def miscompiled(kernel, *rest, tile=routines.tile):
+    def miscompiled(kernel, *rest, vectorize=selection.vectorize):
         body = [s._replace(op="cos") if s.op == "sin" else s for s in kernel.body]
-        return tile(kernel._replace(body=tuple(body)), *rest)
+        return vectorize(kernel._replace(body=tuple(body)), *rest)
 
     if "--break" in sys.argv:
-        routines.tile = miscompiled
+        selection.vectorize = miscompiled
 
     @torch.compile
     def fn(x, total):

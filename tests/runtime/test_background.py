@@ -94,7 +94,7 @@ def test_a_build_that_fails_warns_and_leaves_the_graph_on_aten(monkeypatch):
 
 FORK_AND_EXIT = """
     import os, threading, time, torch, firstlight
-    from firstlight.backends import BackgroundJob
+    from firstlight.runtime.build import BackgroundJob
 
     torch.set_num_threads(1)  # torch's own pool does not survive a fork
     parent, run = os.getpid(), BackgroundJob._run

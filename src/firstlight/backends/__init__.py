@@ -1,60 +1,83 @@
-"""A build as a generator that yields its jobs for LLVM, so that they can run on another thread.
+"""The seam for hardware: a backend turns a functional graph into an executable.
 
-Only those jobs do. Python on a second thread would fight the user's program for the GIL.
+``import firstlight`` loads this module, so it must not import torch.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Generator, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from firstlight.diagnostics import Phases
+    from firstlight.ir.capabilities import Capabilities
+    from firstlight.ir.graph import Graph
+    from firstlight.ir.loops import Kernel
+    from firstlight.program.tensor_guards import TensorCheck
 
 Result = TypeVar("Result")
-# It is sent the result of each job. A job must be safe to start over.
-Stages: TypeAlias = Generator[Callable[[], Any], Any, Result]
+# A build yields each job that releases the GIL, such as a run of LLVM, and is sent its result. So
+# those jobs alone can go to another thread. A job must be safe to start again after a fork.
+Build: TypeAlias = Generator[Callable[[], Any], Any, Result]
 
 
-def run_stages(stages: Stages[Result]) -> Result:
-    """Do every job here and now."""
+class BuildOptions(NamedTuple):
+    phases: Phases
+    exclusively: Callable[[Callable[[], Any]], Any]  # runs compiler work that arises in a replay
+    frozen: Collection[int] = ()  # positions of the inputs that seldom change
+    is_private: bool = False  # constants may be the user's data, so store and log nothing
+
+
+class KernelInfo(NamedTuple):
+    name: str
+    key: Hashable  # equal wherever two executables share the kernel
+    loops: Kernel | None  # None for a kernel that is not made from the loop IR
+
+
+KernelHook: TypeAlias = Callable[[KernelInfo], AbstractContextManager[Any]]
+
+
+class Executable(Protocol):
+    """Runs one graph. The defaults are those of an executable that generates no kernels."""
+
+    kernels: int = 0  # distinct generated kernels
+    launches: int = 0  # in one run
+    library_calls: int = 0
+    is_reference: bool = False  # whether it is the evaluator, which others are checked against
+
+    def __call__(self, *inputs: Any) -> Sequence[Tensor]:
+        """Return the graph's outputs. Grad mode and autocast must be off."""
+
+    def list_kernels(self) -> Sequence[KernelInfo]:
+        return ()
+
+    def run_with_hook(self, inputs: Sequence[Any], hook: KernelHook) -> Sequence[Tensor]:
+        """Run the graph with each launch inside ``hook(kernel)``, which can time or label it."""
+        return self(*inputs)
+
+    def bulk_guard(self, check: TensorCheck, examples: Sequence[Tensor]) -> Callable[[Any], bool]:
+        """Return the fastest equivalent of a guard on many tensors, which the examples pass."""
+        return check.__call__
+
+
+class Backend(Protocol):
+    capabilities: Capabilities
+    takes_symbolic_sizes: bool = True
+    builds_quickly: bool = True  # so `firstlight check` may build many prefixes of a graph
+
+    def build(self, graph: Graph, options: BuildOptions) -> Build[Executable]:
+        """An ``UnsupportedError`` with the reason PLATFORM leaves the graph on ATen."""
+
+
+def run_build(build: Build[Result]) -> Result:
+    """Run a build to its end, doing each of its jobs on this thread."""
     result = None
     while True:
         try:
-            job = stages.send(result)
+            job = build.send(result)
         except StopIteration as end:
             return end.value
         result = job()
-
-
-class BackgroundJob:
-    """The thread is no daemon: the process must not exit under LLVM's feet."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work = work
-        self._outcome: tuple[Any, Exception | None] | None = None
-        self._start()
-
-    def is_done(self) -> bool:
-        if not self._thread.is_alive() and self._outcome is None:
-            self._start()  # this is the child of a fork, and the thread stayed with the parent
-        return self._outcome is not None
-
-    def wait(self) -> None:
-        while not self.is_done():
-            self._thread.join()
-
-    def result(self) -> Any:
-        assert self._outcome is not None
-        value, error = self._outcome
-        if error is not None:
-            raise error
-        return value
-
-    def _start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="firstlight build", daemon=False)
-        self._thread.start()
-
-    def _run(self) -> None:
-        try:
-            self._outcome = self._work(), None
-        except Exception as error:
-            self._outcome = None, error

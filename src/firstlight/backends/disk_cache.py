@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import os
 import stat
+import tempfile
 from pathlib import Path
 
 from firstlight.diagnostics import warn_once
@@ -20,7 +21,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    """Raises OSError if the cache has no place."""
+    """Raises OSError if there is no folder to put the cache in."""
     chosen = os.environ.get("FIRSTLIGHT_CACHE_DIR")
     if not chosen:
         import platformdirs
@@ -37,7 +38,7 @@ def directory() -> Path:
 
 
 def key_of(*sources: object) -> str:
-    """The name of the entry that is made from exactly these."""
+    """Hash everything that an entry depends on into its name."""
     return hashlib.sha256("\0".join(map(str, sources)).encode()).hexdigest()
 
 
@@ -54,7 +55,7 @@ def load(key: str) -> bytes | None:
     if entry[:_CHECKSUM_BYTES] != _checksum(key, code):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # the least recently used go first
+        os.utime(path)  # trimming deletes the least recently used entries
     return code
 
 
@@ -68,20 +69,22 @@ def store(key: str, code: bytes) -> None:
 
 def _write(shard: Path, key: str, code: bytes) -> None:
     shard.mkdir(mode=0o700, exist_ok=True)
-    draft = shard / f"{key}.{os.urandom(8).hex()}"
+    descriptor, name = tempfile.mkstemp(prefix=f"{key}.", dir=shard)
+    os.close(descriptor)
+    temporary = Path(name)
     try:
-        draft.write_bytes(_checksum(key, code) + code)
-        draft.replace(shard / key)
+        temporary.write_bytes(_checksum(key, code) + code)
+        temporary.replace(shard / key)
     finally:
-        draft.unlink(missing_ok=True)
-    # Listing a full shard costs more than a build, so it is done about once in each 64th of the
-    # shard's room. The key stands for a throw of dice.
+        temporary.unlink(missing_ok=True)
+    # Listing a full shard costs more than a build, so trim only after about a 64th of its capacity
+    # has been written. The key is a hash, and serves as the random number that decides.
     if int(key[-8:], 16) / 16**8 < 64 * len(code) * len(_SHARDS) / MAX_BYTES:
         _trim(shard)
 
 
 def usage() -> tuple[int, int]:
-    """How many entries there are, and their bytes."""
+    """Return the number of entries and their total bytes."""
     sizes = [info.st_size for name in _SHARDS for _, info in _entries(directory() / name)]
     return len(sizes), sum(sizes)
 
@@ -97,7 +100,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _is_private(root: Path) -> bool:
-    """Whoever can write here can run code in this process."""
+    """Anyone who can write to the cache can run code in this process."""
     if not hasattr(os, "geteuid"):
         return True
     info = root.stat()
@@ -108,7 +111,7 @@ def _is_private(root: Path) -> bool:
 
 
 def _entries(shard: Path) -> list[tuple[Path, os.stat_result]]:
-    """With the drafts that a killed process has left."""
+    """Also lists the temporary files that a killed process has left."""
     found = []
     for path in shard.glob("*"):
         with contextlib.suppress(FileNotFoundError):  # another process has removed it
@@ -117,8 +120,8 @@ def _entries(shard: Path) -> list[tuple[Path, os.stat_result]]:
 
 
 def _trim(shard: Path) -> None:
-    room = MAX_BYTES // len(_SHARDS)
+    remaining = MAX_BYTES // len(_SHARDS)
     for path, info in sorted(_entries(shard), key=lambda entry: -entry[1].st_mtime_ns):
-        room -= info.st_size
-        if room < 0:
+        remaining -= info.st_size
+        if remaining < 0:
             path.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """Runs a graph on a torch.compile backend.
 
-A backend may choose other layouts, draw other random numbers and reorder reads of data. So it gets
-only the stretches of pure tensor ops, each as one FX graph, and ATen runs the nodes between them.
+Such a backend may choose other layouts, use other random numbers and reorder reads of data. So it
+gets only the runs of pure tensor ops, each as one FX graph, and ATen runs the nodes between them.
 """
 
 from __future__ import annotations
@@ -15,24 +15,38 @@ import torch
 from torch import fx
 
 from firstlight import _torch
+from firstlight.backends import Backend, Build, BuildOptions, Executable
+from firstlight.backends.cpu.capabilities import CAPABILITIES
 from firstlight.diagnostics import Phases, is_strict, warn_once
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir.evaluator import conform, evaluate
-from firstlight.ir.graph import Graph, Node, map_nodes
+from firstlight.ir.graph import Graph, Node
 from firstlight.ir.modes import InModes
 from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
 from firstlight.ir.types import TensorType
+from firstlight.trees import map_leaves
 
 aten = torch.ops.aten
-Backend = Callable[[fx.GraphModule, list[torch.Tensor]], Callable[..., Any]]
+CompileFx = Callable[[fx.GraphModule, list[torch.Tensor]], Callable[..., Any]]
 _UNTRACEABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-class ForeignProgram:
-    """Calls a functional graph. Grad mode and autocast must be off."""
+class FxBackend(Backend):
+    capabilities = CAPABILITIES  # only the partitioner reads these
+    takes_symbolic_sizes = False  # FX would need torch's own symbols, and so sympy
+    builds_quickly = False
 
-    def __init__(self, graph: Graph, backend: Backend, phases: Phases) -> None:
+    def __init__(self, compile_fx: CompileFx) -> None:
+        self._compile_fx = compile_fx
+
+    def build(self, graph: Graph, options: BuildOptions) -> Build[Executable]:
+        yield from ()
+        return _FxExecutable(graph, self._compile_fx, options.phases)
+
+
+class _FxExecutable(Executable):
+    def __init__(self, graph: Graph, backend: CompileFx, phases: Phases) -> None:
         self._graph = graph
         # A view is made where it is read, so it is in no step.
         nodes = [node for node in graph.nodes if node.op is not VIEW]
@@ -43,8 +57,8 @@ class ForeignProgram:
         self._steps: list[Callable[[dict[Node, Any]], None]] = []
         for i, (is_pure, run) in enumerate(runs):
             needed = [node for node in run if last_run.get(node, i) > i]
-            is_piece = is_pure and needed
-            self._steps.append(_Piece(run, needed, backend, phases) if is_piece else _on_aten(run))
+            is_fx = is_pure and needed
+            self._steps.append(_Subgraph(run, needed, backend, phases) if is_fx else _on_aten(run))
         self._dying: list[list[Node]] = [[] for _ in range(len(runs) + 1)]
         for node, i in last_run.items():
             self._dying[i].append(node)
@@ -81,16 +95,16 @@ def _read(node: Node, values: dict[Node, Any]) -> Any:
 def _on_aten(nodes: Sequence[Node]) -> Callable[[dict[Node, Any]], None]:
     def run(values: dict[Node, Any]) -> None:
         for node in nodes:
-            values[node] = evaluate(node, map_nodes(node.args, lambda x: _read(x, values)))
+            values[node] = evaluate(node, map_leaves(node.args, Node, lambda x: _read(x, values)))
 
     return run
 
 
-class _Piece:
-    """The backend is called in the first run, whose inputs serve as its examples."""
+class _Subgraph:
+    """One FX graph. It is compiled in its first run, whose inputs are the backend's examples."""
 
     def __init__(
-        self, nodes: Sequence[Node], outputs: list[Node], backend: Backend, phases: Phases
+        self, nodes: Sequence[Node], outputs: list[Node], backend: CompileFx, phases: Phases
     ) -> None:
         writer = _FxWriter(nodes)
         self._module = writer.module(outputs)
@@ -123,7 +137,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _FxWriter:
-    """No FX value is taken to have eager's strides. A view first puts its base in eager's order."""
+    """FX values may have any strides, so a view first lays out its base as eager does."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.inputs: list[Node] = []
@@ -134,7 +148,7 @@ class _FxWriter:
             self._values[node] = self._graph.placeholder(f"in{len(self.inputs)}")
             self.inputs.append(node)
         for node in nodes:
-            self._values[node] = self._translate(node, map_nodes(node.args, self._value))
+            self._values[node] = self._translate(node, map_leaves(node.args, Node, self._value))
 
     def module(self, outputs: Sequence[Node]) -> fx.GraphModule:
         self._graph.output(tuple(self._values[node] for node in outputs))
@@ -163,7 +177,7 @@ class _FxWriter:
         return self._window(memory, node.tensor, node.tensor.numel)
 
     def _value(self, node: Node) -> fx.Node:
-        if node not in self._values:  # a view of one of the piece's own nodes
+        if node not in self._values:  # a view of one of the subgraph's own nodes
             base, type = node.owner.tensor, node.tensor
             memory = self._memory(self._values[node.owner], base)
             if type.dtype != base.dtype:

@@ -16,6 +16,7 @@ from firstlight.report import flame, page, timeline
 from firstlight.report.explanation import explain
 
 if TYPE_CHECKING:
+    from firstlight.backends import KernelInfo
     from firstlight.runtime.build import Built
     from firstlight.runtime.dispatch import Dispatcher
 
@@ -55,22 +56,20 @@ def run(script: Script, folder: Path) -> int:
 
 
 def _run_timed(built: Built, inputs: Sequence[Any]) -> Sequence[Any]:
-    from firstlight.backends.cpu import profile
-
     seconds = built.kernel_seconds
     in_kernels = 0.0
 
     @contextlib.contextmanager
-    def timing(name: str) -> Iterator[None]:
+    def timing(kernel: KernelInfo) -> Iterator[None]:
         nonlocal in_kernels
         start = time.perf_counter()
         yield
         elapsed = time.perf_counter() - start
-        seconds[name] = seconds.get(name, 0.0) + elapsed
+        seconds[kernel.name] = seconds.get(kernel.name, 0.0) + elapsed
         in_kernels += elapsed
 
     start = time.perf_counter()
-    outputs = profile.run(built.program, inputs, timing)
+    outputs = built.program.run_with_hook(inputs, timing)
     rest = time.perf_counter() - start - in_kernels
     seconds[_OUTSIDE_KERNELS] = seconds.get(_OUTSIDE_KERNELS, 0.0) + rest
     return outputs

@@ -6,14 +6,12 @@ import bisect
 import contextlib
 import textwrap
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from firstlight.backends import run_stages
-from firstlight.backends.cpu import profile
-from firstlight.backends.cpu.build import Program, program_stages
+from firstlight.backends import BuildOptions, Executable, KernelInfo, run_build
 from firstlight.diagnostics import Phases
 from firstlight.ir.evaluator import Evaluator, generators_of, restored_generators
 from firstlight.ir.graph import Graph, Node
@@ -23,17 +21,17 @@ from firstlight.ir.types import TensorType
 from firstlight.passes.simplify import remove_dead_code
 from firstlight.runtime import build
 
-# In units of a dtype's epsilon times a tensor's largest element.
+# The tolerance, in units of the dtype's epsilon times the tensor's largest element.
 _ROUNDINGS = {torch.float16: 4, torch.bfloat16: 4}
 _ROUNDINGS_IN_FULL_PRECISION = 256
-# A graph may amplify rounding. Then so many times the effect of rounding its inputs is allowed.
+# A graph may amplify rounding, so this multiple of the effect of rounding its inputs is allowed.
 _AMPLIFICATIONS = 8
 
 Tensors = Sequence[torch.Tensor]
 
 
 class Checker:
-    """A watcher for ``building``. The program under check always gets the compiled result."""
+    """A ``build.watcher``. The user's program always gets the compiled result."""
 
     def __init__(self, report: Callable[[str], None]) -> None:
         self.runs = self.differences = 0
@@ -41,7 +39,7 @@ class Checker:
         self._reported: weakref.WeakSet[build.Built] = weakref.WeakSet()
 
     def __call__(self, built: build.Built, inputs: Tensors) -> Tensors:
-        if isinstance(built.program, Evaluator):
+        if built.program.is_reference:
             return built.program(*inputs)
         trial = _Trial(built.graph, inputs)
         outputs = built.program(*inputs)
@@ -74,7 +72,7 @@ class _Trial:
             return [*program(*inputs), *self.written(inputs)]
 
     def difference(self, graph: Graph, actual: Tensors) -> str | None:
-        """How results differ from ATen's by more than rounding, if they do."""
+        """Describe the first result that differs from ATen's by more than rounding."""
         evaluator, nudged = Evaluator(graph), None
         for i, (ours, theirs) in enumerate(zip(actual, self.run(evaluator), strict=True)):
             distance = _distance(ours, theirs)
@@ -91,13 +89,13 @@ class _Trial:
 
 
 def _duplicate(tensor: torch.Tensor) -> torch.Tensor:
-    """With the storage around it, which a view may reach."""
+    """Copy the whole storage, as a view in the graph may reach outside the tensor."""
     layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
     return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
 
 
 def _nudged(tensor: Any) -> Any:
-    """Each element moved by about one rounding. The list of sizes stays as it is."""
+    """Move each element by about one rounding error. Other inputs are returned unchanged."""
     if type(tensor) is list or not tensor.is_floating_point() or TensorType.of(tensor).may_overlap:
         return tensor
     noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)
@@ -109,7 +107,7 @@ def _rounds(tensor: torch.Tensor) -> bool:
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    """The largest difference, infinite if only one is NaN; for whole numbers, how many differ."""
+    """The largest difference (infinite if one side is NaN), or how many integers differ."""
     differs = (a != b) & ~(a.isnan() & b.isnan())
     if not _rounds(a) or not differs.any():
         return float(differs.sum())
@@ -117,7 +115,7 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
 
 
 def _amount(distance: float, reference: torch.Tensor) -> str:
-    """Relative, as the distance itself could be one of the user's numbers."""
+    """Give a relative distance, as the absolute one could reveal one of the user's numbers."""
     if not _rounds(reference):
         return f"in {distance:.0f} places"
     largest = float(reference.abs().nan_to_num(0.0, 0.0).max())
@@ -133,8 +131,8 @@ def _rounding(tensor: torch.Tensor) -> float:
 
 
 def _culprit(built: build.Built, trial: _Trial) -> str:
-    """Cuts the graph short at the first op after which what is still needed differs."""
-    if not isinstance(built.program, Program):
+    """Bisect for the first op after which a live value differs from ATen's."""
+    if not built.compiler.backend.builds_quickly:
         return "The graph ran on another backend, whose kernels cannot be searched."
     graph = built.graph
     nodes = [node for node in graph.nodes if node.op is not WRITE]
@@ -142,46 +140,45 @@ def _culprit(built: build.Built, trial: _Trial) -> str:
     def differs_after(position: int) -> bool:
         later = [x for node in graph.nodes[position + 1 :] for x in node.inputs]
         cut = _cut(graph, position, [*later, *graph.outputs])
-        return trial.difference(cut, trial.run(_compiled(cut))) is not None
+        return trial.difference(cut, trial.run(_compiled(built, cut))) is not None
 
     position = bisect.bisect_left(range(len(nodes)), True, key=differs_after)
     if position == len(nodes):
         return "No single op is to blame: it shows only when the whole graph is built as one."
     node = nodes[position]
-    alone = _compiled(_cut(graph, position, [node]))
+    alone = _compiled(built, _cut(graph, position, [node]))
     return f"It begins with {node.op} at {node.location}{_last_kernel(alone, built.program, trial)}"
 
 
 def _cut(graph: Graph, last: int, wanted: Sequence[Node]) -> Graph:
-    """The nodes up to ``last``, giving those tensors of ``wanted`` that they compute."""
+    """The graph of the nodes up to ``last``. Its outputs are the wanted tensors among them."""
     nodes = graph.nodes[: last + 1]
     computed = {n for n in nodes if isinstance(n.type, TensorType) and n.op is not CONSTANT}
     outputs = [node for node in dict.fromkeys(x.owner for x in wanted) if node in computed]
     return remove_dead_code(Graph(graph.inputs, nodes, outputs))
 
 
-def _compiled(graph: Graph) -> Program:
-    stages = program_stages(graph, Phases(), is_private=True)
-    return build.exclusively(lambda: run_stages(stages))
+def _compiled(built: build.Built, graph: Graph) -> Executable:
+    options = BuildOptions(Phases(), build.exclusively, is_private=True)
+    return build.exclusively(lambda: run_build(built.compiler.backend.build(graph, options)))
 
 
-def _last_kernel(part: Program, whole: Program, trial: _Trial) -> str:
-    launched: list[str] = []
+def _last_kernel(part: Executable, whole: Executable, trial: _Trial) -> str:
+    launched: list[KernelInfo] = []
 
-    @contextlib.contextmanager
-    def noting(name: str) -> Iterator[None]:
-        launched.append(name)
-        yield
+    def note(kernel: KernelInfo) -> contextlib.nullcontext[None]:
+        launched.append(kernel)
+        return contextlib.nullcontext()
 
-    trial.run(lambda *inputs: profile.run(part, inputs, noting))
+    trial.run(lambda *inputs: part.run_with_hook(inputs, note))
     if not launched:
         return ""
-    address = next(a for a, name in profile.kernel_names(part).items() if name == launched[-1])
-    # Where the whole program has no such kernel, the op is fused with later ones there.
-    name = profile.kernel_names(whole).get(address, f"a kernel that begins like {launched[-1]}")
-    kernel = profile.loop_nest(part.routines[address])
+    name, key, kernel = launched[-1]
+    # If the whole graph has no such kernel, it has fused the op with later ones.
+    names = {each.key: each.name for each in whole.list_kernels()}
+    name = names.get(key, f"a kernel that begins like {name}")
     if not kernel:
         return f", in {name}"
-    # A constant may be a number that Python has read from a tensor.
+    # Constants are hidden, as Python may have read one from a tensor.
     body = tuple(x._replace(op="constant") if x.op == "const" else x for x in kernel.body)
     return f", in {name}:\n{textwrap.indent(format_kernel(kernel._replace(body=body)), '  ')}"

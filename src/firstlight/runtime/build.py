@@ -1,20 +1,21 @@
-"""Builds graphs one at a time, and falls back to ATen where native code is not to be had."""
+"""Builds graphs in the foreground or the background, and leaves them on ATen if that fails."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from firstlight import _torch, gc_pause
-from firstlight.backends import BackgroundJob, Stages, run_stages
-from firstlight.backends.cpu import profile
+from firstlight.backends import Backend, Build, BuildOptions, Executable, KernelInfo, run_build
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
     Location,
@@ -28,37 +29,48 @@ from firstlight.diagnostics import (
 )
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
-from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.graph import Graph
-from firstlight.ir.types import CPU
 from firstlight.program import torch_state
 from firstlight.program.backward import BackwardGraph
 from firstlight.program.recording import Recording, Variation
 from firstlight.runtime import interrupts
 
-Executable = Callable[..., Sequence[torch.Tensor]]
 
+@dataclass(frozen=True)
+class Compiler(abc.ABC):
+    """The backend and the options of a compiled callable. ``Pipeline`` adds the passes."""
 
-class Compiler(Protocol):
-    """The passes, which stand above the runtime."""
-
-    @property
-    def background(self) -> bool: ...
-
-    @property
-    def memory_budget(self) -> float: ...
-
-    @property
-    def variation(self) -> Variation: ...
+    backend: Backend
+    memory_budget: float = 1.0
+    background: bool = False
+    dynamic: bool | None = None
+    freeze: bool = False
+    is_private: bool = False
 
     def private(self) -> Compiler:
-        """The same passes, with nothing written to the disk cache."""
+        """A copy that keeps a graph's constants out of the logs and the disk cache."""
+        return replace(self, is_private=True)
 
-    def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]: ...
+    @property
+    def variation(self) -> Variation:
+        varies = self.dynamic is not False
+        return Variation(varies, varies and self.backend.takes_symbolic_sizes, bool(self.dynamic))
 
+    @abc.abstractmethod
+    def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]:
+        """Return the functional graphs of the forward and of each segment of the backward."""
+
+    @abc.abstractmethod
     def simplify(self, graph: Graph, phases: Phases) -> Graph: ...
 
-    def build(self, graph: Graph, phases: Phases, weights: Sequence[int]) -> Stages[Executable]: ...
+    @abc.abstractmethod
+    def on_aten(self, graph: Graph) -> Executable: ...
+
+
+def other_devices(graph: Graph) -> set[str]:  # TEMPORARY
+    from firstlight.backends.cpu import backend
+
+    return backend.other_devices(graph)
 
 
 _lock = threading.RLock()
@@ -74,31 +86,59 @@ if hasattr(os, "register_at_fork"):
 
 
 def exclusively(work: Callable[[], Any]) -> Any:
-    """Run compiler passes, which evaluate constants, clear of the caller's state."""
+    """Run compiler work on one thread at a time, and without the caller's modes, as it runs ops."""
     with interrupts.held(), _lock, gc_pause.paused(), torch_state.restored(False, False, ()):
         return work()
 
 
-def other_devices(graph: Graph) -> set[str]:
-    """The kinds of device, besides the CPU, that a graph uses."""
-    devices = {getattr(node.type, "device", CPU) for node in (*graph.inputs, *graph.nodes)}
-    return {device.type for device in devices - {CPU}}
+class BackgroundJob:
+    """One job of a build, on a thread that is no daemon: the process must not exit inside LLVM."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work = work
+        self._outcome: tuple[Any, Exception | None] | None = None
+        self._start()
+
+    def is_done(self) -> bool:
+        if not self._thread.is_alive() and self._outcome is None:
+            self._start()  # this is the child of a fork, and the thread stayed with the parent
+        return self._outcome is not None
+
+    def wait(self) -> None:
+        while not self.is_done():
+            self._thread.join()
+
+    def result(self) -> Any:
+        assert self._outcome is not None
+        value, error = self._outcome
+        if error is not None:
+            raise error
+        return value
+
+    def _start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="firstlight build", daemon=False)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            self._outcome = self._work(), None
+        except Exception as error:
+            self._outcome = None, error
 
 
 class Built:
-    """A graph and what runs it. While LLVM is at work in the background, that is ATen."""
+    """A graph and its executable. ATen runs the graph until the backend has finished."""
 
-    def __init__(self, graph: Graph, stages: Any, phases: Phases) -> None:
-        self.graph = graph
-        self.refusal: Refusal | None = None  # why it stays on ATen
+    def __init__(self, compiler: Compiler, graph: Graph, phases: Phases) -> None:
+        self.compiler, self.graph, self._phases = compiler, graph, phases
+        self.refusal: Refusal | None = None  # why the graph stays on ATen
         self.runs_on_aten = 0
-        self.kernel_seconds: dict[str, float] = {}  # only a profile measures these
-        self._stages, self._phases = stages, phases
+        self.kernel_seconds: dict[str, float] = {}  # filled in by `firstlight profile`
         self._job: BackgroundJob | None = None
 
     @functools.cached_property
     def program(self) -> Executable:
-        return Evaluator(self.graph)
+        return self.compiler.on_aten(self.graph)
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         job = self._job
@@ -110,34 +150,42 @@ class Built:
         if watcher is not None:
             return watcher(self, inputs)
         if _torch.is_profiling():
-            return profile.run(self.program, inputs, profile.profiler_range)
+            return self.program.run_with_hook(inputs, _profiler_range)
         return self.program(*inputs)
+
+    def start(self, build: Build[Executable]) -> None:
+        self._build = build
+        with self._staying_on_aten():
+            if self.compiler.background:
+                self._advance(None)
+            else:
+                self.program = run_build(build)
 
     def finish(self) -> None:
         while (job := self._job) is not None:
             job.wait()
             exclusively(functools.partial(self._resume, job))
 
-    def advance(self, result: Any = None) -> None:
-        """Run the passes as far as the next job for LLVM, and start that on a thread."""
+    def _advance(self, result: Any) -> None:
+        """Run the build as far as its next job, and start that job on a thread."""
         try:
-            self._job = BackgroundJob(self._stages.send(result))
+            self._job = BackgroundJob(self._build.send(result))
             _unfinished.add(self)
         except StopIteration as end:
             self.program = end.value
 
     def _resume(self, job: BackgroundJob) -> None:
-        if job is not self._job:  # another thread has done this
+        if job is not self._job:  # another thread has resumed the build already
             return
         self._job = None
         try:
-            with self._phases.timing("build"), self.staying_on_aten():
-                self.advance(job.result())
+            with self._phases.timing("build"), self._staying_on_aten():
+                self._advance(job.result())
         except Exception as error:
             self.note_fault(error)
 
     @contextlib.contextmanager
-    def staying_on_aten(self) -> Iterator[None]:
+    def _staying_on_aten(self) -> Iterator[None]:
         try:
             yield
         except UnsupportedError as error:
@@ -157,36 +205,37 @@ class Built:
         warn_once(f"{detail}. {reason.value}" if reason is Reason.COMPILER_FAULT else detail)
 
 
-# Where set, it runs every graph in that graph's place.
+def _profiler_range(kernel: KernelInfo) -> torch.profiler.record_function:
+    return torch.profiler.record_function(f"firstlight::{kernel.name}")
+
+
+# `firstlight check` and `firstlight profile` set this, and it then runs every graph.
 watcher: Callable[[Built, Sequence[torch.Tensor]], Sequence[torch.Tensor]] | None = None
 _unfinished: weakref.WeakSet[Built] = weakref.WeakSet()
 
 
 def build(compiler: Compiler, graph: Graph, phases: Phases, weights: Sequence[int] = ()) -> Built:
+    """``weights`` has the positions of the inputs that the ``freeze`` option applies to."""
+    frozen = weights if compiler.freeze else ()
+    options = BuildOptions(phases, exclusively, frozen, compiler.is_private)
     with phases.timing("build"):
-        graph = compiler.simplify(graph, phases)
-        stages = compiler.build(graph, phases, weights)
-        built = Built(graph, stages, phases)
-        with built.staying_on_aten():
-            if compiler.background:
-                built.advance()
-            else:
-                built.program = run_stages(stages)
+        built = Built(compiler, compiler.simplify(graph, phases), phases)
+        built.start(compiler.backend.build(built.graph, options))
     return built
 
 
 def build_backward(compiler: Compiler, graph: Graph, phases: Phases) -> Built:
-    """It is too late to run the call eagerly, so a fault leaves the graph on ATen."""
+    """It is too late to run the call eagerly, so a compiler fault leaves the graph on ATen."""
     try:
         return build(compiler, graph, phases)
     except Exception as error:
-        built = Built(graph, None, phases)
+        built = Built(compiler, graph, phases)
         built.note_fault(error)
         return built
 
 
 def location_of(graph: Graph) -> Location:
-    """The first line of the program that has added to a graph."""
+    """The first line of the user's program that added a node to the graph."""
     places = (node.location for node in graph.nodes if node.location != UNKNOWN_LOCATION)
     return next(places, UNKNOWN_LOCATION)
 

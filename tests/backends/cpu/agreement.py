@@ -3,9 +3,11 @@
 import torch
 from helpers import trace
 
-from firstlight.backends.cpu.build import build_program
+from firstlight.backends import BuildOptions, run_build
+from firstlight.backends.cpu import build as cpu
 from firstlight.diagnostics import Phases
 from firstlight.ir.evaluator import Evaluator
+from firstlight.runtime.build import exclusively
 
 
 def twin(tensor, values=None):
@@ -26,9 +28,13 @@ def shuffled(tensor):
     return twin(tensor, tensor.flatten().roll(1).view(tensor.shape))
 
 
+def build_program(graph, target=None, frozen=()):
+    return run_build(cpu.build(graph, BuildOptions(Phases(), exclusively, frozen), target))
+
+
 def build(fn, *tensors, target=None, frozen=()):
     graph = trace(fn, *map(twin, tensors))
-    return graph, build_program(graph, Phases(), target, frozen)
+    return graph, build_program(graph, target, frozen)
 
 
 def eager(fn, tensors):

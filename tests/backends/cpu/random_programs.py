@@ -39,7 +39,7 @@ def random_layout(rng, shape):
 
 
 def _tamed(x):
-    """Back to small whole numbers, with what is not finite kept."""
+    """Clamp the finite values, so that they stay small whole numbers."""
     if x.dtype is torch.bool:
         return x
     return torch.where(x.isinf(), x, x.clamp(-3, 3)) if x.is_floating_point() else x.clamp(-3, 3)
@@ -106,7 +106,7 @@ def _write(rng, x, y):
     return window.copy_(source if x.is_floating_point() else source.nan_to_num(0, 1, -1))
 
 
-def _product(rng, x, y):
+def _matmul(rng, x, y):
     left = x.float().nan_to_num(0, 1, -1)
     return _tamed(left @ y.float().nan_to_num(0, 1, -1).transpose(-1, -2))
 
@@ -138,7 +138,7 @@ STEPS = (
     lambda rng, x, y: torch.cat([x, y, x][: rng.randint(2, 3)], _dim(rng, x)),
     lambda rng, x, y: torch.stack([x, y, x, y, y][: rng.randint(2, 5)], rng.randint(0, x.dim())),
     lambda rng, x, y: _tamed(_wide(x).cumsum(_dim(rng, x))),
-    *(_reshape, _reshape, _slice, _slice, _select, _cast, _gather, _index_select, _product),
+    *(_reshape, _reshape, _slice, _slice, _select, _cast, _gather, _index_select, _matmul),
     *(_write, _write),
 )
 

@@ -83,67 +83,67 @@ def loops(seed, length=10):
     moves, values = [], tensors(11, 13, 19)
     while len(moves) < length:
         first = max(rng.randrange(len(values)), rng.randrange(len(values)))
-        step, second, draws = rng.choice(STEPS), rng.randrange(len(values)), _Draws([], rng)
+        step, second, choices = rng.choice(STEPS), rng.randrange(len(values)), _Choices([], rng)
         try:
-            result = step(draws, values[first], values[second])
+            result = step(choices, values[first], values[second])
         except (RuntimeError, ValueError, IndexError):
             continue  # these operands do not suit this step
         if 0 < result.numel() <= 30_000 and result.dim() <= 5:
-            moves.append((step, first, second, draws.made))
+            moves.append((step, first, second, choices.made))
             values.append(result)
     kept = sorted({len(values) - 1, *rng.sample(range(len(values)), 3)})
 
     def fn(*values):
         values = list(values)
         for step, first, second, made in moves:
-            values.append(step(_Draws(list(made)), values[first], values[second]))
+            values.append(step(_Choices(list(made)), values[first], values[second]))
         return [values[i].clone() for i in kept]
 
     return fn, tensors
 
 
-class _Draws:
-    """Notes the draws of a generator or, with none, makes them again inside a compiled call."""
+class _Choices:
+    """Notes the choices of a generator or, with none, makes them again inside a compiled call."""
 
     def __init__(self, made, rng=None):
         self.made, self._rng = made, rng
 
-    def _draw(self, kind, *args):
+    def _choose(self, kind, *args):
         if self._rng is None:
             return self.made.pop(0)
         self.made.append(getattr(self._rng, kind)(*args))
         return self.made[-1]
 
     def random(self):
-        return self._draw("random")
+        return self._choose("random")
 
     def randrange(self, end):
-        return self._draw("randrange", end)
+        return self._choose("randrange", end)
 
     def randint(self, first, last):
-        return self._draw("randint", first, last)
+        return self._choose("randint", first, last)
 
     def sample(self, items, count):
-        return self._draw("sample", items, count)
+        return self._choose("sample", items, count)
 
     def choice(self, items):
         return items[self.randrange(len(items))]
 
 
-def products(seed):
+def matmuls(seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float32, torch.float32, torch.float64])
     constants = [rng.choice((None, None, 1, 6, 24, 70)) for _ in range(3)]
-    batch, turned = rng.choice([(), (3,)]), [rng.random() < 0.5 for _ in range(2)]
+    batch, transposed = rng.choice([(), (3,)]), [rng.random() < 0.5 for _ in range(2)]
     add = torch.baddbmm if batch else torch.addmm
 
     def tensors(*sizes):
         rows, columns, depth = (fixed or size for fixed, size in zip(constants, sizes, strict=True))
         matrices = [
-            whole_numbers(*batch, *shape[:: -1 if is_turned else 1], dtype=dtype)
-            for shape, is_turned in zip(((rows, depth), (depth, columns)), turned, strict=True)
+            whole_numbers(*batch, *shape[:: -1 if flip else 1], dtype=dtype)
+            for shape, flip in zip(((rows, depth), (depth, columns)), transposed, strict=True)
         ]
-        matrices = [x.mT if is_turned else x for x, is_turned in zip(matrices, turned, strict=True)]
+        matrices = [x.mT if flip else x for x, flip in zip(matrices, transposed, strict=True)]
         return [whole_numbers(columns, dtype=dtype), *matrices]
 
     return lambda bias, left, right: [left @ right, add(bias, left, right).relu()], tensors

@@ -8,7 +8,7 @@ import pytest
 import torch
 from backends.cpu.agreement import build, eager, twin
 from backends.cpu.random_programs import random_program, random_values
-from backends.cpu.test_gemm import OURS, random_convolution, random_product
+from backends.cpu.test_gemm import OURS, random_convolution, random_matmul
 
 from firstlight.ir.types import TensorType
 
@@ -18,11 +18,11 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs mprotect")
 def fenced(tensor, at_end):
     """A copy that begins just after a forbidden page, or ends just before one."""
     size, page = TensorType.of(tensor).nbytes, mmap.PAGESIZE
-    room = -(-size // page) * page
-    pages = mmap.mmap(-1, room + 2 * page)
-    start = page + (room - size if at_end else 0)
+    length = -(-size // page) * page
+    pages = mmap.mmap(-1, length + 2 * page)
+    start = page + (length - size if at_end else 0)
     flat = torch.frombuffer(pages, dtype=tensor.dtype, count=size // tensor.itemsize, offset=start)
-    for fence in (0, page + room):
+    for fence in (0, page + length):
         address = ctypes.c_void_p(flat.data_ptr() - start + fence)
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
     flat.copy_(tensor.as_strided(flat.shape, (1,)))
@@ -34,7 +34,7 @@ def program_with_values(seed):
     return fn, [twin(x, random_values(x, None)) for x in layouts]
 
 
-@pytest.mark.parametrize("make", [program_with_values, random_product, random_convolution])
+@pytest.mark.parametrize("make", [program_with_values, random_matmul, random_convolution])
 def test_inputs_beside_forbidden_pages(make):
     for seed in range(5000, 5030):
         fn, tensors = make(seed)

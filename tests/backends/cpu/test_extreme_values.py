@@ -10,7 +10,7 @@ from public import counting
 from torch.nn import functional
 
 import firstlight
-from firstlight.backends.host.fallbacks import Detour
+from firstlight.backends.host.fallbacks import Fallback
 
 NORMS = {
     "layer": lambda x: functional.layer_norm(x, (768,), eps=1e-12),
@@ -55,7 +55,7 @@ def test_an_even_gradient_does_not_pass_a_norm(name):
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"), [(8, 50_000, 400), (13, 2000, 100), (4, 3000, 19), (64, 500, 64)]
 )
-def test_a_deep_product_loses_few_digits(rows, depth, columns, target):
+def test_a_deep_matmul_loses_few_digits(rows, depth, columns, target):
     """One sum of the whole depth, or of 16 terms at a time, would be twice as far off."""
     left, right = torch.randn(rows, depth), torch.randn(depth, columns)
     _, program = build(torch.mm, left, right, target=target)
@@ -71,7 +71,7 @@ def test_a_deep_product_loses_few_digits(rows, depth, columns, target):
 @pytest.mark.parametrize("scales", [{"alpha": 0}, {"beta": 0}, {"alpha": 0, "beta": 0}])
 def test_a_coefficient_of_zero_treats_nans_as_eager_does(size, scales):
     def fn(bias, a, b):
-        products = [
+        matmuls = [
             torch.addmm(bias, a, b, **scales),
             torch.baddbmm(bias, a[None], b[None], **scales),
             torch.addmm(bias[2:3], a[2:3], b, **scales),
@@ -80,7 +80,7 @@ def test_a_coefficient_of_zero_treats_nans_as_eager_does(size, scales):
             torch.addbmm(bias, a[None], b[None], **scales),
         ]
         mixed = bias.lerp(a, 0), a.lerp(bias, 1), bias.add(a, alpha=0), b.addcmul(a, a, value=0)
-        return *[x + 1 for x in products], *mixed
+        return *[x + 1 for x in matmuls], *mixed
 
     tensors = list(torch.randn(3, size, size))
     graph, program = build(fn, *tensors)
@@ -157,7 +157,7 @@ def test_padding_spreads_no_infinity(name, dtype, monkeypatch):
             tensors = [torch.randn(shape, dtype=dtype) for shape in shapes]
             tensors[operand].view(-1)[place] = math.inf
             assert_same_values(program(*tensors), fn, tensors)
-    monkeypatch.delattr(Detour, "__call__")  # finite data takes none
+    monkeypatch.delattr(Fallback, "__call__")  # finite data needs no fallback
     tensors = [torch.randn(shape, dtype=dtype) for shape in shapes]
     assert_same_values(program(*tensors), fn, tensors)
 

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and attention."""
+"""Matmuls, convolutions and attention."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from firstlight.backends.cpu.gemm import select
 from firstlight.backends.cpu.jit import host_target
 from firstlight.backends.cpu.target import torch_symbol
 
-# Both choices of routine run on any host.
+# Both our GEMM and BLAS run on any host.
 OURS = host_target()._replace(favours_blas=False)
 THEIRS = host_target()._replace(favours_blas=True)
 # LLVM splits vectors that are too long, so the blocks for AVX-512 run on any host too.
@@ -22,7 +22,7 @@ HAS_MASKS = OURS.vector_bytes >= 32
 
 
 def whole_numbers(*shape, dtype=torch.float32):
-    """Their products are exact in any order."""
+    """Matmuls of these are exact in any order."""
     return torch.randint(-3, 4, shape).to(dtype)
 
 
@@ -50,7 +50,7 @@ def assert_exact(fn, tensors, target=OURS):
     return program
 
 
-def random_product(seed):
+def random_matmul(seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float32, torch.float32, torch.float64])
     sizes = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 25, 49, 64, 131, 300, 530)
@@ -70,28 +70,28 @@ def random_product(seed):
 
 @pytest.fixture
 def blas_at_any_size(monkeypatch):
-    """For a target that favours it."""
+    """Send even small matmuls to BLAS on a target that favours it."""
     monkeypatch.setattr(select, "_SMALL", 0)
     monkeypatch.setattr(select, "_NARROW", 0)
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_products_of_any_shape_and_layout(blas_at_any_size, seed):
-    assert_exact(*random_product(seed), (OURS, OURS, THEIRS, WIDE)[seed % 4])
+def test_matmuls_of_any_shape_and_layout(blas_at_any_size, seed):
+    assert_exact(*random_matmul(seed), (OURS, OURS, THEIRS, WIDE)[seed % 4])
 
 
-def test_a_large_product_goes_to_blas_where_that_is_tuned():
+def test_a_large_matmul_goes_to_blas_where_that_is_tuned():
     tensors = [whole_numbers(200), whole_numbers(150, 170), whole_numbers(200, 170).t()]
-    assert "product" in assert_exact(torch.addmm, tensors, OURS).source
-    routine = "blas" if torch_symbol("sgemm_") else "product"
-    assert routine in assert_exact(torch.addmm, tensors, THEIRS).source
+    assert "gemm" in assert_exact(torch.addmm, tensors, OURS).source
+    kind = "blas" if torch_symbol("sgemm_") else "gemm"
+    assert kind in assert_exact(torch.addmm, tensors, THEIRS).source
 
 
-@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, BLAS takes every product")
+@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, BLAS takes every matmul")
 @pytest.mark.parametrize(("rows", "columns"), [(16, 512), (512, 49)])
-def test_a_narrow_product_is_generated_though_blas_is_tuned(rows, columns):
+def test_a_narrow_matmul_is_generated_though_blas_is_tuned(rows, columns):
     tensors = [whole_numbers(rows, 300), whole_numbers(300, columns)]
-    assert "product" in assert_exact(torch.mm, tensors, THEIRS).source
+    assert "gemm" in assert_exact(torch.mm, tensors, THEIRS).source
 
 
 def test_what_is_not_finite_reaches_only_its_row_and_column():

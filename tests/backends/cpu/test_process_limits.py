@@ -38,8 +38,8 @@ compiled, results, expected = firstlight.compile(fn), [], []
 torch.set_num_threads(1)
 compiled(torch.randn(8, 600), torch.randn(300, 200))
 torch.set_num_threads(2)
-from firstlight.runtime import products
-products._SMALL = 1 << 62  # BLAS needs a larger stack, in eager too
+from firstlight.backends.cpu.gemm import select
+select._SMALL = 1 << 62  # BLAS needs a larger stack, in eager too
 threading.stack_size(48 * 1024)
 for _ in range(2):
     (thread := threading.Thread(target=work)).start()

@@ -74,7 +74,7 @@ def test_a_failed_check_or_library_call_comes_before_any_write():
     assert not total.any()
 
 
-def test_random_ops_draw_as_in_eager():
+def test_random_ops_use_the_generator_as_in_eager():
     def fn(x):
         torch.rand(3)
         return functional.dropout(x, 0.5) + functional.dropout(x.t(), 0.25) * torch.randn(20)

@@ -32,13 +32,13 @@ def fences():
 
     with (
         mock.patch.object(_torch, "empty_strided_cpu", fenced_allocation),
-        mock.patch.object(arena.ArenaPool, "lease", lambda _, size: arena.Arena(size)),
+        mock.patch.object(arena.ArenaPool, "lease", lambda pool, n: arena.Arena(n, pool.allocate)),
     ):
         yield
 
 
 def outcome(fn, tensors, place=lambda x: x):
-    """The results, and then the gradients."""
+    """Return the results followed by the gradients."""
     kinds = [
         torch.nn.Parameter if isinstance(x, torch.nn.Parameter) else torch.detach for x in tensors
     ]
@@ -54,7 +54,7 @@ def outcome(fn, tensors, place=lambda x: x):
 
 
 def check_seed(make, seed, target=OURS, runs=6):
-    """How many calls at new sizes were served by what had been built."""
+    """Return how many calls at new sizes needed no capture and no build."""
     rng, (fn, tensors) = random.Random(seed), make(seed)
     compiled, served = firstlight.compile(fn, dynamic=True, fullgraph=True), 0
     first = rng.sample(resized_programs.SIZES[2:], 3)
@@ -80,7 +80,7 @@ def check_seed(make, seed, target=OURS, runs=6):
     ("make", "count"),
     [
         (resized_programs.loops, 24),
-        (resized_programs.products, 12),
+        (resized_programs.matmuls, 12),
         (resized_programs.convolutions, 8),
     ],
 )
@@ -92,7 +92,7 @@ def test_random_programs_at_many_sizes(fences, make, count):
 
 
 def assert_serves(fn, shapes, library_calls=0):
-    """Built for the first of some lists of shapes, it rounds as eager does at the others."""
+    """Build for the first list of shapes, and compare with eager at the other lists."""
     compiled = firstlight.compile(fn, dynamic=True, fullgraph=True)
     for _ in range(2):
         compiled(*map(torch.randn, shapes[0]))
@@ -127,12 +127,12 @@ def test_reductions_of_any_length_are_accurate(fences, fn, first):
 @pytest.mark.parametrize("first", [(3, 200, 1000), (300, 3, 700), (40, 1000, 2)])
 def test_reductions_in_two_stages(fences, first):
     def fn(x):
-        flat, turned = x.flatten(0, 1), x.transpose(0, 1)
+        flat, transposed = x.flatten(0, 1), x.transpose(0, 1)
         totals = [
             (flat * 2).amax(0),
             (x * 3).amax((0, 1)),
-            (turned + 1).amin(1),
-            (turned * 5).amin(),
+            (transposed + 1).amin(1),
+            (transposed * 5).amin(),
         ]
         return torch.cat([total.flatten() for total in totals])
 

@@ -55,10 +55,10 @@ def test_the_text_compiles_for_another_cpu(name, monkeypatch):
     class CompiledError(Exception):
         pass
 
-    def compile_only(routines, target, phases, is_private):
+    def compile_only(specs, target, phases, is_private):
         module = Module(target)
-        for number, routine in enumerate(routines):
-            routine.write(module, f"routine{number}", routine.options)
+        for number, spec in enumerate(specs):
+            spec.write(module, f"kernel{number}", spec.options)
         raise CompiledError(jit.compile_module(module))
 
     monkeypatch.setattr(jit, "prepare", compile_only)

@@ -13,19 +13,18 @@ from backends.cpu.test_gemm import (
     THEIRS,
     WIDE,
     random_convolution,
-    random_product,
+    random_matmul,
     whole_numbers,
 )
 from torch.nn import functional
 
-from firstlight.backends.cpu import profile
 from firstlight.backends.host.frozen import Preparations
 
 
 def launched(program, *inputs):
-    names = []
-    profile.run(program, inputs, lambda name: names.append(name) or contextlib.nullcontext())
-    return names
+    kernels = []
+    program.run_with_hook(inputs, lambda x: kernels.append(x) or contextlib.nullcontext())
+    return kernels
 
 
 def kept(program):
@@ -35,7 +34,7 @@ def kept(program):
 
 @pytest.mark.parametrize("seed", range(100, 130))
 @pytest.mark.parametrize(
-    ("make", "frozen", "varying"), [(random_product, (0, 2), 1), (random_convolution, (1, 2), 0)]
+    ("make", "frozen", "varying"), [(random_matmul, (0, 2), 1), (random_convolution, (1, 2), 0)]
 )
 def test_packed_weights_give_the_same_results(make, frozen, varying, seed):
     fn, tensors = make(seed)
@@ -48,7 +47,7 @@ def test_packed_weights_give_the_same_results(make, frozen, varying, seed):
             torch.testing.assert_close(program(*tensors), eager(fn, tensors), rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, BLAS takes every product")
+@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, BLAS takes every matmul")
 @pytest.mark.parametrize(("rows", "packs"), [(128, True), (512, False)])
 def test_where_blas_is_tuned_weights_are_packed_only_for_few_rows(rows, packs):
     x, weight = whole_numbers(rows, 200), whole_numbers(300, 200)
@@ -67,7 +66,7 @@ def layer():
     return build(normalized_layer, *tensors, target=OURS, frozen=(1, 2))[1], *tensors
 
 
-def test_only_the_product_is_left(layer):
+def test_only_the_matmul_is_left(layer):
     program, *tensors = layer
     assert torch.equal(program(*tensors)[0], normalized_layer(*tensors))
     assert (len(launched(program, *tensors)), program.library_calls) == (1, 0)

@@ -1,7 +1,7 @@
 """Keeps OpenMP usable in the child of a fork.
 
-GNU OpenMP's workers stay with the parent, and the child would wait for them for ever. Eager escapes
-that at small sizes, at which fused kernels already use threads.
+GNU OpenMP's workers stay with the parent, and the child would wait for them for ever. Eager has the
+same problem, but fused kernels use threads at smaller sizes and would hang where eager does not.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def _was_forked_with_openmp() -> bool:
 
 
 def _end_workers() -> None:
-    """Those of this thread, which is the one that the child has. They start again when needed."""
+    """End the OpenMP workers of the thread that forks. They start again when needed."""
     if "torch" not in sys.modules:
         return
     from firstlight.backends.cpu.target import torch_symbol  # which imports torch

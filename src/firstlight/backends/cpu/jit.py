@@ -34,7 +34,7 @@ _held_for_fork = contextlib.ExitStack()
 
 
 def _before_fork() -> None:
-    """A fork waits for LLVM, so that the child finds it in one piece."""
+    """Wait until no thread is inside LLVM, so that the child inherits a consistent state."""
     _held_for_fork.enter_context(_lock)
     # A finalizer that unloads code holds only llvmlite's own lock.
     if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
@@ -50,18 +50,18 @@ if hasattr(os, "register_at_fork"):
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
 
-# LLVM aborts when an allocation fails. These leave a wide margin over what it was seen to take.
+# LLVM aborts when an allocation fails. These sizes are well above its measured needs.
 _BYTES_TO_LOAD = 256 << 20
 _BYTES_TO_RUN = 32 << 20
-_BYTES_A_CHARACTER = 32  # of a module's text
+_BYTES_PER_CHARACTER = 32  # of a module's text
 
-_LIBRARIES_A_LINKER = 64
+_LIBRARIES_PER_LINKER = 64
 _library_numbers = itertools.count()
 _built: weakref.WeakValueDictionary[tuple[Target, Routine], Code] = weakref.WeakValueDictionary()
 
 
 class Routine(NamedTuple):
-    """A native function that is not built yet: ``write(module, name, options)`` defines it."""
+    """A kernel that is not built yet: ``write(module, name, options)`` defines it."""
 
     write: Callable[[Module, str, Any], None]
     options: Hashable
@@ -74,12 +74,12 @@ class Routine(NamedTuple):
 class _Library:
     def __init__(self, tracker: Any, linker: Any) -> None:
         self.tracker = tracker
-        # The finalizer holds both, so that even the collector frees the linker last.
+        # The finalizer holds the linker, so that it outlives the tracker even in a cycle.
         weakref.finalize(self, lambda _: tracker.close(), linker).atexit = False
 
 
 class Code:
-    """A native function. Its library is unloaded when the last Code from it goes."""
+    """A native function. Its library is unloaded when none of its functions is referenced."""
 
     __slots__ = ("__weakref__", "_library", "address", "workspace_bytes")
 
@@ -125,7 +125,7 @@ def host_target() -> Target:
         vector_bytes = 64
     else:
         vector_bytes = 32 if features.get("avx2") and features.get("fma") else 16
-    # MKL is tuned for Intel's CPUs, and our tiles only for x86 with AVX2 or more.
+    # MKL is tuned for Intel's CPUs, and our micro-kernels only for x86 with AVX2 or more.
     cpu = llvm.get_host_cpu_name()
     favours_blas = not cpu.startswith("znver") or vector_bytes < 32
     triple = llvm.get_process_triple()
@@ -144,20 +144,19 @@ def _machine(target: Target) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """A linker keeps some memory for each library that it has had, so a new one takes over."""
-    # The older linker maps code and constants apart, and aborts if they are over 2 GB apart.
-    # llvmlite has no other on Windows.
+    """A linker leaks a little for each library, so it is replaced from time to time."""
+    # RuntimeDyld maps code and constants separately, and aborts if they are over 2 GB apart.
+    # JITLink does not, but llvmlite lacks it on Windows.
     return _llvm().create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
 
 
 def compile_module(module: Module) -> bytes:
-    """The object code of a module."""
     llvm, text = _llvm(), str(module)
     if not module.is_private:
         log("llvm", lambda: text)
 
     def emit() -> bytes:
-        _require_memory(_BYTES_TO_RUN + _BYTES_A_CHARACTER * len(text))
+        _require_memory(_BYTES_TO_RUN + _BYTES_PER_CHARACTER * len(text))
         machine = _machine(module.target)
         # A context never frees its constants, so each module has its own.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
@@ -195,7 +194,7 @@ def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
     def link() -> _Library:
         _require_memory(_BYTES_TO_RUN)
         number = next(_library_numbers)
-        linker = _linker(number // _LIBRARIES_A_LINKER)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
         return _Library(builder.link(linker, f"firstlight{number}"), linker)
 
     try:
@@ -206,26 +205,34 @@ def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
     return [Code(library, name, module.functions[name].workspace_bytes) for name in names]
 
 
-def prepare(
-    routines: Sequence[Routine], target: Target, phases: Phases, is_private: bool = False
-) -> Callable[[], list[Code]]:
-    """Write those of some distinct routines that are new, into one module.
+def load_function(module: Module, name: str, prototype: Any) -> Callable[..., Any]:
+    """Return a ctypes function that keeps its code loaded."""
+    (code,) = load(module, [name])
+    function = prototype(code.address)
+    function.code = code
+    return function
 
-    The result gives the code for each routine. It is LLVM's part, and any thread may call it.
+
+def prepare(
+    specs: Sequence[Routine], target: Target, phases: Phases, is_private: bool = False
+) -> Callable[[], list[Code]]:
+    """Write the kernels that are not loaded yet into one module, and return LLVM's job.
+
+    Any thread may run the job. It returns the loaded kernel for each of ``specs``.
     """
-    codes = [_built.get((target, routine)) for routine in routines]
-    missing = {f"{routines[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
+    codes = [_built.get((target, spec)) for spec in specs]
+    missing = {f"{specs[i].kind}{i}": i for i, code in enumerate(codes) if code is None}
     module = Module(target, is_private)
     with phases.timing("emit"):
         for name, i in missing.items():
-            routines[i].write(module, name, routines[i].options)
+            specs[i].write(module, name, specs[i].options)
 
     def finish() -> list[Code]:
         if missing:
             with _lock, phases.timing("llvm"):
                 loaded = load(module, missing, len(missing))
                 for i, code in zip(missing.values(), loaded, strict=True):
-                    codes[i] = _built[target, routines[i]] = code
+                    codes[i] = _built[target, specs[i]] = code
         return [code for code in codes if code is not None]
 
     return finish
@@ -243,15 +250,14 @@ def has_started() -> bool:
 
 @functools.cache
 def launcher() -> Callable[[bytes, bytes], int]:
-    """The launcher, loaded and tried."""
+    """Load the launcher, and test it to find out whether generated code can run at all."""
     if sys.byteorder != "little" or struct.calcsize("P") != 8:
         raise _unusable("this is not a 64-bit little-endian machine")
     module = Module(host_target())
     write_launcher(module, "launch")
-    (code,) = load(module, ["launch"])
     # A call through CFUNCTYPE releases the GIL.
-    launch: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code.address)
-    launch.code = code
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+    launch = load_function(module, "launch", prototype)
     flags = ctypes.create_string_buffer(b"\0\1")
     two_checks = table_of([Entry(0, (0, 1, 0, 1, 1, offset)) for offset in range(2)])
     if launch(two_checks, struct.pack("2q", 0, ctypes.addressof(flags))) != 2:

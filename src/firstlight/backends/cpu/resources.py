@@ -24,7 +24,7 @@ def has_memory(size: int) -> bool:
 
 
 def on_large_stack(work: Callable[[], _Result]) -> _Result:
-    """Do some work and wait for it. Any thread but the main one may have a tiny stack."""
+    """Run work on a thread with a large stack. Only the main thread is known to have one."""
     if threading.current_thread() is threading.main_thread():
         return work()
     with ThreadPoolExecutor(1, "firstlight llvm") as pool:

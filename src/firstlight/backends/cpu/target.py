@@ -1,4 +1,4 @@
-"""The CPU that code is generated for, and the native routines that torch's libraries export."""
+"""The CPU that code is generated for, and the C functions that torch's libraries export."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Target(NamedTuple):
     cpu: str
     features: str
     vector_bytes: int
-    favours_blas: bool  # whether BLAS is likely to beat our products
+    favours_blas: bool  # whether BLAS is likely to beat our GEMM kernels
 
     @property
     def lanes(self) -> int:
@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
     @property
     def multiplies_halves(self) -> bool:
-        """Whether the CPU may have instructions for products in half precision."""
+        """Whether the CPU may have instructions for matmuls in half precision."""
         return not self.triple.startswith("x86_64") or "+avx512bf16" in self.features
 
     @property

@@ -1,1 +1,1 @@
-"""The Python function that allocates a program's buffers and runs its steps."""
+"""The host function: generated Python that allocates buffers and runs steps, on any device."""

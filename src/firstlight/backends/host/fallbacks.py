@@ -1,44 +1,45 @@
-"""Second programs for a graph, which take the calls that the first cannot serve."""
+"""Other builds of a graph, which take over the calls that the first build cannot serve."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from firstlight.backends import Stages, run_stages
+from firstlight.backends import Executable
 from firstlight.diagnostics import CheckFailedError
-from firstlight.runtime import build
-
-Program = Callable[..., Sequence[torch.Tensor]]
+from firstlight.ir.types import Size
 
 
 class NotFiniteError(CheckFailedError):
-    """An op multiplied its padding by an infinity or a NaN, which eager may not do."""
+    """A kernel multiplied its zero padding by an infinity or a NaN, where eager may skip it."""
 
 
-class Detour:
-    """A program that is built when a call first needs it."""
+class Fallback:
+    """An executable that is built when a call first needs it."""
 
-    def __init__(self, stages: Callable[[], Stages[Program]]) -> None:
-        self._stages = stages
-        self._program: Program | None = None
+    def __init__(self, build: Callable[[], Executable]) -> None:
+        self._build = build
+        self._executable: Executable | None = None
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
-        if self._program is None:
-            self._program = build.exclusively(lambda: run_stages(self._stages()))
-        return self._program(*inputs)
+        if self._executable is None:
+            self._executable = self._build()
+        return self._executable(*inputs)
 
 
-class LastingDetour(Detour):
-    """For a graph that draws random numbers, and so cannot start again within a call.
-
-    The call that needs it fails, and it takes all the later ones from their start.
-    """
+class StickyFallback(Fallback):
+    """A graph with random ops cannot restart, so this fails one call and takes all later ones."""
 
     is_taken = False
 
     def take(self, *_: Any) -> Sequence[torch.Tensor]:
         self.is_taken = True
         raise CheckFailedError("an operand of a convolution or of attention is not finite")
+
+
+class Fallbacks(NamedTuple):
+    too_large: Sequence[tuple[Sequence[Size], Fallback]] = ()  # taken if a size is negative
+    not_finite: Fallback | None = None  # taken on a NotFiniteError
+    unfrozen: Fallback | None = None  # taken if the first step raises UnfrozenError

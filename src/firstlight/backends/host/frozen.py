@@ -15,18 +15,21 @@ from dataclasses import dataclass
 import torch
 
 from firstlight import _torch
+from firstlight.ir.graph import Node
+from firstlight.ir.op import Op
+from firstlight.schedule.steps import Call, Plan, Ref
 
-# For each storage, an object that is replaced whenever the mark is put back. Programs share them.
+# For each storage, a token that is replaced whenever the storage is marked again.
 _epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 _marking = threading.Lock()
 
 
 class UnfrozenError(Exception):
-    """The weights must be read where they lie in this call."""
+    """No prepared weights are available, so this call must read the weights themselves."""
 
 
 def _can_be_watched(weight: torch.Tensor) -> bool:
-    """Whether nobody has a pointer to its memory already."""
+    """Whether every write will clear the mark: nobody may hold a raw pointer already."""
     # Sharded weights are resized around each call, and torch then cannot take the mark off.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return False
@@ -36,11 +39,11 @@ def _can_be_watched(weight: torch.Tensor) -> bool:
         return False
     # DLPack lends memory by holding a tensor, though never one that needs a gradient.
     is_lent = not weight.requires_grad and not _torch.is_held_by_python_alone(weight)
-    return not is_lent and _torch.use_count(storage) <= 2  # with `storage`
+    return not is_lent and _torch.use_count(storage) <= 2  # the weight and this local
 
 
 def _epoch(weight: torch.Tensor) -> object | None:
-    """It stays the same until the weight's memory is written. None if that cannot be seen."""
+    """A token that changes when the weight is written, or None if writes cannot be seen."""
     storage = weight.untyped_storage()
     if not _torch.is_copy_on_write(weight) or storage not in _epochs:
         # A thread that waited here could deadlock a signal handler or the child of a fork.
@@ -48,8 +51,8 @@ def _epoch(weight: torch.Tensor) -> object | None:
             return None
         try:
             _epochs[storage] = object()
-            _torch.lazy_clone(weight)  # which goes at once, and leaves the mark
-        except RuntimeError:  # its allocator does not allow that
+            _torch.lazy_clone(weight)  # the clone is freed at once, but the mark stays
+        except RuntimeError:  # the storage's allocator has no copy-on-write
             return None
         finally:
             _marking.release()
@@ -58,15 +61,15 @@ def _epoch(weight: torch.Tensor) -> object | None:
 
 @dataclass
 class _Prepared:
-    # Not the tensors: `swap_tensors` refuses one that has a weak reference.
+    # These refer to storages, because `swap_tensors` refuses a tensor with a weak reference.
     storages: list[weakref.ref[torch.UntypedStorage]]
     epochs: list[object]
     results: Sequence[torch.Tensor] | None
-    has_paid: bool = False  # whether the results served a second call
+    was_reused: bool = False
 
 
 class Preparations:
-    """Equal layers may share a program, so there is one for each set of weights that is alive."""
+    """Caches results for each live set of weights, as equal layers may share an executable."""
 
     def __init__(self, prepare: Callable[..., Sequence[torch.Tensor]]) -> None:
         self._prepare = prepare
@@ -77,10 +80,10 @@ class Preparations:
         kept = self._kept.get(key)
         is_same = kept is not None and kept.epochs == epochs
         if kept is not None and is_same and kept.results is not None:
-            kept.has_paid = True
+            kept.was_reused = True
             return kept.results
-        # Weights that change before every call are cheaper to read where they lie.
-        is_worth_it = None not in epochs and (kept is None or kept.has_paid or is_same)
+        # Weights that change before every call are cheaper to read directly.
+        is_worth_it = None not in epochs and (kept is None or kept.was_reused or is_same)
         del kept
         self._kept.pop(key, None)
         owner = weakref.ref(self)
@@ -96,3 +99,12 @@ class Preparations:
         if results is None:
             raise UnfrozenError
         return results
+
+
+def fetch_step(plan: Plan, prepare: Callable[..., Sequence[torch.Tensor]]) -> Call:
+    """The step that fetches the results of ``prepare``, which later steps treat as inputs."""
+    for ref in plan.outputs:
+        ref.buffer.origin = "given"
+    weights = [Ref(buffer, buffer.type) for buffer in plan.inputs]
+    results = tuple(ref.buffer for ref in plan.outputs)
+    return Call(Node(Op("prepared"), (), None), Preparations(prepare), weights, results)
