@@ -17,7 +17,6 @@ class Capabilities(NamedTuple):
 
     device: torch.device
     dtypes: frozenset[torch.dtype]
-    symbolic_sizes: bool  # whether it can build a graph whose sizes are symbols
     alignment_bytes: int  # of each temporary buffer
 
     # An op that passes one of these limits is left to ATen. A tap is one element of a window.
