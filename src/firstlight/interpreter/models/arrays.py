@@ -5,20 +5,17 @@ They are known by their protocols. An array is memory that no guard covers, so i
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Args, Model, spelled_out_with_function
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import Args, spelled_out_with_function
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import guard_identity, is_data
 from firstlight.interpreter.state.scalars import NUMBER_TYPES, can_vary, own_copy
 from firstlight.interpreter.state.values import describe, is_constant
 from firstlight.trees import is_number_type
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 
 _ARITHMETIC = {"item", "__float__", "__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__"}
 _ARITHMETIC |= {f"__{r}{name}__" for r in ("", "r") for name in ("add", "sub", "mul", "truediv")}
@@ -48,12 +45,12 @@ def _vary_in_guards(vm: Machine, args: Args) -> bool:
 def compute(vm: Machine, function: Any, *operands: Any) -> Any:
     """Leave a step of arithmetic to the guards."""
     result = relay(function, *operands)
-    twin = own_copy(result) if can_vary(type(result)) else None
-    if twin is None:
+    copy = own_copy(result) if can_vary(type(result)) else None
+    if copy is None:
         vm.ledger.require(result, function, *operands)
         return result
-    vm.ledger.derive(twin, function, *operands)
-    return vm.numbers.adopt(twin)
+    vm.ledger.derive(copy, function, *operands)
+    return vm.numbers.adopt(copy)
 
 
 def as_python_number(vm: Machine, value: Any) -> Any:

@@ -8,16 +8,14 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import spelled_out_with_function
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.protocols import attributes, operators
 from firstlight.interpreter.state.escapes import inspect
 from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 _CALLABLE_ALIAS: Any = type(vars(Callable)["__class_getitem__"].__func__(Callable, ([], None)))
 IDENTITY_TYPES.add(_CALLABLE_ALIAS)

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
 import types
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.rules import (
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
     unseen,
 )
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import as_key, inspect
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-# How extension modules make a method of a C function.
-_INSTANCE_METHOD = type(
-    ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
-        ("PyInstanceMethod_New", ctypes.pythonapi)
-    )(id)
-)
 
 
 def _partial_parts(vm: Machine, partial: Any) -> tuple[Any, Any, Any]:
@@ -116,36 +105,27 @@ def _dereference(vm: Machine, function: Any, reference: Any, /) -> Any:
     return function(reference)
 
 
-def _referent(vm: Machine, reference: Any) -> Any:
-    return as_key(vm, reference)
-
-
-_STORES = rule(unseen)
-_CALL = spelled_out(_call)
+_CALL = emulate(_call)
+_GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
+_DESCRIPTORS = (property, staticmethod, classmethod)
+_C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
 
 MODELS: dict[Any, Model] = {
     functools.partial: rule(_to_flatten, unseen),
     functools.partial.__new__: rule(unseen, _to_flatten, unseen),
-    functools.partial.__call__: spelled_out(_call_partial),
+    functools.partial.__call__: emulate(_call_partial),
     operator.call: _CALL,
-    operator.itemgetter: _STORES,
-    operator.attrgetter: _STORES,
-    operator.methodcaller: _STORES,
-    **methods(property, "__init__", rule(iteration.require_new, _wrapped)),
-    **methods(staticmethod, "__init__", rule(iteration.require_new, _wrapped)),
-    **methods(classmethod, "__init__", rule(iteration.require_new, _wrapped)),
-    **methods(operator.methodcaller, "__call__", spelled_out(_call_method)),
-    **methods(operator.itemgetter, "__call__", spelled_out(_get_items)),
-    **methods(operator.attrgetter, "__call__", spelled_out(_get_attributes)),
-    **methods(types.FunctionType, "__call__", _CALL),
-    **methods(types.BuiltinFunctionType, "__call__", _CALL),
-    **methods(types.BuiltinFunctionType, "__eq__ __ne__ __hash__", rule(inspect)),
-    **methods(types.MethodWrapperType, "__eq__ __ne__ __hash__", rule(inspect)),
-    **methods(types.MethodType, "__call__", _CALL),
+    **dict.fromkeys(_GETTERS, rule(unseen)),
+    **methods(_DESCRIPTORS, "__init__", rule(iteration.require_new, _wrapped)),
+    operator.methodcaller.__call__: emulate(_call_method),
+    operator.itemgetter.__call__: emulate(_get_items),
+    operator.attrgetter.__call__: emulate(_get_attributes),
+    **methods((types.FunctionType, types.BuiltinFunctionType, types.MethodType), "__call__", _CALL),
+    **methods(_C_FUNCTIONS, "__eq__ __ne__ __hash__", rule(inspect)),
     **methods(types.MethodType, "__eq__ __ne__", spelled_out_with_function(_same_method)),
-    **methods(staticmethod, "__call__", spelled_out(_call_wrapped)),
-    **methods(_INSTANCE_METHOD, "__get__", spelled_out(_bind_instance_method)),
+    staticmethod.__call__: emulate(_call_wrapped),
+    **methods(attributes.INSTANCE_METHOD, "__get__", emulate(_bind_instance_method)),
     weakref.ref: spelled_out_with_function(_new_reference),
     **methods(weakref.ref, "__call__", spelled_out_with_function(_dereference)),
-    **methods(weakref.ref, "__eq__ __ne__", rule(_referent)),
+    **methods(weakref.ref, "__eq__ __ne__", rule(as_key)),
 }

@@ -7,17 +7,16 @@ import abc
 import collections
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks.bystanders import is_installed
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.rules import (
     Args,
     Kwargs,
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
     unseen,
 )
@@ -25,15 +24,12 @@ from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import as_key, guard_identity, inspect, require_data
-from firstlight.interpreter.state.values import MISSING, is_constant
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.values import MISSING, is_constant, is_installed
 
 _STORES = rule(unseen)
 # Their `__new__` makes an empty instance, and looks at no argument.
-_EMPTY_AT_FIRST = (object, list, dict, set, collections.deque, types.SimpleNamespace)
-_EMPTY_AT_FIRST += (property, staticmethod, classmethod)  # type: ignore[assignment]
+_EMPTY_AT_FIRST = {object, list, dict, set, collections.deque, types.SimpleNamespace}
+_EMPTY_AT_FIRST |= {property, staticmethod, classmethod}
 
 
 def construct(vm: Machine, cls: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -42,9 +38,8 @@ def construct(vm: Machine, cls: Any, args: Args, kwargs: Kwargs) -> Any:
             vm.breaker = None  # a region would keep it alive to its end
         vm.break_or_refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
         return vm.native(type.__call__, (cls, *args), kwargs)
-    instance = vm.call(
-        attributes.bind(vm, vm.lookup(cls, "__new__"), MISSING, cls), cls, *args, **kwargs
-    )
+    new = attributes.bind(vm, vm.lookup(cls, "__new__"), MISSING, cls)
+    instance = vm.call(new, cls, *args, **kwargs)
     if cls in vm.ancestry(type(instance)):
         result = vm.call(attributes.special(vm, instance, "__init__"), *args, **kwargs)
         if result is not None:
@@ -61,9 +56,7 @@ def family_model(callee: Any) -> Model | None:
         return rule(inspect)
     if issubclass(owner, BaseException) and owner.__module__ == "builtins":
         return _exception_method if name in _EXCEPTION_METHODS else None
-    if name == "__new__":
-        return _STORES if owner in _EMPTY_AT_FIRST else None
-    return None
+    return _STORES if name == "__new__" and owner in _EMPTY_AT_FIRST else None
 
 
 _EXCEPTION_METHODS = {"__new__", "__init__", "__str__", "__repr__", "with_traceback", "add_note"}
@@ -191,9 +184,8 @@ def _not_equal(vm: Machine, left: Any, right: Any, /) -> Any:
 
 
 def _bind(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
-    return attributes.bind(
-        vm, descriptor, MISSING if obj is None else obj, type(obj) if owner is None else owner
-    )
+    owner = type(obj) if owner is None else owner
+    return attributes.bind(vm, descriptor, MISSING if obj is None else obj, owner)
 
 
 def _bind_class(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
@@ -213,49 +205,35 @@ def _use_property(vm: Machine, method: Any, descriptor: Any, obj: Any, *args: An
     return result if field == "fget" else None
 
 
-_IDENTITY = spelled_out(lambda vm, a, b, /: operators.identical(vm, a, b) or NotImplemented)
-_PYTHON_FUNCTION = spelled_out(lambda vm, method, *_: vm.ledger.field(method, "__func__"))
+_FIELD_TYPES: tuple[Any, ...] = tuple(attributes.FIELD_TYPES)
 _BINDING_TYPES = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 MODELS: dict[Any, Model] = {
     type: _type,
-    isinstance: spelled_out_with_function(_check_class),
-    issubclass: spelled_out_with_function(_check_class),
-    vars(type)["__instancecheck__"]: spelled_out(_is_plain_instance),
-    vars(type)["__subclasscheck__"]: spelled_out(_is_plain_subclass),
-    vars(type)["mro"]: spelled_out(lambda vm, cls, /: list(vm.ancestry(cls))),
+    **dict.fromkeys((isinstance, issubclass), spelled_out_with_function(_check_class)),
+    vars(type)["__instancecheck__"]: emulate(_is_plain_instance),
+    vars(type)["__subclasscheck__"]: emulate(_is_plain_subclass),
+    vars(type)["mro"]: emulate(lambda vm, cls, /: list(vm.ancestry(cls))),
     **methods(type, "__repr__ __or__ __ror__", rule(inspect)),
-    _abc._abc_instancecheck: spelled_out(_is_abstract_instance),
+    _abc._abc_instancecheck: emulate(_is_abstract_instance),
     _abc._abc_subclasscheck: spelled_out_with_function(_asked_once),
-    callable: spelled_out(lambda vm, obj, /: vm.lookup(type(obj), "__call__") is not MISSING),
-    getattr: spelled_out(_getattr),
-    hasattr: spelled_out(
-        lambda vm, obj, n, /: attributes.find(vm, obj, _name(vm, n)) is not MISSING
-    ),
-    setattr: spelled_out(
-        lambda vm, obj, n, value, /: attributes.assign(vm, obj, _name(vm, n), value)
-    ),
-    delattr: spelled_out(lambda vm, obj, n, /: attributes.assign(vm, obj, _name(vm, n), MISSING)),
-    id: spelled_out(_id),
-    hash: spelled_out(_hash),
+    callable: emulate(lambda vm, obj, /: vm.lookup(type(obj), "__call__") is not MISSING),
+    getattr: emulate(_getattr),
+    hasattr: emulate(lambda vm, obj, n, /: attributes.find(vm, obj, _name(vm, n)) is not MISSING),
+    setattr: emulate(lambda vm, obj, n, value, /: attributes.assign(vm, obj, _name(vm, n), value)),
+    delattr: emulate(lambda vm, obj, n, /: attributes.assign(vm, obj, _name(vm, n), MISSING)),
+    id: emulate(_id),
+    hash: emulate(_hash),
     object.__hash__: spelled_out_with_function(_hash_by_address),
-    tuple.__hash__: spelled_out_with_function(_hash_parts),
-    frozenset.__hash__: spelled_out_with_function(_hash_parts),
-    object.__eq__: _IDENTITY,
-    object.__ne__: spelled_out(_not_equal),
+    **methods((tuple, frozenset), "__hash__", spelled_out_with_function(_hash_parts)),
+    object.__eq__: emulate(lambda vm, a, b, /: operators.identical(vm, a, b) or NotImplemented),
+    object.__ne__: emulate(_not_equal),
     **methods(object, "__init__ __lt__ __le__ __gt__ __ge__", _STORES),
-    **{
-        vars(kind)["__get__"]: spelled_out(_bind)
-        for kind in (*_BINDING_TYPES, *attributes.FIELD_TYPES)
-    },
-    **{
-        vars(kind)[name]: spelled_out(attributes.write_field)
-        for kind in attributes.FIELD_TYPES
-        for name in ("__set__", "__delete__")
-    },
+    **methods(_BINDING_TYPES + _FIELD_TYPES, "__get__", emulate(_bind)),
+    **methods(_FIELD_TYPES, "__set__ __delete__", emulate(attributes.write_field)),
     **methods(types.ClassMethodDescriptorType, "__get__", _STORES),
-    **methods(staticmethod, "__get__", _PYTHON_FUNCTION),
-    **methods(classmethod, "__get__", spelled_out(_bind_class)),
+    staticmethod.__get__: emulate(lambda vm, method, *_: vm.ledger.field(method, "__func__")),
+    classmethod.__get__: emulate(_bind_class),
     **methods(property, "__get__ __set__ __delete__", spelled_out_with_function(_use_property)),
     types.MethodType: _STORES,
     types.CellType: _STORES,

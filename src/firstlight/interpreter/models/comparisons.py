@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, deque
+from typing import Any
 
-from firstlight.interpreter.models.rules import Model, methods, rule, spelled_out_with_function
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import methods, rule, spelled_out_with_function
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import iteration, operators
 from firstlight.interpreter.state.escapes import (
     as_key,
     as_key_of,
+    dry_run,
     guard_contents,
     inspect,
     is_data,
-    rehearse,
 )
 from firstlight.interpreter.state.ledger import elements
 from firstlight.interpreter.state.values import MISSING, is_constant
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
+SEQUENCES = (tuple, list, deque)
 _BY_METHOD = {op.method: op for op in operators.COMPARISONS.values()}
 
 
@@ -83,11 +82,7 @@ def _compare_dicts(vm: Machine, function: Any, left: Any, right: Any, /) -> Any:
         if other is MISSING or not iteration.equal(vm, value, other):
             is_equal = False
             break
-    if (
-        is_equal
-        and function.__objclass__ is not dict
-        and isinstance(right, collections.OrderedDict)
-    ):
+    if is_equal and function.__objclass__ is not dict and isinstance(right, OrderedDict):
         is_equal = iteration.equal(vm, items(vm, left), items(vm, right))
     return is_equal == (function.__name__ == "__eq__")
 
@@ -106,9 +101,8 @@ class _Rank:
 def sort(vm: Machine, values: list[Any], key: Any, reverse: Any) -> list[Any]:
     keys = values if key is None else [vm.call(key, value) for value in values]
     ranks = keys if is_data(vm, keys) else [_Rank(vm, key) for key in keys]
-    order = vm.native(
-        sorted, (range(len(values)),), {"key": ranks.__getitem__, "reverse": inspect(vm, reverse)}
-    )
+    options = {"key": ranks.__getitem__, "reverse": inspect(vm, reverse)}
+    order = vm.native(sorted, (range(len(values)),), options)
     return [values[position] for position in order]
 
 
@@ -128,20 +122,20 @@ def stored_key(vm: Machine, container: Any, key: Any) -> Any:
         return key
     for stored in items(vm, container):
         same_hash = relay(hash, as_key(vm, stored)) == relay(hash, key)
-        if same_hash and rehearse(vm, iteration.equal, vm, stored, key)[0] is True:
+        if same_hash and dry_run(vm, iteration.equal, vm, stored, key)[0] is True:
             return stored
     return key
 
 
-def rehearse_equality(vm: Machine, key: Any) -> None:
+def dry_run_equality(vm: Machine, key: Any) -> None:
     """For a key that C compares with others which the interpreter cannot see."""
     if not _compares_in_python(vm, key):
         return
     if type(method := vm.lookup(type(key), "__eq__")) is types.FunctionType:
-        rehearse(vm, vm.call, method, key, key)
+        dry_run(vm, vm.call, method, key, key)
     else:
         for part in items(vm, key):
-            rehearse_equality(vm, part)
+            dry_run_equality(vm, part)
 
 
 def _compares_in_python(vm: Machine, key: Any) -> bool:
@@ -160,11 +154,9 @@ MODELS: dict[Any, Model] = {
     functools.cmp_to_key: spelled_out_with_function(_key_from),
     **methods(_KeyWrapper, "__call__", spelled_out_with_function(_call_key)),
     **methods(_KeyWrapper, _COMPARISONS, rule(iteration.require_new)),
+    **methods(SEQUENCES, "__contains__", spelled_out_with_function(_contains)),
+    **methods(SEQUENCES, "count", spelled_out_with_function(_count)),
+    **methods(SEQUENCES, "index", spelled_out_with_function(find)),
+    **methods(SEQUENCES, _COMPARISONS, spelled_out_with_function(_compare_sequences)),
+    **methods((dict, OrderedDict), "__eq__ __ne__", spelled_out_with_function(_compare_dicts)),
 }
-for _kind in (tuple, list, collections.deque):
-    MODELS |= methods(_kind, "__contains__", spelled_out_with_function(_contains))
-    MODELS |= methods(_kind, "count", spelled_out_with_function(_count))
-    MODELS |= methods(_kind, "index", spelled_out_with_function(find))
-    MODELS |= methods(_kind, _COMPARISONS, spelled_out_with_function(_compare_sequences))
-for _mapping_kind in (dict, collections.OrderedDict):
-    MODELS |= methods(_mapping_kind, "__eq__ __ne__", spelled_out_with_function(_compare_dicts))

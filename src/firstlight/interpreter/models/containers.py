@@ -11,32 +11,28 @@ import heapq
 import operator
 import types
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firstlight.interpreter.models import comparisons
-from firstlight.interpreter.models.comparisons import stored_key
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.comparisons import SEQUENCES, items, sort, stored_key
 from firstlight.interpreter.models.rules import (
     Args,
     Kwargs,
     Mode,
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
     unseen,
 )
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import iteration, operators
-from firstlight.interpreter.state import set_recipes
+from firstlight.interpreter.state import set_order
 from firstlight.interpreter.state.escapes import VIEWS, as_key, guard_contents, guard_order, inspect
 from firstlight.interpreter.state.values import MISSING
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 _deque = collections.deque
-_SEQUENCES = (tuple, list, _deque)
+_SETS = (set, frozenset)
 _READS = rule(guard_contents)
 _ORDERINGS = "__lt__ __le__ __gt__ __ge__"
 
@@ -92,11 +88,11 @@ def _set_item(vm: Machine, function: Any, sequence: Any, key: Any, value: Any, /
         _store_item(vm, function, (sequence, key, value), {})
 
 
-def _append(vm: Machine, items: Any, value: Any, /) -> None:
-    if vm.ledger.growth(items) is None:
-        _ADDS(vm, list.append, (items, value), {})
+def _append(vm: Machine, values: Any, value: Any, /) -> None:
+    if vm.ledger.growth(values) is None:
+        _ADDS(vm, list.append, (values, value), {})
     else:
-        vm.ledger.change_in_place(items, None, value)
+        vm.ledger.change_in_place(values, None, value)
 
 
 def _delete_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> None:
@@ -112,23 +108,23 @@ def _extend(vm: Machine, function: Any, container: Any, /, *sources: Any) -> Any
     if len(sources) != 1 and kind is not set:
         fail(function, container, *sources)
     for source in sources:
-        if type(source) in (*_SEQUENCES, range) and kind is not set:
+        if type(source) in (*SEQUENCES, range) and kind is not set:
             _ADDS(vm, function, (container, iteration.drain(vm, source)), {})
-        elif kind is set and issubclass(type(source), (set, frozenset)):
-            set_recipes.change(vm, function, container, _members(vm, source))
+        elif kind is set and issubclass(type(source), _SETS):
+            set_order.change(vm, function, container, _members(vm, source))
         else:
             for item in iteration.native_iterator(vm, source):
                 vm.call(vars(kind)[_ADDERS[name]], container, item)
     return container if name == "__iadd__" else None
 
 
-def _sort_list(vm: Machine, items: Any, /, *, key: Any = None, reverse: Any = False) -> None:
-    ordered = comparisons.sort(vm, list(comparisons.items(vm, items)), key, reverse)
-    _set_item(vm, list.__setitem__, items, slice(None), ordered)
+def _sort_list(vm: Machine, values: Any, /, *, key: Any = None, reverse: Any = False) -> None:
+    ordered = sort(vm, list(items(vm, values)), key, reverse)
+    _set_item(vm, list.__setitem__, values, slice(None), ordered)
 
 
 def _remove(vm: Machine, function: Any, sequence: Any, value: Any, /) -> None:
-    for position, item in enumerate(comparisons.items(vm, sequence)):
+    for position, item in enumerate(items(vm, sequence)):
         if iteration.equal(vm, item, value):
             _store_item(vm, function.__objclass__.__delitem__, (sequence, position), {})
             return
@@ -146,7 +142,7 @@ def _change_member(vm: Machine, function: Any, container: Any, key: Any, /) -> N
     if function is set.remove:
         guard_contents(vm, container)
     key = stored_key(vm, container, key)
-    set_recipes.change(vm, function, container, key)
+    set_order.change(vm, function, container, key)
     if function is set.add and id(container) in vm.ledger.insertions:
         vm.ledger.insertions[id(container)].append(id(key))
 
@@ -159,10 +155,14 @@ def _members(vm: Machine, value: Any) -> Any:
     return guard_contents(vm, value)
 
 
-def _keys(vm: Machine, value: Any) -> Any:
-    if issubclass(type(value), (set, frozenset)):
-        return guard_contents(vm, value)
+def hashable_items(vm: Machine, value: Any) -> tuple[Any, ...]:
     return tuple([as_key(vm, key) for key in iteration.drain(vm, value)])
+
+
+def _keys(vm: Machine, value: Any) -> Any:
+    if issubclass(type(value), _SETS):
+        return guard_contents(vm, value)
+    return hashable_items(vm, value)
 
 
 def _view_operand(vm: Machine, value: Any) -> Any:
@@ -190,14 +190,14 @@ def _new_frozen_set(vm: Machine, values: Any = (), /) -> Any:
 
 def _is_copied_whole(values: Any) -> bool:
     """CPython reuses the hashes of these and sizes the table once, which shows in the order."""
-    return type(values) is dict or issubclass(type(values), (set, frozenset))
+    return type(values) is dict or issubclass(type(values), _SETS)
 
 
 def _copy_as(vm: Machine, kind: type, values: Any) -> Any:
     guard_contents(vm, values)
     for key in values if type(values) is dict else ():
         as_key(vm, key)
-    return set_recipes.note(vm, vm.native(kind, (values,)), kind, values)
+    return set_order.note(vm, vm.native(kind, (values,)), kind, values)
 
 
 def _algebra(mode: Mode) -> Model:
@@ -205,7 +205,7 @@ def _algebra(mode: Mode) -> Model:
 
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         args = tuple([mode(vm, arg) for arg in args])
-        return set_recipes.note(vm, vm.native(function, args, kwargs), function, *args)
+        return set_order.note(vm, vm.native(function, args, kwargs), function, *args)
 
     return model
 
@@ -213,7 +213,7 @@ def _algebra(mode: Mode) -> Model:
 def _changes_set(first: Mode, others: Mode = unseen) -> Model:
     def change(vm: Machine, function: Any, container: Any, /, *args: Any) -> Any:
         container = first(vm, container)
-        return set_recipes.change(vm, function, container, *[others(vm, arg) for arg in args])
+        return set_order.change(vm, function, container, *[others(vm, arg) for arg in args])
 
     return spelled_out_with_function(change)
 
@@ -224,75 +224,52 @@ def _note_insertions(vm: Machine, members: Any, keys: Iterable[Any]) -> Any:
     return members
 
 
-def _as_tuple(vm: Machine, value: Any = (), /) -> tuple[Any, ...]:
-    return iteration.drain(vm, value)
-
-
 _ADDS = rule(unseen, writes=True)
 _ORDERS = rule(inspect, writes=True)
+_EXTENDERS = " ".join(_ADDERS)
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
 _SET_OPERATORS = "__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"
 _SET_UPDATERS = "intersection_update difference_update symmetric_difference_update"
 
 MODELS: dict[Any, Model] = {
-    tuple: spelled_out(_as_tuple),
+    tuple: emulate(lambda vm, values=(), /: iteration.drain(vm, values)),
     list: rule(iteration.drain),
-    set: spelled_out(_new_set),
-    frozenset: spelled_out(_new_frozen_set),
+    set: emulate(_new_set),
+    frozenset: emulate(_new_frozen_set),
     tuple.__new__: rule(unseen, iteration.drain, keywords=unseen),
     frozenset.__new__: rule(unseen, _keys, keywords=unseen),
     vars(tuple)["__getnewargs__"]: _READS,
     **dict.fromkeys((bisect.bisect_left, bisect.bisect_right), rule(inspect)),
     **dict.fromkeys((heapq.heapify, heapq.heappop, heapq.heappush), _ORDERS),
     **dict.fromkeys((heapq.heapreplace, heapq.heappushpop, bisect.insort), _ORDERS),
-    list.sort: spelled_out(_sort_list),
-    **methods(list, "__init__", rule(unseen, iteration.drain, writes=True, keywords=unseen)),
-    **methods(set, "__init__", _changes_set(unseen, _keys)),
-    **methods(
-        _deque,
-        "__init__",
-        rule(unseen, iteration.drain, inspect, writes=True, iterable=iteration.drain),
-    ),
+    list.sort: emulate(_sort_list),
+    list.__init__: rule(unseen, iteration.drain, writes=True, keywords=unseen),
+    set.__init__: _changes_set(unseen, _keys),
+    _deque.__init__: rule(unseen, iteration.drain, inspect, writes=True, iterable=iteration.drain),
     **methods(set, "add discard remove", spelled_out_with_function(_change_member)),
-    **methods(set, "update", spelled_out_with_function(_extend)),
-    **methods(set, "clear", _changes_set(unseen)),
-    **methods(set, "pop", _changes_set(guard_order)),
+    set.clear: _changes_set(unseen),
+    set.pop: _changes_set(guard_order),
     **methods(set, _SET_UPDATERS, _changes_set(guard_contents, _keys)),
     **methods(set, "__ior__ __iand__ __isub__ __ixor__", _changes_set(guard_contents, _members)),
-    **methods(
-        types.SimpleNamespace, "__init__", rule(iteration.require_new, guard_contents, unseen)
-    ),
+    types.SimpleNamespace.__init__: rule(iteration.require_new, guard_contents, unseen),
+    **methods(SEQUENCES + _SETS, "__len__", spelled_out_with_function(length)),
+    **methods(SEQUENCES, "__getitem__", spelled_out_with_function(_get_item)),
+    **methods(SEQUENCES, "__setitem__", spelled_out_with_function(_set_item)),
+    **methods((list, _deque, set), _EXTENDERS, spelled_out_with_function(_extend)),
+    **methods(SEQUENCES, "__iter__ __reversed__ __add__ copy __copy__", _READS),
+    **methods(SEQUENCES, "__mul__ __rmul__", rule(guard_contents, _position)),
+    **methods(SEQUENCES, "append appendleft clear reverse", _ADDS),
+    **methods(SEQUENCES, "__delitem__", spelled_out_with_function(_delete_item)),
+    **methods(SEQUENCES, "pop popleft __imul__ rotate insert", _store_item),
+    **methods(SEQUENCES, "remove", spelled_out_with_function(_remove)),
+    **methods(_SETS, "__contains__", spelled_out_with_function(_set_contains)),
+    **methods(_SETS, "__iter__", rule(guard_order)),
+    **methods(_SETS, "copy", _algebra(guard_contents)),
+    **methods(_SETS, _SET_READERS, _algebra(_keys)),
+    **methods(_SETS, f"{_SET_OPERATORS} __eq__ __ne__ {_ORDERINGS}", _algebra(_members)),
+    **methods(VIEWS, "__len__ __iter__ __reversed__", _READS),
+    **methods(VIEWS, "__contains__", rule(inspect, lambda vm, key: inspect(vm, as_key(vm, key)))),
+    **methods(VIEWS, f"{_SET_OPERATORS} isdisjoint", _algebra(_view_operand)),
+    **methods(VIEWS, f"__eq__ __ne__ {_ORDERINGS}", rule(inspect)),
+    list.append: emulate(_append),
 }
-for _kind in _SEQUENCES:
-    for _names, _model in (
-        ("__len__", spelled_out_with_function(length)),
-        ("__getitem__", spelled_out_with_function(_get_item)),
-        ("__setitem__", spelled_out_with_function(_set_item)),
-        ("extend extendleft __iadd__", spelled_out_with_function(_extend)),
-        ("__iter__ __reversed__ __add__ copy __copy__", _READS),
-        ("__mul__ __rmul__", rule(guard_contents, _position)),
-        ("append appendleft clear reverse", _ADDS),
-        ("__delitem__", spelled_out_with_function(_delete_item)),
-        ("pop popleft __imul__ rotate insert", _store_item),
-        ("remove", spelled_out_with_function(_remove)),
-    ):
-        MODELS |= methods(_kind, _names, _model)
-for _set_kind in (set, frozenset):
-    for _names, _model in (
-        ("__len__", spelled_out_with_function(length)),
-        ("__contains__", spelled_out_with_function(_set_contains)),
-        ("__iter__", rule(guard_order)),
-        ("copy", _algebra(guard_contents)),
-        (_SET_READERS, _algebra(_keys)),
-        (f"{_SET_OPERATORS} __eq__ __ne__ {_ORDERINGS}", _algebra(_members)),
-    ):
-        MODELS |= methods(_set_kind, _names, _model)
-for _view_kind in VIEWS:
-    for _names, _model in (
-        ("__len__ __iter__ __reversed__", _READS),
-        ("__contains__", rule(inspect, lambda vm, key: inspect(vm, as_key(vm, key)))),
-        (f"{_SET_OPERATORS} isdisjoint", _algebra(_view_operand)),
-        (f"__eq__ __ne__ {_ORDERINGS}", rule(inspect)),
-    ):
-        MODELS |= methods(_view_kind, _names, _model)
-MODELS[list.append] = spelled_out(_append)

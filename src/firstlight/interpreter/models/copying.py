@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import copyreg
 import types
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
 
-from firstlight.interpreter.models.rules import Model, methods, rule, spelled_out_with_function
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.values import MISSING, native_base, slot_descriptors
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 _NEW_OBJECT = vars(copyreg)["__newobj__"]
 
@@ -33,17 +31,13 @@ def _reduce(vm: Machine, function: Any, obj: Any, protocol: Any, /) -> Any:
     vm.ledger.add_constant(_NEW_OBJECT)
     state = vm.call(attributes.get(vm, obj, "__getstate__"))
     values = iteration.iterator(vm, obj) if base is list else None
-    pairs = vm.call(attributes.get(vm, obj, "items")) if base is dict else None
-    return (
-        _NEW_OBJECT,
-        (kind, *args),
-        state,
-        values,
-        None if pairs is None else iteration.iterator(vm, pairs),
-    )
+    pairs = None
+    if base is dict:
+        pairs = iteration.iterator(vm, vm.call(attributes.get(vm, obj, "items")))
+    return _NEW_OBJECT, (kind, *args), state, values, pairs
 
 
-def _state(vm: Machine, function: Any, obj: Any, /) -> Any:
+def _state(vm: Machine, obj: Any, /) -> Any:
     namespace = attributes.instance_dict(vm, obj)
     state = namespace if operators.truth(vm, namespace) else None
     names = [descriptor.__name__ for descriptor in slot_descriptors(type(obj))]
@@ -57,19 +51,16 @@ def _container(vm: Machine, container: Any) -> Any:
     vm.lookup(kind, "__getstate__")
     vm.trusted.add(vars(copyreg)["_slotnames"].__code__)  # fills a cache on the class
     if slot_descriptors(kind):
-        _state(vm, None, container)
+        _state(vm, container)
     vm.ledger.whole(attributes.instance_dict(vm, container))
-    if issubclass(kind, collections.defaultdict):
+    if issubclass(kind, defaultdict):
         attributes.get(vm, container, "default_factory")
     return guard_contents(vm, container)
 
 
 MODELS: dict[Any, Model] = {
     object.__reduce_ex__: spelled_out_with_function(_reduce),
-    object.__getstate__: spelled_out_with_function(_state),
+    object.__getstate__: emulate(_state),
+    **methods((set, frozenset, types.SimpleNamespace), "__reduce__", rule(_container)),
+    **methods((deque, OrderedDict, defaultdict), "__reduce__", rule(_container)),
 }
-for _kind in (
-    *(set, frozenset, types.SimpleNamespace),
-    *(collections.deque, collections.OrderedDict, collections.defaultdict),
-):
-    MODELS |= methods(_kind, "__reduce__", rule(_container))

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firstlight.interpreter.models.rules import Args, Kwargs, Model
+from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import Args, Kwargs
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.frame import Frame
-    from firstlight.interpreter.machine import Machine
 
 
 def frame_reader(callee: Any) -> Model | None:

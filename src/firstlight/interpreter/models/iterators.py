@@ -6,18 +6,18 @@ import functools
 import itertools
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.comparisons import sort
 from firstlight.interpreter.models.rules import (
     Args,
     Kwargs,
     Mode,
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
     unseen,
 )
@@ -25,12 +25,9 @@ from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.protocols.iteration import native_iterator
 from firstlight.interpreter.state.escapes import inspect, is_data
+from firstlight.interpreter.state.scalars import NUMBER_TYPES
 from firstlight.interpreter.state.values import MISSING, describe
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-_NUMBERS = (int, float, bool)
 _ADD = operators.BINARY["+"]
 
 
@@ -40,9 +37,6 @@ def step(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> Any:
         iteration.require_new(vm, args[0])
     vm.ledger.actions += 1
     return relay(method, *args, **kwargs)
-
-
-itself = rule(unseen)
 
 
 def _iter(vm: Machine, source: Any, sentinel: Any = MISSING, /) -> Any:
@@ -85,8 +79,8 @@ def _sum(vm: Machine, values: Any, /, start: Any = 0) -> Any:
         fail(sum, (), start)
     source, numbers = native_iterator(vm, values), list[Any]()
     # From 3.12 a run of floats is summed with compensation, so CPython must add those.
-    for value in source if sys.version_info >= (3, 12) and type(start) in _NUMBERS else ():
-        if type(value) not in _NUMBERS:
+    for value in source if sys.version_info >= (3, 12) and type(start) in NUMBER_TYPES else ():
+        if type(value) not in NUMBER_TYPES:
             source = itertools.chain((value,), source)
             break
         numbers.append(inspect(vm, value))
@@ -152,30 +146,27 @@ _POOL_AND_DATA = rule(iteration.drain, inspect, iterable=iteration.drain)
 _FILTERS = (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 
 MODELS: dict[Any, Model] = {
-    iter: spelled_out(_iter),
-    next: spelled_out(_next),
-    reversed: spelled_out(_reversed),
-    any: spelled_out_with_function(_truths),
-    all: spelled_out_with_function(_truths),
-    sum: spelled_out(_sum),
-    min: spelled_out_with_function(_extreme),
-    max: spelled_out_with_function(_extreme),
-    sorted: spelled_out(_sorted),
-    functools.reduce: spelled_out(_reduce),
+    iter: emulate(_iter),
+    next: emulate(_next),
+    reversed: emulate(_reversed),
+    **dict.fromkeys((any, all), spelled_out_with_function(_truths)),
+    sum: emulate(_sum),
+    **dict.fromkeys((min, max), spelled_out_with_function(_extreme)),
+    sorted: emulate(_sorted),
+    functools.reduce: emulate(_reduce),
     map: rule(_function, native_iterator),
     **dict.fromkeys(_FILTERS, rule(_predicate, native_iterator)),
-    **dict.fromkeys((zip, itertools.zip_longest), _STREAMS),
-    **dict.fromkeys((itertools.cycle, itertools.pairwise), _STREAMS),
+    **dict.fromkeys((zip, itertools.zip_longest, itertools.cycle, itertools.pairwise), _STREAMS),
     **dict.fromkeys((enumerate, itertools.islice, itertools.tee), _STREAM_AND_DATA),
     **dict.fromkeys((itertools.combinations, itertools.permutations), _POOL_AND_DATA),
     itertools.combinations_with_replacement: _POOL_AND_DATA,
     itertools.product: rule(iteration.drain, repeat=inspect),
-    itertools.chain: spelled_out(_chain),
+    itertools.chain: emulate(_chain),
     itertools.chain.from_iterable: rule(_each(native_iterator)),
     itertools.starmap: rule(_function, _each(iteration.drain)),
     itertools.compress: rule(native_iterator, _each(operators.truth)),
-    itertools.accumulate: spelled_out(_accumulate),
-    itertools.groupby: spelled_out(_group),
+    itertools.accumulate: emulate(_accumulate),
+    itertools.groupby: emulate(_group),
     itertools.repeat: rule(unseen, inspect, object=unseen),
     itertools.count: rule(inspect),
     **methods(types.GeneratorType, "send throw close", step),

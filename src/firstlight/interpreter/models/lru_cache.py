@@ -9,13 +9,13 @@ import contextlib
 import ctypes
 import functools
 import gc
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.comparisons import rehearse_equality
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.comparisons import dry_run_equality
 from firstlight.interpreter.models.rules import (
     Args,
-    Model,
     methods,
     rule,
     spelled_out_with_function,
@@ -23,14 +23,11 @@ from firstlight.interpreter.models.rules import (
 )
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.escapes import as_key, inspect
-from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.values import MISSING
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 _CACHE = type(functools.cache(id))
-_MISSES_UNTIL_SPLIT = 3  # of one key, each of which has cost a capture
+_MISSES_UNTIL_BREAK = 3  # of one key, each of which has cost a capture
 _Keywords = tuple[tuple[str, Any], ...]
 
 
@@ -118,16 +115,16 @@ def _call(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> A
     if is_computed or not ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
         return vm.opaque(call, (cache, *args), kwargs)
     for value in values:
-        rehearse_equality(vm, inspect(vm, as_key(vm, value)))
+        dry_run_equality(vm, inspect(vm, as_key(vm, value)))
     if not vm.is_recording:
         return vm.native(call, (cache, *args), kwargs)
     operands = (cache, args, tuple(kwargs.items()))
     entry = id(cache), _key(_Fields.from_address(id(cache)), *operands[1:])
     is_miss = relay(cached_result, *operands) is MISSING
     if vm.breaker is not None and is_miss:
-        misses = vm.breaker.breaks.cache_misses
+        misses = vm.breaker.cache_misses
         misses[hash(entry)] += 1
-        if misses[hash(entry)] >= _MISSES_UNTIL_SPLIT:
+        if misses[hash(entry)] >= _MISSES_UNTIL_BREAK:
             ledger.expect(MISSING, cached_result, *operands)
             vm.break_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
     what = "a function under lru_cache"

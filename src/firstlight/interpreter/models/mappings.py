@@ -5,15 +5,15 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.comparisons import stored_key
-from firstlight.interpreter.models.containers import length
+from firstlight.interpreter.models.containers import hashable_items, length
 from firstlight.interpreter.models.rules import (
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
     unseen,
 )
@@ -23,11 +23,10 @@ from firstlight.interpreter.state.escapes import as_key, guard_contents
 from firstlight.interpreter.state.ledger import proxied
 from firstlight.interpreter.state.values import MISSING
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 _Ordered = collections.OrderedDict
 _Default = collections.defaultdict
+_DICTS = (dict, _Ordered, _Default)
+_FACTORY = vars(_Default)["default_factory"]
 
 
 def _key(vm: Machine, mapping: Any, key: Any) -> Any:
@@ -53,6 +52,10 @@ def _get_item(vm: Machine, mapping: Any, key: Any, /) -> Any:
     if fallback is MISSING:
         raise KeyError(key)
     return vm.call(fallback, key)
+
+
+def _contains(vm: Machine, mapping: Any, key: Any, /) -> bool:
+    return _lookup(vm, mapping, key) is not MISSING
 
 
 def _get(vm: Machine, mapping: Any, key: Any, default: Any = None, /) -> Any:
@@ -116,12 +119,12 @@ def _initialize_default(
 ) -> None:
     if factory is not None and not callable(factory):
         raise TypeError("first argument must be callable or None")
-    attributes.write_field(vm, vars(_Default)["default_factory"], mapping, factory)
+    attributes.write_field(vm, _FACTORY, mapping, factory)
     _update(vm, dict.update, mapping, source, **named)
 
 
 def _fill_missing(vm: Machine, mapping: Any, key: Any, /) -> Any:
-    factory = attributes.read_field(vm, vars(_Default)["default_factory"], mapping)
+    factory = attributes.read_field(vm, _FACTORY, mapping)
     if factory is None:
         raise KeyError(key)
     value = vm.call(factory)
@@ -134,20 +137,15 @@ def _to_copy(vm: Machine, mapping: Any) -> Any:
         for key in dict.keys(guard_contents(vm, mapping)):
             as_key(vm, key)
     if issubclass(type(mapping), _Default):
-        attributes.read_field(vm, vars(_Default)["default_factory"], mapping)
+        attributes.read_field(vm, _FACTORY, mapping)
     return mapping
-
-
-def _hashable_items(vm: Machine, value: Any) -> tuple[Any, ...]:
-    return tuple([as_key(vm, key) for key in iteration.drain(vm, value)])
 
 
 def _count_elements(vm: Machine, mapping: Any, values: Any, /) -> None:
     for value in iteration.native_iterator(vm, values):
         count = vm.call(attributes.get(vm, mapping, "get", for_call=True), value, 0)
-        operators.set_item(
-            vm, mapping, value, operators.binary(vm, operators.BINARY["+"], count, 1)
-        )
+        count = operators.binary(vm, operators.BINARY["+"], count, 1)
+        operators.set_item(vm, mapping, value, count)
 
 
 def _forward(vm: Machine, function: Any, proxy: Any, /, *args: Any) -> Any:
@@ -156,9 +154,20 @@ def _forward(vm: Machine, function: Any, proxy: Any, /, *args: Any) -> Any:
 
 
 MODELS: dict[Any, Model] = {
-    vars(collections)["_count_elements"]: spelled_out(_count_elements),
-    dict.fromkeys: rule(_hashable_items, unseen),
-    _Ordered.fromkeys: rule(_hashable_items, unseen),
+    **methods(_DICTS, "__getitem__", emulate(_get_item)),
+    **methods(_DICTS, "get", emulate(_get)),
+    **methods(_DICTS, "__contains__", emulate(_contains)),
+    **methods(_DICTS, "__len__", spelled_out_with_function(length)),
+    **methods(_DICTS, "__setitem__", spelled_out_with_function(_set_item)),
+    **methods(_DICTS, "__delitem__ pop", spelled_out_with_function(_remove)),
+    **methods(_DICTS, "setdefault", spelled_out_with_function(_set_default)),
+    **methods(_DICTS, "__init__ update __ior__", spelled_out_with_function(_update)),
+    **methods(_DICTS, "__iter__ __reversed__ keys values items", rule(guard_contents)),
+    **methods(_DICTS, "copy __copy__ __or__ __ror__", rule(_to_copy)),
+    **methods(_DICTS, "clear popitem move_to_end", rule(guard_contents, as_key, writes=True)),
+    vars(collections)["_count_elements"]: emulate(_count_elements),
+    dict.fromkeys: rule(hashable_items, unseen),
+    _Ordered.fromkeys: rule(hashable_items, unseen),
     types.MappingProxyType: rule(unseen),
     **methods(
         types.MappingProxyType,
@@ -166,21 +175,6 @@ MODELS: dict[Any, Model] = {
         "get keys values items copy",
         spelled_out_with_function(_forward),
     ),
-    **methods(_Default, "__init__", spelled_out(_initialize_default)),
-    **methods(_Default, "__missing__", spelled_out(_fill_missing)),
+    _Default.__init__: emulate(_initialize_default),
+    _Default.__missing__: emulate(_fill_missing),
 }
-for _kind in (dict, _Ordered, _Default):
-    for _names, _model in (
-        ("__getitem__", spelled_out(_get_item)),
-        ("get", spelled_out(_get)),
-        ("__contains__", spelled_out(lambda vm, m, key, /: _lookup(vm, m, key) is not MISSING)),
-        ("__len__", spelled_out_with_function(length)),
-        ("__setitem__", spelled_out_with_function(_set_item)),
-        ("__delitem__ pop", spelled_out_with_function(_remove)),
-        ("setdefault", spelled_out_with_function(_set_default)),
-        ("__init__ update __ior__", spelled_out_with_function(_update)),
-        ("__iter__ __reversed__ keys values items", rule(guard_contents)),
-        ("copy __copy__ __or__ __ror__", rule(_to_copy)),
-        ("clear popitem move_to_end", rule(guard_contents, as_key, writes=True)),
-    ):
-        MODELS = methods(_kind, _names, _model) | MODELS

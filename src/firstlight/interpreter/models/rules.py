@@ -5,19 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
+from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.machine import Model as Model  # TEMPORARY
 from firstlight.interpreter.state.values import C_METHOD_TYPES
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Model: TypeAlias = "Callable[[Machine, Any, Args, Kwargs], Any]"
-"""Makes the call ``function(*args, **kwargs)``, and notes what it reads and writes."""
-
-Mode: TypeAlias = "Callable[[Machine, Any], Any]"
+Mode = Callable[[Machine, Any], Any]
 """Guards what a function can learn from one argument, and gives what to pass in its place."""
 
 
@@ -53,24 +49,20 @@ def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **nam
     return model
 
 
-def spelled_out(implementation: Callable[..., Any]) -> Model:
-    """The model that calls ``implementation(vm, *args, **kwargs)`` in the function's place."""
-    return _checked(implementation, with_function=False)
-
-
 def spelled_out_with_function(implementation: Callable[..., Any]) -> Model:
-    """As ``spelled_out``, calling ``implementation(vm, function, *args, **kwargs)``."""
-    return _checked(implementation, with_function=True)
+    """Like ``emulate``, but the implementation also gets the C function, after ``vm``."""
+    return emulate(implementation, with_function=True)
 
 
-def _checked(implementation: Callable[..., Any], with_function: bool) -> Model:
+def emulate(implementation: Callable[..., Any], with_function: bool = False) -> Model:
+    """Model a C function by ``implementation(vm, *args, **kwargs)``, if the arguments fit it."""
+
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         all_args = (vm, function, *args) if with_function else (vm, *args)
         if not _fits(implementation, len(all_args), tuple(kwargs)):
             return vm.opaque(function, args, kwargs)
-        if type(function) in C_METHOD_TYPES and not issubclass(
-            type(args[0]), function.__objclass__
-        ):
+        is_method = type(function) in C_METHOD_TYPES
+        if is_method and not issubclass(type(args[0]), function.__objclass__):
             return vm.opaque(function, args, kwargs)
         return implementation(*all_args, **kwargs)
 
@@ -90,6 +82,7 @@ def _fits(implementation: Callable[..., Any], count: int, keywords: tuple[str, .
     return True
 
 
-def methods(kind: type, names: str, model: Model) -> dict[Any, Model]:
-    """Table entries for those of the named methods that the class itself defines."""
-    return {vars(kind)[name]: model for name in names.split() if name in vars(kind)}
+def methods(kinds: type | tuple[type, ...], names: str, model: Model) -> dict[Any, Model]:
+    """Make table entries for those of the named methods that each class itself defines."""
+    namespaces = map(vars, kinds if isinstance(kinds, tuple) else (kinds,))
+    return {own[name]: model for own in namespaces for name in names.split() if name in own}

@@ -9,15 +9,15 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.rules import (
     Args,
     Kwargs,
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
     unseen,
 )
@@ -26,14 +26,12 @@ from firstlight.interpreter.state.escapes import inspect, require_data
 from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
 from firstlight.trees import VALUE_TYPES, is_number_type
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 PURE = rule(inspect)
-_PRINTS = rule(require_data)
+PRINTS = rule(require_data)
 _PRINTING_METHODS = {"__mod__", "__rmod__", "format", "format_map", "__format__"}
 _CONSTANTS_WITH_METHODS = (re.Pattern, types.NoneType, types.UnionType, types.GenericAlias)
 _IDENTITY_METHODS = {"__eq__", "__ne__", "__bool__", "__hash__", "__repr__"}
+_MATCH_METHODS = "__getitem__ group groups groupdict start end span"
 _PURE_MODULES = {"math", "cmath", "unicodedata"}
 _IMPURE_METHODS = {"tofile", "dump", "setflags", "fill", "resize"}  # of array libraries' scalars
 
@@ -48,7 +46,7 @@ def family_model(callee: Any) -> Model | None:
     if owner in IDENTITY_TYPES and callee.__name__ not in _IDENTITY_METHODS:
         return PURE if owner in _CONSTANTS_WITH_METHODS else None
     if owner in VALUE_TYPES or owner in IDENTITY_TYPES or is_number_type(owner):
-        return _PRINTS if callee.__name__ in _PRINTING_METHODS else PURE
+        return PRINTS if callee.__name__ in _PRINTING_METHODS else PURE
     return None
 
 
@@ -97,11 +95,11 @@ def _power(vm: Machine, function: Any, base: Any, exp: Any, mod: Any = None) -> 
 
 
 def _unary(op: operators.Unary) -> Model:
-    return spelled_out(lambda vm, value, /: operators.unary(vm, op, value))
+    return emulate(lambda vm, value, /: operators.unary(vm, op, value))
 
 
 def _binary(apply: Callable[..., Any], op: operators.Binary) -> Model:
-    return spelled_out(lambda vm, left, right, /: apply(vm, op, left, right))
+    return emulate(lambda vm, left, right, /: apply(vm, op, left, right))
 
 
 _UNARY = (operators.POSITIVE, operators.NEGATIVE, operators.INVERT, operators.ABSOLUTE)
@@ -113,34 +111,29 @@ MODELS: dict[Any, Model] = {
     **{op.function: _binary(operators.compare, op) for op in operators.COMPARISONS.values()},
     **dict.fromkeys((complex, bytes, range, chr, ord, bin, oct, hex, sys.intern), PURE),
     math.fsum: rule(_drained_data, inspect),
-    math.prod: spelled_out(_product),
-    **methods(
-        re.Match,
-        "__getitem__ group groups groupdict start end span",
-        rule(iteration.require_new, inspect),
-    ),
+    math.prod: emulate(_product),
+    **methods(re.Match, _MATCH_METHODS, rule(iteration.require_new, inspect)),
     operator.abs: _unary(operators.ABSOLUTE),
-    operator.not_: spelled_out(lambda vm, value, /: not operators.truth(vm, value)),
-    operator.truth: spelled_out(operators.truth),
-    operator.index: spelled_out(operators.index),
-    operator.is_: spelled_out(operators.is_same_object),
-    operator.is_not: spelled_out(lambda vm, a, b, /: not operators.is_same_object(vm, a, b)),
-    operator.getitem: spelled_out(operators.get_item),
-    operator.setitem: spelled_out(operators.set_item),
-    operator.delitem: spelled_out(operators.delete_item),
-    operator.contains: spelled_out(iteration.contains),
-    len: spelled_out(operators.varying_length),
+    operator.not_: emulate(lambda vm, value, /: not operators.truth(vm, value)),
+    operator.truth: emulate(operators.truth),
+    operator.index: emulate(operators.index),
+    operator.is_: emulate(operators.is_same_object),
+    operator.is_not: emulate(lambda vm, a, b, /: not operators.is_same_object(vm, a, b)),
+    operator.getitem: emulate(operators.get_item),
+    operator.setitem: emulate(operators.set_item),
+    operator.delitem: emulate(operators.delete_item),
+    operator.contains: emulate(iteration.contains),
+    len: emulate(operators.varying_length),
     pow: spelled_out_with_function(_power),
     round: _by_method("__round__"),
     math.floor: _by_method("__floor__"),
     math.ceil: _by_method("__ceil__"),
     math.trunc: _by_method("__trunc__"),
-    bool: spelled_out(lambda vm, value=False, /: operators.truth(vm, value)),
+    bool: emulate(lambda vm, value=False, /: operators.truth(vm, value)),
     int: _number("__int__"),
     float: _number("__float__"),
     os.fspath: PURE,
     slice: rule(unseen),
-    str.join: rule(inspect, _drained_data),
     bytes.join: rule(inspect, _drained_data),
     **methods(slice, "indices __eq__ __ne__", PURE),
 }

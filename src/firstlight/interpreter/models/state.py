@@ -8,24 +8,15 @@ import os
 import sys
 import threading
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firstlight.interpreter.models.rules import (
-    Args,
-    Kwargs,
-    Model,
-    methods,
-    spelled_out,
-    spelled_out_with_function,
-)
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import Args, Kwargs, emulate, spelled_out_with_function
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import imports
 from firstlight.interpreter.state.escapes import require_data
-from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.values import MISSING
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 _Variable = contextvars.ContextVar
 _VALUE = "value"
@@ -99,11 +90,10 @@ def _import_module(vm: Machine, function: Any, name: Any, package: Any = None) -
 
 
 MODELS: dict[Any, Model] = {
-    **methods(_Variable, "get", spelled_out(_get)),
-    **methods(_Variable, "set", spelled_out_with_function(_set)),
-    **methods(_Variable, "reset", spelled_out_with_function(_reset)),
-    sys.exception: spelled_out_with_function(_handled_exception),
-    sys.exc_info: spelled_out_with_function(_handled_exception),
+    _Variable.get: emulate(_get),
+    _Variable.set: spelled_out_with_function(_set),
+    _Variable.reset: spelled_out_with_function(_reset),
+    **dict.fromkeys((sys.exception, sys.exc_info), spelled_out_with_function(_handled_exception)),
     **dict.fromkeys((threading.get_ident, os.getpid, os.cpu_count, sys.getrecursionlimit), query),
 }
 OVERRIDES: dict[types.CodeType, Model] = {

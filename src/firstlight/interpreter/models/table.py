@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models import (
     arrays,
     caches,
@@ -22,8 +23,8 @@ from firstlight.interpreter.models import (
     text,
     warning,
 )
-from firstlight.interpreter.models.frames import frame_reader
-from firstlight.interpreter.models.rules import Args, Kwargs, Model
+from firstlight.interpreter.models.frames import frame_reader as frame_reader
+from firstlight.interpreter.models.rules import Args, Kwargs, rule, unseen
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.scalars import NUMBER_TYPES
 from firstlight.interpreter.state.values import (
@@ -32,11 +33,6 @@ from firstlight.interpreter.state.values import (
     is_constant,
     unbound_method,
 )
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-__all__ = ["C_CALLABLES", "OVERRIDES", "call_c", "frame_reader"]
 
 C_CALLABLES = {*BOUND_C_METHOD_TYPES, *C_METHOD_TYPES, types.ClassMethodDescriptorType, type}
 
@@ -70,10 +66,11 @@ def call_c(vm: Machine, callee: Any, args: Args, kwargs: Kwargs) -> Any:
         and callee.__qualname__.startswith("NoneType.")
     ):
         callee, args = getattr(types.NoneType, callee.__name__), (None, *args)
-    if vm.numbers.varying and not kwargs and _is_arithmetic(vm, callee, args):
-        return vm.numbers.apply(callee, *args)
-    if vm.numbers.varying and not kwargs and arrays.is_arithmetic(vm, callee, args):
-        return arrays.compute(vm, callee, *args)
+    if vm.numbers.varying and not kwargs:
+        if _is_arithmetic(vm, callee, args):
+            return vm.numbers.apply(callee, *args)
+        if arrays.is_arithmetic(vm, callee, args):
+            return arrays.compute(vm, callee, *args)
     model = vm.models.get(callee)
     if model is None:
         model = vm.models[callee] = (
@@ -81,13 +78,9 @@ def call_c(vm: Machine, callee: Any, args: Args, kwargs: Kwargs) -> Any:
             or vm.host.model_of(callee)
             or frame_reader(callee)
             or _family_model(callee)
-            or _opaque
+            or Machine.opaque
         )
     return model(vm, callee, args, kwargs)
-
-
-def _opaque(vm: Machine, callee: Any, args: Args, kwargs: Kwargs) -> Any:
-    return vm.opaque(callee, args, kwargs)
 
 
 def _is_arithmetic(vm: Machine, callee: Any, args: Args) -> bool:
@@ -111,7 +104,7 @@ def _family_model(callee: Any) -> Model | None:
         if name == "__call__" and issubclass(owner, type):
             return _call_class
         if name == "__iter__" and hasattr(owner, "__next__"):
-            return iterators.itself
+            return rule(unseen)
     return (
         text.family_model(callee)
         or scalars.family_model(callee)

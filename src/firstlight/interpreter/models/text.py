@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import collections
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, deque
+from typing import Any
 
+from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.comparisons import items
 from firstlight.interpreter.models.rules import (
     Args,
     Kwargs,
-    Model,
+    emulate,
     methods,
     rule,
-    spelled_out,
     spelled_out_with_function,
 )
+from firstlight.interpreter.models.scalars import PRINTS, PURE
 from firstlight.interpreter.native.faults import fail
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state import strings
-from firstlight.interpreter.state.escapes import VIEWS, inspect, is_data, require_data
+from firstlight.interpreter.state.escapes import VIEWS, inspect, is_data
 from firstlight.interpreter.state.values import MISSING
 from firstlight.trees import is_number_type
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-_PRINTS = rule(require_data)
 
 
 class _Shown:
@@ -89,7 +85,7 @@ def _container_repr(vm: Machine, function: Any, container: Any, /) -> str:
     if key in vm.memo:  # it holds itself
         return "...".join(repr(kind()))
     if is_data(vm, container):
-        return _PRINTS(vm, function, (container,), {})
+        return PRINTS(vm, function, (container,), {})
     shown: Any = [_Shown(vm, item) for item in items(vm, container)]
     if kind is dict:
         shown = zip(shown, [_Shown(vm, value) for value in dict.values(container)], strict=True)
@@ -104,18 +100,16 @@ def _text(vm: Machine, value: Any, name: str, *args: Any) -> Any:
     result = vm.call(attributes.special(vm, value, name), *args)
     if not issubclass(type(result), str):
         kind = type(result).__name__
-        is_format = name == "__format__"
-        complaint = (
-            f"must return a str, not {kind}" if is_format else f"returned non-string (type {kind})"
-        )
-        raise TypeError(f"{name} {complaint}")
+        if name == "__format__":
+            raise TypeError(f"__format__ must return a str, not {kind}")
+        raise TypeError(f"{name} returned non-string (type {kind})")
     return result
 
 
 def _str(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and not kwargs:
         return _text(vm, args[0], "__str__")
-    return rule(inspect)(vm, function, args, kwargs)
+    return PURE(vm, function, args, kwargs)
 
 
 def _format(vm: Machine, value: Any, specification: Any = "", /) -> Any:
@@ -136,7 +130,7 @@ def _is_scalar(vm: Machine, value: Any) -> bool:
     return not is_address and (kind in (int, float, str, bool, type(None)) or is_number_type(kind))
 
 
-def _wording(otherwise: Model, template: int | None = None) -> Model:
+def _formatting(otherwise: Model, template: int | None = None) -> Model:
     """For a method that turns scalars into text. One of its arguments may be a format."""
 
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -145,7 +139,7 @@ def _wording(otherwise: Model, template: int | None = None) -> Model:
         if kwargs or not vm.numbers.holds(parts) or not all(_is_scalar(vm, x) for x in parts):
             return otherwise(vm, function, args, kwargs)
         if template is not None and len(args) > template and type(args[template]) is str:
-            strings.admit(vm, args[template], parts)
+            strings.guard_format(vm, args[template], parts)
         return strings.compose(vm, function, *args)
 
     return model
@@ -162,26 +156,24 @@ def family_model(callee: Any) -> Model | None:
     owner = getattr(callee, "__objclass__", None)
     is_scalar = owner is str or (isinstance(owner, type) and is_number_type(owner))
     if is_scalar and callee.__name__ in ("__format__", "__str__", "__repr__"):
-        return _wording(_PRINTS, template=1)
+        return _formatting(PRINTS, template=1)
     return None
 
 
-_REPR = spelled_out(lambda vm, value, /: _text(vm, value, "__repr__"))
+_REPR = emulate(lambda vm, value, /: _text(vm, value, "__repr__"))
 
 MODELS: dict[Any, Model] = {
     str: _str,
     repr: _REPR,
     object.__str__: _REPR,
     ascii: rule(_operand),
-    format: spelled_out(_format),
-    object.__format__: spelled_out(_format_object),
-    str.__add__: _wording(rule(inspect)),
+    format: emulate(_format),
+    object.__format__: emulate(_format_object),
+    str.__add__: _formatting(PURE),
     str.join: spelled_out_with_function(_join),
-    str.__mod__: _wording(rule(inspect, _operands), template=0),
-    str.format: _wording(rule(inspect, _field), template=0),
+    str.__mod__: _formatting(rule(inspect, _operands), template=0),
+    str.format: _formatting(rule(inspect, _field), template=0),
     str.format_map: rule(inspect, _field),
+    **methods((tuple, list, dict), "__repr__", spelled_out_with_function(_container_repr)),
+    **methods((set, frozenset, deque, OrderedDict, *VIEWS), "__repr__", PRINTS),
 }
-for _kind in (tuple, list, dict):
-    MODELS |= methods(_kind, "__repr__", spelled_out_with_function(_container_repr))
-for _other in (set, frozenset, collections.deque, collections.OrderedDict, *VIEWS):
-    MODELS |= methods(_other, "__repr__", _PRINTS)

@@ -5,32 +5,30 @@ from __future__ import annotations
 import sys
 import types
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import spelled_out_with_function
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.protocols import operators
 from firstlight.interpreter.state.escapes import is_data
 from firstlight.interpreter.state.values import is_constant
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-_heard_before: set[str] = set()
+_warned_texts: set[str] = set()
 
 
 def pass_on(vm: Machine, text: str, category: type) -> None:
     """For a warning of C code's. Some come once in a process, so the first time proves nothing."""
-    if text not in _heard_before:
-        _heard_before.add(text)
+    if text not in _warned_texts:
+        _warned_texts.add(text)
         vm.ledger.expect(False, has_warned_of, text)
     vm.repeats_warnings = True
     _warn(vm, warnings.warn, text, category)
 
 
 def has_warned_of(text: str) -> bool:
-    return text in _heard_before
+    return text in _warned_texts
 
 
 def _warn(vm: Machine, warn: Any, message: Any, category: Any = None, stacklevel: Any = 1) -> None:

@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from firstlight.interpreter.state.ledger import Ledger, Read, Slot, Write, elements
+from firstlight.interpreter.state.ledger import Ledger, elements
+from firstlight.interpreter.state.records import Read, Slot, Write
 from firstlight.interpreter.state.updates import apply_update
 from firstlight.interpreter.state.values import (
     BOUND_C_METHOD_TYPES,
     EQUAL_WHEN_ALIKE,
     MISSING,
+    SCALAR_TYPES,
     SHARED_INTS,
     cell_contents,
     is_constant,
@@ -22,12 +24,13 @@ from firstlight.interpreter.state.values import (
     slot_descriptors,
     unbound_method,
 )
-from firstlight.trees import same_value
+from firstlight.pysource import FunctionWriter
+from firstlight.trees import leaves, same_value
 
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _set_class = vars(object)["__class__"].__set__
 _GETTERS = (dict.get, tuple.__getitem__, list.__getitem__, tuple, cell_contents)
-_SCALARS = (int, float, complex, str, bytes)
+_FUNCTION_FIELDS = "name qualname module doc defaults kwdefaults annotations"
 
 
 class NotRebuildableError(Exception):
@@ -59,13 +62,12 @@ class Effects:
         self._position = position
         self._addresses = addresses
         self._comes_with_slots = comes_with_slots  # of a computed value, which the host has filled
-        self._constants: dict[str, Any] = {}
+        self._writer = writer = FunctionWriter()
         self._names: dict[int, str] = {}
         self._alive: list[Any] = []
         self._unfilled: list[Any] = []
         # Objects are made empty and filled later, which allows cycles. Keys are filled before
         # the containers that hash them.
-        self._make: list[str] = []
         self._fill_attributes: list[str] = []
         self._fill_items: list[str] = []
 
@@ -76,13 +78,9 @@ class Effects:
         returned = f"return {self._name(result)}"
         while self._unfilled:
             self._fill(self._unfilled.pop())
-        body = [*self._make, *self._fill_attributes, *self._fill_items, *writes, returned]
-        self.source = "\n    ".join(["def effects(old, new):", *body])
-
-    def build(self) -> Callable[[list[Any], Any], Any]:
-        namespace = dict(self._constants)
-        exec(compile(self.source, "<firstlight effects>", "exec"), namespace)
-        return namespace.pop("effects")
+        writer.add(*self._fill_attributes, *self._fill_items, *writes, returned)
+        self.function = writer.source("effects", ("old", "new"))
+        self.source, self.build = self.function.text, self.function.build  # TEMPORARY
 
     def _write(self, write: Write) -> str:
         update = write.update
@@ -92,14 +90,14 @@ class Effects:
         store = self._call(functools.partial, write.function, *write.args[:-1])
         default = self._name(update.start if update.was_absent else type(update.start)())
         steps = "".join([f"({self._listed(step[:3])}), " for step in update.steps])
-        return f"{self._constant(apply_update)}({read}, {store}, {default}, ({steps}))"
+        return f"{self._writer.bind(apply_update)}({read}, {store}, {default}, ({steps}))"
 
     def _update_first(self, write: Write) -> bool:
         """Update a counter before all else, so that what the call keeps of it is as fresh."""
         update, varying = write.update, self._ledger.numbers.varying
         if update is None or update.was_absent or id(update.start) not in varying:
             return False
-        name = self._variable(self._write(write))
+        name = self._writer.assign(self._write(write))
         for index, number in enumerate([update.start, *[step.result for step in update.steps]]):
             if id(number) in varying:
                 self._names[id(number)] = f"{name}[{index}]"
@@ -121,36 +119,30 @@ class Effects:
             self.computed.append(value)
             return f"new[{len(self.computed) - 1}]"
         if is_constant(value) and not (numbers.varying and numbers.holds(value)):
-            self._reject_addresses(value)
+            if self._addresses and any(number in self._addresses for number in leaves(value, int)):
+                raise NotRebuildableError("the id of an object")
             return self._very_object(value)
         if issubclass(type(value), self._computed_types):
             self.computed.append(value)
             self._unfilled.append(value)
             return f"new[{len(self.computed) - 1}]"
         self._name_parts_first(value)
-        return self._variable(self._construction(value))
-
-    def _variable(self, expression: str) -> str:
-        name = f"v{len(self._make)}"
-        self._make.append(f"{name} = {expression}")
-        return name
+        return self._writer.assign(self._construction(value))
 
     def _very_object(self, constant: Any) -> str:
         """Guards accept any equal constant, but the program may test identity, so read it again."""
         origin = self._origins.get(id(constant)) if _has_identity(constant) else None
+        if origin is None and self._holds_read(constant):
+            return self._writer.assign(f"({self._listed(constant)})")
         if origin is None:
-            return (
-                self._variable(f"({self._listed(constant)})")
-                if self._holds_read(constant)
-                else self._constant(constant)
-            )
+            return self._writer.bind(constant)
         if type(origin) is not Read:
             return f"{self._name(origin[0])}[{origin[1]}]"
         operands = [
-            f"old[{self._position(x)}]" if type(x) is Slot else self._constant(x)
+            f"old[{self._position(x)}]" if type(x) is Slot else self._writer.bind(x)
             for x in (constant, origin.function, *origin.operands)
         ]
-        return self._variable(f"{self._constant(_read_again)}({', '.join(operands)})")
+        return self._writer.assign(f"{self._writer.bind(_read_again)}({', '.join(operands)})")
 
     def _holds_read(self, constant: Any) -> bool:
         parts = filter(_has_identity, constant if type(constant) is tuple else ())
@@ -194,20 +186,8 @@ class Effects:
             return elements(value)
         return tuple(tuple.__iter__(value)) if issubclass(type(value), tuple) else ()
 
-    def _reject_addresses(self, constant: Any) -> None:
-        if type(constant) is int and constant in self._addresses:
-            raise NotRebuildableError("the id of an object")
-        if self._addresses and type(constant) is tuple:
-            for part in constant:
-                self._reject_addresses(part)
-
-    def _constant(self, value: Any) -> str:
-        name = f"c{len(self._constants)}"
-        self._constants[name] = value
-        return name
-
     def _call(self, function: Any, *args: Any) -> str:
-        return f"{self._constant(function)}({self._listed(args)})"
+        return f"{self._writer.bind(function)}({self._listed(args)})"
 
     def _listed(self, values: Iterable[Any]) -> str:
         return "".join([f"{self._name(value)}, " for value in values])
@@ -242,7 +222,7 @@ class Effects:
             return self._call(base.__new__, kind, tuple(tuple.__iter__(value)))
         if base is frozenset:
             return self._call(base.__new__, kind, self._ledger.in_order_of_insertion(value))
-        if base in _SCALARS:
+        if base in SCALAR_TYPES:
             return self._call(base.__new__, kind, *base.__getnewargs__(value))
         if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
             return self._call(base.__new__, kind)
@@ -256,18 +236,17 @@ class Effects:
         if issubclass(kind, self._computed_types) and kind not in self._computed_types:
             self._fill_attributes.append(self._call(_set_class, value, kind))
         self._fill_fields(value, kind)
+        lines = self._fill_items
         if base in _MAPPINGS:
             for key in elements(value):
-                item = dict.__getitem__(value, key)
-                self._fill_items.append(self._call(base.__setitem__, value, key, item))
+                lines.append(self._call(base.__setitem__, value, key, dict.__getitem__(value, key)))
         elif base is collections.deque:
-            self._fill_items.append(self._call(base.__init__, value, elements(value), value.maxlen))
+            lines.append(self._call(base.__init__, value, elements(value), value.maxlen))
         elif base is list:
-            self._fill_items.append(self._call(base.__init__, value, elements(value)))
+            lines.append(self._call(base.__init__, value, elements(value)))
         elif base is set:
-            self._fill_items.append(
-                self._call(base.__init__, value, self._ledger.in_order_of_insertion(value))
-            )
+            members = self._ledger.in_order_of_insertion(value)
+            lines.append(self._call(base.__init__, value, members))
 
     def _fill_fields(self, value: Any, kind: type) -> None:
         lines = self._fill_attributes
@@ -289,7 +268,7 @@ class Effects:
             lines.append(self._call(object.__setattr__, value, "__dict__", namespace))
         else:
             owner = self._call(object.__getattribute__, value, "__dict__")
-            name = self._names[id(namespace)] = self._variable(owner)
+            name = self._names[id(namespace)] = self._writer.assign(owner)
             lines.append(f"{name}.update({self._pairs(namespace)})")
 
     def _pairs(self, mapping: dict[Any, Any]) -> str:
@@ -315,14 +294,10 @@ def _dead_reference() -> weakref.ref[Any]:
     return weakref.ref(set())
 
 
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__")
-_FUNCTION_FIELDS += ("__defaults__", "__kwdefaults__", "__annotations__")  # type: ignore[assignment]
-
-
 def _field_descriptors(kind: type) -> list[Any]:
     """The descriptors of what an instance holds outside its dict and its items."""
     if kind is types.FunctionType:
-        return [vars(kind)[name] for name in _FUNCTION_FIELDS]
+        return [vars(kind)[f"__{name}__"] for name in _FUNCTION_FIELDS.split()]
     if kind is types.CellType:
         return [vars(kind)["cell_contents"]]
     if issubclass(kind, collections.defaultdict):

@@ -7,14 +7,16 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import RehearsalFailed, Retry, relay
 from firstlight.interpreter.state.ledger import CONTAINERS, elements
 from firstlight.interpreter.state.values import (
     IDENTITY_TYPES,
     MISSING,
+    SCALAR_TYPES,
     describe,
     is_constant,
     is_immutable_class,
@@ -22,18 +24,14 @@ from firstlight.interpreter.state.values import (
 )
 from firstlight.trees import VALUE_TYPES
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
 VIEWS: tuple[type, ...] = tuple(
     type(view)
     for mapping in (dict[Any, Any](), collections.OrderedDict[Any, Any]())
     for view in (mapping.keys(), mapping.values(), mapping.items())
 )
-_SCALARS = (int, float, complex, str, bytes)
 # C compares and hashes these by address alone.
-_BY_ADDRESS = (object, types.FunctionType, types.ModuleType, functools.partial, property)
-_BY_ADDRESS += (types.MethodWrapperType,)  # type: ignore[assignment]
+_BY_ADDRESS = {object, property, functools.partial, types.FunctionType, types.ModuleType}
+_TRANSPARENT = {*_BY_ADDRESS, types.MethodWrapperType, *SCALAR_TYPES}
 
 
 def guard_contents(vm: Machine, value: Any) -> Any:
@@ -52,7 +50,7 @@ def inspect(vm: Machine, value: Any) -> Any:
         kind = type(leaf)
         if kind is weakref.ref:  # it compares as its referent does
             inspect(vm, leaf())
-        elif not issubclass(kind, vm.host.computed_types) and not _is_transparent(kind):
+        elif not issubclass(kind, vm.host.computed_types) and native_base(kind) not in _TRANSPARENT:
             vm.refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(leaf)}")
         vm.ledger.note_identity(leaf)
         vm.lookup(kind, "__eq__")
@@ -62,7 +60,7 @@ def inspect(vm: Machine, value: Any) -> Any:
 def require_data(vm: Machine, value: Any) -> Any:
     """For C code that prints the value, which for most objects shows an address."""
     for leaf in _leaves(vm, value):
-        if not issubclass(type(leaf), _SCALARS):
+        if not issubclass(type(leaf), SCALAR_TYPES):
             vm.refuse(Reason.OPAQUE_OBJECT, f"C code prints {describe(leaf)}")
     return value
 
@@ -103,11 +101,6 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
             yield value
 
 
-def _is_transparent(kind: type) -> bool:
-    base = native_base(kind)
-    return base in _BY_ADDRESS or base in _SCALARS
-
-
 def as_key(vm: Machine, key: Any) -> Any:
     """For C code that hashes the key. Comparing it in Python is still a hidden callback."""
     kind = type(key)
@@ -115,7 +108,7 @@ def as_key(vm: Machine, key: Any) -> Any:
         return vm.numbers.specialize(key)
     hasher = vm.lookup(type(vm.numbers.specialize(key)), "__hash__")
     if type(hasher) is types.FunctionType:
-        rehearse(vm, vm.call, hasher, key)  # which guards all that the method reads
+        dry_run(vm, vm.call, hasher, key)  # which guards all that the method reads
         vm.trusted.add(hasher.__code__)
     elif issubclass(kind, tuple):
         for part in tuple.__iter__(key):
@@ -124,14 +117,14 @@ def as_key(vm: Machine, key: Any) -> Any:
         as_key(vm, weakref.ref.__call__(key))
     elif hasher is not None and not is_constant(key):
         inspect(vm, key)
-        if vm.hashed is not None and not issubclass(kind, _SCALARS):
+        if vm.hashed is not None and not issubclass(kind, SCALAR_TYPES):
             vm.hashed += _addresses_hashed_in_c(vm, key)
     if not issubclass(kind, tuple):
         vm.ledger.note_identity(key)
     return key
 
 
-def rehearse(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
+def dry_run(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
     """Follow a key's method that C will call again, and so must have no effects.
 
     Gives its result, or MISSING after a refusal, and the objects whose addresses it has used.
@@ -165,7 +158,7 @@ def guard_order(vm: Machine, container: Any) -> Any:
     members = elements(guard_contents(vm, container))
     if len(members) < 2 or not vm.is_recording or vm.ledger.is_unwritten(container):
         return container
-    _, hashed = rehearse(vm, lambda: [as_key(vm, member) for member in members])
+    _, hashed = dry_run(vm, lambda: [as_key(vm, member) for member in members])
     if not all(vm.ledger.is_old(value) or is_constant(value) for value in hashed):
         detail = "the order of a set depends on the addresses of new objects"
         vm.break_or_refuse(Reason.OPAQUE_OBJECT, detail)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
-from firstlight.interpreter.state.ledger import Expect, Read, Slot
+from firstlight.interpreter.state.records import Expect, Read, Slot
 from firstlight.interpreter.state.values import MISSING, describe, instance_of
 from firstlight.trees import is_number_type, same_value
 

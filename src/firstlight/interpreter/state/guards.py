@@ -9,9 +9,10 @@ from typing import Any
 
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.guard_messages import GuardMessages
-from firstlight.interpreter.state.guard_source import straight_check
-from firstlight.interpreter.state.ledger import Expect, Ledger, Read, Slot
-from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.ledger import Ledger
+from firstlight.interpreter.state.records import Expect, Read, Slot
+from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
+from firstlight.pysource import FunctionWriter
 from firstlight.trees import same_value
 
 Column = Callable[[list[Any]], Sequence[Any]]
@@ -30,7 +31,7 @@ class Guards:
         self.messages = GuardMessages(roots, ledger.sources)
         self._roots = roots
         self._exact = ledger.exact
-        self._pinned = ledger.constants
+        self._constants = ledger.constants
         self._start = list(ledger.constants.values())
         self._positions = {slot: i for i, slot in enumerate((*roots, *ledger.constants))}
         self._steps = [self._step(make, reads) for make, reads in _in_steps(ledger)]
@@ -84,18 +85,30 @@ class Guards:
 
     def straighten(self) -> None:
         """Write ``check`` out as Python, which costs more to build than tables and less to run."""
-        self.check = straight_check(  # type: ignore[method-assign]
-            self.reads,
-            self._positions,
-            list(self._roots),
-            self._pinned,
-            self._distinct,
-            self._exact,
-        )
+        self.check = self._write_check()  # type: ignore[method-assign]
+
+    def _write_check(self) -> Callable[..., list[Any] | None]:
+        writer = FunctionWriter(same=same_value, reraise=reraise_if_asynchronous)
+        positions = self._positions
+
+        def name(value: Any) -> str:
+            return f"s{positions[value]}" if type(value) is Slot else writer.bind(value)
+
+        writer.objects |= {name(slot): value for slot, value in self._constants.items()}
+        failures = list(dict.fromkeys([_failure(read, name, self._exact) for read in self.reads]))
+        if len(self._distinct) > 1:
+            ids = ", ".join([f"id({name(slot)})" for slot in self._distinct])
+            failures.append(f"len({{{ids}}}) < {len(self._distinct)}")
+        with writer.block("try:"):
+            writer.add(*[f"if {failure}: return None" for failure in failures])
+        with writer.block("except Exception as error:"):
+            writer.add("reraise(error)", "return None")
+        writer.add(f"return [{', '.join(map(name, positions))}]")
+        return writer.source("guards", map(name, self._roots)).build()
 
     def first_failure(self, *roots: Any) -> str:
         """Say in words why ``check`` fails."""
-        found = dict(zip(self._roots, roots, strict=True)) | self._pinned
+        found = dict(zip(self._roots, roots, strict=True)) | self._constants
         return self.messages.first_failure(self.reads, found)
 
     def name(self, slot: Slot) -> str:
@@ -142,8 +155,8 @@ def _in_steps(ledger: Ledger) -> list[tuple[Callable[..., Step], list[Read]]]:
 def _test(read: Read) -> Callable[..., Step]:
     """The cheapest way to tell that a read gives the same constant."""
     expected, kind = read.expected, type(read.expected)
-    if expected is MISSING and read.function is dict.get:
-        return _absent if getattr(read.operands[0], "kind", None) is dict else _alike
+    if expected is MISSING and _is_plain_lookup(read):
+        return _absent
     if expected is False and read.function is operator.truth:
         return _empty
     if kind is int or kind is str or (kind is float and abs(expected) > 0):
@@ -195,3 +208,39 @@ def _identical(function: Any, columns: list[Column], expected: list[Any]) -> Ste
 
 def _alike(function: Any, columns: list[Column], expected: list[Any]) -> Step:
     return lambda found: same_value(list(_results(function, columns, found)), expected)
+
+
+def _failure(read: Read, name: Callable[[Any], str], exact: dict[int, Any]) -> str:
+    """Write an expression that is true if the guard fails."""
+    call, expected = _call(read, name), read.expected
+    if read.expect is Expect.FIRST_SIGHT:
+        return f"type({name(expected)} := {call}) is not {name(expected.kind)}"
+    if expected is MISSING and _is_plain_lookup(read):
+        return f"{name(read.operands[1])} in {name(read.operands[0])}"
+    if read.function is operator.truth and type(expected) is bool:
+        return f"{'not ' * expected}{name(read.operands[0])}"
+    kind = type(expected)
+    is_unique = kind in IDENTITY_TYPES or kind is bool or isinstance(expected, type)
+    if read.expect is Expect.ALIAS or is_unique or id(expected) in exact:
+        return f"{call} is not {name(expected)}"
+    return f"(x := {call}) is not {name(expected)} and not same(x, {name(expected)})"
+
+
+def _is_plain_lookup(read: Read) -> bool:
+    return read.function is dict.get and getattr(read.operands[0], "kind", None) is dict
+
+
+def _call(read: Read, name: Callable[[Any], str]) -> str:
+    function, operands = read.function, read.operands
+    names = list(map(name, operands))
+    is_attribute = function is getattr and len(operands) == 2 and type(operands[1]) is str
+    if is_attribute and operands[1].startswith("__") and operands[1].isidentifier():
+        return f"{names[0]}.{operands[1]}"
+    is_of_tuple = bool(operands) and getattr(operands[0], "kind", None) is tuple
+    if function is tuple.__getitem__ and is_of_tuple:
+        return f"{names[0]}[{names[1]}]"
+    if function is tuple.__len__ and is_of_tuple:
+        return f"len({names[0]})"
+    if _is_plain_lookup(read) and operands[2:] == (MISSING,) and read.expected is not MISSING:
+        return f"{names[0]}[{names[1]}]"  # a KeyError fails the guards too
+    return f"{name(function)}({', '.join(names)})"

@@ -8,7 +8,6 @@ read and written freely.
 from __future__ import annotations
 
 import collections
-import enum
 import functools
 import gc
 import operator
@@ -16,85 +15,24 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from firstlight.interpreter.native.faults import gate, relay
-from firstlight.interpreter.state.published import Published
+from firstlight.interpreter.state.records import Lvalue
 from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
+from firstlight.interpreter.state.shared import SharedContainers
 from firstlight.interpreter.state.updates import Update, apply_update, compare_and_swap
-from firstlight.interpreter.state.values import MISSING, describe, is_constant
+from firstlight.interpreter.state.values import MISSING, SCALAR_TYPES, is_constant
 from firstlight.trees import VALUE_TYPES, same_value
 
+# TEMPORARY: until the other layers import these from records.py.
+from firstlight.interpreter.state.records import Expect as Expect, Read as Read, Slot as Slot, Write as Write, path_of as path_of, root_of as root_of  # noqa: E501 # fmt: skip # isort: skip
+
+Part = Lvalue  # TEMPORARY
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
 _NUMBERS = {int, float}
 _MAY_VARY = {*_NUMBERS, str}
-_SCALAR_BASES = (int, float, complex, str, bytes)
-
-
-class Slot:
-    """An old object, known by the way to it and not by its identity."""
-
-    __slots__ = ("depth", "index", "kind", "origin", "path")
-
-    def __init__(self, index: int, kind: type) -> None:
-        self.index = index
-        self.kind = kind
-        self.origin: Read | None = None  # None for a root, or a pinned object
-        self.depth = 0  # how many reads lead to it
-        self.path: Hashable = None  # names the way to it alike in every capture
-
-
-class Expect(enum.Enum):
-    CONSTANT = enum.auto()  # the result is this constant
-    FIRST_SIGHT = enum.auto()  # the result has this slot's type, and fills the slot
-    ALIAS = enum.auto()  # the result is the object in this slot
-
-
-class Read(NamedTuple):
-    """A guard: ``function(*operands)`` must give what it gave. Operands are slots or constants."""
-
-    function: Callable[..., Any]
-    operands: tuple[Any, ...]
-    expect: Expect
-    expected: Any
-
-
-@dataclass
-class Write:
-    """An effect: ``function(*args)``, to be called again on each replay."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    is_dropped: bool = False
-    part: Part | None = None  # that it stores to, if it has an update
-    update: Update | None = None
-
-
-class Part(NamedTuple):
-    """An item or a field. ``reader`` is a C function and the arguments with which it gives that."""
-
-    owner: Any
-    key: Hashable
-    reader: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, owner: Any, key: Hashable, args: tuple[Any, ...]) -> Part | None:
-        """``args`` are those of the call that changes it."""
-        if issubclass(type(owner), dict):
-            return cls(owner, key, (dict.get, owner, key, MISSING))
-        if type(owner) is list:
-            return cls(owner, key, (list.__getitem__, owner, key))
-        if type(args[0]) in (types.MemberDescriptorType, types.GetSetDescriptorType):
-            return cls(owner, key, (type(args[0]).__get__, args[0], owner))
-        return None
-
-    def peek(self) -> Any:
-        try:
-            return relay(*self.reader)
-        except (AttributeError, ValueError, IndexError):
-            return MISSING  # an unset slot, an empty cell or a list that has shrunk
 
 
 class _Contents:
@@ -122,7 +60,7 @@ class Ledger:
         self,
         on_first_sight: Callable[[Any, Slot], None],
         on_unguardable: Callable[[Any], None],
-        on_change: Callable[[Any, Part | None], None],
+        on_change: Callable[[Any, Lvalue | None], None],
     ) -> None:
         """``on_unguardable`` gets an operand that no later call could supply, and must close us."""
         self.roots: list[Slot] = []
@@ -136,14 +74,14 @@ class Ledger:
         self.makers: dict[int, Write] = {}  # by id, the one call that can make a new object
         self.sources: list[types.CodeType] = []  # of the frames that have run
         self.is_open = True
-        self.numbers = Numbers(self)
-        self.published = Published(self.is_old)
+        self.numbers = Numbers(self, self.makers)
+        self.published = SharedContainers(self.is_old)
         self.actions = 0  # counts what was done for the program, and must not be done twice
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
         self._on_change = on_change
         self._olds: dict[int, _Contents] = {}  # by id
-        self._open_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
+        self._pending_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
         self._compared: set[Slot] = set()
         self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
         self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
@@ -178,7 +116,7 @@ class Ledger:
         slot = self._new_slot(value)
         self.roots.append(slot)
         self.read(type, value)
-        self._open_up(value, slot)
+        self._guard_immutable_parts(value, slot)
         return slot
 
     def add_arguments(
@@ -227,7 +165,7 @@ class Ledger:
         elif is_constant(value):
             self.reads.append(Read(function, sources, _CONSTANT, value))
         else:
-            self._open_up(value, self._find(self._new_slot(value), function, sources))
+            self._guard_immutable_parts(value, self._find(self._new_slot(value), function, sources))
 
     def _find(self, slot: Slot, function: Callable[..., Any], sources: tuple[Any, ...]) -> Slot:
         """Note the read that fills a slot."""
@@ -270,28 +208,30 @@ class Ledger:
             changed = [numbers.has_changed((path, i), part) for i, part in enumerate(parts)]
             if numbers.varies_at_once and slot.origin is None and slot not in self.constants:
                 changed = [True] * len(parts) if type(parts[0]) in _NUMBERS else changed
-            twins = [own_copy(x) if varies else x for x, varies in zip(parts, changed, strict=True)]
-            if any(changed) and not contents.is_whole and None not in twins:
-                twin = type(value)(twins) if issubclass(type(value), tuple) else twins[0]
-                self.derive(twin, function, owner, *args)
-                self._vary(twin, changed)
-                numbers.originals[id(twin)] = value
-                contents.read[key], contents.varying[key] = value, twin
-                return twin
+            copies = [
+                own_copy(x) if varies else x for x, varies in zip(parts, changed, strict=True)
+            ]
+            if any(changed) and not contents.is_whole and None not in copies:
+                copy = type(value)(copies) if issubclass(type(value), tuple) else copies[0]
+                self.derive(copy, function, owner, *args)
+                self._vary(copy, changed)
+                numbers.originals[id(copy)] = value
+                contents.read[key], contents.varying[key] = value, copy
+                return copy
         if contents.read.get(key, contents) is not value:
-            self._note_part(contents, key, value, function, args)
+            self._note_read(contents, key, value, function, args)
         return value
 
-    def _vary(self, twin: Any, changed: list[bool]) -> None:
-        if not issubclass(type(twin), tuple):
-            self.numbers.adopt(twin)
+    def _vary(self, copy: Any, changed: list[bool]) -> None:
+        if not issubclass(type(copy), tuple):
+            self.numbers.adopt(copy)
             return
-        self.read(tuple.__len__, twin)
-        for index, part in enumerate(twin):
+        self.read(tuple.__len__, copy)
+        for index, part in enumerate(copy):
             if changed[index]:
-                self.derive(self.numbers.adopt(part), tuple.__getitem__, twin, index)
+                self.derive(self.numbers.adopt(part), tuple.__getitem__, copy, index)
             else:
-                self.require(part, tuple.__getitem__, twin, index)
+                self.require(part, tuple.__getitem__, copy, index)
 
     @gate
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
@@ -299,7 +239,7 @@ class Ledger:
         value = function(owner, *args)
         contents = self._olds.get(id(owner))
         if contents is not None and contents.read.get(key, contents) is not value:
-            self._note_part(contents, key, value, function, args)
+            self._note_read(contents, key, value, function, args)
         return value
 
     def field(self, owner: Any, name: str) -> Any:
@@ -313,10 +253,10 @@ class Ledger:
             return self.variable(mapping, key, dict.get, key, MISSING)
         contents = self._olds.get(id(mapping))
         if contents is not None and contents.read.get(key, contents) is not value:
-            self._note_part(contents, key, value, dict.get, (key, MISSING))
+            self._note_read(contents, key, value, dict.get, (key, MISSING))
         return value
 
-    def _note_part(
+    def _note_read(
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> None:
         """A part that has changed behind our back gets a second guard, which fails."""
@@ -393,8 +333,7 @@ class Ledger:
 
     def note_identity(self, value: Any) -> None:
         """The call has depended on this object being none of the others."""
-        contents = self._olds.get(id(value))
-        if contents is not None:
+        if (contents := self._olds.get(id(value))) is not None:
             self._compared.add(contents.slot)
 
     def distinct_slots(self) -> list[Slot]:
@@ -439,22 +378,24 @@ class Ledger:
 
     # Writes. Each is noted just before it is made.
 
-    def is_known(self, part: Part) -> bool:
+    def is_known(self, part: Lvalue) -> bool:
         """Whether the call has read or written a part of an old object."""
         contents = self._olds[id(part.owner)]
         return part.key in contents.read or part.key in contents.written
 
-    def before_change(self, owner: Any, key: Hashable = _ANY_KEY, part: Part | None = None) -> bool:
+    def before_change(
+        self, owner: Any, key: Hashable = _ANY_KEY, part: Lvalue | None = None
+    ) -> bool:
         """Get ready for a change to ``owner``, and say whether it must be noted."""
         if self.is_open:
             self._on_change(owner, part)
         self.actions += 1
         contents = self._olds.get(id(owner))
-        if contents is not None and (write := contents.written.get(key)) is not None:
-            self.published.withdraw(write.args[-1])
         if contents is None:
             self.published.before_change(owner)
             return False
+        if (write := contents.written.get(key)) is not None:
+            self.published.withdraw(write.args[-1])
         self._written_keys[contents.slot.kind].add(key)
         contents.growth = None
         if contents.original is None and issubclass(type(owner), CONTAINERS):
@@ -470,7 +411,7 @@ class Ledger:
 
     def store(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which puts its last argument in one part of ``owner``."""
-        part = Part.of(owner, key, args)
+        part = Lvalue.of(owner, key, args)
         must_note = self.before_change(owner, key, part)
         is_number = must_note and type(args[-1]) in _NUMBERS
         update = self._update(part, function, args) if part and is_number else None
@@ -496,7 +437,7 @@ class Ledger:
             write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
 
-    def _update(self, part: Part, function: Any, args: tuple[Any, ...]) -> Update | None:
+    def _update(self, part: Lvalue, function: Any, args: tuple[Any, ...]) -> Update | None:
         """How a stored number comes from the one on entry. If it has steps, it has been stored."""
         contents, key, value = self._olds[id(part.owner)], part.key, args[-1]
         arithmetic, write = self.numbers.arithmetic, contents.written.get(key)
@@ -543,22 +484,21 @@ class Ledger:
 
     def remove(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which removes one part of ``owner``. It has been read."""
-        must_note = self.before_change(owner, key, Part.of(owner, key, args))
+        must_note = self.before_change(owner, key, Lvalue.of(owner, key, args))
         result = relay(function, *args)
         self.published.after_change(owner, ())
         if must_note and self.is_open:
             contents = self._olds[id(owner)]
             if key not in contents.written:
-                self.numbers.specialize(
-                    contents.varying.get(key)
-                )  # the function gives the original
+                # The function returns the original number, and not the copy that varies.
+                self.numbers.specialize(contents.varying.get(key))
             contents.written[key] = None
             self.writes.append(Write(function, args))
         return result
 
     def watch_writes(self) -> Callable[[], bool]:
         """Gives a test of whether anything has since changed what the call has stored so far."""
-        published = Published(self.is_old)
+        published = SharedContainers(self.is_old)
         published.watch(arg for write in self.writes for arg in write.args)
         stored = [(write.part, write.part.peek()) for write in self.writes if write.part]
         return lambda: published.has_changed() or any(p.peek() is not was for p, was in stored)
@@ -598,15 +538,15 @@ class Ledger:
         self._olds[id(value)] = _Contents(value, slot)
         return slot
 
-    def _open_up(self, value: Any, slot: Slot) -> None:
+    def _guard_immutable_parts(self, value: Any, slot: Slot) -> None:
         """Guard the immutable parts of an old object at once: C code reads those unseen."""
         kind = slot.kind
         if kind in EXACT_CONTAINERS:
             return
         if issubclass(kind, tuple):
-            self._open_tuple(value)
-        elif issubclass(kind, _SCALAR_BASES):
-            base: Any = next(base for base in _SCALAR_BASES if issubclass(kind, base))
+            self._guard_tuple(value)
+        elif issubclass(kind, SCALAR_TYPES):
+            base: Any = next(base for base in SCALAR_TYPES if issubclass(kind, base))
             self.read(base.__getnewargs__, value)
         elif kind is slice:
             for name in ("start", "stop", "step"):
@@ -616,14 +556,14 @@ class Ledger:
         else:
             self._on_first_sight(value, slot)
 
-    def _open_tuple(self, value: tuple[Any, ...]) -> None:
+    def _guard_tuple(self, value: tuple[Any, ...]) -> None:
         """Depth first and without recursion: an inner tuple only adds to the outermost's work."""
-        is_outermost = not self._open_tuples
-        self._open_tuples.append((value, iter(range(self.read(tuple.__len__, value)))))
-        while is_outermost and self._open_tuples:
-            inner, indices = self._open_tuples[-1]
+        is_outermost = not self._pending_tuples
+        self._pending_tuples.append((value, iter(range(self.read(tuple.__len__, value)))))
+        while is_outermost and self._pending_tuples:
+            inner, indices = self._pending_tuples[-1]
             if (index := next(indices, None)) is None:
-                self._open_tuples.pop()
+                self._pending_tuples.pop()
             else:
                 self.read(tuple.__getitem__, inner, index)
 
@@ -657,32 +597,6 @@ def _numbers_in(value: Any) -> tuple[Any, ...]:
     if kind is not tuple and not (kind in VALUE_TYPES and issubclass(kind, tuple)):
         return (value,) if can_vary(kind) else ()
     return tuple(value) if len(value) <= 8 and _NUMBERS.issuperset(map(type, value)) else ()
-
-
-def path_of(slot: Slot) -> Hashable:
-    pending = [slot]
-    while pending:
-        last = pending[-1]
-        operands = () if last.origin is None or last.path is not None else last.origin.operands
-        unnamed = [x for x in operands if type(x) is Slot and x.path is None]
-        pending += unnamed
-        if not unnamed and pending.pop().path is None:
-            parts = [x.path if type(x) is Slot else _label(x) for x in operands]
-            last.path = hash((last.kind, *parts)) if last.origin else last.index
-    return slot.path
-
-
-def _label(constant: Any) -> Hashable:
-    if type(constant) is tuple:
-        return tuple(map(_label, constant))
-    return constant if type(constant) in (int, str, bytes) else describe(constant)
-
-
-def root_of(slot: Slot) -> Slot:
-    """Where the way to an old object starts."""
-    while slot.origin and slot.origin.operands and type(slot.origin.operands[0]) is Slot:
-        slot = slot.origin.operands[0]
-    return slot
 
 
 def proxied(proxy: Any) -> Any:

@@ -13,17 +13,15 @@ import sys
 import types
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks.bystanders import is_installed
-from firstlight.interpreter.breaks.frames import chain_of
+from firstlight.interpreter.frame import chain_of
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.tracebacks import is_own_code
-from firstlight.interpreter.state.ledger import CONTAINERS, Expect, Part, Read, Slot, elements
-from firstlight.interpreter.state.values import describe, is_constant
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.ledger import CONTAINERS, elements
+from firstlight.interpreter.state.records import Expect, Lvalue, Read, Slot
+from firstlight.interpreter.state.values import describe, is_constant, is_installed
 
 _MAX_SEARCHED = 256  # objects inside a dropped one
 # The reference count of an object with one owner, as `_freed_with` sees it: that adds three.
@@ -42,7 +40,7 @@ class Lifetimes:
         self._held: set[Slot] = set()
         self._reads_seen = 0
 
-    def before_overwrite(self, part: Part, is_known: bool) -> None:
+    def before_overwrite(self, part: Lvalue, is_known: bool) -> None:
         """``is_known`` says that guards cover what this part of an old object holds."""
         value = part.peek()
         if not (is_known and is_constant(value)):
@@ -83,7 +81,8 @@ class Lifetimes:
             self._changed[slot] = None
         self._has_dropped, self._held, self._reads_seen = True, set(), 0
         for value in self._freed_with(values):
-            if not _has_finalizer(value) or (_is_generator(value) and value in vm.generators):
+            is_own_generator = type(value) is types.GeneratorType and value in vm.generators
+            if is_own_generator or not _has_finalizer(value):
                 continue
             if any(value is variable for variable in self._variables()):
                 if not _is_the_programs(getattr(type(value), "__del__", None)):
@@ -126,12 +125,9 @@ class Lifetimes:
         return slot in self._held or any(value is variable for variable in self._variables())
 
     def _still_holds(self, read: Read) -> bool:
-        owner = read.operands[0] if read.operands else None
-        if (
-            type(owner) is not Slot
-            or owner not in self._held
-            or issubclass(owner.kind, weakref.ref)
-        ):
+        owner: Any = read.operands[0] if read.operands else None
+        is_held = type(owner) is Slot and owner in self._held
+        if not is_held or issubclass(owner.kind, weakref.ref):
             return False
         if owner not in self._changed:
             return True
@@ -155,10 +151,6 @@ def _has_finalizer(value: Any) -> bool:
     references = [x for x in weakref.getweakrefs(value) if issubclass(type(x), weakref.ref)]
     callbacks = filter(None, [reference.__callback__ for reference in references])
     return any(type(x) is not types.FunctionType or not is_own_code(x.__code__) for x in callbacks)
-
-
-def _is_generator(value: Any) -> bool:
-    return type(value) is types.GeneratorType
 
 
 def _is_the_programs(finalizer: Any) -> bool:

@@ -13,14 +13,12 @@ import marshal
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.updates import Arithmetic
 from firstlight.trees import is_number_type, same_value
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.state.ledger import Ledger
 
 NUMBER_TYPES = (int, float, bool)
 _VARIES = object()
@@ -37,13 +35,17 @@ class Calculator(Protocol):
     def specialize(self, number: Any) -> None: ...
 
 
+class _Ledger(Protocol):
+    def is_old(self, value: Any) -> bool: ...
+    def derive(self, number: Any, function: Any, /, *operands: Any) -> None: ...
+    def require(self, value: Any, function: Any, /, *operands: Any) -> None: ...
+
+
 def can_vary(kind: type) -> bool:
     """Strings and an array library's scalars vary too, but only to be passed on or printed."""
-    return kind in (int, float, str) or (is_number_type(kind) and _is_array_number(kind))
-
-
-def _is_array_number(kind: type) -> bool:
-    return hasattr(kind, "__array__") and issubclass(kind, numbers.Real)
+    return kind in (int, float, str) or (
+        is_number_type(kind) and hasattr(kind, "__array__") and issubclass(kind, numbers.Real)
+    )
 
 
 def own_copy(value: Any) -> Any:
@@ -55,7 +57,7 @@ def own_copy(value: Any) -> Any:
         copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
         return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
     if type(value) is not int:
-        return None if (twin := value[...][()]) is value else twin
+        return None if (copy := value[...][()]) is value else copy
     if abs(value) > 256:
         return operator.neg(-value)
     digits = abs(value).to_bytes(2, "little") if value else b""
@@ -80,7 +82,7 @@ def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
 
 
 class Numbers:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: _Ledger, makers: dict[int, Write]) -> None:
         self.varying: dict[int, Any] = {}  # by id
         self.originals: dict[int, Any] = {}  # by id, the old values of which these are copies
         # By its path, each number that earlier captures read. Without it all are constant.
@@ -88,7 +90,7 @@ class Numbers:
         self.varies_at_once = False  # whether an argument varies before it has changed
         self.calculator: Calculator | None = None
         self.arithmetic = Arithmetic()
-        self._ledger = ledger
+        self._ledger, self._makers = ledger, makers
         self._results: dict[Any, Any] = {}
 
     def has_changed(self, path: Hashable, value: Any) -> bool:
@@ -122,7 +124,7 @@ class Numbers:
                 if self._ledger.is_old(part):
                     self._ledger.require(part, str if type(part) is str else operator.pos, part)
                 elif type(part) is str:
-                    pending.append(self._ledger.makers.pop(id(part)).args)
+                    pending.append(self._makers.pop(id(part)).args)
                 elif self.calculator is not None:
                     self.calculator.specialize(part)
         return value
@@ -158,17 +160,13 @@ class Numbers:
 
     def _follow(self, function: Any, operands: Any, varying: list[Any], result: Any) -> Any:
         is_test = type(result) is bool
-        copy = own_copy(result) if type(result) in (int, float) else None
-        if is_test or copy is not None:
-            followed = result if is_test else copy
+        followed = result if is_test else own_copy(result) if type(result) in (int, float) else None
+        if followed is not None:
             if all(map(self._ledger.is_old, varying)):
-                (self._ledger.require if is_test else self._ledger.derive)(
-                    followed, function, *operands
-                )
-                return result if is_test else self.adopt(copy)
-            if self.calculator is not None and self.calculator.compute(
-                function, operands, followed
-            ):
-                return result if is_test else self.adopt(copy)
+                note = self._ledger.require if is_test else self._ledger.derive
+                note(followed, function, *operands)
+                return result if is_test else self.adopt(followed)
+            if self.calculator and self.calculator.compute(function, operands, followed):
+                return result if is_test else self.adopt(followed)
         self.specialize(operands)
         return result

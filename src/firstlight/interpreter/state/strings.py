@@ -9,14 +9,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
-from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.scalars import own_copy
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 # Whether these succeed depends on the value, and effects must not fail.
 _CHARACTER = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]")
@@ -35,15 +33,15 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
         vm.numbers.specialize(operands)
         raise
     if vm.numbers.varying and vm.numbers.holds(operands):
-        twin = own_copy(text) if type(text) is str else None
-        if twin is not None:
-            vm.ledger.makers[id(twin)] = Write(function, operands)
-            return vm.numbers.adopt(twin)
+        copy = own_copy(text) if type(text) is str else None
+        if copy is not None:
+            vm.ledger.makers[id(copy)] = Write(function, operands)
+            return vm.numbers.adopt(copy)
         vm.numbers.specialize(operands)
     return text
 
 
-def admit(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
+def guard_format(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
     """Make sure that a format takes all the values that later calls may bring."""
     if _CHARACTER.search(vm.numbers.specialize(template)):
         vm.numbers.specialize(values)

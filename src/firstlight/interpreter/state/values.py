@@ -34,6 +34,7 @@ BOUND_C_METHOD_TYPES = {
     type(re.compile("").match),
 }
 
+SCALAR_TYPES = (int, float, complex, str, bytes)
 # Immutable, or holding no state that the interpreter reads: the same only when identical.
 IDENTITY_TYPES: set[type] = {
     _Missing,
@@ -101,6 +102,10 @@ _STANDARD_FILES = (os.path.dirname(os.__file__) + os.sep, "<frozen")
 
 def is_standard_library(file: str) -> bool:
     return file.startswith(_STANDARD_FILES) and "-packages" not in file
+
+
+def is_installed(code: types.CodeType) -> bool:
+    return "-packages" in code.co_filename or is_standard_library(code.co_filename)
 
 
 def is_immutable_class(kind: type) -> bool:

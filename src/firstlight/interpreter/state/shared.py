@@ -19,7 +19,7 @@ _MUTABLE = (dict, list, set, collections.deque)
 _MAX_COMPARED = 64  # of a longer container, only the length is
 
 
-class Published:
+class SharedContainers:
     def __init__(self, is_old: Callable[[Any], bool]) -> None:
         self._is_old = is_old
         self._seen: dict[int, tuple[Any, int, list[Any]]] = {}  # by id, with size and contents

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.values import MISSING, is_constant
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
 _SETS = (set, frozenset)
 _KEYS: type = type({}.keys())

@@ -1,0 +1,103 @@
+"""The records of a ledger: slots for old objects, and reads and writes of them."""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.state.updates import Update
+from firstlight.interpreter.state.values import MISSING, describe
+
+
+class Slot:
+    """An old object, known by the way to it and not by its identity."""
+
+    __slots__ = ("depth", "index", "kind", "origin", "path")
+
+    def __init__(self, index: int, kind: type) -> None:
+        self.index = index
+        self.kind = kind
+        self.origin: Read | None = None  # None for a root, or a pinned object
+        self.depth = 0  # how many reads lead to it
+        self.path: Hashable = None  # names the way to it alike in every capture
+
+
+class Expect(enum.Enum):
+    CONSTANT = enum.auto()  # the result is this constant
+    FIRST_SIGHT = enum.auto()  # the result has this slot's type, and fills the slot
+    ALIAS = enum.auto()  # the result is the object in this slot
+
+
+class Read(NamedTuple):
+    """A guard: ``function(*operands)`` must give what it gave. Operands are slots or constants."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    expect: Expect
+    expected: Any
+
+
+@dataclass
+class Write:
+    """An effect: ``function(*args)``, to be called again on each replay."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_dropped: bool = False
+    part: Lvalue | None = None  # that it stores to, if it has an update
+    update: Update | None = None
+
+
+class Lvalue(NamedTuple):
+    """An item or a field. ``reader`` is a C function and the arguments with which it gives that."""
+
+    owner: Any
+    key: Hashable
+    reader: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, owner: Any, key: Hashable, args: tuple[Any, ...]) -> Lvalue | None:
+        """``args`` are those of the call that changes it."""
+        if issubclass(type(owner), dict):
+            return cls(owner, key, (dict.get, owner, key, MISSING))
+        if type(owner) is list:
+            return cls(owner, key, (list.__getitem__, owner, key))
+        if type(args[0]) in (types.MemberDescriptorType, types.GetSetDescriptorType):
+            return cls(owner, key, (type(args[0]).__get__, args[0], owner))
+        return None
+
+    def peek(self) -> Any:
+        try:
+            return relay(*self.reader)
+        except (AttributeError, ValueError, IndexError):
+            return MISSING  # an unset slot, an empty cell or a list that has shrunk
+
+
+def path_of(slot: Slot) -> Hashable:
+    pending = [slot]
+    while pending:
+        last = pending[-1]
+        operands = () if last.origin is None or last.path is not None else last.origin.operands
+        unnamed = [x for x in operands if type(x) is Slot and x.path is None]
+        pending += unnamed
+        if not unnamed and pending.pop().path is None:
+            parts = [x.path if type(x) is Slot else _label(x) for x in operands]
+            last.path = hash((last.kind, *parts)) if last.origin else last.index
+    return slot.path
+
+
+def _label(constant: Any) -> Hashable:
+    if type(constant) is tuple:
+        return tuple(map(_label, constant))
+    return constant if type(constant) in (int, str, bytes) else describe(constant)
+
+
+def root_of(slot: Slot) -> Slot:
+    """Where the way to an old object starts."""
+    while slot.origin and slot.origin.operands and type(slot.origin.operands[0]) is Slot:
+        slot = slot.origin.operands[0]
+    return slot
