@@ -62,7 +62,7 @@ class Compiled:
             try:
                 effects = Effects(vm.ledger, result, (), guards.position, vm.addresses)
                 numbers = guards.picker([vm.ledger.slot_of(n) for n in effects.computed])
-                self.entries.append((guards, effects.build(), numbers))
+                self.entries.append((guards, effects.function.build(), numbers))
             except NotRebuildableError as error:
                 vm.refuse(Reason.ESCAPING_OBJECT, str(error))
         return result

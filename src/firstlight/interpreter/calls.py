@@ -17,8 +17,9 @@ from firstlight.interpreter.native.callbacks import CallbackDetector
 from firstlight.interpreter.native.catch_warnings import catching_warnings
 from firstlight.interpreter.native.faults import RehearsalFailed, fail, relay
 from firstlight.interpreter.protocols import attributes
-from firstlight.interpreter.state.ledger import CONTAINERS, Part
+from firstlight.interpreter.state.ledger import CONTAINERS
 from firstlight.interpreter.state.lifetimes import Lifetimes
+from firstlight.interpreter.state.records import Lvalue
 from firstlight.interpreter.state.values import MISSING
 
 _FRAMES_PER_NESTING = 16  # A nested run loop takes at most this many real frames.
@@ -145,7 +146,7 @@ class Interpreter(Machine):
         if not (code in self.trusted or self.host.trusts(code) or signals.handles_a_signal(frame)):
             self.refuse(Reason.HIDDEN_CALLBACK, f"C code calls {code.co_qualname}")
 
-    def _before_change(self, owner: Any, part: Part | None) -> None:
+    def _before_change(self, owner: Any, part: Lvalue | None) -> None:
         is_old = self.ledger.is_old(owner)
         if self.hashed is not None:
             # A dry run may fill in a cached hash, as that happens only once.

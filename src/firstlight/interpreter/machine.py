@@ -15,7 +15,8 @@ from firstlight.diagnostics import OWN_FILES, UNKNOWN_LOCATION, Location, Reason
 from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of, place_of
 from firstlight.interpreter.native import signals
 from firstlight.interpreter.native.faults import BreakRequest, RehearsalFailed
-from firstlight.interpreter.state.ledger import Ledger, Part, Slot
+from firstlight.interpreter.state.ledger import Ledger
+from firstlight.interpreter.state.records import Lvalue, Slot
 from firstlight.interpreter.state.values import (
     MISSING,
     describe,
@@ -319,7 +320,7 @@ class Machine(ABC):
             self.refuse(Reason.OPAQUE_CALL, f"{what} changes what the call has stored")
 
     @abstractmethod
-    def _before_change(self, owner: Any, part: Part | None) -> None:
+    def _before_change(self, owner: Any, part: Lvalue | None) -> None:
         """Called by the ledger before each write."""
 
     def _refuse_unguardable(self, value: Any) -> None:

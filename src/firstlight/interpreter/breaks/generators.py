@@ -15,7 +15,7 @@ from firstlight.interpreter.breaks.frames import IteratorSaver, Suspension
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Frame, Pause
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.state.ledger import Write
+from firstlight.interpreter.state.records import Write
 
 
 class _Placeholder:

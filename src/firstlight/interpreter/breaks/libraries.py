@@ -10,13 +10,9 @@ import os
 import types
 
 from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.state.values import is_standard_library
+from firstlight.interpreter.state.values import is_installed, is_standard_library
 
 _unrelated: dict[str, bool] = {}
-
-
-def is_installed(code: types.CodeType) -> bool:
-    return "-packages" in code.co_filename or is_standard_library(code.co_filename)
 
 
 def classify(frame: Frame, host_files: str) -> None:

@@ -25,7 +25,7 @@ from firstlight.interpreter.breaks.frames import Key, Suspension, key_of
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of
 from firstlight.interpreter.machine import Args, Kwargs, Machine
-from firstlight.interpreter.state.ledger import Expect, Read
+from firstlight.interpreter.state.records import Expect, Read
 from firstlight.interpreter.state.values import native_base
 from firstlight.trees import same_value
 

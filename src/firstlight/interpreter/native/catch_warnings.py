@@ -34,8 +34,8 @@ class _Listener:
         return is_ours
 
 
-# On other threads the filter must run no Python code. Otherwise this thread could remove it while
-# they iterate over the filters, and they would skip the next one.
+# On other threads the filter must run no Python code, or this thread could remove it while they
+# iterate over the filters, and they would skip one.
 class _NoListener:
     on_text = on_module = on_category = frozenset[Any]().__contains__
 

@@ -6,7 +6,7 @@ concludes something about that code must let them pass.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on enums
+import _signal  # type: ignore[import-not-found]  # `signal` is slower, as it makes enums.
 import inspect
 import opcode
 import sys

@@ -10,11 +10,10 @@ from traceback import walk_tb
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks.libraries import is_installed
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
-from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.values import MISSING, is_installed
 
 
 def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> Any:

@@ -1,2 +1,0 @@
-# TEMPORARY
-from firstlight.interpreter.breaks.libraries import is_installed as is_installed
