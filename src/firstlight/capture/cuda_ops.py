@@ -1,4 +1,4 @@
-"""Ops of GPUs whose schemas leave out a write."""
+"""GPU ops whose schemas omit a write."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from firstlight import _torch
 from firstlight.ir.op import AtenOp
 
 BATCH_NORM = torch.ops.aten.cudnn_batch_norm.default
-# These change running statistics, or the state of cuDNN's dropout. No graph holds them.
+# These update running statistics or cuDNN's dropout state, so they are never recorded.
 UNDECLARED_WRITERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 UNDECLARED_WRITERS |= {"miopen_batch_norm", "_cudnn_rnn", "miopen_rnn"}
 
 
+@functools.cache
 class _UpdatingStatistics(AtenOp):
     __slots__ = ()
 
@@ -24,11 +25,8 @@ class _UpdatingStatistics(AtenOp):
         self.writes = tuple(map(self.parameters.index, ("running_mean", "running_var")))
 
 
-_updating_statistics = functools.cache(_UpdatingStatistics)
-
-
 def batch_norm_as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
     """In training, cuDNN's batch norm updates the statistics that it is given."""
     given = dict(zip(op.parameters, bound, strict=True))
     updates = given["training"] and given["running_mean"] is not None
-    return _updating_statistics(op.overload) if updates else op
+    return _UpdatingStatistics(op.overload) if updates else op

@@ -1,46 +1,39 @@
-"""The tensors of torch.distributed: DTensors, and the results of collectives under way."""
+"""Support for DTensors, and for the results of collectives that are still in flight."""
 
 from __future__ import annotations
 
 import os
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
+from firstlight.capture.recorder import Recorder
 from firstlight.ir.op import VIEW
 from firstlight.program.subclasses import Wrapper
+from firstlight.program.tensor_guards import InputTensor
 
-if TYPE_CHECKING:
-    from firstlight.capture.context import TorchHost
-
-_FILES = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
+# The methods of named tuples are compiled from "<string>".
+_FILES = os.path.join(os.path.dirname(torch.__file__), "distributed", ""), "<string>"
 
 
-def is_its_code(host: TorchHost, code: types.CodeType) -> bool:
-    """DTensor's C++ asks such Python which local ops to run, and those reach the recorder."""
-    if not code.co_filename.startswith((_FILES, "<string>")):  # the second is of named tuples
-        return False
-    return any(
-        _torch.is_sharded_type(type(old.tensor)) for old in reversed(host.input_tensors.values())
+def is_sharding_code(code: types.CodeType, inputs: dict[int, InputTensor]) -> bool:
+    """DTensor's C++ calls such code to choose local ops, which then reach the recorder."""
+    return code.co_filename.startswith(_FILES) and any(
+        _torch.is_sharded_type(type(inp.tensor)) for inp in reversed(inputs.values())
     )
 
 
-def await_inputs(host: TorchHost) -> None:
-    """Make the guards wait for the collectives whose results the region uses, and for no others."""
-    recorder, input_tensors = host.recorder, host.input_tensors.values()
+def awaited_inputs(recorder: Recorder, inputs: list[InputTensor]) -> list[InputTensor]:
+    """Find the results of collectives that the region uses. Its guards wait for just these."""
     awaited = set(recorder.awaited)
-    wrappers = [old.tensor for old in input_tensors if old.node is None]
-    pending = [x for x in wrappers if _torch.is_pending_type(type(x))]
-    if pending:  # the call does not wait for those that are done, but the next call's may not be
-        used = {
-            x.owner for node in recorder.graph.nodes if node.op is not VIEW for x in node.inputs
-        }
-        awaited |= used & {node for tensor in pending for node in host.nodes_of(tensor)}
-    for old in input_tensors if awaited else ():
-        if old.node in awaited:
-            host.vm.ledger.expect(True, has_arrived, old.tensor)
+    pending = [x.tensor for x in inputs if not x.node and _torch.is_pending_type(type(x.tensor))]
+    if pending:  # A collective that had finished in this call may be in flight in the next.
+        nodes = recorder.graph.nodes
+        used = {x.owner for node in nodes if node.op is not VIEW for x in node.inputs}
+        awaited |= used & {node for tensor in pending for node in recorder.nodes_of(tensor)}
+    return [inp for inp in inputs if inp.node in awaited]
 
 
 def has_arrived(tensor: torch.Tensor) -> bool:
@@ -49,7 +42,7 @@ def has_arrived(tensor: torch.Tensor) -> bool:
 
 
 def as_tangent(tree: Any) -> Any:
-    """What gradient to expect for a result with this structure."""
+    """Predict the structure of the gradient of a result."""
     if type(tree) is not Wrapper:
         return tree
     if _torch.is_pending_type(tree.kind):

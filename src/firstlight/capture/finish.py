@@ -1,4 +1,4 @@
-"""Turns what a call has left in its host into guards and a recording."""
+"""Builds the guards and the recording from the context that a finished call leaves."""
 
 from __future__ import annotations
 
@@ -9,86 +9,87 @@ import torch
 from firstlight import _torch
 from firstlight.capture import dtensor
 from firstlight.capture.autograd.backward import DryRun
-from firstlight.capture.context import TorchHost
+from firstlight.capture.context import CaptureContext
 from firstlight.capture.models import devices
 from firstlight.capture.models.saved_tensor_hooks import has_effects_since_packing
 from firstlight.capture.outputs import Planner
 from firstlight.capture.recorder import sizes_by_data
-from firstlight.capture.symbolic.conditions import settle
-from firstlight.diagnostics import (
-    UNKNOWN_LOCATION,
-    Reason,
-    UnsupportedError,
-    log,
-)
+from firstlight.diagnostics import UNKNOWN_LOCATION, Reason, UnsupportedError, log
 from firstlight.eager import leaf_order, segments
-from firstlight.eager.segments import Segment, TangledGraphError
+from firstlight.eager.history import with_bases
+from firstlight.eager.segments import NotReplayableError, Segment
 from firstlight.eager.shape_only import DataNeededError
 from firstlight.interpreter.breaks.frames import with_recipes
 from firstlight.interpreter.state.effects import Effects, NotRebuildableError
 from firstlight.interpreter.state.guards import Guards
-from firstlight.interpreter.state.ledger import Slot
+from firstlight.interpreter.state.records import Slot
 from firstlight.ir.graph import Graph, Node
 from firstlight.program import torch_state
 from firstlight.program.backward import Backward
-from firstlight.program.outputs import with_bases
-from firstlight.program.recording import Capture, Conditions, InputRecord, Recording, Rerun
+from firstlight.program.recording import Capture, Conditions, InputRecord, Program, Recording, Rerun
 from firstlight.program.tensor_guards import InputTensor, TensorCheck, edge_of
 
 
-def conclude(
+def finish(
     outcome: Capture,
-    host: TorchHost,
+    context: CaptureContext,
     roots: dict[Slot, str],
     now: torch_state.TorchState,
     is_resumed: bool,
 ) -> None:
-    """Give the outcome its conditions, and either a recording or, on the machine, a refusal."""
-    vm, recorder, state = host.vm, host.recorder, host.state
+    """Set ``outcome.program``. If it gets no recording, the machine holds the refusal."""
+    vm, recorder, state = context.vm, context.recorder, context.state
     if now.inference_mode != state.inference_mode:
         vm.refuse(Reason.TORCH_STATE, f"after the call, {torch_state.difference(state, now)}")
-    for change in host.state_changes:
+    for change in context.state_changes:
         change.is_dropped = now == state and not is_resumed and outcome.graph_break is None
-    input_tensors = list(host.input_tensors.values())
+    inputs = list(context.input_tensors.values())
     written = {owner for owner, count in recorder.write_counts.items() if count}
-    with outcome.phases.timing("guards"):
-        _guard_written_leaves(host, written)
-        for old in input_tensors if host.is_differentiable else ():
-            if old.requires_grad and type(old.tensor) is torch.nn.Parameter and old.tensor.is_leaf:
-                vm.ledger.field(old.tensor, "grad_dtype")  # quicker, and hardly ever no leaf's
-            elif old.requires_grad:
-                vm.ledger.read(_gradient_dtype, old.tensor)
-        dtensor.await_inputs(host)
+    with context.phases.timing("guards"):
+        mutated = [inp for inp in inputs if not written.isdisjoint(recorder.nodes_of(inp.tensor))]
+        for inp in mutated:
+            # Eager refuses to change a leaf, and changing a view also changes its base's history.
+            if inp.has_new_history:
+                is_view = vm.ledger.read(_is_view, inp.tensor)
+                vm.ledger.expect(inp.edge is None, getattr, inp.tensor, "is_leaf")
+                if is_view:
+                    detail = "the call changes an input that is a view, with gradients on"
+                    vm.refuse(Reason.AUTOGRAD, detail)
+        for inp in inputs if context.is_differentiable else ():
+            if inp.requires_grad and type(inp.tensor) is torch.nn.Parameter and inp.tensor.is_leaf:
+                vm.ledger.field(inp.tensor, "grad_dtype")  # This guard is the cheaper one.
+            elif inp.requires_grad:
+                vm.ledger.read(_gradient_dtype, inp.tensor)
+        for inp in dtensor.awaited_inputs(recorder, inputs):
+            vm.ledger.expect(True, dtensor.has_arrived, inp.tensor)
         devices.guard_cuda_state(vm, recorder.graph)
         guards = Guards(vm.ledger, roots)
         with torch_state.restored(state.grad_mode, state.inference_mode, state.autocast):
-            check = TensorCheck(input_tensors, written, recorder.offset_dependent)
-        outcome.conditions = Conditions(state, guards, [old.slot for old in input_tensors], check)
+            check = TensorCheck(inputs, written, recorder.offset_dependent)
+        program = outcome.program = Program(
+            conditions=Conditions(state, guards, [inp.slot for inp in inputs], check),
+            graph_break=outcome.graph_break,
+            end=outcome.end,
+            checks=context.checks,
+            specializations=context.sizes.specializations,
+            warns=vm.repeats_warnings,
+            phases=context.phases,
+        )
     if check.overlaps:
         vm.refuse(Reason.ALIASED_WRITE, "the call writes to memory that two of its tensors share")
     if not vm.is_recording:
         return
     try:
-        outcome.recording = _record(outcome, host, guards, written)
+        program.recording = _record(context, program, outcome.result, mutated)
     except NotRebuildableError as error:
         outcome.spoiled_at = vm.birthplaces.get(error.culprit)
         vm.refuse(Reason.ESCAPING_OBJECT, f"{error} outlives the call")
     except DataNeededError as error:
         vm.refuse(Reason.AUTOGRAD, f"{error} in the backward depends on values")
-    except TangledGraphError as error:
+    except NotReplayableError as error:
         vm.refuse(Reason.AUTOGRAD, str(error))
     except UnsupportedError as error:
         vm.refuse(error.refusal.reason, error.refusal.detail)
-
-
-def _guard_written_leaves(host: TorchHost, written: set[Node]) -> None:
-    """Eager refuses to change a leaf, and gives a view's base a new history too."""
-    for old in list(host.input_tensors.values()):
-        if not written.isdisjoint(host.nodes_of(old.tensor)) and old.has_new_history:
-            is_view = host.vm.ledger.read(_is_view, old.tensor)
-            host.vm.ledger.expect(old.edge is None, getattr, old.tensor, "is_leaf")
-            if is_view:
-                host.vm.refuse(Reason.AUTOGRAD, "the call changes an old view, with gradients on")
 
 
 def _gradient_dtype(tensor: Any) -> torch.dtype | None:
@@ -99,166 +100,145 @@ def _is_view(tensor: torch.Tensor) -> bool:
     return _torch.base_of(tensor) is not None
 
 
-def _record(outcome: Capture, host: TorchHost, guards: Guards, written: set[Node]) -> Recording:
-    vm, recorder, notes = host.vm, host.recorder, host.autograd
-    kept = [application.saved for application in notes.functions.values()]
-    with outcome.phases.timing("guards"):
-        result = outcome.result
-        if outcome.graph_break is not None:
+def _record(
+    context: CaptureContext, program: Program, result: Any, mutated: list[InputTensor]
+) -> Recording:
+    vm, recorder, notes = context.vm, context.recorder, context.autograd
+    inputs, position = context.input_tensors, program.conditions.guards.position
+    with context.phases.timing("guards"):
+        if program.graph_break is not None:
             result = with_recipes(result, vm.ledger.is_old)
-        returned = (result, *notes.functions)
         effects = Effects(
             vm.ledger,
-            returned,
-            host.computed_types,
-            guards.position,
+            (result, *notes.functions),
+            context.computed_types,
+            position,
             vm.addresses,
             _torch.is_sharded_type,
         )
-        log("effects", lambda: effects.source)
-    graph = Graph([*recorder.graph.inputs, *host.scalars.close_input()], list(recorder.graph.nodes))
-    host.forward_length, recorder.before_op = len(graph.nodes), None
-    changed = [
-        old
-        for old in host.input_tensors.values()
-        if not written.isdisjoint(host.nodes_of(old.tensor))
-    ]
-    shown = [value for value in effects.computed if isinstance(value, torch.Tensor)]
-    shown += [tensor for saved in kept for tensor in saved if tensor is not None]
-    shown = [tensor for tensor in shown if id(tensor) not in host.input_tensors]
-    shown += [old.tensor for old in changed if old.has_new_history]
-    visible = with_bases(
-        shown, lambda t: id(t) in host.input_tensors or recorder.value_of(t) is None
-    )
+        log("effects", lambda: effects.function.text)
+    graph = Graph(recorder.graph.inputs + context.scalars.close_input(), recorder.graph.nodes[:])
+    context.forward_length = len(graph.nodes)
+    # A tensor is visible if the program can reach it after the call.
+    escaping = [value for value in effects.computed if isinstance(value, torch.Tensor)]
+    escaping += [x for call in notes.functions.values() for x in call.saved if x is not None]
+    escaping = [tensor for tensor in escaping if id(tensor) not in inputs]
+    escaping += [inp.tensor for inp in mutated if inp.has_new_history]
+    visible = with_bases(escaping, lambda x: id(x) in inputs or recorder.value_of(x) is None)
 
-    planner = Planner(host, visible)
-    with outcome.phases.timing("dry backward"):
-        parts, backwards = _record_backward(host, visible)
-    with outcome.phases.timing("sizes"):
-        settled = settle(host, graph, shown, parts, backwards)
-        assert outcome.conditions is not None
-        outcome.conditions.size_guard = settled.guard(guards.position)
-    outcome.sizes_by_data = any(sizes_by_data(node.op, node.args) for node in graph.nodes)
-    planner.take_sizes(settled.edge_shapes, graph.sizes is not None)
-    needs_rerun = _plan_history(host, planner, parts, backwards, changed)
-    assembly = planner.output_plan
-    assembly.computed = [planner.position(value) for value in effects.computed]
+    planner = Planner(context, visible)
+    with context.phases.timing("dry backward"):
+        split, backwards = _record_backward(context, visible)
+    with context.phases.timing("sizes"):
+        edge_shapes = context.sizes.finish_retrace(escaping, split, backwards)
+        program.conditions.size_guard = context.sizes.apply(graph, backwards.values(), position)
+    program.sizes_by_data = any(sizes_by_data(node.op, node.args) for node in graph.nodes)
+    planner.take_sizes(edge_shapes, graph.sizes is not None)
 
-    saved: list[list[Node]] = [[] for _ in parts]
-    for segment in assembly.segments:
-        saved[segment.number] = [*segment.backward.reads, *segment.saved_views]
-    rerun = _rerun(host, planner, shown, written, saved) if needs_rerun else None
-    for part in parts:  # so that this call and its replays agree, whatever else the engine holds
-        leaf_order.impose(part.exits, part.leaf_order)
-    graph.outputs = list(assembly.owners)
-    bumps = [planner.position(old.tensor) for old in changed for _ in range(_bumps(host, old))]
-    inputs = [old.tensor for old in host.input_tensors.values() if old.node is not None]
+    needs_rerun = any(backward.can_run for backward in backwards.values())
+    if needs_rerun and notes.accumulates:
+        # A rerun would add to `.grad` again. It is not needed if the inner backward freed a node.
+        if not any(backward.failures for backward in backwards.values()):
+            raise NotReplayableError("the call runs a backward, and leaves another to be run")
+        needs_rerun = False
+    for inp in mutated:
+        if inp.has_new_history:
+            planner.copy_before_writes(inp)
+    planner.attach(split, backwards)
+    plan = planner.plan
+    plan.computed = [planner.position(value) for value in effects.computed]
+    rerun = _rerun(context, planner, escaping, mutated, len(split)) if needs_rerun else None
+    for segment in split:  # This call's leaves get their gradients in the same order as a replay's.
+        leaf_order.impose(segment.exits, segment.leaf_order)
+    graph.outputs = list(plan.owners)
+    plain = [inp.tensor for inp in inputs.values() if inp.node is not None]
     return Recording(
-        graph,
-        [i for i, old in enumerate(host.input_tensors.values()) if old.node is not None],
-        [guards.position(slot) for slot in host.scalars.slots],
-        assembly,
-        effects.build(),
-        effects.write_count,
-        bumps,
-        _makes_inference_tensors(host, visible, changed),
-        notes.checkpointed,
-        rerun,
-        [i for i, tensor in enumerate(inputs) if isinstance(tensor, torch.nn.Parameter)],
+        graph=graph,
+        input_positions=[i for i, inp in enumerate(inputs.values()) if inp.node is not None],
+        number_positions=[position(slot) for slot in context.scalars.slots],
+        output_plan=plan,
+        effects=effects.function.build(),
+        effect_count=effects.write_count,
+        version_bumps=[
+            planner.position(inp.tensor) for inp in mutated for _ in range(_bumps(context, inp))
+        ],
+        makes_inference_tensors=_makes_inference_tensors(context, visible, mutated),
+        checkpointed=notes.checkpointed,
+        rerun=rerun,
+        parameters=[i for i, x in enumerate(plain) if isinstance(x, torch.nn.Parameter)],
     )
 
 
 def _rerun(
-    host: TorchHost, planner: Planner, shown: list[torch.Tensor], written: set[Node], saved: Any
+    context: CaptureContext,
+    planner: Planner,
+    escaping: list[torch.Tensor],
+    mutated: list[InputTensor],
+    segment_count: int,
 ) -> Rerun:
-    tape, notes, input_tensors = host.tape, host.autograd, {}
-    for old in host.input_tensors.values():
-        ref = tape.ref(old.tensor)
-        offset = old.tensor.storage_offset() if old.node in host.recorder.offset_dependent else 0
-        is_written = not written.isdisjoint(host.nodes_of(old.tensor))
-        is_saved = id(old.tensor) in host.recorder.saved_wrappers
-        flags = old.requires_grad, old.edge is not None, is_written, is_saved
-        input_tensors[ref] = InputRecord(tape.first_nodes[ref], int(offset), *flags)
+    tape, recorder, notes = context.tape, context.recorder, context.autograd
+    written, inputs = {id(inp.tensor) for inp in mutated}, {}
+    for key, inp in context.input_tensors.items():
+        offset = inp.tensor.storage_offset() if inp.node in recorder.offset_dependent else 0
+        ref = tape.ref(inp.tensor)
+        inputs[ref] = InputRecord(
+            value=tape.first_nodes[ref],
+            storage_offset=int(offset),
+            requires_grad=inp.requires_grad,
+            has_history=inp.edge is not None,
+            is_written=key in written,
+            is_saved_wrapper=key in recorder.saved_wrappers,
+        )
+    saved = {x.number: [*x.backward.reads, *x.saved_views] for x in planner.plan.segments}
     packings = [n for n in range(len(notes.packed)) if n not in notes.function_packings]
     return Rerun(
-        tape.calls,
-        host.recorder.log,
-        host.recorder.wrapper_ops,
-        host.state,
-        input_tensors,
-        {ref: planner.position_of_node(node) for ref, node in host.scalars.stand_ins.items()},
-        packings if _is_hooked(host) else None,
-        saved,
-        [tape.ref(tensor) for tensor in shown if edge_of(tensor) is not None],
-        planner.segment_starts,
-        host.sizes.annotations.assumptions.resolved,
+        calls=context.sizes.resolved_calls(),
+        log=recorder.log,
+        wrapper_ops=recorder.wrapper_ops,
+        state=context.state,
+        input_tensors=inputs,
+        numbers={ref: planner.position_of_node(x) for ref, x in context.scalars.stand_ins.items()},
+        packings=packings if context.state.is_hooked else None,
+        saved=[saved.get(number, []) for number in range(segment_count)],
+        visible=[tape.ref(tensor) for tensor in escaping if edge_of(tensor) is not None],
+        segment_starts=planner.segment_starts,
     )
 
 
-def _bumps(host: TorchHost, old: InputTensor) -> int:
-    """How far a replay must raise a written tensor's version counter."""
-    writes = sum(host.recorder.write_counts[node] for node in host.nodes_of(old.tensor) if node)
-    # Tensors that share a counter each show the others' writes too.
-    count = min(_torch.version_of(old.tensor) - old.version, writes)
-    return count - 1 if old.has_new_history else count  # autograd adds one for a new history
+def _bumps(context: CaptureContext, inp: InputTensor) -> int:
+    """Count how often a replay must bump a mutated input's version counter."""
+    recorder = context.recorder
+    writes = sum(recorder.write_counts[node] for node in recorder.nodes_of(inp.tensor) if node)
+    # A shared counter also counts the writes to other tensors.
+    count = min(_torch.version_of(inp.tensor) - inp.version, writes)
+    return count - 1 if inp.has_new_history else count  # `mark_dirty` bumps it once.
 
 
 def _record_backward(
-    host: TorchHost, visible: list[torch.Tensor]
+    context: CaptureContext, visible: list[torch.Tensor]
 ) -> tuple[list[Segment], dict[Segment, Backward]]:
-    notes = host.autograd
+    notes = context.autograd
     if any(edge_of(tensor) != edge for tensor, edge in notes.hooked):
-        raise TangledGraphError("a tensor changes in place after it has got a hook")
-    entries = {old.edge for old in host.input_tensors.values() if old.edge is not None}
-    parts = segments.split(visible, notes.functions, entries, starts=None)
-    if _is_hooked(host):
-        _check_packing(host)
-    with host.listening():
-        return parts, DryRun(host, visible, _is_hooked(host)).record(parts) if parts else {}
-
-
-def _is_hooked(host: TorchHost) -> bool:
-    """The caller's saved-tensor hooks get just the tensors that eager would give them."""
-    return host.state.saved_tensor_hooks is not torch_state.Hooks.NONE
-
-
-def _check_packing(host: TorchHost) -> None:
-    notes = host.autograd
-    if not all(type(p.value) is Node and p.is_the_callers for p in notes.packed):
-        raise TangledGraphError("saved-tensor hooks are on around a checkpoint or a subclass")
-    if notes.packed and has_effects_since_packing(host):
-        raise TangledGraphError("the call has effects after a saved-tensor hook has run")
-
-
-def _plan_history(
-    host: TorchHost,
-    planner: Planner,
-    parts: list[Segment],
-    backwards: dict[Segment, Backward],
-    changed: list[InputTensor],
-) -> bool:
-    """Says whether the call has a backward that can run."""
-    can_run = any(backward.can_run for backward in backwards.values())
-    if can_run and host.autograd.accumulates:
-        # The tape cannot run again, as it would add to `.grad`. Behind a freed node none needs it.
-        if not any(backward.failures for backward in backwards.values()):
-            raise TangledGraphError("the call runs a backward, and leaves another to be run")
-        can_run = False
-    for old in changed:
-        if old.has_new_history:
-            planner.copy_before_writes(old.tensor)
-    planner.attach(parts, backwards, packs=_is_hooked(host))
-    return can_run
+        raise NotReplayableError("a tensor changes in place after it has got a hook")
+    entries = {inp.edge for inp in context.input_tensors.values() if inp.edge is not None}
+    split = segments.split(visible, notes.functions, entries, starts=None)
+    if context.state.is_hooked:  # The caller's hooks must get exactly eager's tensors.
+        if not all(type(p.value) is Node and p.is_the_callers for p in notes.packed):
+            raise NotReplayableError("saved-tensor hooks are on around a checkpoint or a subclass")
+        if notes.packed and has_effects_since_packing(context):
+            raise NotReplayableError("the call has effects after a saved-tensor hook has run")
+    with context.recording_ops():
+        return split, DryRun(context, visible).record(split) if split else {}
 
 
 def _makes_inference_tensors(
-    host: TorchHost, visible: list[torch.Tensor], changed: list[InputTensor]
+    context: CaptureContext, visible: list[torch.Tensor], mutated: list[InputTensor]
 ) -> bool:
-    inputs = set(host.recorder.graph.inputs)
-    fresh = [t for t in visible if not any(n and n.owner in inputs for n in host.nodes_of(t))]
+    inputs, nodes_of = set(context.recorder.graph.inputs), context.recorder.nodes_of
+    fresh = [t for t in visible if not any(n and n.owner in inputs for n in nodes_of(t))]
     kinds = {tensor.is_inference() for tensor in fresh}
-    kinds |= {True for old in changed if old.tensor.is_inference()}
+    kinds |= {True for inp in mutated if inp.tensor.is_inference()}
     if len(kinds) > 1:
         detail = "the call makes tensors both in and out of inference mode"
         raise UnsupportedError(Reason.TORCH_STATE, detail, UNKNOWN_LOCATION)
-    return kinds.pop() if kinds else host.state.inference_mode
+    return kinds.pop() if kinds else context.state.inference_mode

@@ -1,7 +1,7 @@
-"""Decides whose kernels may go to the disk cache.
+"""Decides which recordings' kernels may be written to the disk cache.
 
-A number that Python reads from a tensor can become a constant of a kernel, after any arithmetic and
-by way of any object. So once a callable may have read one, its later captures stay in memory.
+A number that Python reads from a tensor can become a constant in a kernel, by a path that we cannot
+trace. So once a callable may have read one, the kernels of its later captures stay in memory.
 """
 
 from __future__ import annotations
@@ -15,8 +15,6 @@ from firstlight.program.recording import Capture, Recording
 
 
 class Privacy:
-    """Follows the calls of one compiled callable."""
-
     def __init__(self) -> None:
         self.may_hold_data = False  # whether the program's numbers may have come from tensors
         self._was_set_up = False
@@ -29,7 +27,7 @@ class Privacy:
         self.may_hold_data = True
 
     def note_set_up(self, graph: Graph, has_read_a_float: bool) -> None:
-        """The start of a call that only makes state stands for its rest, which ran natively."""
+        """Only the start of a set-up call is recorded. Assume that the rest behaves alike."""
         self._was_set_up = True
         self.may_hold_data |= has_read_a_float or _reads_constants(graph)
 
@@ -40,12 +38,12 @@ class Privacy:
             return
         keeps_a_float = any(type(step) is ReadNumber for step in recording.output_plan.steps)
         self.may_hold_data |= _reads_constants(recording.graph)
-        self.may_hold_data |= keeps_a_float and self._was_set_up  # which has kept one too
+        self.may_hold_data |= keeps_a_float and self._was_set_up  # The set-up call kept one too.
         if not self.may_hold_data:
             self._public[id(recording)] = recording
         self.may_hold_data |= keeps_a_float or outcome.graph_break is not None
 
 
 def _reads_constants(graph: Graph) -> bool:
-    """A branch on a tensor gives Python no number, and a float that varies is not a constant."""
+    """A check on a bool is only a branch, which gives Python no number."""
     return any(node.op is CHECK and type(node.args[1]) is not bool for node in graph.nodes)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import functools
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,73 +23,121 @@ from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.ir import rng
 from firstlight.ir.evaluator import fresh_results, generators_of
-from firstlight.ir.graph import Graph, Node, leaves
+from firstlight.ir.graph import Graph, Node
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
-from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, aten_op
+from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, Op, aten_op
 from firstlight.ir.types import TensorType
 from firstlight.program.outputs import ViewCall
-from firstlight.program.subclasses import PLAIN_TYPES, unsupported_kind
+from firstlight.program.subclasses import PLAIN_TYPES, plain_parts, unsupported_kind
 from firstlight.program.tape import Dispatched, WrapperOp
+from firstlight.trees import leaves, map_leaves
 
 MAX_NODES = 500_000
-_REVIEWS = 100  # of the graph's size, on its way to the limit
+_REVIEWS = 100  # how often the final size is predicted on the way to MAX_NODES
 
 _aten = torch.ops.aten
 _LIFT, _BATCH_NORM = _aten.lift_fresh.default, _aten.native_batch_norm.default
-_BATCH_NORM_TWIN = _aten._native_batch_norm_legit.default
-_UNTRACKED_WRITERS = (_BATCH_NORM_TWIN, cuda_ops.BATCH_NORM)  # these raise no version counter
-_SAME_STORAGE_SIZE = _aten._has_same_storage_numel.default  # decides only if a tangent is copied
+_BATCH_NORM_LEGIT = _aten._native_batch_norm_legit.default
+_UNTRACKED_WRITERS = (_BATCH_NORM_LEGIT, cuda_ops.BATCH_NORM)  # They bump no version.
+_SAME_STORAGE_SIZE = _aten._has_same_storage_numel.default  # It only decides a tangent's copy.
 _PLAIN_ARGUMENTS = {int, float, bool, str, type(None)}
 _ARRAY_CODES = {torch.float32: "f", torch.float64: "d"}
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
-# These read or change more than their schemas say.
-_DISHONEST = {"batch_norm_update_stats", "_print", *cuda_ops.UNDECLARED_WRITERS}
-_DISHONEST |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
-_DISHONEST |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "from_file"}
+# These ops read or change more than their schemas declare.
+_UNDECLARED = {"batch_norm_update_stats", "_print", *cuda_ops.UNDECLARED_WRITERS}
+_UNDECLARED |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
+_UNDECLARED |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "from_file"}
 
 
 class _RefusedError(Exception):
-    def __init__(self, reason: Reason, detail: str) -> None:
-        self.reason, self.detail = reason, detail
+    """Its arguments are a Reason and a message."""
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if aten_op(func).is_custom:
+        return with_overrides(_torch.raw_callable(func), *args, **kwargs)
+    return _torch.raw_callable(func)(*args, **kwargs)
+
+
+class RecorderHooks(NamedTuple):
+    """The ways to customize the recorder. ``Recorder.using`` installs them."""
+
+    refuse: Callable[[Reason, str], None]  # is told of an op that cannot be recorded
+    run: Callable[[Any, Any, dict[str, Any]], Any] = _run  # runs an op's kernel
+    before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None  # gets nodes as arguments
+    on_check: Callable[[Any], None] = lambda expected: None
+    on_subclass: Callable[[Any, Any, Any], None] = lambda func, types, args: None
+    final_size: Callable[[int], float] = float  # predicts the node count from the current one
 
 
 class Recorder(_torch.DispatchMode):
     """Runs each op for real and adds it to ``graph``. It keeps no tensor alive.
 
-    What it cannot record goes to ``refuse``, and from then on it only runs ops.
+    The owner of a node, in the comments below, is the node that allocated its memory.
     """
 
     def __init__(
         self, locate: Callable[[], Location], refuse: Callable[[Reason, str], None]
     ) -> None:
         super().__init__()
+        self.locate, self.hooks = locate, RecorderHooks(refuse)
         self.graph = Graph()
         self.log: list[Dispatched] = []
-        self.wrapper_ops: dict[int, WrapperOp] = {}  # by the start of their inner ops in the log
+        self.wrapper_ops: dict[int, WrapperOp] = {}  # by log index of the first inner op
         self.is_active = True
         self.open_ops = 0
-        self.caller: Any = None  # the torch function that is running, if it is known
-        self.reached: set[Node] = set()  # what ops have read since the caller last cleared this
+        self.caller: Any = None  # the running torch function, if known
+        self.reached: set[Node] = set()  # operands seen since a user last cleared the set
         self.write_counts: Counter[Node] = Counter()  # by owner
-        self.change_counts: Counter[Node] = Counter()  # the writes that autograd knows of
-        self.view_calls: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
-        self.offset_dependent: set[Node] = set()  # inputs whose storage offset was relied on
-        self.conditions: dict[Any, Callable[[], bool]] = {}  # on which the backward's ops depend
-        self.saved_wrappers: set[int] = set()  # the ids of the old wrappers that the backward reads
-        self.awaited: set[Node] = set()  # owners that a collective may still have been filling
-        self.run: Callable[[Any, Any, dict[str, Any]], Any] = _run
-        self.before_op: Callable[[AtenOp, tuple[Any, ...]], None] | None = None
-        self.on_check: Callable[[Any], None] = lambda outcome: None
-        self.on_subclass: Callable[[Any, Any, Any], None] = lambda func, types, args: None
-        self.final_size: Callable[[int], float] = lambda size: size  # a guess, from the size now
-        self.ignores_meta = False  # forward-mode AD works out the shapes of zeros on that device
-        self.vouched_for: set[str] = set()  # other libraries' ops that may be recorded
-        self._locate = locate
+        self.change_counts: Counter[Node] = Counter()  # only the writes that bump a version
+        self.views: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
+        self.offset_dependent: set[Node] = set()  # inputs whose storage offset matters
+        self.conditions: dict[Any, Callable[[], bool]] = {}  # see Backward.conditions
+        self.saved_wrappers: set[int] = set()  # ids of input wrappers that the backward reads
+        self.awaited: set[Node] = set()  # owners that a collective writes
+        self.vouched_for: set[str] = set()  # non-ATen ops that may be recorded
+        self._is_stopped = self.ignores_meta = False
         self._next_review = MAX_NODES // _REVIEWS
-        self.refuse = refuse
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
         self._storage_offsets: dict[Node, int] = {}  # by owner, in bytes
+
+    @property
+    def run(self) -> Any:  # TEMPORARY
+        return self.hooks.run
+
+    @run.setter
+    def run(self, run: Any) -> None:
+        self.hooks = self.hooks._replace(run=run)
+
+    @contextlib.contextmanager
+    def using(self, hooks: RecorderHooks) -> Iterator[None]:
+        usual, self.hooks = self.hooks, hooks
+        try:
+            yield
+        finally:
+            self.hooks = usual
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        was_active, self.is_active = self.is_active, False
+        try:
+            yield
+        finally:
+            self.is_active = was_active and not self._is_stopped
+
+    def stop(self) -> None:
+        self.is_active, self._is_stopped = False, True
+
+    def refuse(self, reason: Reason, detail: str) -> None:
+        self.hooks.refuse(reason, detail)
+
+    def ignore_meta_ops(self) -> None:
+        """Forward-mode AD computes the shapes of zero tangents on the meta device."""
+        self.ignores_meta = True
+
+    def add(self, op: Op, args: tuple[Any, ...], type: Any) -> Node:
+        return self.graph.add(op, args, type, self.locate())
 
     def add_input(self, tensor: torch.Tensor) -> Node:
         node = Node(INPUT, (), TensorType.of(tensor))
@@ -100,51 +149,54 @@ class Recorder(_torch.DispatchMode):
         entry = self._values.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
+    def nodes_of(self, tensor: torch.Tensor) -> list[Node | None]:
+        """A wrapper subclass has a node for each inner tensor. An unknown tensor has None."""
+        if type(tensor) not in PLAIN_TYPES:
+            return [self.value_of(part) for part in plain_parts(tensor)]
+        while (node := self.value_of(tensor)) is None and _torch.is_transformed(tensor):
+            tensor = _torch.unwrap_once(tensor)  # Ops reach the recorder below torch.func.
+        return [node]
+
     def forget_tensors(self) -> None:
         """``torch.utils.swap_tensors`` refuses a tensor that has even a weak reference."""
         self._values.clear()
 
     def mark_as_data(self, tensor: torch.Tensor) -> None:
         node = self.value_of(tensor)
-        if node is not None and node in self.view_calls:
-            self.view_calls[node] = self.view_calls[node][0]._replace(is_data=True), None
+        if node in self.views:
+            self.views[node] = self.views[node][0]._replace(is_data=True), None
 
     def stand_in(self, node: Node) -> torch.Tensor:
-        """A tensor that ops take for the node's value. Its memory is never touched."""
+        """Make an uninitialized tensor that ops will record as this node."""
         type, owner = node.tensor, node.owner
         start = self._storage_offsets[owner] // type.dtype.itemsize + type.offset
-        was_active, self.is_active = self.is_active, False
-        memory = torch.empty(start + type.span, dtype=type.dtype, device=type.device)
-        tensor = memory.as_strided(type.shape, type.strides, start)
-        self.is_active = was_active
+        with self.pause():
+            memory = torch.empty(start + type.span, dtype=type.dtype, device=type.device)
+            tensor = memory.as_strided(type.shape, type.strides, start)
         self._bind(tensor, node)
         return tensor
 
     def scalar_for(self, node: Node, number: float) -> torch.Tensor:
-        """A tensor that holds the number, and that ops take for the node's value."""
+        """Make a tensor of the number that ops will record as this node."""
         dtype = node.tensor.dtype
-        if dtype in _ARRAY_CODES:  # made without the dispatcher, which would come back to us
+        if dtype in _ARRAY_CODES:  # This is faster, as it bypasses the dispatcher.
             memory = torch.frombuffer(array.array(_ARRAY_CODES[dtype], [number]), dtype=dtype)
             tensor = _torch.reinterpret_tensor(memory, (), (), 0)
         else:
-            was_active, self.is_active = self.is_active, False
-            tensor = torch.scalar_tensor(number, dtype=torch.float64).to(dtype)
-            self.is_active = was_active
+            with self.pause():
+                tensor = torch.scalar_tensor(number, dtype=torch.float64).to(dtype)
         self._bind_owner(tensor, node)
         return tensor
 
     def check_contents(self, tensor: torch.Tensor) -> None:
         """Make the graph valid only for the values that the tensor holds now."""
-        location = self._locate()
-        was_active, self.is_active = self.is_active, False
-        values = tensor.tolist()
-        self.is_active = was_active
-        contents = self.graph.add(CONTENTS, (self._argument(tensor),), type(values), location)
-        self.check(contents, values)
+        with self.pause():
+            values = tensor.tolist()
+        self.check(self.add(CONTENTS, (self._argument(tensor),), type(values)), values)
 
     def check(self, node: Node, expected: Any) -> None:
-        self.graph.add(CHECK, (node, expected), None, self._locate())
-        self.on_check(expected)
+        self.add(CHECK, (node, expected), None)
+        self.hooks.on_check(expected)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -156,17 +208,17 @@ class Recorder(_torch.DispatchMode):
             return self._run_unrecorded(aten_op(func), args, kwargs)
         if types and any(kind not in PLAIN_TYPES for kind in types):
             self.caller = dispatch_keys.SUBCLASS
-            self.on_subclass(func, types, (*args, *kwargs.values()))
-            return NotImplemented  # a subclass unpacks itself, and its inner ops come back here
-        tripwire = sys.gettrace()
-        sys.settrace(None)  # it watches the user's C call, and would only slow us down
+            self.hooks.on_subclass(func, types, (*args, *kwargs.values()))
+            return NotImplemented  # The subclass dispatches, and its inner ops come back here.
+        tracer = sys.gettrace()
+        sys.settrace(None)  # The interpreter's watch for callbacks would slow the recorder.
         self.open_ops += 1
         try:
             with _torch.DisableFunctions():
                 return self._dispatch(func, args, kwargs)
         finally:
             self.open_ops -= 1
-            sys.settrace(tripwire)
+            sys.settrace(tracer)
 
     def _run_unrecorded(self, op: AtenOp, args: Any, kwargs: dict[str, Any]) -> Any:
         autocast = dispatch_keys.autocast_inside(op, self.caller)
@@ -189,7 +241,7 @@ class Recorder(_torch.DispatchMode):
                 [x if type(x) in _PLAIN_ARGUMENTS else self._argument(x) for x in bound]
             )
         except _RefusedError as refused:
-            self.refuse(refused.reason, refused.detail)
+            self.refuse(*refused.args)
             return self._run_unrecorded(op, args, kwargs)
 
         if op.name == _torch.WAIT:
@@ -199,10 +251,10 @@ class Recorder(_torch.DispatchMode):
         op = _as_it_behaves(op, bound, autocast)
         if op.is_random and not op.is_custom and Node(op, node_args, None).uses_rng:
             rng.note_generator_use(generators_of(node_args))
-        if self.before_op is not None:
-            self.before_op(op, node_args)
+        if self.hooks.before_op is not None:
+            self.hooks.before_op(op, node_args)
         try:
-            returned = dispatch_keys.run_kernel(op, autocast, self.run, func, args, kwargs)
+            returned = dispatch_keys.run_kernel(op, autocast, self.hooks.run, func, args, kwargs)
         except Exception as error:
             reraise_if_asynchronous(error)
             # If the program catches this, its path depends on a failure that no graph holds.
@@ -213,20 +265,14 @@ class Recorder(_torch.DispatchMode):
             self._record(op, bound, node_args, returned)
             if len(nodes) > start:
                 node = nodes[-1] if nodes[-1].op is op else nodes[start]
-                self.log.append(Dispatched(func, node_args, self._nodes_in(returned), node))
+                results = map_leaves(returned, torch.Tensor, self.value_of)
+                self.log.append(Dispatched(func, node_args, results, node))
         except _RefusedError as refused:
-            self.refuse(refused.reason, refused.detail)
+            self.refuse(*refused.args)
         except Exception as error:
             reraise_if_asynchronous(error)
             self.refuse(Reason.COMPILER_FAULT, f"recording {op} raised {describe_error(error)}")
         return returned
-
-    def _nodes_in(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return self._values[id(value)][1] if id(value) in self._values else None
-        if isinstance(value, (tuple, list)):
-            return (list if type(value) is list else tuple)(map(self._nodes_in, value))
-        return value
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
@@ -242,23 +288,20 @@ class Recorder(_torch.DispatchMode):
             return tuple([self._argument(item) for item in arg])
         return arg
 
-    def _review_size(self) -> None:
-        size = len(self.graph.nodes)
-        self._next_review = size + MAX_NODES // _REVIEWS
-        if self.final_size(size) > MAX_NODES:
-            raise _RefusedError(Reason.TOO_MANY_OPS, f"the call would run over {MAX_NODES:,} ops")
-
     def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
         if not _is_recordable(op) and op.name not in self.vouched_for:
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} may do more than compute tensors")
-        if len(self.graph.nodes) >= self._next_review:
-            self._review_size()
+        if (size := len(self.graph.nodes)) >= self._next_review:
+            self._next_review = size + MAX_NODES // _REVIEWS
+            if self.hooks.final_size(size) > MAX_NODES:
+                detail = f"the call would run over {MAX_NODES:,} ops"
+                raise _RefusedError(Reason.TOO_MANY_OPS, detail)
         if op.changes_layout:
             self._record_layout_change(op, bound[0], args)
             return
 
         if op.writes and not any(op.fresh_results):
-            self.graph.add(op, self._note_writes(op, bound, args), (), self._locate())
+            self.add(op, self._note_writes(op, bound, args), ())
             return
         results = fresh_results(op, returned)
         tensors = leaves(results, torch.Tensor)
@@ -276,12 +319,7 @@ class Recorder(_torch.DispatchMode):
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} returns the memory of an argument")
         if op.writes:
             args = self._note_writes(op, bound, args)
-        self._record_results(op, args, results)
-
-    def _record_results(self, op: AtenOp, args: tuple[Any, ...], results: list[Any]) -> None:
-        location = self._locate()
-        types = [_type_of(result) for result in results]
-        nodes = self.graph.add_with_results(op, args, types, location)
+        nodes = self.graph.add_with_results(op, args, list(map(_type_of, results)), self.locate())
         for result, node in zip(results, nodes, strict=True):
             if isinstance(result, torch.Tensor):
                 self._bind_owner(result, node)
@@ -305,8 +343,8 @@ class Recorder(_torch.DispatchMode):
                     self.offset_dependent.add(owner)
             if misfit:
                 raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} reaches outside its tensor")
-            node = self.graph.add(VIEW, (owner,), type, self._locate())
-            self.view_calls[node] = (call, index if is_list else None)
+            node = self.add(VIEW, (owner,), type)
+            self.views[node] = (call, index if is_list else None)
             self._bind(view, node)
 
     def _record_layout_change(self, op: AtenOp, tensor: torch.Tensor, args: Any) -> None:
@@ -319,14 +357,14 @@ class Recorder(_torch.DispatchMode):
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} changes a tensor's layout in place")
 
     def _resized(self, op: AtenOp, tensor: torch.Tensor, target: Node) -> Node:
-        """The value of a tensor that ``op`` may have resized, as ``out=`` does to an empty one."""
+        """Return the node of a tensor that ``op`` may have resized, such as an empty ``out=``."""
         if tensor.shape == target.tensor.shape and tensor.stride() == target.tensor.strides:
             return target
         type = TensorType.of(tensor, target.tensor.offset)
         if target.op in (INPUT, VIEW) or target.tensor.numel:
             raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} resizes a tensor in place")
         args = (type.shape, type.strides, type.dtype, None, type.device, None)
-        node = self.graph.add(aten_op(_aten.empty_strided.default), args, type, self._locate())
+        node = self.add(aten_op(_aten.empty_strided.default), args, type)
         self._bind_owner(tensor, node)
         return node
 
@@ -360,8 +398,8 @@ class Recorder(_torch.DispatchMode):
         if (fault := unsupported_kind(tensor)) is not None:
             raise _RefusedError(Reason.UNSUPPORTED_TENSOR, fault)
         with torch.inference_mode(False), torch.no_grad():
-            private = tensor.clone()  # the program may go on to change its own
-        node = self.graph.add(CONSTANT, (private,), TensorType.of(private), self._locate())
+            private = tensor.clone()  # The program may change the original later.
+        node = self.add(CONSTANT, (private,), TensorType.of(private))
         self._bind_owner(tensor, node)
         return node
 
@@ -384,12 +422,6 @@ def _share_elements(first: Node, second: Node) -> bool:
     return bool(marks.as_strided(one.shape, one.strides, one.offset).any())
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if aten_op(func).is_custom:
-        return with_overrides(_torch.raw_callable(func), *args, **kwargs)
-    return _torch.raw_callable(func)(*args, **kwargs)
-
-
 def _type_of(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
         return TensorType.of(result)
@@ -398,7 +430,7 @@ def _type_of(result: Any) -> Any:
 
 @functools.cache
 def _is_recordable(op: AtenOp) -> bool:
-    return op.name.startswith("aten.") and op.base_name not in _DISHONEST
+    return op.name.startswith("aten.") and op.base_name not in _UNDECLARED
 
 
 def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
@@ -411,7 +443,7 @@ def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
 
 @functools.cache
 def _resizes_by_data(op: AtenOp) -> bool:
-    """Whether other values could make an op resize its ``out=``. Not all such forms are tagged."""
+    """Look at all overloads, since an ``out=`` overload may lack the tag."""
     packet = op.overload.overloadpacket
     forms = [getattr(packet, name) for name in packet.overloads()]
     return any(torch.Tag.dynamic_output_shape in form.tags for form in forms)
@@ -422,10 +454,10 @@ def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
         modes = Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
         return in_modes(op.overload, modes)
     if op.base_name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
-        return in_modes(op.overload, Modes(grad_mode=True))  # only so it fills its workspace
-    # In training, native_batch_norm updates its statistics, and only its twin says so.
+        return in_modes(op.overload, Modes(grad_mode=True))  # It needs this for its workspace.
+    # In training, batch norm updates its statistics. Only the `legit` schema declares that.
     if op.overload is _BATCH_NORM and bound[5] and bound[3] is not None:
-        return aten_op(_BATCH_NORM_TWIN)
+        return aten_op(_BATCH_NORM_LEGIT)
     if op.overload is cuda_ops.BATCH_NORM:
         return cuda_ops.batch_norm_as_it_behaves(op, bound)
     if autocast:

@@ -1,25 +1,26 @@
-"""Python numbers that vary, as values in the graph.
+"""Represents Python numbers that vary between calls as values in the graph.
 
-Each is a float64 tensor with no dimensions, so that their arithmetic is lowered and fused like any
-other. Those that come from old state are the elements of one more input.
+Each is a 0-dim float64 tensor, so its arithmetic is lowered and fused like any other. The numbers
+that exist before the call are the elements of one extra input.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from firstlight.interpreter.state.ledger import Slot
+from firstlight.capture.symbolic.tracker import SizeTracker
+from firstlight.capture.tape import Tape
+from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.records import Slot
 from firstlight.ir.graph import Node
 from firstlight.ir.op import CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
 from firstlight.program.tape import TensorId
-
-if TYPE_CHECKING:
-    from firstlight.capture.context import TorchHost
 
 _aten = torch.ops.aten
 _NUMBER = TensorType(torch.float64, ())
@@ -34,7 +35,7 @@ _TOTAL: dict[Any, str] = {
     operator.neg: "neg.default",
     math.tanh: "tanh.default",
 }
-# Where Python raises, or turns to complex numbers, these give no finite result.
+# Where Python would raise or return a complex number, these ops give inf or NaN.
 _PARTIAL = {
     **dict.fromkeys((operator.truediv, operator.itruediv), "div.Tensor"),
     **dict.fromkeys((operator.pow, operator.ipow, math.pow), "pow.Tensor_Tensor"),
@@ -45,13 +46,11 @@ _TESTS = {
     math.isnan: "isnan.default",
     math.isinf: "isinf.default",
 }
-_OPS: dict[Any, AtenOp] = {}
 
 
+@functools.cache
 def _op(name: str) -> AtenOp:
-    if name not in _OPS:
-        _OPS[name] = aten_op(operator.attrgetter(name)(_aten))
-    return _OPS[name]
+    return aten_op(operator.attrgetter(name)(_aten))
 
 
 def _is_exact(integer: int) -> bool:
@@ -59,45 +58,44 @@ def _is_exact(integer: int) -> bool:
 
 
 class Scalars:
-    def __init__(self, host: TorchHost) -> None:
-        self.input = Node(INPUT, (), _NUMBER)  # its length is known when the call ends
-        self.input_tensors: list[Any] = []  # its elements
+    def __init__(self, vm: Machine, tape: Tape, sizes: SizeTracker) -> None:
+        self.input = Node(INPUT, (), _NUMBER)  # `close_input` sets its length.
+        self.values: list[Any] = []  # the elements of the input
         self.slots: list[Slot] = []
-        self.stand_ins: dict[
-            TensorId, Node
-        ] = {}  # the tensors that calls on the tape got for numbers
-        self.has_read = False  # a float from a tensor
-        self._host = host
-        self._nodes: dict[Any, tuple[Node, Any]] = {}  # by id, or for a constant by its digits
+        self.stand_ins: dict[TensorId, Node] = {}  # tensors passed to torch in place of numbers
+        self.has_read = False  # whether the program read a float from a tensor
+        self._vm, self._tape, self._recorder, self._sizes = vm, tape, tape.recorder, sizes
+        self._add = tape.recorder.add
+        self._nodes: dict[Any, tuple[Node, Any]] = {}  # by id, or by `hex()` for a constant
         self._tensors: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def close_input(self) -> list[Node]:
-        self.input.type = TensorType(torch.float64, (len(self.input_tensors),))
-        return [self.input] if self.input_tensors else []
+        self.input.type = TensorType(torch.float64, (len(self.values),))
+        return [self.input] if self.values else []
 
     def can_hold(self, number: Any) -> bool:
-        """An integer that is older than the call may be larger in the next one."""
-        vm = self._host.vm
+        """An input integer needs a guard, since the next call's may not fit a float64."""
+        vm = self._vm
         if type(number) is int and vm.ledger.is_old(number):
             return vm.numbers.apply(_is_exact, number)
         return type(number) is float or (isinstance(number, int) and _is_exact(number))
 
     def node_of(self, number: Any) -> Node:
-        is_varying = id(number) in self._host.vm.numbers.varying
+        is_varying = id(number) in self._vm.numbers.varying
         key = id(number) if is_varying else float(number).hex()
         if key not in self._nodes:
-            if is_varying and number not in self._host.sizes.numbers:
-                slot = self._host.vm.ledger.slot_of(number)
+            if is_varying and number not in self._sizes.numbers:
+                slot = self._vm.ledger.slot_of(number)
                 assert slot is not None
-                node = self._add(VIEW, (self.input,), _NUMBER.at(len(self.input_tensors)))
-                self.input_tensors.append(number)
+                node = self._add(VIEW, (self.input,), _NUMBER.at(len(self.values)))
+                self.values.append(number)
                 self.slots.append(slot)
             else:
                 options = (torch.float64, None, CPU, None)
                 node = self._add(_op("full.default"), ((), float(number), *options), _NUMBER)
                 if is_varying:
-                    size = self._host.sizes.numbers.size_of(number)
-                    self._host.sizes.annotations.arguments[node] = ((), size, *options)
+                    size = self._sizes.numbers.size_of(number)
+                    self._sizes.annotations.arguments[node] = ((), size, *options)
             self._nodes[key] = node, number
         return self._nodes[key][0]
 
@@ -105,27 +103,27 @@ class Scalars:
         """Follow the float that the program takes from a tensor with one element."""
         type, self.has_read = source.tensor, True
         if type.shape:
-            annotations = self._host.sizes.annotations
+            annotations = self._sizes.annotations
             offset = annotations.type_of(source).offset
             element = TensorType(type.dtype, (), (), type.offset, type.device)
             source = self._add(VIEW, (source.owner,), element)
             annotations.assign(source, source.tensor.at(offset))
         self._nodes[id(value)] = self._cast(source, torch.float64), value
-        return self._host.vm.numbers.adopt(value)
+        return self._vm.numbers.adopt(value)
 
     def tensor_for(self, number: Any, dtype: torch.dtype) -> torch.Tensor:
-        """A tensor to pass to torch in the number's place. Nothing may change it."""
+        """Return a shared, read-only tensor to pass to torch in place of the number."""
         tensor = self._tensors.get((id(number), dtype))
         if tensor is None:
-            host, node = self._host, self._cast(self.node_of(number), dtype)
-            tensor = self._tensors[id(number), dtype] = host.recorder.scalar_for(node, number)
-            self.stand_ins[host.tape.ref(tensor)] = node
+            node = self._cast(self.node_of(number), dtype)
+            tensor = self._tensors[id(number), dtype] = self._recorder.scalar_for(node, number)
+            self.stand_ins[self._tape.ref(tensor)] = node
         return tensor
 
     # The Calculator protocol
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
-        sizes = self._host.sizes.numbers
+        sizes = self._sizes.numbers
         if type(result) is float:
             sizes.note_float(function, operands, result)
         elif sizes.compute(function, operands, result):
@@ -139,13 +137,9 @@ class Scalars:
             return True
         if function is min or function is max:
             first, second = map(self.node_of, operands)
-            test = self._add(
-                _op("lt.Tensor" if function is min else "gt.Tensor"), (second, first), _TRUTH
-            )
-            self._nodes[id(result)] = (
-                self._add(_op("where.self"), (test, second, first), _NUMBER),
-                result,
-            )
+            op = _op("lt.Tensor" if function is min else "gt.Tensor")
+            args = self._add(op, (second, first), _TRUTH), second, first
+            self._nodes[id(result)] = self._add(_op("where.self"), args, _NUMBER), result
             return True
         name = _TOTAL.get(function) or _PARTIAL.get(function) or _TESTS.get(function)
         if name is None or (function in _PARTIAL and not math.isfinite(result)):
@@ -157,7 +151,7 @@ class Scalars:
         node = self._add(op, args, _TRUTH if function in _TESTS else _NUMBER)
         if function in _TESTS:
             self._add(REQUIRE, ((node,), (result,)), None)
-            self._host.recorder.on_check(result)
+            self._recorder.hooks.on_check(result)
             return True
         if function in _PARTIAL:
             self._add(REQUIRE, ((node,), (None,)), None)
@@ -166,15 +160,12 @@ class Scalars:
 
     def specialize(self, number: Any) -> None:
         if type(number) is int:
-            self._host.sizes.numbers.specialize(number)
+            self._sizes.numbers.specialize(number)
             return
         contents = self._add(CONTENTS, (self._nodes[id(number)][0],), float)
-        self._host.recorder.check(contents, number)
+        self._recorder.check(contents, number)
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         op = _op("_to_copy.default")
         options = {"dtype": dtype, "device": None if node.tensor.device == CPU else CPU}
         return self._add(op, tuple(op.bind([node], options)), TensorType(dtype, ()))
-
-    def _add(self, op: Any, args: tuple[Any, ...], type: Any) -> Node:
-        return self._host.recorder.graph.add(op, args, type, self._host.location())

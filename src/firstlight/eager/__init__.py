@@ -1,1 +1,1 @@
-"""Drives the dispatcher and autograd by hand, as eager would. Capture and replay both need this."""
+"""Drives the dispatcher and autograd as eager does, for both capture and replay."""

@@ -28,15 +28,14 @@ _TRANSFORMS = _torch.key_set(
     *("FuncTorchBatched", "FuncTorchVmapMode", "Batched", "VmapMode", "Functionalize"),
 )
 
-# They multiply matrices, and only a function that autocast has a rule for calls them.
+# These ops call matmul, but are only reached from `cdist`, whose autocast rule disables autocast.
 _PARTS_OF_CDIST = ("_euclidean_dist", "_cdist_forward")
 
-SUBCLASS = object()
-"""As a caller: a subclass's ``__torch_dispatch__``, where autocast is off in eager too."""
+SUBCLASS = object()  # the `caller` inside a subclass's dispatch, where eager has autocast off
 
 
 def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
-    """The autocast that the op's kernel sees. ``caller`` is the torch function that led to it.
+    """Return the autocast state that the kernel sees when the torch function ``caller`` runs it.
 
     An op that autocast has a rule for turns autocast off for all that it calls.
     """
@@ -55,7 +54,7 @@ def autocast_inside(op: AtenOp, caller: Any) -> Autocast:
 
 
 def _aten_name(function: Any) -> str:
-    """Empty for another library's op, which may have the name of one of ATen's."""
+    """Return "" for another library's op, whose name may clash with an ATen op's."""
     if isinstance(function, _torch.OpOverloadPacket):
         function = getattr(function, function.overloads()[0])
     if isinstance(function, _torch.OpOverload) and function.namespace != "aten":
@@ -64,7 +63,7 @@ def _aten_name(function: Any) -> str:
 
 
 def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:
-    """Call ``run``, which is to run the op whole."""
+    """Call ``run``, which runs the op's kernel, under eager's dispatch keys."""
     if _calls_no_op(op):
         return run(*args)
     if op.is_custom or op.is_composite:
@@ -79,7 +78,7 @@ def run_kernel(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: A
 
 
 def run_parts(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: Any) -> Any:
-    """Call ``run``, which is to run an op whose inner ops may reach a dispatch mode."""
+    """Like ``run_kernel``, for an op whose inner ops may reach a dispatch mode."""
     included, excluded = _torch.included_keys(), _torch.excluded_keys() - _restored_keys(op)
     if op.is_custom and torch.is_inference_mode_enabled():
         excluded |= _AUTOGRAD
@@ -90,7 +89,7 @@ def run_parts(op: AtenOp, autocast: Autocast, run: Callable[..., Any], *args: An
 
 @functools.cache
 def _calls_no_op(op: AtenOp) -> bool:
-    """Most ops are such, and need not pay for the keys."""
+    """Most ops call no other, and so skip the cost of restoring keys."""
     is_simple = op.overload.is_view or op.changes_layout or torch.Tag.pointwise in op.tags
     return is_simple and not (op.is_custom or op.is_composite)
 
@@ -104,7 +103,7 @@ def _may_call_autocast_ops(op: AtenOp) -> bool:
 
 def _enable(autocast: Autocast) -> None:
     for device, _ in autocast:
-        torch.set_autocast_enabled(device, True)  # this is a key, which the guard puts back
+        torch.set_autocast_enabled(device, True)  # This sets a key, which ForceKeys restores.
 
 
 def _without_cache(run: Callable[..., Any], *args: Any) -> Any:
@@ -129,7 +128,6 @@ def _restored_keys(op: AtenOp) -> Any:
 
 
 def has_derivative(op: AtenOp) -> bool:
-    """Whether the op has a kernel for autograd."""
     keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "AutogradXPU", "AutogradMPS")
     return any(_torch.has_kernel(op.overload.name(), key) for key in keys)
 
@@ -148,7 +146,7 @@ def _has_autocast_rule(name: str, device: str) -> bool:
 
 @functools.cache
 def expansion(op: AtenOp) -> Callable[..., Any] | None:
-    """How to run an op that is only other ops, so that those are recorded in its place."""
+    """Return a function that decomposes a composite op, so that its inner ops are recorded."""
     if _torch.has_elementwise_loop(op.overload):
         return _torch.run_elementwise_loop
     # Composites arrive whole where autograd is off altogether, as under inference mode.

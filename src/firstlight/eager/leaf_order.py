@@ -1,8 +1,7 @@
-"""The order in which leaves get their gradients, which hooks can see.
+"""Keeps eager's order of accumulating into leaves, which hooks that all-reduce rely on.
 
-Ranks that all-reduce in such hooks rely on it. One compiled node makes many leaves ready at once,
-and the engine would take them in the order of its heap. So each leaf's ``AccumulateGrad`` gets a
-sequence number, which is its priority, that puts it in eager's turn.
+One compiled node makes many leaves ready at once, and the engine would take them in heap order. So
+each ``AccumulateGrad`` gets a sequence number, which is its priority, that restores eager's order.
 """
 
 from __future__ import annotations
@@ -19,20 +18,20 @@ _FIRST = (1 << 64) - 1  # the sequence number that every AccumulateGrad starts w
 
 
 class _Task(int):
-    """It compares by priority alone. ``heapq`` then breaks ties as the engine's heap does."""
+    """Tasks compare by priority alone, so ``heapq`` breaks ties as the engine's heap does."""
 
     work: Any
 
 
 def predict(
-    edges: Mapping[Any, Sequence[tuple[Edge, Any]]], part_of: Mapping[Any, Any]
+    edges: Mapping[Any, Sequence[tuple[Edge, Any]]], segment_of: Mapping[Any, Any]
 ) -> Iterator[tuple[Any, Edge]]:
-    """Each part with each edge by which it leaves the call, as eager's engine finishes them.
+    """Yield each edge that leaves the call, with its segment, in the order of eager's engine.
 
-    ``edges`` has each node's edges, with the node in the call that waits for it, or None.
+    ``edges`` pairs each node's edges with their target inside the call, or with None.
     """
     following = {
-        node: [(part_of[node], edge) if target is None else target for edge, target in leading]
+        node: [(segment_of[node], edge) if target is None else target for edge, target in leading]
         for node, leading in edges.items()
     }
     waiting = Counter(work for works in following.values() for work in works)
@@ -58,6 +57,6 @@ def predict(
 def impose(exits: Sequence[Edge], order: Sequence[int]) -> None:
     """Make the leaves among ``exits`` run in this order once they are ready together."""
     accumulator, set_number = _torch.AccumulateGrad, _torch.set_sequence_number
-    for turn, number in zip(range(_FIRST, 0, -1), order, strict=False):
+    for priority, number in zip(range(_FIRST, 0, -1), order, strict=False):
         if type(node := exits[number][0]) is accumulator:
-            set_number(node, turn)
+            set_number(node, priority)

@@ -1,14 +1,12 @@
-"""Cuts a call's real autograd graph into parts, each of which can be one node of ours.
+"""Splits a call's autograd graph into segments, each of which a replay runs as one node.
 
-One node for a whole call would not be eager. A tensor that the program can see must get the
-gradient from its uses inside the call too, and a backward from one output must leave the others'
-saved tensors and inputs alone. So a part has a single root, and all its nodes lie behind that root.
+One node for the whole call would differ from eager. A tensor that the program can reach must also
+get the gradient of its uses inside the call, and a backward from one output must leave the other
+outputs' saved tensors alone. So a segment has a single root, from which all its nodes are reached.
 
-A long part is cut again, into *stages*. Each hands over its gradients and frees what it saved
-before the next starts, so communication can overlap the backward and the peak of memory is lower.
-
-A part runs all at once, at its root's turn. So it is also cut where eager would run a node of
-another part before this one's next gradient is finished, as hooks could see that order.
+A segment also ends after enough leaf gradients, so that communication overlaps the backward and
+saved tensors are freed early. And it ends where eager would run another segment's node before this
+one's next gradient, since hooks can observe that order.
 """
 
 from __future__ import annotations
@@ -27,14 +25,14 @@ from firstlight.eager import leaf_order
 from firstlight.program.subclasses import is_wrapper_type
 from firstlight.program.tensor_guards import Edge, edge_of
 
-_Leading = list[tuple[Edge, Any]]  # edges, each with the node that must wait for it, or None
+_Leading = list[tuple[Edge, Any]]  # edges, each with its target inside the call, or None
 _STAGE_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
-_MANY_LEAVES = 32  # with this many finished, a stage ends even where the graph is wide
+_MANY_LEAVES = 32  # After this many leaves, a segment ends even where the graph is wide.
 _SAFE_DEPTH = 100  # in nodes, for a thread with a small stack
 
 
-class TangledGraphError(Exception):
-    pass
+class NotReplayableError(Exception):
+    """A replay could not reproduce the call's autograd graph or its outputs."""
 
 
 _RunNode = Callable[[int, Any, list[Any]], Any]  # takes a node's number, the node and its tangents
@@ -50,14 +48,14 @@ class Segment:
     nodes: list[Any] = field(default_factory=list)  # in the order in which the engine runs them
     exits: list[Edge] = field(default_factory=list)
     start: int = 0  # the root's number among all the call's nodes
-    leaf_order: list[int] = field(default_factory=list)  # the exits that leave the call, in turn
+    leaf_order: list[int] = field(default_factory=list)  # exits from the call, in eager's order
 
     @property
     def root(self) -> Any:
         return self.nodes[0]
 
     def exit_masks(self) -> list[int]:
-        """For each node, the exits that lie behind it, as bits."""
+        """Return for each node the exits that it reaches, as bits."""
         bits = {edge: 1 << number for number, edge in enumerate(self.exits)}
         masks: dict[Any, int] = {}
         for node in reversed(self.nodes):
@@ -69,9 +67,9 @@ class Segment:
     def propagate(
         self, tangents: Sequence[torch.Tensor | None], run: _RunNode | None = None
     ) -> list[torch.Tensor | None]:
-        """Run the nodes as the engine would, but with no hook, and leaving all that they saved.
+        """Run the nodes as the engine would, but without calling hooks or freeing saved tensors.
 
-        ``run`` stands in for the call of each node, and gives None for one that it leaves out.
+        ``run`` replaces the call of each node, and returns None to skip it.
         """
         work = functools.partial(self._propagate, tangents, run or skipping(()))
         return _in_own_backward(work) if _torch.is_in_backward() else work()
@@ -99,7 +97,7 @@ class Segment:
 
 
 def _in_own_backward(work: Callable[[], Any]) -> Any:
-    """Nodes skip the gradients that the running backward does not want. This one wants all."""
+    """Nodes skip gradients that the running backward does not need, so nest one that needs all."""
     results = []
     with _torch.outside_dispatch_modes(), _torch.DisableTransforms(), torch.enable_grad():
         start = torch.empty(0, requires_grad=True).view(0)
@@ -120,8 +118,8 @@ def _fitted(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:
     if list(gradient.shape) != slot.shape:
         pairs = zip(slot.shape[::-1], gradient.shape[::-1], strict=False)
         is_summable = all(size == found or size == 1 for size, found in pairs)
-        if gradient.dim() < len(slot.shape) or not is_summable:  # eager's engine raises too
-            raise TangledGraphError("a derivative gives a gradient of the wrong shape")
+        if gradient.dim() < len(slot.shape) or not is_summable:  # Eager's engine raises too.
+            raise NotReplayableError("a derivative gives a gradient of the wrong shape")
         gradient = gradient.sum_to_size(slot.shape)
     dtype = edge[0].variable.grad_dtype if _is_leaf(edge[0]) else slot.dtype
     return gradient if dtype in (None, gradient.dtype) else gradient.to(dtype)
@@ -132,7 +130,7 @@ def is_custom(node: Any) -> bool:
 
 
 def is_root(tensor: torch.Tensor) -> bool:
-    """Whether a tensor with history gets it from a part, rather than by being made as a view."""
+    """Whether a replay gives the tensor its history from a segment, rather than by a view op."""
     is_plain_view = _torch.base_of(tensor) is not None and not is_wrapper_type(type(tensor))
     return not is_plain_view or is_custom((edge_of(tensor) or (None,))[0])
 
@@ -143,7 +141,7 @@ def split(
     entries: Collection[Edge],
     starts: Collection[int] | None = (),
 ) -> list[Segment]:
-    """The parts, each before those behind it. ``entries`` lead to what is older than the call.
+    """Return the segments in backward order. ``entries`` are the edges of non-leaf inputs.
 
     Given the ``starts`` of an earlier split, it cuts an equal graph alike, whatever its sizes.
     Given None, it chooses the cuts itself.
@@ -152,8 +150,8 @@ def split(
     views: dict[Edge, Edge] = {}
     for tensor in visible:
         edge = edge_of(tensor)
-        if edge is None and _is_spoiled_view(tensor):
-            raise TangledGraphError("a view that autograd has given up on outlives the call")
+        if edge is None and _is_invalid_view(tensor):
+            raise NotReplayableError("a view that autograd has invalidated outlives the call")
         if edge is not None and edge not in entries:
             if is_root(tensor):
                 slots[edge[0]][edge[1]] = None
@@ -164,64 +162,65 @@ def split(
         views[edge] = _viewed(edge, slots, entries)
 
     def following(node: Any) -> Iterable[tuple[Edge, Any]]:
-        """Each edge of a node, with the node inside the call that must wait for it."""
         for edge in node.next_functions:
             anchor = views.get(edge, edge)
             if anchor[0] is not None:
                 is_outside = anchor in entries or _is_leaf(anchor[0])
                 yield edge, None if is_outside else anchor[0]
 
-    parts: list[Segment] = []
-    part_of: dict[Any, Segment] = {}
+    segments: list[Segment] = []
+    segment_of: dict[Any, Segment] = {}
     users: dict[Any, set[Segment]] = defaultdict(set)
     edges = dict(_in_order(roots, following))
     chooses = starts is None
-    starts = set(_stage_starts(edges)) if starts is None else starts
-    view_turns = sorted(_torch.sequence_number(node) for node, _ in views)
+    starts = set(_cuts_by_size(edges)) if starts is None else starts
+    view_numbers = sorted(_torch.sequence_number(node) for node, _ in views)
     running: Segment | None = None
 
-    def must_cut(part: Segment | None, edge: Edge, target: Any) -> bool:
-        """Whether sending a gradient along this edge at the part's turn would show."""
+    def must_cut(segment: Segment | None, edge: Edge, target: Any) -> bool:
+        """Whether sending this gradient as early as the segment runs would be observable."""
         if target is None:
-            return part is not running
-        # In half precision the order of a sum shows, so a part adds one term to those of others.
-        is_repeated = part in users[target]
+            return segment is not running
+        # In half precision the order of a sum matters, so a segment adds one term to a shared sum.
+        is_repeated = segment in users[target]
         is_shared = target in roots or len(users[target]) > is_repeated
-        return is_shared and (is_repeated or part is not running) and _is_half(edge)
+        return is_shared and (is_repeated or segment is not running) and _is_half(edge)
 
     for number, (node, leading) in enumerate(edges.items()):
-        part = next(iter(users[node]), None)
+        segment = next(iter(users[node]), None)
         is_first = node in roots or number in starts or len(users[node]) > 1
-        while view_turns and view_turns[-1] > _torch.sequence_number(node):
-            view_turns.pop()
+        while view_numbers and view_numbers[-1] > _torch.sequence_number(node):
+            view_numbers.pop()
             running = None
         if chooses and not is_first:
-            is_first = any(must_cut(part, edge, target) for edge, target in leading)
-        if part is None or is_first or is_custom(part.root):
-            running = part = Segment([(node, slot) for slot in sorted(slots[node])], start=number)
-            parts.append(part)
-        part.nodes.append(node)
-        part_of[node] = part
+            is_first = any(must_cut(segment, edge, target) for edge, target in leading)
+        if segment is None or is_first or is_custom(segment.root):
+            edges_in = [(node, slot) for slot in sorted(slots[node])]
+            running = segment = Segment(edges_in, start=number)
+            segments.append(segment)
+        segment.nodes.append(node)
+        segment_of[node] = segment
         for edge, target in leading:
             if target is not None:
-                users[target].add(part)
+                users[target].add(segment)
                 if edge not in views:
                     slots[target][edge[1]] = None
 
-    for part in parts:
-        leaving = (
-            e for node in part.nodes for e, target in edges[node] if part_of.get(target) is not part
-        )
-        part.exits = list(dict.fromkeys(leaving))
+    for segment in segments:
+        outgoing = (pair for node in segment.nodes for pair in edges[node])
+        leaving = [edge for edge, to in outgoing if segment_of.get(to) is not segment]
+        segment.exits = list(dict.fromkeys(leaving))
     if chooses:
-        numbers = {(part, edge): i for part in parts for i, edge in enumerate(part.exits)}
-        for part, edge in leaf_order.predict(edges, part_of):
-            part.leaf_order.append(numbers[part, edge])
-    return parts
+        numbers = {
+            (segment, edge): i for segment in segments for i, edge in enumerate(segment.exits)
+        }
+        for segment, edge in leaf_order.predict(edges, segment_of):
+            segment.leaf_order.append(numbers[segment, edge])
+    return segments
 
 
-def _stage_starts(edges: dict[Any, _Leading]) -> Iterator[int]:
-    """Once enough gradients are finished, the next fork through which all others must flow."""
+def _cuts_by_size(edges: dict[Any, _Leading]) -> Iterator[int]:
+    """After enough leaf gradients, cut at the next fork that all the others flow through."""
     uses = Counter(edge[0] for leading in edges.values() for edge, _ in leading)
     pending: set[Any] = set()
     size = count = 0
@@ -240,7 +239,7 @@ def _stage_starts(edges: dict[Any, _Leading]) -> Iterator[int]:
 
 
 def between(entries: list[Edge], exits: list[Edge]) -> Segment:
-    """All that lies between these edges, as one part."""
+    """Collect the nodes between these edges into one segment."""
     stops = set(exits)
 
     def inside(edges: Iterable[Edge]) -> _Leading:
@@ -258,7 +257,7 @@ def between(entries: list[Edge], exits: list[Edge]) -> Segment:
 def _in_order(
     roots: set[Any], following: Callable[[Any], Iterable[tuple[Edge, Any]]]
 ) -> Iterator[tuple[Any, _Leading]]:
-    """Each node once all before it are done, the youngest first."""
+    """Yield the nodes as the engine runs them: of those that are ready, the newest first."""
     waiting: Counter[Any] = Counter()
     edges: dict[Any, _Leading] = {}
     pending = list(roots)
@@ -285,7 +284,7 @@ def _in_order(
 def _free_without_recursion(order: list[Any]) -> None:
     """Torch frees the nodes that Python has seen recursively, and a long chain overflows the stack.
 
-    So some nodes hold those that follow in a list, which lets go of them one by one, from its end.
+    So some nodes hold the following ones in a list, which releases them one by one.
     """
     for start in range(0, len(order), _SAFE_DEPTH):
         order[start].metadata[__name__] = order[start + 1 : start + 1 + _SAFE_DEPTH][::-1]
@@ -295,12 +294,12 @@ def _by_age(node: Any) -> tuple[int, int, Any]:
     return -_torch.sequence_number(node), id(node), node
 
 
-def _is_spoiled_view(tensor: torch.Tensor) -> bool:
-    """Such as one of ``split``'s after its base has changed. Made anew, it would work again."""
+def _is_invalid_view(tensor: torch.Tensor) -> bool:
+    """An output of ``torch.split`` raises once its base has changed. A replayed one would not."""
     try:
         tensor.grad_fn  # noqa: B018
     except RuntimeError:
-        return not _torch.was_viewed_without_grad(tensor)  # that one never had a history
+        return not _torch.was_viewed_without_grad(tensor)  # Such a view never had a history.
     return False
 
 
@@ -313,11 +312,11 @@ def _is_leaf(node: Any) -> bool:
 
 
 def _viewed(edge: Edge, roots: dict[Any, dict[int, None]], entries: Collection[Edge]) -> Edge:
-    """The edge of the root, leaf or old tensor that a view was made from."""
+    """Find the edge of the root, leaf or input that a view was made from."""
     while True:
         node, slot = edge
         if edge in entries or _is_leaf(node) or slot in roots.get(node, ()):
             return edge
         if node is None or is_custom(node) or len(node.next_functions) != 1:
-            raise TangledGraphError("a view's gradient passes through more than views")
+            raise NotReplayableError("a view's gradient passes through more than views")
         edge = node.next_functions[0]

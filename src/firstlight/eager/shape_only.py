@@ -15,15 +15,15 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.ir.graph import leaves
 from firstlight.ir.op import aten_op
 from firstlight.ir.types import CPU, TensorType
 from firstlight.program.subclasses import unsupported_kind
+from firstlight.trees import leaves, map_leaves
 
 _MAX_MEMO_ENTRIES = 50_000
 _memo: dict[Hashable, Any] = {}
 _aten = torch.ops.aten
-LAZY_ZEROS = _aten._efficientzerotensor.default  # torch settles ops on these before we see them
+LAZY_ZEROS = _aten._efficientzerotensor.default  # Torch handles ops on these above dispatch modes.
 
 
 class DataNeededError(Exception):
@@ -42,7 +42,7 @@ def zeros(type: TensorType) -> torch.Tensor:
 
 
 class DryRunner:
-    """Stands in for ``func(*args, **kwargs)``. Tensors that it did not make are taken as real."""
+    """Replaces ``func(*args, **kwargs)``. Tensors that it did not make or adopt count as real."""
 
     def __init__(self) -> None:
         self._blank: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -54,7 +54,7 @@ class DryRunner:
     def __call__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         strategy = _strategy(func)
         if strategy is _index and not any(map(self._is_blank, leaves(args[1:], torch.Tensor))):
-            strategy = _index_for_real  # a saved mask has its values
+            strategy = _index_for_real  # A saved mask has real values.
         if strategy is not None:
             result = strategy(func, args, kwargs)
             return self.adopt(empty(result)) if type(result) is TensorType else result
@@ -65,14 +65,14 @@ class DryRunner:
             if len(_memo) > _MAX_MEMO_ENTRIES:
                 _memo.clear()
             _memo[key] = types
-        return _mapped(types, TensorType, lambda type: self.adopt(empty(type)))
+        return map_leaves(types, TensorType, lambda type: self.adopt(empty(type)))
 
     def _is_blank(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._blank
 
     def _learn(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = _mapped((args, kwargs), torch.Tensor, self._with_values)
-        return _mapped(func(*args, **kwargs), torch.Tensor, _plain_type)
+        args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._with_values)
+        return map_leaves(func(*args, **kwargs), torch.Tensor, _plain_type)
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """Zeros are valid indices, and never slow."""
@@ -94,24 +94,13 @@ def _signature(arg: Any) -> Any:
     return kind, arg  # 1, 1.0 and True promote differently
 
 
-def _mapped(value: Any, wanted: type, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, wanted):
-        return convert(value)
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(item, wanted, convert) for item in value])
-    if type(value) is dict:
-        return {key: _mapped(item, wanted, convert) for key, item in value.items()}
-    return value
-
-
 @functools.cache
 def _strategy(func: Any) -> Callable[..., Any] | None:
     op = aten_op(func)
     if func in _RULES:
         return _RULES[func]
-    if "c10d" in func.namespace:  # the other ranks may not be capturing
-        return _needs_data
-    if op.is_random or not op.tags.isdisjoint(_DATA_TAGS):
+    is_collective = "c10d" in func.namespace  # It cannot run, as other ranks may not be capturing.
+    if is_collective or op.is_random or not op.tags.isdisjoint(_DATA_TAGS):
         return _needs_data
     if op.changes_layout or func.is_view or func in (_aten._unsafe_view.default, LAZY_ZEROS):
         return _for_real
@@ -136,10 +125,10 @@ def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return args[0]
 
 
-def _product(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
+def _matmul(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
     left, right = args[-2:]
     if any(operand.dtype != right.dtype for operand in args):
-        return TensorType.of(func(*args, **kwargs))  # which raises, as in eager
+        return TensorType.of(func(*args, **kwargs))  # This raises eager's error.
     return TensorType(left.dtype, (*left.shape[:-1], right.shape[-1]), device=left.device)
 
 
@@ -155,11 +144,9 @@ def _index_for_real(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
     return TensorType.of(func(*args))
 
 
-# The ops that would cost most to run.
+# These ops have rules because running them even once would cost too much.
 _RULES: dict[Any, Callable[..., Any]] = {
-    _aten.mm.default: _product,
-    _aten.bmm.default: _product,
-    _aten.addmm.default: _product,
+    **dict.fromkeys((_aten.mm.default, _aten.bmm.default, _aten.addmm.default), _matmul),
     _aten.index.Tensor: _index,
 }
 

@@ -31,15 +31,15 @@ class NodeFactory:
 
 @dataclass(frozen=True)
 class Signature:
-    """What a node needs, besides tensors, to stand where the user's forward put one."""
+    """What a replay needs, besides tensors, to recreate the node of one ``apply``."""
 
     shim: NodeFactory
     is_differentiable: tuple[bool, ...]  # by output
     materializes_grads: bool
-    dirty: tuple[int, ...]  # the outputs that have a history already, which the node continues
+    dirty: tuple[int, ...]  # the outputs that are inputs changed in place
 
     def attach(self, args: Sequence[Any], outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
-        """Returns the node and its outputs."""
+        """Return the node and its outputs."""
         nodes = []
 
         def forward(ctx: Any, *_: Any) -> tuple[Any, ...]:
@@ -51,12 +51,12 @@ class Signature:
             ctx.mark_dirty(*[outputs[i] for i in self.dirty])
             return tuple(outputs)
 
-        if self.dirty:  # torch 2.14 warns that the argument is only a stand-in for the output
+        if self.dirty:  # Torch 2.14 warns, since the dirty output is not the argument itself.
             results = catching_warnings([], self.shim.apply, forward, args)
         else:
             results = self.shim.apply(forward, args)
         return nodes.pop(), results
 
     def outputs_of(self, args: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """For the tape, whose node gives the graph its shape but never runs."""
+        """The tape's node saves nothing, because it never runs."""
         return self.attach(args, outputs, ())[1]

@@ -1,7 +1,7 @@
 """The steps by which a replay turns the graph's outputs into the tensors that the program sees.
 
 Those need eager's aliasing, version counters and autograd history. The steps work on one list of
-values, which starts with the input tensors.
+values, which starts with the input tensors. Unless noted, an int is a position in that list.
 """
 
 from __future__ import annotations
@@ -21,29 +21,29 @@ from firstlight.program.subclasses import Wrapper, is_wrapper_type
 
 
 class ViewCall(NamedTuple):
-    """The ATen call that made some views. A view that outlives the call is made the same way."""
+    """The ATen call that made a view. A replay repeats it if the view outlives the call."""
 
     op: AtenOp
     args: tuple[Any, ...]
     grad_enabled: bool
     inference_mode: bool
-    is_data: bool = False  # `.data` shows as a detach, but has a version counter of its own
+    is_data: bool = False  # `.data` dispatches as a detach, but has its own version counter.
 
 
 class MakeView(NamedTuple):
     target: int
     parent: int
     call: ViewCall
-    which: int | None  # of several results
+    which: int | None  # the index, if the op returns a list
 
 
 class MakeWrapper(NamedTuple):
     target: int
-    wrapper: Wrapper  # its parts are positions
+    wrapper: Wrapper  # with positions as parts
 
 
 class MakePlaceholder(NamedTuple):
-    """A tensor that nobody reads, for an autograd edge to hang on."""
+    """Make a tensor that is never read, and only carries an autograd edge."""
 
     target: int
     type: TensorType
@@ -69,27 +69,27 @@ class RequireGrad(NamedTuple):
 
 
 class AttachSegment(NamedTuple):
-    """Give the outputs a node of ours, which runs one part's backward."""
+    """Give the outputs an autograd node that runs one segment's backward."""
 
-    number: int  # of the part
+    number: int  # the segment's index
     backward: Backward
     outputs: list[int]
     inputs: list[int]  # by exit
-    shown_inputs: list[int]  # which of those the program can see
-    leaf_order: list[int]  # among the exits
-    watched: dict[int, int]  # eager saved these, and the nodes of that mask fail if they change
-    saved_views: dict[Node, int]  # views that eager saves themselves, and that the program can see
+    shown_inputs: list[int]  # indices of the inputs that are not placeholders
+    leaf_order: list[int]  # indices of exits
+    watched: dict[int, int]  # saved tensors, with the mask of the nodes that check their version
+    saved_views: dict[Node, int]  # saved views that the program can reach
     dirty: list[int]
-    packed: list[int]  # the places of what it unpacks
+    packed: list[int]
 
 
 class AttachFunction(NamedTuple):
-    target: int  # gets the context
+    target: int  # for the `ctx`
     signature: Signature
     args: list[int | None]
     outputs: list[int | None]
     saved: list[int | None]
-    packed: list[int]  # the places of those, once packed
+    packed: list[int]
 
 
 class PackSaved(NamedTuple):
@@ -104,19 +104,20 @@ class PackSaved(NamedTuple):
 class OutputPlan:
     input_count: int
     size: int
-    owners: dict[Node, int] = field(default_factory=dict)  # the graph's outputs, and their places
-    copies: dict[int, int] = field(default_factory=dict)  # of old tensors, made before any write
+    owners: dict[Node, int] = field(default_factory=dict)  # the graph's outputs
+    copies: dict[int, int] = field(default_factory=dict)  # of inputs, made before any write
     steps: list[Any] = field(default_factory=list)
-    computed: list[int] = field(default_factory=list)  # what the effects take
-    numbers: int | None = None  # the input that holds the old numbers which vary
+    computed: list[int] = field(default_factory=list)  # the arguments of the effects
+    numbers: int | None = None  # the tensor of input numbers that vary
     sizes: int | None = None  # the values of the symbols, if the graph takes them
-    packs: list[PackSaved] = field(default_factory=list)  # these come after the effects
+    packs: list[PackSaved] = field(default_factory=list)  # run after the effects
 
     @property
     def segments(self) -> list[AttachSegment]:
         return [step for step in self.steps if type(step) is AttachSegment]
 
 
+# TEMPORARY
 def with_bases(tensors: list[torch.Tensor], is_old: Any) -> list[torch.Tensor]:
     """Whoever sees a view sees its base too. Bases come first."""
     plain = [tensor for tensor in tensors if not is_wrapper_type(type(tensor))]

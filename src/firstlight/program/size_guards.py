@@ -1,4 +1,4 @@
-"""Gives the symbols their values for one call, and checks what the capture assumed of them."""
+"""Binds the size symbols for one call, and checks what the capture assumed about them."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from firstlight.diagnostics import UNKNOWN_LOCATION
-from firstlight.interpreter.state.ledger import Slot
+from firstlight.interpreter.state.records import Slot
 from firstlight.ir.assumptions import Condition
 from firstlight.ir.sizes import Sym, Symbol, text_of
 from firstlight.ir.types import TensorType
+from firstlight.pysource import FunctionWriter
 
 
 class NumberSource(NamedTuple):
     slot: Slot
-    sign: int  # a symbol is never negative
+    sign: int  # The symbol is the number's absolute value.
 
 
 @dataclass
 class Sources:
-    """Where a call's symbols come from."""
+    """The inputs from which a call's symbols are read."""
 
-    tensors: dict[int, TensorType] = field(default_factory=dict)  # by place among the old ones
+    tensors: dict[int, TensorType] = field(default_factory=dict)  # by input position
     numbers: dict[Symbol, NumberSource] = field(default_factory=dict)
 
 
@@ -36,27 +37,21 @@ class SizeGuard:
     ) -> None:
         self._sources, self._conditions = sources, conditions
         self._slots: dict[Symbol, tuple[int | Slot, str]] = {}
-        reads, tests = [], []
-        for place, type in sources.tensors.items():
+        writer, tests = FunctionWriter(), []
+        for index, type in sources.tensors.items():
             for call, sizes in (("shape", type.shape), ("stride()", type.strides)):
-                names = [self._target(size, place, f".{call}[{d}]") for d, size in enumerate(sizes)]
+                names = [self._target(size, index, f".{call}[{d}]") for d, size in enumerate(sizes)]
                 if set(names) != {"_"}:
-                    reads.append(f"{', '.join(names)}, = tensors[{place}].{call}")
+                    writer.add(f"{', '.join(names)}, = tensors[{index}].{call}")
             strides = "".join(f"{text_of(stride, _local)}, " for stride in type.strides)
-            tests.append(f"tensors[{place}].stride() == ({strides})")
+            tests.append(f"tensors[{index}].stride() == ({strides})")
         for symbol, (slot, sign) in sources.numbers.items():
             self._slots[symbol] = slot, ""
-            reads.append(f"{_local(symbol)} = {'-' if sign < 0 else ''}found[{position(slot)}]")
+            writer.add(f"{_local(symbol)} = {'-' if sign < 0 else ''}found[{position(slot)}]")
         values = f"[{', '.join('None' if s.is_unbacked else _local(s) for s in symbols)}]"
         tests[:0] = [condition.text(_local) for condition in sorted(conditions, key=_complexity)]
-        lines = [
-            *reads,
-            f"return {values} if not checks or {' and '.join(tests) or True} else None",
-        ]
-        self.source = "\n    ".join(["def bind(found, tensors, checks=True):", *lines])
-        namespace: dict[str, Any] = {}
-        exec(compile(self.source, "<firstlight sizes>", "exec"), namespace)
-        self._bind = namespace.pop("bind")
+        writer.add(f"return {values} if not checks or {' and '.join(tests) or True} else None")
+        self._bind = writer.source("sizes", ("found", "tensors", "checks=True")).build()
 
     def __call__(self, found: list[Any], tensors: Sequence[Any]) -> list[int] | None:
         try:
@@ -65,31 +60,30 @@ class SizeGuard:
             return None
 
     def failure(self, found: list[Any], tensors: Sequence[Any], name: Callable[[Any], str]) -> str:
-        """``name`` takes a slot, or the place of an old tensor."""
+        """``name`` takes a slot, or the position of an input tensor."""
         sizes = self._bind(found, tensors, False)
 
         def named(symbol: Symbol) -> str:
-            owner, part = self._slots[symbol]
-            return name(owner) + part
+            owner, suffix = self._slots[symbol]
+            return name(owner) + suffix
 
         for condition in sorted(self._conditions, key=_complexity):
             if not condition.holds(sizes):
                 symbols = sorted(condition.size.symbols, key=lambda symbol: symbol.number)
                 now = ", ".join(f"{named(symbol)} is {sizes[symbol.number]}" for symbol in symbols)
-                where = (
-                    "" if condition.location == UNKNOWN_LOCATION else f" at {condition.location}"
-                )
+                location = condition.location
+                where = "" if location == UNKNOWN_LOCATION else f" at {location}"
                 if numbers := [symbol for symbol in symbols if symbol in self._sources.numbers]:
-                    # Unlike a size, a Python number may have been read from a tensor.
+                    # The value is not shown, since it may have been read from a tensor.
                     return f"{named(numbers[0])} is not as the capture assumed{where}"
                 return f"{now}, but the capture assumed{where} that {condition.text(named)}"
         return "a tensor's strides no longer follow from its sizes as they did"
 
-    def _target(self, size: Any, place: int, part: str) -> str:
+    def _target(self, size: Any, index: int, suffix: str) -> str:
         symbol = size.symbol if isinstance(size, Sym) else None
         if symbol is None or symbol in self._slots:
             return "_"
-        self._slots[symbol] = place, part
+        self._slots[symbol] = index, suffix
         return _local(symbol)
 
 

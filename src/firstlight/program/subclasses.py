@@ -1,16 +1,16 @@
-"""Wrapper subclasses: tensors that hold other tensors, and say so with ``__tensor_flatten__``."""
+"""Describes and rebuilds wrapper subclasses, the tensors that define ``__tensor_flatten__``."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from firstlight import _torch
 
-# A class that replaces one of these would mislead the recorder.
+# A class that overrides one of these would mislead the recorder.
 _TRUSTED_MEMBERS = ("shape", "stride", "storage_offset", "dtype", "device", "data", "requires_grad")
 
 
@@ -36,7 +36,7 @@ class Wrapper(NamedTuple):
     kind: Any
     names: list[str]
     metadata: Any
-    others: dict[str, Any]  # the attributes that it lists beside its tensors
+    others: dict[str, Any]  # listed attributes that are not tensors, such as a device mesh
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     parts: tuple[Any, ...]
@@ -51,14 +51,14 @@ def is_wrapper_type(kind: Any) -> bool:
 
 
 def flatten(tensor: Any) -> tuple[list[str], Any, dict[str, Any]]:
-    """The names of a wrapper's tensors, its metadata, and what else it lists, such as a mesh."""
+    """Return a Wrapper's ``names``, ``metadata`` and ``others``."""
     names, metadata = tensor.__tensor_flatten__()
     others = {x: value for x in names if not torch.is_tensor(value := getattr(tensor, x))}
     return [name for name in names if name not in others], metadata, others
 
 
 def unlisted_attributes(tensor: Any) -> set[str]:
-    """The attributes of a wrapper whose values ``__tensor_flatten__`` does not give."""
+    """Name the attributes that a wrapper would lose by being flattened."""
     names, metadata, others = flatten(tensor) if is_wrapper_type(type(tensor)) else ([], None, {})
     given, pending = set(), [metadata]
     while pending:
@@ -72,7 +72,7 @@ def unlisted_attributes(tensor: Any) -> set[str]:
 
 
 def structure(tensor: Any, leaf: Callable[[torch.Tensor], Any]) -> Any:
-    """The tensor as a tree of Wrappers, with ``leaf`` applied to each plain tensor."""
+    """Describe the tensor as a tree of Wrappers, with ``leaf`` applied to each plain tensor."""
     if type(tensor) in PLAIN_TYPES or not is_wrapper_type(type(tensor)):
         return leaf(tensor)
     names, metadata, others = flatten(tensor)
@@ -86,26 +86,24 @@ def rebuild(tree: Any, leaf: Callable[[Any], torch.Tensor]) -> torch.Tensor:
     return tree.wrap(*[rebuild(part, leaf) for part in tree.parts])
 
 
-def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+def map_parts(tree: Any, convert: Callable[[Any], Any]) -> Any:
     if type(tree) is not Wrapper:
         return convert(tree)
-    return tree._replace(parts=tuple([map_leaves(part, convert) for part in tree.parts]))
+    return tree._replace(parts=tuple([map_parts(part, convert) for part in tree.parts]))
 
 
-def leaves_of(tree: Any) -> Iterator[Any]:
+def leaves_of(tree: Any) -> list[Any]:
     if type(tree) is Wrapper:
-        for part in tree.parts:
-            yield from leaves_of(part)
-    elif tree is not None:
-        yield tree
+        return [leaf for part in tree.parts for leaf in leaves_of(part)]
+    return [] if tree is None else [tree]
 
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    return list(leaves_of(structure(tensor, lambda part: part)))
+    return leaves_of(structure(tensor, lambda part: part))
 
 
 class Flattens:
-    """A guard on what a wrapper says of itself."""
+    """A guard on the result of ``__tensor_flatten__``."""
 
     __name__ = "has_the_same_structure"
 
@@ -117,7 +115,7 @@ class Flattens:
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:
-    """Say what the tensor is, if its elements are not plain strided memory."""
+    """Describe a tensor whose elements are not plain strided memory."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return "a sparse, nested or quantized tensor"
     if tensor.is_conj() or tensor.is_neg() or _torch.is_zero_tensor(tensor):

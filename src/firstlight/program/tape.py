@@ -1,8 +1,7 @@
-"""The calls into torch as the program made them, above autograd.
+"""The torch functions that a call ran, and the ATen ops that each dispatched.
 
-Making them again on shape-only tensors gives eager's own autograd graph. That serves the backward
-passes that no compiled graph does: those that are differentiated in turn, and those with unforeseen
-tangents.
+Repeating the functions on shape-only tensors rebuilds eager's autograd graph. That serves what no
+compiled backward can: double backward, and tangents of an unforeseen kind.
 """
 
 from __future__ import annotations
@@ -12,53 +11,34 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firstlight import trees
 from firstlight.ir.graph import Node
 from firstlight.program import torch_state
 
 
 class TensorId(NamedTuple):
-    """A tensor, by number."""
-
     number: int
 
 
 class TorchCall(NamedTuple):
-    """Among its arguments a Ref stands for each tensor, and a Sym for each number that varies."""
+    """The arguments hold a TensorId for each tensor, and a Sym for each symbolic int."""
 
     function: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
     results: list[TensorId]
     state: tuple[bool, bool, torch_state.Autocast]
-    nodes: list[Any]  # of the results: a node, a Wrapper of nodes, or None if it is unknown
-    span: range  # its part of the recorder's log
+    nodes: list[Any]  # by result: a node, a Wrapper of nodes, or None if unknown
+    span: range  # its ops in the recorder's log
     has_history: bool  # whether an operand or a result requires grad
-    contents: dict[TensorId, Any]  # of the operands whose elements it reads directly
+    contents: dict[TensorId, Any]  # the values of operands that it reads without dispatching
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, (tuple, list)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+def tensors_in(value: Any) -> list[torch.Tensor]:  # TEMPORARY
+    return trees.leaves(value, torch.Tensor)
 
 
-_ATOMS = {int, float, bool, str, type(None)}
-
-
-def mapped(value: Any, wanted: Any, convert: Callable[[Any], Any]) -> Any:
-    kind = type(value)
-    if issubclass(kind, wanted):
-        return convert(value)
-    if issubclass(kind, (tuple, list)) and kind is not torch.Size:
-        items = [x if type(x) in _ATOMS else mapped(x, wanted, convert) for x in value]
-        return tuple(items) if issubclass(kind, tuple) else items
-    if kind is dict:
-        return {key: mapped(item, wanted, convert) for key, item in value.items()}
-    if kind is slice:
-        return slice(*mapped((value.start, value.stop, value.step), wanted, convert))
-    return value
+mapped = trees.map_leaves  # TEMPORARY
 
 
 class Dispatched(NamedTuple):
@@ -67,13 +47,13 @@ class Dispatched(NamedTuple):
     func: Any
     args: tuple[Any, ...]
     results: Any
-    node: Node  # the op's own, or that of its first view
+    node: Node  # for a view op, that of its first result
 
 
 class WrapperOp(NamedTuple):
-    """An op that a subclass's dispatch has answered."""
+    """An op that a wrapper subclass's ``__torch_dispatch__`` handled."""
 
     func: Any
-    operands: list[Node]  # of the plain parts of its arguments
+    operands: list[Node]  # the inner tensors of its arguments
     results: Any  # with a node, or a Wrapper of nodes, for each tensor
     stop: int  # the end of its inner ops in the log

@@ -1,4 +1,4 @@
-"""The tensors that are older than a call, and the guard on them."""
+"""The input tensors of a call, parameters and globals included, and the guard on them."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.interpreter.state.ledger import Slot
+from firstlight.interpreter.state.records import Slot
 from firstlight.ir.graph import Node
 from firstlight.ir.types import TensorType
 
-Edge = tuple[Any, int]  # an autograd node, and which of its gradients is meant
-_MANY = 256  # from here on, sorting is quicker on tensors
+Edge = tuple[Any, int]  # an autograd node, and the index of one of its inputs
+_MANY = 256  # Above this count, torch sorts faster than Python.
 
 
 @dataclass
 class InputTensor:
-    """An old tensor as the call found it."""
+    """An input tensor, with its state before the call."""
 
     tensor: torch.Tensor
     slot: Slot
-    node: Node | None  # None for a wrapper subclass, whose parts are old tensors too
+    node: Node | None  # None for a wrapper subclass, whose inner tensors are inputs too
     version: int
     requires_grad: bool
     edge: Edge | None  # None for a leaf
@@ -41,39 +41,33 @@ class InputTensor:
     def as_found(self) -> torch.Tensor:
         if self.tensor.requires_grad == self.requires_grad:
             return self.tensor
-        twin = self.tensor.detach()
-        return torch.nn.Parameter(twin, False) if type(self.tensor) is torch.nn.Parameter else twin
+        bare = self.tensor.detach()
+        return torch.nn.Parameter(bare, False) if type(self.tensor) is torch.nn.Parameter else bare
 
 
 def edge_of(tensor: torch.Tensor) -> Edge | None:
     try:
         node = tensor.grad_fn
     except RuntimeError:
-        return None  # a view that autograd has given up on, as its base has changed
+        return None  # Autograd has invalidated this view, because its base changed.
     return None if node is None else (node, tensor.output_nr)
 
 
 class TensorCheck:
-    """Guards type, layout, dtype, device and gradient flag, and what no one tensor shows."""
+    """Guards type, layout, dtype, device and gradient flag, and aliasing of mutated inputs."""
 
     def __init__(
-        self, input_tensors: Sequence[InputTensor], written: set[Node], anchored: set[Node]
+        self, inputs: Sequence[InputTensor], written: set[Node], anchored: set[Node]
     ) -> None:
-        tensors = [old.as_found() for old in input_tensors]
-        self._layouts = _layout_guard(tensors, [old.symbolic for old in input_tensors])
+        tensors = [inp.as_found() for inp in inputs]
+        self._layouts = _layout_guard(tensors, [inp.symbolic for inp in inputs])
         self._offsets = [
-            (i, old.tensor.storage_offset())
-            for i, old in enumerate(input_tensors)
-            if old.node in anchored
+            (i, inp.tensor.storage_offset()) for i, inp in enumerate(inputs) if inp.node in anchored
         ]
-        types = [old.node.tensor if old.node else None for old in input_tensors]
-        self._has_memory = [
-            t is not None and t.numel > 0 and t.device.type != "meta" for t in types
-        ]
-        spans = itertools.compress(zip(input_tensors, types, strict=True), self._has_memory)
-        self._extents = [(_extent(type), old.node in written) for old, type in spans]
-        with_memory = itertools.compress(input_tensors, self._has_memory)
-        self._resizable = [i for i, old in enumerate(with_memory) if old.symbolic]
+        self._has_memory = [inp.node is not None and _has_memory(inp.node.tensor) for inp in inputs]
+        inputs = list(itertools.compress(inputs, self._has_memory))
+        self._extents = [(x.node.tensor.nbytes, x.node in written) for x in inputs if x.node]
+        self._resizable = [i for i, inp in enumerate(inputs) if inp.symbolic]
         self.watches_memory = any(is_written for _, is_written in self._extents)
         self.overlaps = self.watches_memory and self._overlap(tensors)
 
@@ -126,7 +120,7 @@ class TensorCheck:
 
 
 def _layout_guard(tensors: list[torch.Tensor], types: list[TensorType | None]) -> Any:
-    """What is symbolic is left to the guard on sizes."""
+    """Symbolic sizes and strides are left to the SizeGuard."""
     sizes = strides = None
     if any(types):
         known = [type or tensor for type, tensor in zip(types, tensors, strict=True)]
@@ -148,5 +142,5 @@ def _bytes_spanned(tensor: torch.Tensor) -> int:
     return (1 + sum([(size - 1) * stride for size, stride in steps])) * tensor.itemsize
 
 
-def _extent(type: TensorType | None) -> int:
-    return 0 if type is None else type.nbytes
+def _has_memory(type: TensorType) -> bool:
+    return type.numel > 0 and type.device.type != "meta"

@@ -1,4 +1,4 @@
-"""The state of torch, outside any tensor, that decides which ops a call runs."""
+"""Reads and restores the global state of torch that decides which ops a call runs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight import _torch
+from firstlight.pysource import FunctionWriter
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 Autocast = tuple[tuple[str, torch.dtype, bool], ...]  # device, dtype, and whether casts are cached
@@ -32,9 +33,13 @@ class TorchState(NamedTuple):
     default_dtype: torch.dtype
     saved_tensor_hooks: Hooks
     kernel_choices: tuple[Any, ...]
-    function_modes: int  # guards find the modes themselves
-    function_overrides: tuple[bool, bool]  # whether subclasses are heard, and whether none is
+    function_modes: int  # Only the count is here; the Python guards check the modes.
+    function_overrides: tuple[bool, bool]  # `__torch_function__` on for subclasses; off for all
     interception: str | None
+
+    @property
+    def is_hooked(self) -> bool:
+        return self.saved_tensor_hooks is not Hooks.NONE
 
 
 _FLAGS = (*_torch.attention_flags, *_torch.library_flags)  # getters, each with its setter
@@ -45,8 +50,8 @@ _KERNEL_CHOICES = (
     # The smallest float counts as 0 after torch.set_flush_denormal(True), which has no getter.
     struct.unpack("d", struct.pack("q", 1))[0].__bool__,
 )
-# While neither of the first two is on, these decide all of the state.
-_SIGNS = (
+# Unless autocast or saved-tensor hooks are on, these getters determine the whole state.
+_GETTERS = (
     _torch.is_any_autocast_enabled,
     functools.partial(_torch.saved_tensor_hooks, False),
     *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype),
@@ -56,33 +61,30 @@ _SIGNS = (
     *(_torch.are_transforms_active, _torch.is_forward_ad_active),
     *(_torch.is_jit_tracing, torch.is_anomaly_enabled),
 )
-_read_signs = eval(  # straight-line calls take half the time of a loop
-    f"lambda: ({', '.join([f'sign{i}()' for i in range(len(_SIGNS))])})",
-    {f"sign{i}": sign for i, sign in enumerate(_SIGNS)},
-)
-_known: dict[tuple[Any, ...], TorchState] = {}  # so that equal states are mostly one object
+_writer = FunctionWriter()  # Straight-line calls take half the time of a loop.
+_writer.add(f"return {', '.join(f'{_writer.bind(getter)}()' for getter in _GETTERS)}")
+_read_key = _writer.source("read_torch_state").build()
+_known: dict[tuple[Any, ...], TorchState] = {}  # Interning lets guards compare by identity.
 _latest: tuple[Any, Any] = None, None
 
 
 def snapshot() -> TorchState:
-    """Every call pays for this."""
+    """This runs on every compiled call, so it must be fast."""
     global _latest
-    signs, (latest_signs, state) = _read_signs(), _latest
-    if signs == latest_signs:
+    key, (latest_key, state) = _read_key(), _latest
+    if key == latest_key:
         return state
-    if signs[0] or signs[1]:
+    if key[0] or key[1]:
         return _read_all()
-    state = _known.get(signs) or _known.setdefault(signs, _read_all())
-    _latest = signs, state
+    state = _known.get(key) or _known.setdefault(key, _read_all())
+    _latest = key, state
     return state
 
 
 def _read_all() -> TorchState:
     hooks = _torch.saved_tensor_hooks(False)
     return TorchState(
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        autocast_state(),
+        *modes(),
         torch.get_default_dtype(),
         Hooks.NONE if hooks is None else _kind_of_hook(hooks[0]),
         tuple([read() for read in _KERNEL_CHOICES]),
@@ -90,6 +92,10 @@ def _read_all() -> TorchState:
         (_torch.is_torch_function_enabled(), _torch.are_all_functions_disabled()),
         interception(),
     )
+
+
+def modes() -> tuple[bool, bool, Autocast]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state()
 
 
 def autocast_state() -> Autocast:
@@ -101,7 +107,7 @@ def autocast_state() -> Autocast:
 
 
 def interception() -> str | None:
-    """Name what is watching each op, if anything is. It must see the ops that eager runs."""
+    """Name anything that intercepts each op, and so must see the ops that eager runs."""
     if _torch.dispatch_mode_count():
         return "a torch dispatch mode"
     if _torch.are_transforms_active() or _torch.is_forward_ad_active():
@@ -136,7 +142,7 @@ def restored(grad_mode: bool, inference_mode: bool, autocast: Autocast) -> Itera
 
 @contextlib.contextmanager
 def choosing_as(state: TorchState) -> Iterator[None]:
-    """Put back the default dtype and the choice of kernels for a while.
+    """Temporarily restore a state's default dtype and kernel choices.
 
     All threads share them, so only those that differ are set and restored.
     """
@@ -152,7 +158,7 @@ def choosing_as(state: TorchState) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_autocast_cache() -> Iterator[None]:
-    """Leaving an autocast inside this does not empty the cache of casts."""
+    """Keep autocast's cache of casts when an autocast block inside this one ends."""
     torch.autocast_increment_nesting()
     try:
         yield
@@ -162,7 +168,7 @@ def keeping_autocast_cache() -> Iterator[None]:
 
 
 def with_python_warnings(function: Callable[..., Any], *args: Any) -> Any:
-    """Kernels print their warnings themselves, unless a torch function is open to take them."""
+    """Call inside a torch function, where C++ warnings go to Python rather than to stderr."""
     results = []
 
     def work(element: float) -> float:

@@ -1,113 +1,112 @@
-"""Lets a memory budget hold on the first call, which would otherwise save all that eager saves.
+"""Applies a memory budget to the first call, which would otherwise save all that eager saves.
 
-Autograd gets tickets in place of the tensors. If the call can be recorded and undone, it is undone
-and replayed. If not, the tensors are computed again from the graph so far.
+A pack hook drops each activation. If the call can be recorded and undone, it is undone and then
+replayed. Otherwise the activations are recomputed from the graph recorded so far.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
+from firstlight.capture.context import CaptureContext
 from firstlight.ir import evaluator
-from firstlight.ir.graph import Node, leaves, map_nodes
+from firstlight.ir.graph import Node
 from firstlight.ir.op import CONSTANT, INPUT, AtenOp, aten_op
 from firstlight.ir.rng import RandomOps
 from firstlight.ir.types import concrete
 from firstlight.program import torch_state
 from firstlight.program.subclasses import rebuild
-
-if TYPE_CHECKING:
-    from firstlight.capture.context import TorchHost
+from firstlight.trees import leaves, map_leaves
 
 
 @dataclass
-class _Ticket:
-    number: int  # of the packing
+class _Handle:
+    number: int  # its index in `AutogradNotes.packed`
     content: Any = None
     version: int = 0
 
+    def fill(self, tensor: torch.Tensor) -> None:
+        self.content, self.version = tensor.detach(), _torch.version_of(tensor)
+
 
 class Forgetter:
-    def __init__(self, host: TorchHost) -> None:
-        self._host = host
-        self._tickets: list[_Ticket] | None = []  # None once nothing is forgotten any more
-        self._originals: dict[Node, torch.Tensor] = {}  # of the inputs that have been written
-        self._draws = RandomOps()
-        self._run_op, host.recorder.run = host.recorder.run, self._run
-        host.recorder.before_op = self._before_op
-        host.on_stop.append(self.remember)
+    def __init__(self, context: CaptureContext) -> None:
+        self._context = context
+        self._handles: list[_Handle] | None = []  # None once dropping has stopped
+        self._originals: dict[Node, torch.Tensor] = {}  # copies of mutated inputs
+        self._random_ops = RandomOps()
+        self._run_op = context.recorder.hooks.run
+        context.on_stop.append(self.recompute)
 
-    def pack(self, tensor: torch.Tensor) -> _Ticket:
-        ticket = _Ticket(len(self._host.autograd.packed) - 1)
-        if self._tickets is None:
-            self._fill(ticket, tensor)
+    def pack(self, tensor: torch.Tensor) -> _Handle:
+        handle = _Handle(len(self._context.autograd.packed) - 1)
+        if self._handles is None:
+            handle.fill(tensor)
         else:
-            self._tickets.append(ticket)
-        return ticket
+            self._handles.append(handle)
+        return handle
 
-    def unpack(self, ticket: _Ticket) -> torch.Tensor:
-        self.remember()
-        if _torch.version_of(ticket.content) != ticket.version:
+    def unpack(self, handle: _Handle) -> torch.Tensor:
+        self.recompute()
+        if _torch.version_of(handle.content) != handle.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation"
             )
-        return ticket.content
+        return handle.content
 
-    def _fill(self, ticket: _Ticket, tensor: torch.Tensor) -> None:
-        ticket.content = tensor.detach()
-        ticket.version = _torch.version_of(tensor)
-
-    def _before_op(self, op: AtenOp, args: tuple[Any, ...]) -> None:
+    def before_op(self, op: AtenOp, args: tuple[Any, ...]) -> None:
+        if self._handles is None:
+            return
         if op.is_random:
-            self._draws.add(evaluator.generators_of(args))
+            self._random_ops.add(evaluator.generators_of(args))
         for target in leaves([args[position] for position in op.writes], Node):
             if target.owner.op is INPUT and target.owner not in self._originals:
-                self._originals[target.owner] = evaluator.private_copy(self._olds()[target.owner])
+                self._originals[target.owner] = evaluator.private_copy(self._inputs()[target.owner])
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._tickets is not None and aten_op(func).is_random:
-            return self._draws.call(self._run_op, func, args, kwargs)
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._handles is not None and aten_op(func).is_random:
+            return self._random_ops.call(self._run_op, func, args, kwargs)
         return self._run_op(func, args, kwargs)
 
-    def _olds(self) -> dict[Any, torch.Tensor]:
-        return {old.node: old.tensor for old in self._host.input_tensors.values()}
+    def _inputs(self) -> dict[Any, torch.Tensor]:
+        return {inp.node: inp.tensor for inp in self._context.input_tensors.values()}
 
     def undo(self) -> None:
-        """Put the old tensors and the generators back as the call found them."""
-        self._tickets = None
-        for old in self._host.input_tensors.values():
-            if old.node in self._originals:
-                old.tensor.data.copy_(self._originals.pop(old.node))
-            if _torch.version_of(old.tensor) != old.version:
-                _torch.set_versions((old.tensor,), (old.version,))
-        self._draws.give_back()
+        """Restore the input tensors and the random generators to their state before the call."""
+        self._handles = None
+        for inp in self._context.input_tensors.values():
+            if inp.node in self._originals:
+                inp.tensor.data.copy_(self._originals.pop(inp.node))
+            if _torch.version_of(inp.tensor) != inp.version:
+                _torch.set_versions((inp.tensor,), (inp.version,))
+        self._random_ops.give_back()
 
-    def remember(self) -> None:
-        tickets, self._tickets = self._tickets, None
-        host = self._host
-        host.recorder.before_op = None
-        if tickets:
-            with host.pause(), torch_state.restored(False, False, ()):
-                with evaluator.restored_generators(self._draws.unshared_seeds()):
-                    values = self._draws.again(self._run_again)
-                for ticket in tickets:
-                    packed = host.autograd.packed[ticket.number]
-                    self._fill(ticket, rebuild(packed.value, values.__getitem__))
-                    if packed.has_changed(host.recorder):
-                        ticket.version = -1  # no tensor has it, so unpacking fails as in eager
+    def recompute(self) -> None:
+        handles, self._handles = self._handles, None
+        context = self._context
+        if handles:
+            with context.pause(), torch_state.restored(False, False, ()):
+                with evaluator.restored_generators(self._random_ops.unshared_seeds()):
+                    values = self._random_ops.again(self._run_again)
+                for handle in handles:
+                    packed = context.autograd.packed[handle.number]
+                    handle.fill(rebuild(packed.value, values.__getitem__))
+                    if packed.has_changed(context.recorder):
+                        handle.version = -1  # Unpacking then fails, as in eager.
         self._originals.clear()
 
     def _run_again(self) -> dict[Node, Any]:
-        host, sizes = self._host, self._host.sizes.values
-        values: dict[Node, Any] = self._olds() | self._originals
-        values[host.scalars.input] = torch.tensor(host.scalars.input_tensors, dtype=torch.float64)
-        for node in host.recorder.graph.nodes[: host.forward_length]:
-            args = map_nodes(node.args, values.__getitem__)
+        context = self._context
+        sizes = [symbol.hint for symbol in context.sizes.assumptions.symbols]
+        values: dict[Node, Any] = self._inputs() | self._originals
+        values[context.scalars.input] = torch.tensor(context.scalars.values, dtype=torch.float64)
+        for node in context.recorder.graph.nodes[: context.forward_length]:
+            args = map_leaves(node.args, Node, values.__getitem__)
             if node.op is CONSTANT:
                 values[node] = evaluator.private_copy(args[0])
             elif isinstance(node.op, AtenOp) and node.op.writes:

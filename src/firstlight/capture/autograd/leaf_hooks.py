@@ -1,4 +1,4 @@
-"""Whether a backward that reaches a tensor would call Python hooks there."""
+"""Finds out whether a backward that reaches a tensor would call Python hooks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from firstlight import _torch
 
-# The dicts of hooks of living AccumulateGrad nodes. Each goes with its node, which holds its leaf.
+# The hook dicts of AccumulateGrad nodes. A node keeps its leaf alive, so the id in a key is valid.
 _node_hooks: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
@@ -23,7 +23,7 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 
 
 def _hooks_of(leaf: torch.Tensor, register: str) -> Any:
-    """A node does not show its hooks, but a handle shows the dict that they all share."""
+    """A node does not expose its hooks, but the handle of a new hook exposes their dict."""
     key = id(leaf), leaf.dtype, register
     hooks = _node_hooks.get(key)
     if hooks is None:

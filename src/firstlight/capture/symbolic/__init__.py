@@ -1,5 +1,5 @@
-"""Symbolic sizes. The real call is recorded as ever, and its graph then gets symbolic types.
+"""Symbolic sizes. The real call is recorded as usual, and its graph then gets symbolic types.
 
-C++ puts concrete sizes into the ops that it dispatches. So each call into torch is made a second
-time on *shadows*, tensors with symbolic sizes and no memory, and the two runs are compared.
+C++ dispatches ops with concrete sizes. So each torch call is retraced on symbolic tensors, which
+have symbolic sizes and no memory, and the ops of the two runs are matched.
 """

@@ -1,4 +1,4 @@
-"""The symbolic types and arguments of a recorded graph's nodes, kept aside until the call ends."""
+"""The symbolic types and arguments of recorded nodes, kept aside until the call ends."""
 
 from __future__ import annotations
 
@@ -13,20 +13,17 @@ from firstlight.ir.types import Shape, Size, TensorType, map_sizes
 
 
 class MismatchError(Exception):
-    """The run on shadows has not gone as the real one did."""
+    """The retrace differs from the real call."""
 
 
 class Annotations:
     def __init__(self) -> None:
         self.assumptions = Assumptions()
         self.arguments: dict[Node, tuple[Any, ...]] = {}  # for a view, those of its ATen call
-        self.late: dict[tuple[Node, int], Sym] = {}  # by result and dimension
+        self.unbacked: dict[tuple[Node, int], Sym] = {}  # by result and dimension
         self._types: dict[Node, TensorType] = {}
         self._resolved: dict[TensorType, TensorType] = {}
         self._solved = 0
-
-    def __contains__(self, node: Node) -> bool:
-        return node in self._types
 
     def resolved(self, type: TensorType) -> TensorType:
         if not type.is_symbolic:
@@ -45,7 +42,7 @@ class Annotations:
         known = self._types.get(node)
         if known is type:
             return
-        if not is_instance(node.tensor, type):
+        if not _is_instance(node.tensor, type):
             raise MismatchError(f"{node.tensor} is not {type}")
         if known is None:
             self._types[node] = type
@@ -53,18 +50,18 @@ class Annotations:
             for sizes in zip(_numbers(known), _numbers(type), strict=True):
                 self.assumptions.equal(*sizes)
 
-    def late_symbol(self, node: Node, dim: int) -> Size:
+    def unbacked_symbol(self, node: Node, dim: int) -> Size:
         size = node.tensor.shape[dim]
-        if size >= 2 and (node, dim) not in self.late:
+        if size >= 2 and (node, dim) not in self.unbacked:
             name = f"the size that {node.location} gives"
-            self.late[node, dim] = self.assumptions.symbol(size, 2, name, is_unbacked=True)
-        return self.assumptions.resolved(self.late[node, dim]) if size >= 2 else size
+            self.unbacked[node, dim] = self.assumptions.symbol(size, 2, name, is_unbacked=True)
+        return self.assumptions.resolved(self.unbacked[node, dim]) if size >= 2 else size
 
     def specialize(self, value: Any) -> None:
         map_sizes(value, self.assumptions.specialize)
 
     def apply(self) -> None:
-        """Give the nodes, which nothing has read yet, their symbolic types."""
+        """Change the nodes' types in place, which is safe as no pass has seen them yet."""
         for node in self._types:
             node.type = self.type_of(node)
             if node.op is PICK:
@@ -72,15 +69,13 @@ class Annotations:
                 source.type = (*source.type[:index], node.type, *source.type[index + 1 :])
 
     def with_checks(self, nodes: Iterable[Node], conditions: Sequence[Condition]) -> list[Node]:
-        """The nodes, each that gives a late symbol followed by the conditions that it completes."""
+        """Check each condition right after the node that defines its last unbacked symbol."""
         due: dict[Symbol, list[Condition]] = {}
         for condition in conditions:
-            last = max(
-                condition.size.symbols, key=lambda symbol: (symbol.is_unbacked, symbol.number)
-            )
+            last = max(condition.size.symbols, key=lambda x: (x.is_unbacked, x.number))
             due.setdefault(last, []).append(condition)
         checks: dict[Node, list[Condition]] = {}
-        for (node, _), size in self.late.items():
+        for (node, _), size in self.unbacked.items():
             checks.setdefault(node, []).extend(due.get(next(iter(size.symbols)), ()))
         checked = []
         for node in nodes:
@@ -94,16 +89,16 @@ def _numbers(type: TensorType) -> Shape:
     return *type.shape, *type.strides, type.offset
 
 
-def is_instance(real: TensorType, type: TensorType) -> bool:
+def _is_instance(real: TensorType, type: TensorType) -> bool:
     if not type.is_symbolic:
         return real is type
     return real.dtype is type.dtype and _numbers(real) == tuple(map(hint, _numbers(type)))
 
 
 def laid_out_like(real: TensorType, shape: Shape, others: Iterable[Size] = ()) -> TensorType:
-    """A symbolic shape in the order of a real dense tensor's dimensions.
+    """Give a symbolic shape the dimension order of a real dense tensor.
 
-    A stride that no element uses may be anything. Mostly it is one of an operand's ``others``.
+    A stride that no element uses is arbitrary, but usually among the operands' strides, ``others``.
     """
     if tuple(map(hint, shape)) != real.shape:
         raise MismatchError(f"{real} has not the shape {shape}")
@@ -118,7 +113,7 @@ def laid_out_like(real: TensorType, shape: Shape, others: Iterable[Size] = ()) -
 
 
 def dense_strides(real: TensorType, shape: Shape) -> list[Size]:
-    """Each stride as the product of the sizes inside it, or None where it is not that."""
+    """Write each stride as the product of the inner sizes, or as None if it is not one."""
     products: dict[int, Size] = {1: 1}
     for dim in sorted(range(len(shape)), key=real.strides.__getitem__):
         if real.strides[dim] in products and real.shape[dim] > 1:

@@ -1,4 +1,4 @@
-"""Other ways to write the few torch functions whose C++ insists on concrete sizes."""
+"""Decompositions of the few torch functions whose C++ needs concrete sizes."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ import torch
 
 from firstlight import _torch
 
-_MAX_DENOMINATOR = 1 << 10  # with a scale this simple, float arithmetic on a size is exact
+_MAX_DENOMINATOR = 1 << 10  # Up to this, multiplying a size by a float scale is exact.
 _ALL = slice(None)
 _BASIC = (int, torch.SymInt, slice, types.NoneType, types.EllipsisType)
 
 
-def for_shadows(function: Any) -> Callable[..., Any]:
+def symbolic_form(function: Any) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     if "upsample_" in name and function is getattr(_torch.nn_functions, name, None):
         return functools.partial(_resize, function)
     if function in (_torch.TensorBase.__getitem__, _torch.TensorBase.__setitem__):
         return functools.partial(_index, function)
     if function is _torch.TensorBase.tolist:
-        return lambda _: None  # the graph checks the whole list, and so its lengths
+        return lambda _: None  # The graph checks the whole list, lengths included.
     return function
 
 
 def _index(function: Any, tensor: torch.Tensor, key: Any, *value: Any) -> Any:
-    """Selects by each symbolic integer itself, and leaves the rest to torch."""
+    """Apply a SymInt index with ``select``, since torch's indexing would specialize it."""
     items = list(key) if type(key) is tuple else [key]
     if torch.SymInt not in map(type, items) or not all(type(item) in _BASIC for item in items):
         return function(tensor, key, *value)

@@ -1,32 +1,33 @@
-"""Shadow tensors, and the dispatch mode that lays their ops beside those of the real run."""
+"""Symbolic tensors, and the dispatch mode that matches their ops with the recorded ones."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import recorder
+from firstlight.capture.recorder import sizes_by_data
 from firstlight.capture.symbolic.annotations import Annotations, MismatchError, laid_out_like
 from firstlight.capture.symbolic.overlap import assume_safe_write
 from firstlight.capture.symbolic.symints import from_torch, to_torch
 from firstlight.eager import dispatch_keys
-from firstlight.ir.graph import Node, leaves
+from firstlight.ir.graph import Node
 from firstlight.ir.op import CONSTANT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, hint
-from firstlight.ir.types import Shape, TensorType, is_symbolic, map_sizes
+from firstlight.ir.types import TensorType, is_symbolic, map_sizes
 from firstlight.ops import has_lowering
 from firstlight.ops.shapes import NoRuleError, results_of
 from firstlight.program.subclasses import is_wrapper_type
 from firstlight.program.tape import Dispatched
+from firstlight.trees import leaves, map_leaves
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
-# C++ that cannot take symbols asks through these.
+# C++ code that does not support SymInts reads sizes through these ops.
 _CONCRETE_READS = {_aten.size.default: "shape", _aten.stride.default: "strides"}
 _CONCRETE_READS |= {_aten.numel.default: "numel", _aten.storage_offset.default: "offset"}
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -42,26 +43,24 @@ class _Blank(torch.Tensor):
         raise MismatchError(f"{func} has reached a tensor with no memory")
 
 
-def type_of(shadow: Any) -> TensorType | None:
-    """None for anything but a shadow."""
-    return vars(shadow).get("symbolic") if type(shadow) is torch.Tensor else None
+def type_of(value: Any) -> TensorType | None:
+    """Return None for anything but a symbolic tensor."""
+    return vars(value).get("symbolic") if type(value) is torch.Tensor else None
 
 
 class Matcher(_torch.DispatchMode):
     """Expects the ops of ``log`` in their order. Autograd's own detaches may differ."""
 
-    def __init__(self, annotations: Annotations, log: Sequence[Dispatched]) -> None:
+    def __init__(self, annotations: Annotations, log: list[Dispatched], unbacked: bool) -> None:
         super().__init__()
-        self.follows_data = False  # whether a size that depends on values is a symbol
+        self.allows_unbacked = unbacked  # whether data-dependent sizes become symbols
         self.unmatched_views: set[Node] = set()
-        self._annotations = annotations
-        self._assumptions = annotations.assumptions
-        self._log = log
+        self._annotations, self._assumptions, self._log = annotations, annotations.assumptions, log
         self._next = self._end = 0
         self._caller: Any = None
 
     @contextlib.contextmanager
-    def expecting(self, span: range, caller: Any = None) -> Iterator[None]:
+    def expecting(self, span: range = range(0), caller: Any = None) -> Iterator[None]:
         self._next, self._end, self._caller = span.start, span.stop, caller
         _torch.push_dispatch_mode(self)
         try:
@@ -70,22 +69,22 @@ class Matcher(_torch.DispatchMode):
             _torch.pop_dispatch_mode(None)
         self._skip_views()
         if self._next < self._end:
-            raise MismatchError(f"the shadows have not run {self._log[self._next].func}")
+            raise MismatchError(f"the retrace has not run {self._log[self._next].func}")
 
-    def shadow(self, type: TensorType) -> torch.Tensor:
+    def tensor(self, type: TensorType) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):  # or it could not be the view of an old tensor
-                return self.shadow(type)
+            with torch.inference_mode(False):  # An inference tensor cannot view an input.
+                return self.tensor(type)
         # It is a plain tensor, as autograd treats the views of a subclass differently.
-        shadow = _torch.empty_strided_cpu((0,), (1,), type.dtype)
-        self._lay_out(shadow, type)
-        return shadow
+        tensor = _torch.empty_strided_cpu((0,), (1,), type.dtype)
+        self._lay_out(tensor, type)
+        return tensor
 
-    def _lay_out(self, shadow: torch.Tensor, type: TensorType) -> None:
+    def _lay_out(self, tensor: torch.Tensor, type: TensorType) -> None:
         blank = _torch.make_wrapper(_Blank, *self._layout(type), type.dtype, type.device)
         with _torch.DisableDispatch():
-            shadow.data = blank
-        vars(shadow)["symbolic"] = type
+            tensor.data = blank
+        vars(tensor)["symbolic"] = type
 
     def _layout(self, type: TensorType) -> tuple[Any, Any, Any]:
         if not type.is_symbolic:
@@ -97,14 +96,14 @@ class Matcher(_torch.DispatchMode):
         kwargs = kwargs or {}
         if types and any(map(is_wrapper_type, types)):
             self._caller = dispatch_keys.SUBCLASS
-            return NotImplemented  # as with the recorder, its inner ops come back here
+            return NotImplemented  # The subclass dispatches, and its inner ops come back here.
         if func in _CONCRETE_READS:
             sizes = getattr(type_of(args[0]), _CONCRETE_READS[func])
             return map_sizes(sizes, self._assumptions.specialize)
         if dispatch_keys.expansion(op := aten_op(func)) is not None:
             return dispatch_keys.expand(self, op, self._caller, args, kwargs)
         if func is _aten.lift_fresh.default and type_of(args[0]) is None:
-            return self.shadow(TensorType.of(args[0]))
+            return self.tensor(TensorType.of(args[0]))
         bound = op.bind(args, kwargs)
         if func.is_view or op.changes_layout or op.base_name in _UNMARKED_VIEWS:
             return self._view(op, bound)
@@ -123,7 +122,7 @@ class Matcher(_torch.DispatchMode):
             elif only_detaches:
                 return
             else:
-                self.unmatched_views.update(leaves([entry.results], Node))
+                self.unmatched_views.update(leaves(entry.results, Node))
             self._next += 1
 
     def _symbolic(self, arg: Any) -> Any:
@@ -134,12 +133,12 @@ class Matcher(_torch.DispatchMode):
         return TensorType.of(arg) if isinstance(arg, torch.Tensor) else from_torch(arg)
 
     def _paired(self, real: Any, arg: Any) -> Any:
-        """The argument for the node. Each operand gets the type of its shadow."""
+        """Return the symbolic form of a recorded argument, and annotate its nodes."""
         if type(real) is Node:
             if symbolic := type_of(arg):
                 self._annotations.assign(real, symbolic)
             elif real.op is not CONSTANT or not _is_same_constant(real.args[0], arg):
-                raise MismatchError("an operand has no shadow")
+                raise MismatchError("an operand is not symbolic")
             return real
         if type(real) is tuple and len(real) == len(arg):
             return tuple(map(self._paired, real, arg))
@@ -156,7 +155,7 @@ class Matcher(_torch.DispatchMode):
             entry = self._log[self._next] if self._next < self._end else None
             if entry is not None and entry.func is op.overload:
                 self._next += 1
-                args, nodes = self._paired(entry.args, bound), leaves([entry.results], Node)
+                args, nodes = self._paired(entry.args, bound), leaves(entry.results, Node)
                 pairs = zip(types, nodes, strict=True)
                 types = [_with_unused_strides(type, node.tensor) for type, node in pairs]
                 for node, type in zip(nodes, types, strict=True):
@@ -168,8 +167,8 @@ class Matcher(_torch.DispatchMode):
         if op.changes_layout:
             self._lay_out(bound[0], types[0])
             return bound[0]
-        shadows = list(map(self.shadow, types))
-        return shadows if _returns_list(op) else shadows[0]
+        tensors = list(map(self.tensor, types))
+        return tensors if _returns_list(op) else tensors[0]
 
     def _compute(self, op: AtenOp, bound: list[Any], entry: Dispatched) -> Any:
         annotations, node = self._annotations, entry.node
@@ -177,34 +176,37 @@ class Matcher(_torch.DispatchMode):
             raise MismatchError(f"{op} has resized an argument")
         args = annotations.arguments[node] = self._paired(entry.args, bound)
         operands = dict(zip(leaves(args, Node), leaves(bound, torch.Tensor), strict=True))
-        fresh = [x for x in leaves(_parts(entry.results), Node) if x not in operands]
+        fresh = [x for x in leaves(entry.results, Node) if x not in operands]
         types = self._result_types(op, self._symbolic(bound), entry, fresh)
         for result, type in zip(fresh, types, strict=True):
             annotations.assign(result, type)
-            operands[result] = self.shadow(type)
+            operands[result] = self.tensor(type)
         if op.writes:
             assume_safe_write(annotations, node)
         self._bound_scalars(op, args, [x.tensor.dtype for x in operands])
-        return _replaced(entry.results, operands)
+        return map_leaves(entry.results, Node, operands.__getitem__)
 
     def _result_types(
         self, op: AtenOp, args: tuple[Any, ...], entry: Dispatched, fresh: list[Node]
     ) -> list[TensorType]:
         annotations, assumptions = self._annotations, self._assumptions
-        follows_data = self.follows_data and recorder.sizes_by_data(op, entry.args)
-        if not follows_data and not is_symbolic(args):
+        is_unbacked = self.allows_unbacked and sizes_by_data(op, entry.args)
+        if not is_unbacked and not is_symbolic(args):
             return [node.tensor for node in fresh]
         outs = [args[i] for i in op.writes if i > 0 and not fresh and 0 not in op.writes]
         try:
-            found = results_of(assumptions, op, _without(args, op.writes if outs else ()))
+            operands = [None if outs and i in op.writes else arg for i, arg in enumerate(args)]
+            found = results_of(assumptions, op, operands)
         except NoRuleError:
-            if has_lowering(op) or outs:  # neither a kernel nor `out=` would check the sizes
+            if has_lowering(op) or outs:  # A kernel or an `out=` would not check the sizes.
                 raise
             found = [(None,) * len(node.tensor.shape) for node in fresh]
         else:
             for out, shape in zip(leaves(outs, TensorType), found, strict=False):
-                _assume_same(annotations, out.shape, shape)
-            results = [x for x in _parts(entry.results) if x is None or x in fresh]
+                is_equal = all(map(assumptions.equal, out.shape, shape))
+                if not is_equal or len(out.shape) != len(shape):
+                    raise MismatchError(f"{out.shape} is not {shape}")
+            results = [x for x in _flat(entry.results) if x is None or x in fresh]
             found = [x for x, node in zip(found, results, strict=False) if node is not None]
         strides = [stride for type in leaves(args, TensorType) for stride in type.strides]
         types = []
@@ -214,7 +216,7 @@ class Matcher(_torch.DispatchMode):
                 types.append(TensorType(real.dtype, shape.shape, shape.strides, 0, real.device))
                 continue
             extents = [
-                annotations.late_symbol(node, dim) if size is None else assumptions.extent(size)
+                annotations.unbacked_symbol(node, dim) if size is None else assumptions.extent(size)
                 for dim, size in enumerate(shape)
             ]
             types.append(laid_out_like(real, tuple(extents), strides))
@@ -233,22 +235,13 @@ class Matcher(_torch.DispatchMode):
 
 
 def _is_same_constant(real: torch.Tensor, other: Any) -> bool:
-    # A tensor with no memory is a shadow that has lost its type, and must not be read.
+    # A tensor with no memory is a symbolic one that has lost its type, and must not be read.
     is_real = isinstance(other, torch.Tensor) and other.untyped_storage().data_ptr() != 0
     return is_real and repr(real.tolist()) == repr(other.tolist())
 
 
-def _assume_same(annotations: Annotations, first: Shape, second: Shape) -> None:
-    if not all(map(annotations.assumptions.equal, first, second)) or len(first) != len(second):
-        raise MismatchError(f"{first} is not {second}")
-
-
-def _without(args: tuple[Any, ...], positions: Sequence[int]) -> list[Any]:
-    return [None if i in positions else arg for i, arg in enumerate(args)]
-
-
 def _with_unused_strides(type: TensorType, real: TensorType) -> TensorType:
-    """A rule may differ from torch in strides that no element uses."""
+    """A shape rule may differ from torch in strides that no element uses."""
     strides = [
         stride if (size == 1 or real.numel == 0) and hint(ours) != stride else ours
         for size, stride, ours in zip(real.shape, real.strides, type.strides, strict=True)
@@ -256,15 +249,9 @@ def _with_unused_strides(type: TensorType, real: TensorType) -> TensorType:
     return TensorType(type.dtype, type.shape, strides, type.offset, type.device)
 
 
-def _parts(results: Any) -> list[Any]:
-    parts = results if type(results) in (tuple, list) else [results]
-    return [x for part in parts for x in (part if type(part) is list else [part])]
-
-
-def _replaced(results: Any, shadows: dict[Node, Any]) -> Any:
-    if type(results) in (tuple, list):
-        return type(results)([_replaced(result, shadows) for result in results])
-    return shadows[results] if type(results) is Node else results
+def _flat(results: Any) -> list[Any]:
+    items = results if type(results) in (tuple, list) else [results]
+    return [x for item in items for x in (item if type(item) is list else [item])]
 
 
 @functools.cache

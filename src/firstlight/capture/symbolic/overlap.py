@@ -1,16 +1,17 @@
-"""Keeps true at other sizes what the recorder has checked of a write at the real ones."""
+"""Extends the recorder's overlap checks on writes from the real sizes to all sizes."""
 
 from __future__ import annotations
 
 from firstlight.capture.symbolic.annotations import Annotations, MismatchError
 from firstlight.ir.assumptions import Assumptions
-from firstlight.ir.graph import Node, leaves
+from firstlight.ir.graph import Node
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
+from firstlight.trees import leaves
 
 
 def assume_safe_write(annotations: Annotations, node: Node) -> None:
-    """No element is written twice, or both written and read through another view."""
+    """Assume that no element is written twice, or both written and read through another view."""
     assumptions = annotations.assumptions
     for target in leaves([node.args[position] for position in node.op.writes], Node):
         type = annotations.type_of(target)
@@ -29,9 +30,8 @@ def assume_safe_write(annotations: Annotations, node: Node) -> None:
 
 def assume_no_overlap(assumptions: Assumptions, type: TensorType) -> None:
     reach = 0
-    for stride, size in sorted(
-        zip(type.strides, type.shape, strict=True), key=lambda x: hint(x[0])
-    ):
+    dims = zip(type.strides, type.shape, strict=True)
+    for stride, size in sorted(dims, key=lambda dim: hint(dim[0])):
         if size != 1 and type.is_symbolic and type.numel != 0:
             assumptions.at_least(stride, reach + 1)
             reach += (size - 1) * stride
@@ -43,7 +43,7 @@ def _lie_apart(assumptions: Assumptions, first: TensorType, second: TensorType) 
     low, high = sorted((first, second), key=lambda type: hint(type.offset))
     if hint(low.offset + low.span) <= hint(high.offset):
         return assumptions.at_least(high.offset, low.offset + low.span)
-    # They may be different parts of the same rows.
+    # The views may be different columns of the same rows.
     outer = [
         max(zip(t.strides, t.shape, strict=True), key=_reach, default=None) for t in (low, high)
     ]

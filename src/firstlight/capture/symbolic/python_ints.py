@@ -1,21 +1,20 @@
-"""Python's integers that stand for sizes, and the program's arithmetic on them."""
+"""Maps Python ints to symbolic sizes by identity, and follows arithmetic on them."""
 
 from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.scalars import own_copy
+from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.sizes import LONG, Sym, hint, largest, smallest
 from firstlight.ir.types import Size
-from firstlight.program.size_guards import NumberSource
+from firstlight.trees import map_leaves
 
-if TYPE_CHECKING:
-    from firstlight.capture.symbolic.tracker import SizeTracker
-    from firstlight.interpreter.machine import Machine
-
-_LIMIT = 1 << 40  # for a number that is no tensor's size, so that kernels can compute with it
+LIMIT = 1 << 40  # This bound on a symbolic input number keeps index arithmetic within int64.
 _MAX_DENOMINATOR = 1 << 10
 
 
@@ -31,19 +30,24 @@ _COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt
 
 
 class SizeNumbers:
-    def __init__(self, vm: Machine, tracker: SizeTracker) -> None:
-        self._vm, self._tracker = vm, tracker
-        self._assumptions = tracker.annotations.assumptions
-        self._sizes: dict[int, tuple[Size, int]] = {}  # by id, with the number to keep it alive
+    def __init__(
+        self,
+        vm: Machine,
+        assumptions: Assumptions,
+        blame: Callable[[], None],
+        new_symbol: Callable[[int], Size | None],
+    ) -> None:
+        self._vm, self._assumptions = vm, assumptions
+        self._blame, self._new_symbol = blame, new_symbol
+        self._sizes: dict[int, tuple[Size, int]] = {}  # by id; holding the int keeps that valid
         self._numbers: dict[Sym, int] = {}
-        # By id, the floats that are exactly or nearest to a size over a constant.
+        # These floats, by id, are the rounded quotient of a size and a constant.
         self._ratios: dict[int, tuple[Size, int, float]] = {}
 
     def __contains__(self, number: Any) -> bool:
         return id(number) in self._sizes and not self._vm.ledger.is_old(number)
 
     def number_for(self, size: Size) -> int:
-        """What the program gets for a size."""
         size = self._assumptions.resolved(size)
         if not isinstance(size, Sym):
             return size
@@ -56,38 +60,23 @@ class SizeNumbers:
         return self._numbers[size]
 
     def size_of(self, number: int) -> Size:
-        """An old integer that varies becomes a symbol here."""
+        """An input integer that varies becomes a symbol on its first use as a size."""
         if id(number) not in self._sizes and id(number) in self._vm.numbers.varying:
-            slot = self._vm.ledger.slot_of(number)
-            if slot is None or abs(number) >= _LIMIT or not self._tracker.is_allowed:
+            if (size := self._new_symbol(number)) is None:
                 return self._vm.numbers.specialize(number)
-            sign = -1 if number < 0 else 1
-            symbol = self._tracker.symbol(abs(number), 0)
-            self._assumptions.at_least(_LIMIT, symbol)
-            self._tracker.sources.numbers[symbol.symbol] = NumberSource(slot, sign)
-            self._sizes[id(number)] = sign * symbol, number
+            self._sizes[id(number)] = size, number
         return self._assumptions.resolved(self._sizes.get(id(number), (number,))[0])
 
     def with_sizes(self, value: Any) -> Any:
-        """The arguments of a call, with a size for each integer."""
-        kind = type(value)
-        if kind is int:
-            return self.size_of(value)
-        if kind is slice:
-            return slice(*self.with_sizes((value.start, value.stop, value.step)))
-        if kind is dict:
-            return {key: self.with_sizes(item) for key, item in value.items()}
-        if issubclass(kind, (tuple, list)):
-            return (tuple if issubclass(kind, tuple) else list)(map(self.with_sizes, value))
-        return value
+        return map_leaves(value, int, self.size_of)
 
     def specialize(self, number: int) -> None:
-        self._tracker.blame()
+        self._blame()
         self._assumptions.specialize(self.size_of(number))
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
-        """Follow a function that gives an int or a bool. False if it cannot be."""
-        self._tracker.blame()
+        """Follow a function that returns an int or a bool, and return whether that worked."""
+        self._blame()
         if function in _ROUNDINGS and id(operands[0]) in self._ratios:
             size = self._rounded(function, *self._ratios[id(operands[0])][:2])
         elif float in map(type, operands):
@@ -97,20 +86,20 @@ class SizeNumbers:
         else:
             size = self._integer(function, [self.size_of(operand) for operand in operands])
         if isinstance(size, Sym) and size.length >= LONG:
-            return False  # a loop of products would make it grow without bound
+            return False  # Multiplying in a loop would grow the polynomial without bound.
         if size is not None:
             assert hint(size) == result
             self._sizes[id(result)] = size, result
         return size is not None
 
     def note_float(self, function: Any, operands: tuple[Any, ...], result: float) -> None:
-        """So that ``int(n * 0.5)`` and ``ceil(n / 3)`` are sizes again."""
+        """Note a ratio, so that ``int(n * 0.5)`` and ``ceil(n / 3)`` become sizes again."""
         if len(operands) != 2:
             return
         size, other = (
             operands[::-1] if function is operator.mul and operands[1] in self else operands
         )
-        if size not in self or id(other) in self._vm.numbers.varying or not 0 < other < _LIMIT:
+        if size not in self or id(other) in self._vm.numbers.varying or not 0 < other < LIMIT:
             return
         top, bottom = other.as_integer_ratio()
         if max(top, bottom) <= _MAX_DENOMINATOR and function in (operator.mul, operator.truediv):

@@ -1,120 +1,111 @@
-"""Makes each call on the tape again, on shadows, and then the backward."""
+"""Retraces each call on the tape, and then the backward, on symbolic tensors."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture import recorder
-from firstlight.capture.symbolic.annotations import MismatchError, laid_out_like
-from firstlight.capture.symbolic.decompositions import for_shadows
+from firstlight.capture.autograd.notes import Packed
+from firstlight.capture.recorder import sizes_by_data
+from firstlight.capture.symbolic.annotations import Annotations, MismatchError, laid_out_like
+from firstlight.capture.symbolic.decompositions import symbolic_form
 from firstlight.capture.symbolic.matcher import Matcher, type_of
 from firstlight.capture.symbolic.symints import from_torch, to_torch
+from firstlight.capture.tape import Tape
 from firstlight.diagnostics import log
-from firstlight.eager import segments
-from firstlight.eager.segments import Segment, is_custom
+from firstlight.eager.history import with_bases, with_history
+from firstlight.eager.segments import Segment, is_custom, skipping, split
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
-from firstlight.ir.graph import Node, leaves
+from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType, is_symbolic
 from firstlight.program import torch_state
 from firstlight.program.backward import Backward
-from firstlight.program.outputs import with_bases
-from firstlight.program.subclasses import Wrapper, leaves_of, map_leaves, rebuild, structure
-from firstlight.program.tape import TensorId, TorchCall, mapped, tensors_in
+from firstlight.program.subclasses import Wrapper, leaves_of, map_parts, rebuild, structure
+from firstlight.program.tape import TensorId, TorchCall
 from firstlight.program.tensor_guards import Edge, InputTensor, edge_of
-
-if TYPE_CHECKING:
-    from firstlight.capture.context import TorchHost
+from firstlight.trees import leaves, map_leaves
 
 _MAX_RESTARTS = 8
 
 
-class SecondRun:
-    def __init__(self, host: TorchHost, follows_data: bool) -> None:
-        self._host, self._tape = host, host.tape
-        self._annotations = host.sizes.annotations
-        self._assumptions = self._annotations.assumptions
-        self._matcher = Matcher(self._annotations, host.recorder.log)
-        self._matcher.follows_data = follows_data
-        self._mirrors_eager = host.state.saved_tensor_hooks is not torch_state.Hooks.NONE
+class Retracer:
+    def __init__(
+        self,
+        tape: Tape,
+        annotations: Annotations,
+        state: torch_state.TorchState,
+        packed: list[Packed],
+        allows_unbacked: bool,
+    ) -> None:
+        self._tape, self._recorder, self._state, self._packed = tape, tape.recorder, state, packed
+        self._annotations, self._assumptions = annotations, annotations.assumptions
+        self._matcher = Matcher(annotations, tape.recorder.log, allows_unbacked)
         self._restarts = 0
         self._rewind()
 
     def _rewind(self) -> None:
         self._done = 0
         self._solved_before = self._assumptions.solved
-        self._shadows: dict[TensorId, Any] = {}
+        self._tensors: dict[TensorId, Any] = {}
         self._nodes: dict[TensorId, Any] = {}
         self._customs: dict[Any, None] = {}
-        self._earlier: set[Any] = set()  # the edges that lead out of the call
+        self._input_edges: set[Any] = set()
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> Exception | None:
+        """Retrace the new calls. Return an error that specializing their sizes did not cure."""
         calls = self._tape.calls
-        self._host.sizes.blame()
-        with self._apart_from_the_program(is_behind=self._done < len(calls) - 1):
-            while self._done < len(calls) and self._host.sizes.second_run is self:
+        with self._isolated(is_behind=self._done < len(calls) - 1):
+            while self._done < len(calls):
                 call = calls[self._done]
                 try:
                     self._follow(call)
-                    self._nodes.update(zip(call.results, call.nodes, strict=True))
-                    self._done += 1
                 except Exception as error:
                     reraise_if_asynchronous(error)
-                    if self._recover(call, error):
+                    if not self._recover(call, error):
+                        return error
+                    if call.has_history:
                         break
-        if self._done < len(calls) and self._host.sizes.second_run is self:
-            self.catch_up()
+        return self.catch_up() if self._done < len(calls) else None
 
     def _recover(self, call: TorchCall, error: Exception) -> bool:
-        """Pin what the call could not take as symbols. Says whether the run starts over."""
+        """Specialize a failed call's numbers, or else its tensors. Return whether to go on."""
         name = getattr(call.function, "__name__", call.function)
-        log(
-            "captures",
-            lambda: f"{self._host.location()}: {name} pins its sizes, as {describe_error(error)}",
-        )
+        subject = f"{self._assumptions.location}: {name}"
+        log("captures", lambda: f"{subject} specializes its sizes, as {describe_error(error)}")
         numbers, types = self._operands(call)
-        made = [
-            size for (node, _), size in self._annotations.late.items() if self._made(call, node)
-        ]
-        for sizes in (numbers, [*types, *made]):
-            before = self._assumptions.solved
-            self._annotations.specialize(sizes)
-            if self._assumptions.solved > before:
-                break
+        ops = {self._recorder.log[i].node for i in call.span}
+        unbacked = self._annotations.unbacked.items()
+        made = [size for (x, _), size in unbacked if any(op in (x, *x.args[:1]) for op in ops)]
+        before = self._assumptions.solved
+        self._annotations.specialize(numbers)
+        if self._assumptions.solved == before:
+            self._annotations.specialize([*types, *made])
         if call.has_history:
-            # Its operands' shadows still have symbolic sizes, and their history is needed.
+            # The operands keep their stale sizes, and can be remade only along with their history.
             self._restarts += 1
             if self._restarts > _MAX_RESTARTS or self._assumptions.solved == self._solved_before:
-                self._host.sizes.give_up(error)
+                return False
             self._rewind()
         elif self._assumptions.solved == before:
             if None in types:
-                self._host.sizes.give_up(error)
+                return False
             self._skip(call)
-            self._nodes.update(zip(call.results, call.nodes, strict=True))
-            self._done += 1
-        return call.has_history
-
-    def _made(self, call: TorchCall, node: Node) -> bool:
-        entries = (self._host.recorder.log[i] for i in call.span)
-        return any(entry.node in (node, *node.args[:1]) for entry in entries)
+        return True
 
     def _operands(self, call: TorchCall) -> tuple[list[Any], list[TensorType | None]]:
-        """The symbolic numbers that a call takes, and its tensors' types: None if unknown."""
+        """Return a call's symbolic numbers, and its tensors' types, with None where unknown."""
         found: list[Any] = []
-        mapped((call.args, call.kwargs), (TensorId, Sym), found.append)
+        map_leaves((call.args, call.kwargs), (TensorId, Sym), found.append)
         numbers = [self._assumptions.resolved(x) for x in found if type(x) is Sym]
         trees = [self._node(x) for x in found if type(x) is TensorId]
-        nodes = [node for tree in trees for node in list(leaves_of(tree)) or [None]]
-        return leaves(numbers, Sym), [
-            self._annotations.type_of(node) if node else None for node in nodes
-        ]
+        nodes = [node for tree in trees for node in leaves_of(tree) or [None]]
+        return leaves(numbers, Sym), [node and self._annotations.type_of(node) for node in nodes]
 
     def _node(self, ref: TensorId) -> Any:
         return self._nodes.get(ref) or self._tape.first_nodes[ref]
@@ -123,172 +114,148 @@ class SecondRun:
         if not call.has_history and not self._is_symbolic(call):
             self._skip(call)
             return
-        args, kwargs = mapped((call.args, call.kwargs), (TensorId, Sym), self._operand)
-        is_in_state = call.state == self._tape.state()
+        args, kwargs = map_leaves((call.args, call.kwargs), (TensorId, Sym), self._operand)
+        is_in_state = call.state == torch_state.modes()
         state = contextlib.nullcontext() if is_in_state else torch_state.restored(*call.state)
         with state, self._matcher.expecting(call.span, call.function):
-            results = tensors_in(for_shadows(call.function)(*args, **kwargs))
-        for ref, node, shadow in zip(call.results, call.nodes, results, strict=True):
-            self._assign(node, shadow)
-            self._shadows[ref] = shadow
-            if call.has_history and is_custom(shadow.grad_fn):
-                self._customs[shadow.grad_fn] = None
+            results = leaves(symbolic_form(call.function)(*args, **kwargs), torch.Tensor)
+        for ref, node, tensor in zip(call.results, call.nodes, results, strict=True):
+            self._assign(node, tensor)
+            self._tensors[ref] = tensor
+            if call.has_history and is_custom(tensor.grad_fn):
+                self._customs[tensor.grad_fn] = None
+        self._advance(call)
 
-    def _assign(self, tree: Any, shadow: Any) -> None:
-        types = list(leaves_of(structure(shadow, type_of)))
+    def _assign(self, tree: Any, tensor: Any) -> None:
+        types = leaves_of(structure(tensor, type_of))
         if not types or (type(tree) is Wrapper and is_symbolic(types)):
-            raise MismatchError("a tensor has no shadow, or is a wrapper with symbolic sizes")
+            raise MismatchError("a result is not symbolic, or is a wrapper with symbolic sizes")
         for node, found in zip(leaves_of(tree), types, strict=True):
             self._annotations.assign(node, found)
 
     def _skip(self, call: TorchCall) -> None:
         for ref, node in zip(call.results, call.nodes, strict=True):
-            if ref in self._shadows and node is not self._node(ref):
-                del self._shadows[ref]  # its layout has changed in place
+            if ref in self._tensors and node is not self._node(ref):
+                del self._tensors[ref]  # The call changed its layout in place.
+        self._advance(call)
+
+    def _advance(self, call: TorchCall) -> None:
+        self._nodes.update(zip(call.results, call.nodes, strict=True))
+        self._done += 1
 
     def _is_symbolic(self, call: TorchCall) -> bool:
         numbers, types = self._operands(call)
-        if numbers or any(type is not None and type.is_symbolic for type in types):
+        if numbers or is_symbolic(types):
             return True
-        entries = [self._host.recorder.log[i] for i in call.span]
-        if None in types:  # a wrapper of torch.func shows what it holds to the dispatcher alone
-            operands = [x for entry in entries for x in leaves(entry.args, Node)]
+        ops = [self._recorder.log[i] for i in call.span]
+        if None in types:  # Only the dispatcher sees the tensor inside a torch.func wrapper.
+            operands = leaves([op.args for op in ops], Node)
             return any(self._annotations.type_of(x).is_symbolic for x in operands)
-        return self._matcher.follows_data and any(
-            recorder.sizes_by_data(entry.node.op, entry.args) for entry in entries
-        )
+        return self._matcher.allows_unbacked and any(sizes_by_data(x.node.op, x.args) for x in ops)
 
     def _operand(self, value: TensorId | Sym) -> Any:
         if isinstance(value, Sym):
             return to_torch(self._assumptions, value)
-        if value not in self._shadows:
-            self._shadows[value] = self._as_found(
-                self._node(value), self._tape.input_tensors.get(value)
-            )
-        return self._shadows[value]
+        if value not in self._tensors:
+            inp = self._tape.input_tensors.get(value)
+            self._tensors[value] = self._with_grad_state(self._tensor_for(self._node(value)), inp)
+        return self._tensors[value]
 
-    def _as_found(self, tree: Any, old: InputTensor | None) -> torch.Tensor:
-        shadow = self._shadow_of(tree).requires_grad_(old is not None and old.requires_grad)
-        if old is None or old.edge is None:
-            return shadow
-        with torch_state.restored(True, False, ()), self._matcher.expecting(range(0)):
-            result = _torch.apply_function(_Earlier, shadow, self._shadow_of(tree))
-        self._earlier.add(edge_of(result))
-        return result
+    def _with_grad_state(self, tensor: torch.Tensor, inp: InputTensor | None) -> torch.Tensor:
+        if inp is None or inp.edge is None:
+            return tensor.requires_grad_(inp is not None and inp.requires_grad)
+        with torch_state.restored(True, False, ()), self._matcher.expecting():
+            (tensor,) = with_history([tensor])
+        self._input_edges.add(edge_of(tensor))
+        return tensor
 
-    def _shadow_of(self, tree: Any) -> torch.Tensor:
-        """A wrapper subclass can have one if its own sizes are constant, as a weight's are."""
-        types = map_leaves(tree, lambda node: node and self._annotations.type_of(node))
+    def _tensor_for(self, tree: Any) -> torch.Tensor:
+        """A wrapper subclass is supported if its sizes are constant, as a weight's are."""
+        types = map_parts(tree, lambda node: node and self._annotations.type_of(node))
         if type(types) is TensorType:
-            return self._matcher.shadow(types)
-        if tree is None or is_symbolic(list(leaves_of(types))) or _is_distributed(tree.kind):
-            raise MismatchError("a tensor of this kind has no shadow")
-        with self._matcher.expecting(range(0)):
-            return rebuild(types, self._matcher.shadow)
+            return self._matcher.tensor(types)
+        if tree is None or is_symbolic(leaves_of(types)) or _is_distributed(tree.kind):
+            raise MismatchError("a tensor of this kind cannot be symbolic")
+        with self._matcher.expecting():
+            return rebuild(types, self._matcher.tensor)
 
     @contextlib.contextmanager
-    def _apart_from_the_program(self, is_behind: bool = False) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._host.pause())
-            stack.enter_context(_torch.DisableFunctions())
+    def _isolated(self, is_behind: bool = False) -> Iterator[None]:
+        """Hide the retrace from the recorder, and from the program's modes and hooks."""
+        with self._recorder.pause(), _torch.DisableFunctions(), contextlib.ExitStack() as stack:
             if _torch.saved_tensor_hooks(False) is not None:
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_kept, self._unpacked))
+                hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, self._unpack)
+                stack.enter_context(hooks)
             if is_behind:
                 stack.enter_context(torch_state.keeping_autocast_cache())
-                stack.enter_context(torch_state.choosing_as(self._host.state))
+                stack.enter_context(torch_state.choosing_as(self._state))
             yield
 
-    def _unpacked(self, shadow: torch.Tensor) -> torch.Tensor:
+    def _unpack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Under the caller's hooks, the dry backward takes each saved tensor as a new input."""
-        type = type_of(shadow)
-        if type is None or not self._mirrors_eager:
-            return shadow
-        return self._matcher.shadow(type.at(0))
+        type = type_of(tensor)
+        return self._matcher.tensor(type.at(0)) if type and self._state.is_hooked else tensor
 
     def is_contiguous(self, type: TensorType, args: Any, kwargs: dict[str, Any]) -> None:
-        """Assume what the answer rests on."""
-        with self._apart_from_the_program(), self._matcher.expecting(range(0)):
-            self._matcher.shadow(type).is_contiguous(*args, **kwargs)
+        """Let torch decide on symbolic sizes, which records the assumptions that it needs."""
+        with self._isolated(), self._matcher.expecting():
+            self._matcher.tensor(type).is_contiguous(*args, **kwargs)
 
     def backward(
         self,
-        shown: Sequence[torch.Tensor],
-        parts: list[Segment],
+        escaping: Sequence[torch.Tensor],
+        segments: list[Segment],
         backwards: dict[Segment, Backward],
     ) -> dict[Edge, Shape]:
-        """Type the dry backward. Returns the shape of the gradient at each end of a part."""
-        with self._apart_from_the_program():
-            twins = self._parts(shown, {part.start for part in parts})
-            if list(map(_outline, parts)) != list(map(_outline, twins)):
-                raise MismatchError("the shadows have another autograd graph")
-            shapes = {}
-            for part, twin in zip(parts, twins, strict=True):
-                edges = zip((*part.entries, *part.exits), (*twin.entries, *twin.exits), strict=True)
+        tensors, shapes = self._tensors, {}
+        with self._isolated():
+            inputs = {id(tensors[ref]) for ref in self._tape.input_tensors if ref in tensors}
+            visible = [tensors[self._tape.ref(x)] for x in escaping if edge_of(x) is not None]
+            visible = with_bases(visible, lambda tensor: id(tensor) in inputs)
+            copies = split(visible, self._customs, self._input_edges, {x.start for x in segments})
+            if list(map(_outline, segments)) != list(map(_outline, copies)):
+                raise MismatchError("the retrace has another autograd graph")
+            for real, copy in zip(segments, copies, strict=True):
+                edges = zip(real.entries + real.exits, copy.entries + copy.exits, strict=True)
                 shapes.update({edge: _shape_at(other) for edge, other in edges})
-                if part in backwards and backwards[part].can_run:
-                    self._propagate(twin, backwards[part])
+                if real in backwards and backwards[real].can_run:
+                    self._propagate(copy, backwards[real])
         return shapes
 
-    def check_views(self, shown: Sequence[torch.Tensor]) -> None:
-        """A view that outlives the call is made again by its own op, whose sizes we must know."""
-        view_calls = self._host.recorder.view_calls
-        packed = [
-            node
-            for p in self._host.autograd.packed
-            if self._mirrors_eager
-            for node in leaves_of(p.value)
-        ]
-        for node in (*packed, *(node for tensor in shown for node in self._host.nodes_of(tensor))):
-            while node in view_calls:
+    def check_views(self, escaping: Sequence[torch.Tensor]) -> None:
+        """A replay repeats the view ops of escaping tensors, so it needs their symbolic sizes."""
+        views, nodes = self._recorder.views, leaves([*map(self._recorder.nodes_of, escaping)], Node)
+        if self._state.is_hooked:
+            nodes += [node for packed in self._packed for node in leaves_of(packed.value)]
+        for node in nodes:
+            while node in views:
                 if node in self._matcher.unmatched_views:
-                    raise MismatchError("the shadows have made a view another way")
-                node = view_calls[node][0].args[0]
+                    raise MismatchError("the retrace made a view with another op")
+                node = views[node][0].args[0]
 
-    def _parts(self, shown: Sequence[torch.Tensor], starts: set[int]) -> list[Segment]:
-        input_tensors = {
-            id(self._shadows[ref]) for ref in self._tape.input_tensors if ref in self._shadows
-        }
-        visible = [self._shadows[self._tape.ref(t)] for t in shown if edge_of(t) is not None]
-        visible = with_bases(visible, lambda tensor: id(tensor) in input_tensors)
-        return segments.split(visible, self._customs, self._earlier, starts)
-
-    def _propagate(self, twin: Segment, backward: Backward) -> None:
+    def _propagate(self, segment: Segment, backward: Backward) -> None:
         annotations, tangents = self._annotations, []
-        for edge, node in zip(twin.entries, backward.tangents, strict=True):
+        for edge, node in zip(segment.entries, backward.tangents, strict=True):
             if type(node) is Wrapper:
                 annotations.specialize(_shape_at(edge))
             else:
                 annotations.assign(node, laid_out_like(node.tensor, _shape_at(edge)))
-            tangents.append(self._shadow_of(node))
+            tangents.append(self._tensor_for(node))
         for number, node in backward.unpacked.items():
-            saved = self._host.autograd.packed[number].value
-            annotations.assign(node, annotations.type_of(saved).at(0))
+            annotations.assign(node, annotations.type_of(self._packed[number].value).at(0))
         with torch_state.restored(False, False, ()), self._matcher.expecting(backward.span):
-            gradients = twin.propagate(tangents, segments.skipping(backward.skipped))
+            gradients = segment.propagate(tangents, skipping(backward.skipped))
         for node, gradient in zip(backward.gradients, gradients, strict=True):
             if node is not None or gradient is not None:
                 self._assign(node, gradient)
-
-
-class _Earlier(torch.autograd.Function):
-    """Stands for the history that an old tensor came with."""
-
-    @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-        ctx.mark_dirty(result)
-        return result
-
-
-def _kept(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
 
 
 def _is_distributed(kind: type) -> bool:
     return _torch.is_sharded_type(kind) or _torch.is_pending_type(kind)
 
 
-def _outline(part: Segment) -> tuple[int, int, bool]:
-    return len(part.entries), len(part.exits), is_custom(part.root)
+def _outline(segment: Segment) -> tuple[int, int, bool]:
+    return len(segment.entries), len(segment.exits), is_custom(segment.root)
 
 
 def _shape_at(edge: Edge) -> Shape:

@@ -1,37 +1,34 @@
-"""What the program gets when it reads a tensor's sizes, and how it uses a ``torch.Size``."""
+"""Models the program's reads of a tensor's sizes, and its uses of a ``torch.Size``."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from firstlight.interpreter.models.rules import Model, methods, rule, unseen
+from firstlight.capture.symbolic.tracker import SizeTracker
+from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.models.rules import methods, rule, unseen
 from firstlight.interpreter.protocols import iteration
 from firstlight.interpreter.state.escapes import inspect
 from firstlight.ir.types import TensorType
-
-if TYPE_CHECKING:
-    from firstlight.capture.symbolic.tracker import SizeTracker
-    from firstlight.interpreter.machine import Machine
 
 _READERS = {"shape", "size", "stride", "numel", "nelement", "nbytes"}
 _READERS |= {"is_contiguous", "is_same_size", "storage_offset"}
 
 
 def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
-    """The result of a metadata function, with varying numbers for the sizes that are symbolic."""
-    if name not in _READERS or tracker.second_run is None:
+    """Replace the symbolic sizes in a metadata function's result with tracked ints."""
+    if name not in _READERS or tracker.retracer is None:
         return result
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
-    for tensor in tensors:
-        tracker.pin_parts(tensor)
-    if not any(map(tracker.type_of, tensors)):
+    types = list(map(tracker.symbolic_type, tensors))
+    if not any(types):
         return result
-    type, *others = [tracker.type_of(tensor) or TensorType.of(tensor) for tensor in tensors]
-    number_for, assumptions = tracker.numbers.number_for, tracker.annotations.assumptions
+    type, *others = [t or TensorType.of(x) for t, x in zip(types, tensors, strict=True)]
+    number_for, assumptions = tracker.numbers.number_for, tracker.assumptions
     if name in ("shape", "size", "stride"):
         sizes = type.strides if name == "stride" else type.shape
         if isinstance(result, tuple):
@@ -41,7 +38,7 @@ def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], r
         return number_for(type.numel * (type.dtype.itemsize if name == "nbytes" else 1))
     tracker.blame()
     if name == "is_contiguous":
-        tracker.second_run.is_contiguous(type, args[1:], kwargs)
+        tracker.retracer.is_contiguous(type, args[1:], kwargs)
     elif name == "is_same_size":
         all(map(assumptions.equal, type.shape, others[0].shape))
     else:
@@ -50,7 +47,7 @@ def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], r
 
 
 def _integers(vm: Machine, values: Any) -> Any:
-    """A Size keeps the very ints that it is given."""
+    """A Size keeps the identity of its ints, so they need no guard."""
     items = iteration.drain(vm, values)
     return items if all(type(item) is int for item in items) else inspect(vm, items)
 

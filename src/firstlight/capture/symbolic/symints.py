@@ -1,7 +1,7 @@
 """Lets torch's C++ compute with our sizes, as ``torch.SymInt``s.
 
-A question that it asks gets the answer of the real call, so it takes the same path. The answer is
-assumed only once it branches on it.
+A comparison gets the real call's answer, so C++ takes the same path. The answer becomes an
+assumption only when C++ branches on it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.sizes import Size, Sym, hint, largest, smallest
 
-_ENDLESS = 1 << 62  # no size comes near this
+_ENDLESS = 1 << 62  # A bound beyond this, such as an open slice's end, needs no guard.
 
 
 def to_torch(assumptions: Assumptions, size: Size) -> Any:
@@ -24,7 +24,7 @@ def to_torch(assumptions: Assumptions, size: Size) -> Any:
 
 
 def from_torch(value: Any) -> Any:
-    """A size for a SymInt. A float or a bool made from sizes is held to its value."""
+    """Convert a SymInt to a size. A SymFloat or SymBool is specialized."""
     kind = type(value)
     if kind is torch.SymInt:
         return value.node.assumptions.resolved(value.node.size)
@@ -34,7 +34,7 @@ def from_torch(value: Any) -> Any:
 
 
 class _Node:
-    """What torch asks of the object inside any of its symbolic numbers."""
+    """Implements torch's SymNode interface."""
 
     def __init__(self, assumptions: Assumptions) -> None:
         self.assumptions = assumptions
@@ -137,7 +137,7 @@ class _Integer(_Node):
 class _Truth(_Node):
     def __init__(self, assumptions: Assumptions, truth: bool, grounds: Any = ()) -> None:
         self.assumptions, self.truth = assumptions, truth
-        self.grounds = grounds  # the comparisons that must come out as they did
+        self.grounds = grounds  # the comparisons that `truth` depends on
 
     def decide(self) -> bool:
         for ground in self.grounds:
@@ -145,7 +145,7 @@ class _Truth(_Node):
         return self.truth
 
     def statically_known_true(self, *_: Any) -> bool:
-        """C++ asks this for a shortcut, whose alternative is right in any case."""
+        """C++ asks this before a fast path, so False is always safe and needs no guard."""
         return self.truth and self.decide()
 
     def sym_not(self) -> _Truth:

@@ -1,122 +1,169 @@
-"""Follows the symbolic sizes of one capture: from the old tensors, through each call into torch.
+"""Chooses which input sizes of a capture are symbols, and follows them to the finished graph.
 
-Whatever cannot be followed is *pinned*: the capture then holds for that size's present value alone.
+A size that cannot be followed is specialized: the capture is then valid for its current value only.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firstlight import _torch
+from firstlight.capture.autograd.notes import Packed
 from firstlight.capture.symbolic.annotations import Annotations, dense_strides
-from firstlight.capture.symbolic.inputs import SizeHistory, marked_dims
 from firstlight.capture.symbolic.overlap import assume_no_overlap
-from firstlight.capture.symbolic.python_ints import SizeNumbers
+from firstlight.capture.symbolic.python_ints import LIMIT, SizeNumbers
+from firstlight.capture.tape import Tape
 from firstlight.diagnostics import log
-from firstlight.interpreter.breaks.frames import Place
+from firstlight.eager.segments import Segment
+from firstlight.interpreter.frame import Place
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import describe_error
-from firstlight.interpreter.state.ledger import Slot, root_of
+from firstlight.interpreter.native.signals import reraise_if_asynchronous
+from firstlight.interpreter.state.records import Slot, path_of, root_of
+from firstlight.ir.graph import Graph, Node
+from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.sizes import Sym, hint
-from firstlight.ir.types import Size, TensorType
+from firstlight.ir.types import Shape, Size, TensorType, map_sizes
+from firstlight.program.backward import Backward
 from firstlight.program.recording import Specialization
-from firstlight.program.size_guards import Sources
-from firstlight.program.tensor_guards import InputTensor
+from firstlight.program.size_guards import NumberSource, SizeGuard, Sources
+from firstlight.program.tape import TorchCall
+from firstlight.program.tensor_guards import Edge, InputTensor
+from firstlight.program.torch_state import TorchState
+from firstlight.trees import map_leaves
 
 if TYPE_CHECKING:
-    from firstlight.capture.context import TorchHost
-    from firstlight.capture.symbolic.retrace import SecondRun
+    from firstlight.capture.symbolic.retrace import Retracer
+
+
+class SizeHistory:
+    """The input layouts that the captures of one region have seen."""
+
+    def __init__(self) -> None:
+        self.data_sizes_vary = False  # whether a data-dependent size has changed
+        self.captures: list[list[tuple[Slot, TensorType]]] = []
+        # Finding a tensor's path is slow, so captures are indexed only once a layout differs.
+        self._by_path: dict[Hashable, set[TensorType]] = {}
+        self._indexed = 0
+
+    def changes(self, slot: Slot, type: TensorType) -> tuple[set[int], set[int]]:
+        """Note an input, and return the dimensions whose sizes, and whose strides, have changed."""
+        *earlier, current = self.captures
+        index = len(current)
+        current.append((slot, type))
+        if all(index < len(found) and found[index][1] is type for found in earlier):
+            return set(), set()
+        for found in earlier[self._indexed :]:
+            for other_slot, other in found:
+                self._by_path.setdefault(path_of(other_slot), set()).add(other)
+        self._indexed = len(earlier)
+        dims = range(len(type.shape))
+        others = [t for t in self._by_path.get(path_of(slot), ()) if len(t.shape) == len(dims)]
+        return (
+            {d for d in dims for other in others if other.shape[d] != type.shape[d]},
+            {d for d in dims for other in others if other.strides[d] != type.strides[d]},
+        )
 
 
 class SizeTracker:
-    def __init__(self, host: TorchHost) -> None:
+    def __init__(self, vm: Machine, tape: Tape, state: TorchState, packed: list[Packed]) -> None:
         self.annotations = Annotations()
-        self.numbers = SizeNumbers(host.vm, self)
-        self.sources = Sources()
-        self.is_allowed = False
-        self.second_run: SecondRun | None = None  # from the first symbol on
-        self.specializations: dict[Place, Specialization] = {}  # the first at each instruction
-        self.annotations.assumptions.on_specialize = self._note_pin
-        self._is_in_op = False
-        self._host = host
-        self._history = SizeHistory()
-        self._at_once = False
+        self.assumptions = self.annotations.assumptions
+        self.assumptions.on_specialize = self._note_specialization
+        self.numbers = SizeNumbers(vm, self.assumptions, self.blame, self._number_symbol)
+        self.retracer: Retracer | None = None  # created with the first symbol
+        self.specializations: dict[Place, Specialization] = {}  # the first of each instruction
+        self.first_argument = 0  # the slot of `args`, which that of `kwargs` follows
+        self._vm, self._tape, self._recorder = vm, tape, tape.recorder
+        self._state, self._packed = state, packed
+        self._sources, self._history = Sources(), SizeHistory()
+        self._is_allowed = self._at_once = self._is_in_op = False
 
     def allow(self, history: SizeHistory, at_once: bool) -> None:
-        """With ``at_once``, the sizes of the arguments are symbols before they have changed."""
-        self.is_allowed, self._history, self._at_once = True, history, at_once
-        history.begin()
-        if self._follows_data:
+        """With ``at_once``, the arguments' sizes are symbols even if they have not changed."""
+        self._is_allowed, self._history, self._at_once = True, history, at_once
+        history.captures.append([])
+        if at_once or history.data_sizes_vary:
             self._start()
 
-    @property
-    def _follows_data(self) -> bool:
-        return self._at_once or self._history.data_sizes_vary
-
-    @property
-    def values(self) -> list[int]:
-        """Of the symbols, in this call."""
-        return [symbol.hint for symbol in self.annotations.assumptions.symbols]
-
-    @property
-    def has_symbols(self) -> bool:
-        """False once all are pinned."""
-        assumptions = self.annotations.assumptions
-        return any(type(assumptions.resolved(symbol)) is Sym for symbol in assumptions.symbols)
-
-    def follow_call(self) -> None:
-        """A call has been put on the tape."""
-        if self.second_run is not None and self._host.vm.is_recording:
-            self._is_in_op = True
-            self.second_run.catch_up()
-            self._is_in_op = False
-
-    def _note_pin(self, value: int) -> None:
-        vm = self._host.vm
-        if vm.breaker is not None and vm.frame is not None:
-            self.specializations.setdefault(
-                vm.outermost_place(), Specialization(value, self._is_in_op)
-            )
-
     def blame(self) -> None:
-        self.annotations.assumptions.location = self._host.location()
-
-    def symbol(self, value: int, least: int) -> Any:
-        self._start()
-        self.blame()
-        return self.annotations.assumptions.symbol(value, least, "a size")
+        """Attribute the next assumptions to the current line."""
+        self.assumptions.location = self._recorder.locate()
 
     def _start(self) -> None:
-        if self.second_run is None:
-            from firstlight.capture.symbolic.retrace import SecondRun
+        if self.retracer is None:
+            from firstlight.capture.symbolic.retrace import Retracer  # Its imports are slow.
 
-            self.second_run = SecondRun(self._host, self._follows_data)
+            unbacked = self._at_once or self._history.data_sizes_vary
+            self.retracer = Retracer(
+                self._tape, self.annotations, self._state, self._packed, unbacked
+            )
+            self._tape.on_call = self._follow_call
 
-    def first_sight(self, old: InputTensor) -> None:
-        if not self.is_allowed or old.node is None or old.slot.kind is torch.nn.Parameter:
+    def _follow_call(self) -> None:
+        if self._vm.is_recording:
+            self._is_in_op = True
+            self._catch_up()
+            self._is_in_op = False
+
+    def _catch_up(self) -> None:
+        if self.retracer is not None:
+            self.blame()
+            if (error := self.retracer.catch_up()) is not None:
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self.blame()
+        location = self.assumptions.location
+        log("captures", lambda: f"{location}: sizes stay constant, as {describe_error(error)}")
+        self.assumptions.specialize_all()
+        self._is_allowed, self.retracer = False, None
+
+    def _note_specialization(self, value: int) -> None:
+        if self._vm.breaker is not None and self._vm.frame is not None:
+            place = self._vm.outermost_place()
+            self.specializations.setdefault(place, Specialization(value, self._is_in_op))
+
+    def _symbol(self, value: int, least: int) -> Any:
+        self._start()
+        self.blame()
+        return self.assumptions.symbol(value, least, "a size")
+
+    def _number_symbol(self, number: int) -> Size | None:
+        slot = self._vm.ledger.slot_of(number)
+        if slot is None or abs(number) >= LIMIT or not self._is_allowed:
+            return None
+        sign, symbol = -1 if number < 0 else 1, self._symbol(abs(number), 0)
+        self.assumptions.at_least(LIMIT, symbol)
+        self._sources.numbers[symbol.symbol] = NumberSource(slot, sign)
+        return sign * symbol
+
+    def add_input(self, inp: InputTensor, position: int) -> None:
+        if not self._is_allowed or inp.node is None or inp.slot.kind is torch.nn.Parameter:
             return
-        real = old.node.tensor
-        sizes, strides = self._history.changes(old.slot, real)
-        dynamic, static = marked_dims(old.tensor)
-        if self._at_once and self._is_argument(old.slot):
-            dynamic = strides = set(range(len(real.shape)))
-        varying = (sizes | dynamic) - static
-        if not varying and not strides:
+        real, marks = inp.node.tensor, vars(inp.tensor)
+        sizes, strides = self._history.changes(inp.slot, real)
+        if self._at_once and root_of(inp.slot).index - self.first_argument in (0, 1):
+            sizes = strides = set(range(len(real.shape)))
+        if marks:  # `mark_dynamic` and `mark_static` set attributes.
+            dynamic = [marks.get(name, ()) for name in _torch.DYNAMIC_MARKS]
+            sizes = sizes.union(*dynamic).difference(marks.get(_torch.STATIC_MARK, ()))
+        if not sizes and not strides:
             return
-        shape = tuple(self._size(n, dim in varying) for dim, n in enumerate(real.shape))
+        shape = tuple(self._size(n, dim in sizes) for dim, n in enumerate(real.shape))
         type = TensorType(real.dtype, shape, self._strides(real, shape, strides), 0, real.device)
         if type.is_symbolic:
-            self.sources.tensors[len(self._host.input_tensors) - 1] = old.symbolic = type
-            self.annotations.assign(old.node, type)
-
-    def _is_argument(self, slot: Slot) -> bool:
-        return root_of(slot).index - self._host.first_argument in (0, 1)
+            self._sources.tensors[position] = inp.symbolic = type
+            self.annotations.assign(inp.node, type)
 
     def _size(self, value: int, varies: bool) -> Size:
-        return self.symbol(value, 2) if varies and value >= 2 else value
+        return self._symbol(value, 2) if varies and value >= 2 else value
 
     def _strides(self, real: TensorType, shape: Any, changed: set[int]) -> list[Size]:
-        """The guard checks these, so a stride that equals a product may be taken for it."""
+        """Guess that a stride is the span of a dimension that equals it. The guard checks this."""
         strides = dense_strides(real, shape)
         for dim in sorted(range(len(shape)), key=real.strides.__getitem__):
             if strides[dim] is None:
@@ -124,24 +171,69 @@ class SizeTracker:
                 found = [span for span in spans if hint(span) == real.strides[dim]]
                 strides[dim] = found[0] if found else self._size(real.strides[dim], dim in changed)
         if not real.may_overlap and Sym in map(type, (*shape, *strides)):
-            assume_no_overlap(self.annotations.assumptions, TensorType(real.dtype, shape, strides))
+            assume_no_overlap(self.assumptions, TensorType(real.dtype, shape, strides))
         return strides
 
-    def type_of(self, tensor: torch.Tensor) -> TensorType | None:
-        """None unless it is symbolic."""
-        node = self._host.recorder.value_of(tensor) if self.second_run else None
+    def symbolic_type(self, tensor: torch.Tensor) -> TensorType | None:
+        node = self._recorder.value_of(tensor)
+        if node is None:  # A wrapper subclass has constant sizes, so its inner tensors must too.
+            parts = filter(None, self._recorder.nodes_of(tensor))
+            self.annotations.specialize([self.annotations.type_of(part) for part in parts])
         type = node and self.annotations.type_of(node)
         return type if type and type.is_symbolic else None
 
-    def pin_parts(self, tensor: torch.Tensor) -> None:
-        """A wrapper has no symbolic sizes of its own, so those of what it holds must not vary."""
-        if self._host.recorder.value_of(tensor) is None:
-            parts = filter(None, self._host.nodes_of(tensor))
-            self.annotations.specialize([self.annotations.type_of(part) for part in parts])
+    def finish_retrace(
+        self,
+        escaping: Sequence[torch.Tensor],
+        segments: list[Segment],
+        backwards: dict[Segment, Backward],
+    ) -> dict[Edge, Shape]:
+        """Return the symbolic shape of the gradient at each entry and exit of a segment."""
+        symbols, resolved = self.assumptions.symbols, self.assumptions.resolved
+        if symbols:
+            self._catch_up()
+        if self.retracer is None or not any(type(resolved(x)) is Sym for x in symbols):
+            return {}
+        try:
+            shapes = self.retracer.backward(escaping, segments, backwards) if segments else {}
+            self.retracer.check_views(escaping)
+        except Exception as error:
+            reraise_if_asynchronous(error)
+            self._give_up(error)
+            return {}
+        return {edge: map_sizes(shape, resolved) for edge, shape in shapes.items()}
 
-    def give_up(self, why: object) -> None:
-        cause = describe_error(why) if isinstance(why, BaseException) else why
-        log("captures", lambda: f"{self._host.location()}: sizes stay constant, as {cause}")
-        self.blame()
-        self.annotations.assumptions.specialize_all()
-        self.is_allowed, self.second_run = False, None
+    def apply(
+        self, graph: Graph, backwards: Collection[Backward], position: Callable[[Slot], int]
+    ) -> SizeGuard | None:
+        """Make the graphs symbolic, and return a guard for all but their unbacked symbols."""
+        annotations, assumptions, views = self.annotations, self.assumptions, self._recorder.views
+        if not assumptions.symbols:
+            return None
+        annotations.apply()
+        for node, args in annotations.arguments.items():
+            args = map_sizes(args, assumptions.resolved)
+            if node.op is VIEW:
+                views[node] = views[node][0]._replace(args=args), views[node][1]
+            else:
+                node.args = args
+        conditions = assumptions.conditions()
+        unbacked = [x for x in conditions if x.size.is_unbacked]
+        graph.nodes = annotations.with_checks(graph.nodes, unbacked)
+        for backward in backwards:
+            backward.nodes = annotations.with_checks(backward.nodes, unbacked)
+        nodes = (*graph.inputs, *graph.nodes, *(x for b in backwards for x in b.nodes))
+        if annotations.unbacked or any(node.is_symbolic for node in nodes):
+            graph.inputs.append(Node(INPUT, (), list))
+        backed = [x for x in conditions if not x.size.is_unbacked]
+        return SizeGuard(assumptions.algebra.symbols, self._sources, backed, position)
+
+    def resolved_calls(self) -> list[TorchCall]:
+        """Return the tape with eliminated symbols replaced, since a replay does not bind those."""
+        if not self.assumptions.solved:
+            return self._tape.calls
+        calls = []
+        for call in self._tape.calls:
+            args, kwargs = map_leaves((call.args, call.kwargs), Sym, self.assumptions.resolved)
+            calls.append(call._replace(args=args, kwargs=kwargs))
+        return calls
