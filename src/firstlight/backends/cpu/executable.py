@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from firstlight.backends import Executable, KernelHook, KernelInfo
-from firstlight.backends.cpu import launcher, tensor_guard
 from firstlight.backends.cpu.jit import Routine
+from firstlight.backends.cpu.launcher import split_table
+from firstlight.backends.cpu.tensor_guard import native_guard
 from firstlight.ir.loops import Kernel
 from firstlight.program.tensor_guards import TensorCheck
 from firstlight.schedule.blocks import Block
@@ -36,7 +37,8 @@ class CpuExecutable(Executable):
         return self.run(*inputs)
 
     def bulk_guard(self, check: TensorCheck, examples: Sequence[Any]) -> Callable[[Any], bool]:
-        return (self.kernels and tensor_guard.native_guard(check, examples)) or check.__call__
+        native = native_guard(check, examples) if self.kernels else None
+        return native or check.__call__
 
     def list_kernels(self) -> list[KernelInfo]:
         return [
@@ -55,14 +57,13 @@ class CpuExecutable(Executable):
         namespace = self.run.__globals__
 
         def launch(table: bytes, bases: bytes) -> int:
-            for number, entry in enumerate(launcher.entries_of(table), 1):
-                step = launcher.table_of([entry], launcher.workspace_bytes_of(table))
-                items, threads, *arguments = launcher.words_of(entry, bases)
-                if not entry.function:
+            for number, (step, function, words) in enumerate(split_table(table, bases), 1):
+                items, threads, *arguments = words
+                if not function:
                     if namespace["launch"](step, bases):
                         return number
                 elif items and threads:
-                    with hook(entry.function, [items, *arguments]):
+                    with hook(function, [items, *arguments]):
                         namespace["launch"](step, bases)
             return 0
 

@@ -63,23 +63,15 @@ def table_of(entries: Sequence[Entry], workspace_bytes: int = 0) -> bytes:
     return words.tobytes()
 
 
-def workspace_bytes_of(table: bytes) -> int:
-    return memoryview(table).cast("q")[_WORKSPACE_BYTES]
-
-
-def entries_of(table: bytes) -> list[Entry]:
-    words, start, entries = array("q", table), _FIRST_STEP, []
+def split_table(table: bytes, bases: bytes) -> Iterator[tuple[bytes, int, list[int]]]:
+    """For each step, give a table of that step alone, its function, and its resolved pairs."""
+    words, values, start = array("q", table), array("q", bytes(bases)), _FIRST_STEP
     for _ in range(words[_STEPS]):
         function, count = words[start : start + 2]
         start += 2 + 2 * count
-        entries.append(Entry(function, words[start - 2 * count : start]))
-    return entries
-
-
-def words_of(entry: Entry, bases: bytes) -> list[int]:
-    """Resolve each of a step's pairs, as the launcher does."""
-    words, pairs = array("q", bytes(bases)), entry.pairs
-    return [words[base] + offset for base, offset in zip(pairs[::2], pairs[1::2], strict=True)]
+        pairs = words[start - 2 * count : start]
+        resolved = [values[base] + n for base, n in zip(pairs[::2], pairs[1::2], strict=True)]
+        yield table_of([Entry(function, pairs)], words[_WORKSPACE_BYTES]), function, resolved
 
 
 def write_launcher(module: Module, name: str) -> None:

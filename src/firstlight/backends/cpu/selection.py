@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -67,9 +68,7 @@ class KernelSelector:
 
     def _numbered(self, launch: Launch) -> Launch:
         code, *args = map(self._with_ids, (launch.code, *launch.args))
-        return Launch(
-            code, args, launch.writes, launch.items, launch.threads, launch.has_own_threads
-        )
+        return dataclasses.replace(launch, code=code, args=args)
 
     def _with_ids(self, word: Any) -> Any:
         if isinstance(word, Routine):

@@ -138,19 +138,25 @@ class HostWriter:
         self._names.update({b: code.bind(x, "constant") for b, x in plan.constants.items()})
         for headroom, fallback in fallbacks.too_large:
             with code.block(f"if min(0, {', '.join(map(self.number, headroom))}):"):
-                self._fall_back(fallback)
+                code.add(self._fall_back(fallback))
         not_finite: Callable[..., Any] | None = fallbacks.not_finite
         if isinstance(not_finite, StickyFallback):
             with code.block(f"if {code.bind(not_finite, 'fallback')}.is_taken:"):
-                self._fall_back(not_finite)
+                code.add(self._fall_back(not_finite))
             not_finite = not_finite.take
         done = 0
         if fallbacks.unfrozen is not None:
             assert isinstance(steps[0], Call)
-            with self._catching(UnfrozenError, fallbacks.unfrozen):
+            with self._trying(UnfrozenError, self._fall_back(fallbacks.unfrozen)):
                 self._call(steps[0])
             done = 1
-        with self._catching(NotFiniteError, not_finite), self._leasing(steps), self._undoing():
+        with contextlib.ExitStack() as blocks:
+            if not_finite is not None:
+                blocks.enter_context(self._trying(NotFiniteError, self._fall_back(not_finite)))
+            blocks.enter_context(self._leasing(steps))
+            if plan.journal is not None:
+                self._names[plan.journal] = journal = code.assign("[]", "journal")
+                blocks.enter_context(self._trying(BaseException, f"roll_back({journal})", "raise"))
             for batch in _batches(steps[done:]):
                 is_call = isinstance(batch[0], Call)
                 touched = self._call(batch[0]) if is_call else self._launch(batch)
@@ -190,19 +196,15 @@ class HostWriter:
         slot = self._memory.slots.get(buffer)
         return None if slot is None else (f"start + slot{slot}", 0)
 
-    def _fall_back(self, fallback: Callable[..., Any]) -> None:
-        arguments = ", ".join(self._parameters)
-        self.code.add(f"return {self.code.bind(fallback, 'fallback')}({arguments})")
+    def _fall_back(self, fallback: Callable[..., Any]) -> str:
+        return f"return {self.code.bind(fallback, 'fallback')}({', '.join(self._parameters)})"
 
     @contextlib.contextmanager
-    def _catching(self, error: type, fallback: Callable[..., Any] | None) -> Iterator[None]:
-        if fallback is None:
-            yield
-            return
+    def _trying(self, error: type, *handler: str) -> Iterator[None]:
         with self.code.block("try:"):
             yield
-        with self.code.block(f"except {self.code.bind(error, 'error')}:"):
-            self._fall_back(fallback)
+        with self.code.block(f"except {self.code.bind(error, error.__name__)}:"):
+            self.code.add(*handler)
 
     @contextlib.contextmanager
     def _leasing(self, steps: Sequence[HostStep]) -> Iterator[None]:
@@ -231,18 +233,6 @@ class HostWriter:
         code.add("give_back(arena)")
         pool = shared_pool(self._device.allocate)
         code.objects.update(lease=pool.lease, give_back=pool.give_back)
-
-    @contextlib.contextmanager
-    def _undoing(self) -> Iterator[None]:
-        if self._plan.journal is None:
-            yield
-            return
-        self._names[self._plan.journal] = "journal"
-        self.code.add("journal = []")
-        with self.code.block("try:"):
-            yield
-        with self.code.block("except BaseException:"):
-            self.code.add("roll_back(journal)", "raise")
 
     def _local(self, key: Buffer | Variable | None) -> str:
         return "_" if key is None else self._names.setdefault(key, f"t{len(self._names)}")
