@@ -1,1 +1,1 @@
-"""What each C function of Python means to the interpreter."""
+"""Models say what each of CPython's C functions reads and writes."""

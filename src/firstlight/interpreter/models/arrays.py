@@ -1,6 +1,6 @@
-"""An array library's functions, where they make one number of a few: ``sqrt(width)``.
+"""Models an array library's functions that compute one number, such as ``sqrt(width)``.
 
-They are known by their protocols. An array is memory that no guard covers, so it is refused.
+They are recognised by their protocols. Arrays are refused, as no guard covers their memory.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import Args, spelled_out_with_function
+from firstlight.interpreter.models.rules import spelled_out_with_function
+from firstlight.interpreter.machine import Args
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import guard_identity, is_data
@@ -54,7 +55,7 @@ def compute(vm: Machine, function: Any, *operands: Any) -> Any:
 
 
 def as_python_number(vm: Machine, value: Any) -> Any:
-    """For a host that can follow only Python's numbers, and takes a float for a like scalar."""
+    """Convert a varying array scalar to a float, as the host follows only Python's numbers."""
     if id(value) not in vm.numbers.varying or type(value) in NUMBER_TYPES:
         return value
     if _is_array_scalar(value) and type(value.item()) is float:

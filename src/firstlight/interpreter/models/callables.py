@@ -1,4 +1,4 @@
-"""Objects written in C that call something else."""
+"""Models the C objects that wrap something else, such as partials and weak references."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _get_attributes(vm: Machine, getter: Any, obj: Any, /) -> Any:
 def _call_method(vm: Machine, caller: Any, obj: Any, /) -> Any:
     make, args = vm.ledger.location(caller, "arguments", operator.methodcaller.__reduce__)
     keywords: dict[str, Any] = {}
-    if make is not operator.methodcaller:  # but a partial of it, which holds the keywords
+    if make is not operator.methodcaller:  # It is a partial that holds the keywords.
         _, name, keywords = _partial_parts(vm, make)
         args = (*name, *args)
     return vm.dispatch(attributes.get(vm, obj, args[0], for_call=True), args[1:], keywords)
@@ -100,7 +100,7 @@ def _new_reference(vm: Machine, function: Any, referent: Any, callback: Any = No
 
 
 def _dereference(vm: Machine, function: Any, reference: Any, /) -> Any:
-    """The referent of an old reference was guarded when the call first reached that."""
+    """The referent of an old reference was guarded when the call first reached the reference."""
     vm.lifetimes.before_dereference(function(reference))
     return function(reference)
 

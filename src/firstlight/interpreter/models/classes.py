@@ -1,4 +1,4 @@
-"""Making instances, asking about classes, descriptors, and what every object inherits."""
+"""Models construction, class checks, descriptors and the methods of ``object``."""
 
 from __future__ import annotations
 
@@ -11,15 +11,8 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import (
-    Args,
-    Kwargs,
-    emulate,
-    methods,
-    rule,
-    spelled_out_with_function,
-    unseen,
-)
+from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
@@ -35,7 +28,7 @@ _EMPTY_AT_FIRST |= {property, staticmethod, classmethod}
 def construct(vm: Machine, cls: Any, args: Args, kwargs: Kwargs) -> Any:
     if (finalizer := vm.lookup(cls, "__del__")) is not MISSING:
         if type(finalizer) is types.FunctionType and not is_installed(finalizer.__code__):
-            vm.breaker = None  # a region would keep it alive to its end
+            vm.breaker = None  # A region would keep the object alive until it ends.
         vm.break_or_refuse(Reason.ESCAPING_OBJECT, f"a {cls.__name__} runs code when it is freed")
         return vm.native(type.__call__, (cls, *args), kwargs)
     new = attributes.bind(vm, vm.lookup(cls, "__new__"), MISSING, cls)
@@ -115,7 +108,7 @@ def _is_abstract_instance(vm: Machine, cls: type, value: Any, /) -> bool:
 
 
 def _check_from_abc(cls: type, kind: type) -> bool:
-    """Protocols answer differently when ``abc`` is the one that asks, and look at the stack."""
+    """Call from a frame of ``abc``, as a Protocol looks at its caller to decide its answer."""
     return bool(tracebacks.call_at(tracebacks.CALL, vars(abc), cls.__subclasscheck__, (kind,), {}))
 
 
@@ -180,9 +173,6 @@ def _not_equal(vm: Machine, left: Any, right: Any, /) -> Any:
     return result if result is NotImplemented else not operators.truth(vm, result)
 
 
-# Descriptors
-
-
 def _bind(vm: Machine, descriptor: Any, obj: Any, owner: Any = None, /) -> Any:
     owner = type(obj) if owner is None else owner
     return attributes.bind(vm, descriptor, MISSING if obj is None else obj, owner)
@@ -200,7 +190,7 @@ def _use_property(vm: Machine, method: Any, descriptor: Any, obj: Any, *args: An
     field = {"__get__": "fget", "__set__": "fset", "__delete__": "fdel"}[method.__name__]
     function = attributes.read_field(vm, vars(property)[field], descriptor)
     if function is None or (obj is None and field == "fget"):
-        return relay(method, descriptor, obj, *args)  # the property itself, or the true error
+        return relay(method, descriptor, obj, *args)  # This returns the property or raises.
     result = vm.call(function, obj, *(() if field == "fget" else args))
     return result if field == "fget" else None
 

@@ -1,4 +1,4 @@
-"""Searching, ordering and hashing in containers whose elements may compare in Python."""
+"""Models searching, ordering and hashing where the elements may compare in Python."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def _key_from(vm: Machine, function: Any, mycmp: Any) -> Any:
 
 
 def stored_key(vm: Machine, container: Any, key: Any) -> Any:
-    """The container's own key that equals this one, so that C finds it by identity."""
+    """Return the container's own key that equals this one, so that C finds it by identity."""
     as_key_of(vm, container, key)
     if not vm.is_recording or not _compares_in_python(vm, key):
         return key
@@ -128,7 +128,7 @@ def stored_key(vm: Machine, container: Any, key: Any) -> Any:
 
 
 def dry_run_equality(vm: Machine, key: Any) -> None:
-    """For a key that C compares with others which the interpreter cannot see."""
+    """Guard the ``__eq__`` of a key that C compares with keys hidden from the interpreter."""
     if not _compares_in_python(vm, key):
         return
     if type(method := vm.lookup(type(key), "__eq__")) is types.FunctionType:

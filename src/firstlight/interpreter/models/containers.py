@@ -1,6 +1,6 @@
-"""Tuples, lists, deques and sets.
+"""Models tuples, lists, deques and sets.
 
-A change that reads nothing, such as an append, is noted without a guard: a log may grow for ever.
+A change that reads nothing, such as an append, needs no guard, so a log may grow for ever.
 """
 
 from __future__ import annotations
@@ -15,16 +15,8 @@ from typing import Any
 
 from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.comparisons import SEQUENCES, items, sort, stored_key
-from firstlight.interpreter.models.rules import (
-    Args,
-    Kwargs,
-    Mode,
-    emulate,
-    methods,
-    rule,
-    spelled_out_with_function,
-    unseen,
-)
+from firstlight.interpreter.models.rules import Mode, emulate, methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import iteration, operators
 from firstlight.interpreter.state import set_order
@@ -44,7 +36,7 @@ def length(vm: Machine, function: Any, container: Any, /) -> int:
 
 
 def _position(vm: Machine, key: Any) -> Any:
-    """An index, with any ``__index__`` written in Python followed."""
+    """Guard an index, interpreting any ``__index__`` that is written in Python."""
     if type(key) is slice:
         return slice(*[_position(vm, part) for part in (key.start, key.stop, key.step)])
     if type(key) is int or key is None:
@@ -55,7 +47,7 @@ def _position(vm: Machine, key: Any) -> Any:
 def _subscript(vm: Machine, function: Any, key: Any) -> Any:
     key = _position(vm, key)
     if not issubclass(type(key), int) and function.__objclass__ is _deque:
-        fail(operator.getitem, _deque(), key)  # the method words it otherwise
+        fail(operator.getitem, _deque(), key)  # The method's own error text differs.
     return key
 
 
@@ -81,7 +73,7 @@ def _set_item(vm: Machine, function: Any, sequence: Any, key: Any, value: Any, /
     if type(key) is slice and iteration.is_iterable(vm, value):
         value = iteration.drain(vm, value)
     growth = vm.ledger.growth(sequence) if type(key) is int and key >= 0 else None
-    # A counter in a list of one is common, and need not guard what the list holds.
+    # Guard only that the index is in range, as a list often holds a counter.
     if growth is not None and vm.numbers.apply(operator.lt, key + growth, vm.call(len, sequence)):
         vm.ledger.change_in_place(sequence, key, value)
     else:
@@ -103,7 +95,7 @@ _ADDERS = {"extend": "append", "__iadd__": "append", "extendleft": "appendleft",
 
 
 def _extend(vm: Machine, function: Any, container: Any, /, *sources: Any) -> Any:
-    """One element at a time, as a source may look at the container or fail midway."""
+    """Add one element at a time, as a source may look at the container or fail midway."""
     kind, name = function.__objclass__, function.__name__
     if len(sources) != 1 and kind is not set:
         fail(function, container, *sources)
@@ -128,7 +120,7 @@ def _remove(vm: Machine, function: Any, sequence: Any, value: Any, /) -> None:
         if iteration.equal(vm, item, value):
             _store_item(vm, function.__objclass__.__delitem__, (sequence, position), {})
             return
-    vm.native(function, (function.__objclass__(), value))  # fails
+    vm.native(function, (function.__objclass__(), value))  # This raises CPython's error.
 
 
 def _set_contains(vm: Machine, function: Any, container: Any, key: Any, /) -> bool:
@@ -148,7 +140,7 @@ def _change_member(vm: Machine, function: Any, container: Any, key: Any, /) -> N
 
 
 def _members(vm: Machine, value: Any) -> Any:
-    """For set algebra, which reuses the hashes that a set holds."""
+    """Guard an operand of set algebra, which reuses the hashes that a set holds."""
     if type(value) in VIEWS:
         for key in relay(tuple, guard_contents(vm, value)):
             as_key(vm, key)
@@ -201,7 +193,7 @@ def _copy_as(vm: Machine, kind: type, values: Any) -> Any:
 
 
 def _algebra(mode: Mode) -> Model:
-    """The model of a set's method that may give a new set."""
+    """Model a set's method that may return a new set."""
 
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         args = tuple([mode(vm, arg) for arg in args])

@@ -1,4 +1,4 @@
-"""The protocol by which ``copy`` takes an object apart."""
+"""Models ``__reduce_ex__`` and ``__getstate__``, by which ``copy`` takes an object apart."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _state(vm: Machine, obj: Any, /) -> Any:
 def _container(vm: Machine, container: Any) -> Any:
     kind = type(container)
     vm.lookup(kind, "__getstate__")
-    vm.trusted.add(vars(copyreg)["_slotnames"].__code__)  # fills a cache on the class
+    vm.trusted.add(vars(copyreg)["_slotnames"].__code__)  # It only fills a cache.
     if slot_descriptors(kind):
         _state(vm, container)
     vm.ledger.whole(attributes.instance_dict(vm, container))

@@ -1,4 +1,4 @@
-"""Built-ins that read their caller's frame, which in the interpreter is not a real one."""
+"""Models the built-ins that read their caller's frame, which is not a real one here."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import Args, Kwargs
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
 
@@ -26,7 +26,7 @@ def _variable(vm: Machine, frame: Frame, index: int) -> Any:
 
 
 def _variables(vm: Machine, frame: Frame) -> dict[str, Any]:
-    """One dict for each frame, brought up to date at each use, until 3.13 makes a new one."""
+    """Before Python 3.13, ``locals()`` updates and returns one dict for each frame."""
     if frame.snapshot is None or sys.version_info >= (3, 13):
         frame.snapshot = {}
     for index, name in enumerate(frame.code.names):

@@ -1,4 +1,4 @@
-"""Built-ins that make or consume iterators."""
+"""Models the built-ins that make or consume iterators."""
 
 from __future__ import annotations
 
@@ -11,16 +11,8 @@ from typing import Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.comparisons import sort
-from firstlight.interpreter.models.rules import (
-    Args,
-    Kwargs,
-    Mode,
-    emulate,
-    methods,
-    rule,
-    spelled_out_with_function,
-    unseen,
-)
+from firstlight.interpreter.models.rules import Mode, emulate, methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.protocols.iteration import native_iterator
@@ -32,7 +24,7 @@ _ADD = operators.BINARY["+"]
 
 
 def step(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The model of every method that drives an iterator written in C."""
+    """Model a method that advances an iterator written in C."""
     if args:
         iteration.require_new(vm, args[0])
     vm.ledger.actions += 1

@@ -1,4 +1,4 @@
-"""Dicts, guarded key by key until something looks at a whole one."""
+"""Models dicts, which are guarded key by key until something looks at a whole one."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _FACTORY = vars(_Default)["default_factory"]
 def _key(vm: Machine, mapping: Any, key: Any) -> Any:
     if type(key) is not str:
         key = stored_key(vm, mapping, key)
-        # Under the tripwire, in case finding the key still takes an `__eq__` written in Python.
+        # This call is refused if the lookup still runs an `__eq__` written in Python.
         vm.native(dict.__contains__, (mapping, key))
     return vm.numbers.specialize(key)
 
@@ -70,7 +70,7 @@ def _set_item(vm: Machine, function: Any, mapping: Any, key: Any, value: Any, /)
 
 def _remove(vm: Machine, function: Any, mapping: Any, key: Any, /, *default: Any) -> Any:
     if _lookup(vm, mapping, key) is MISSING:
-        return relay(function, mapping, key, *default)  # the default, or the true error
+        return relay(function, mapping, key, *default)  # This returns the default or raises.
     return vm.ledger.remove(mapping, key, function, mapping, key, *default)
 
 

@@ -1,4 +1,4 @@
-"""The two ways to say what a C function does: a rule for its arguments, or Python that does it."""
+"""Builds the model of a C function from a rule for its arguments, or from Python code."""
 
 from __future__ import annotations
 
@@ -8,25 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.machine import Model as Model  # TEMPORARY
+from firstlight.interpreter.machine import Args as Args, Kwargs as Kwargs, Model as Model  # TEMPORARY
 from firstlight.interpreter.state.values import C_METHOD_TYPES
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Mode = Callable[[Machine, Any], Any]
-"""Guards what a function can learn from one argument, and gives what to pass in its place."""
+"""Guards what a function can learn from one argument, and returns what to pass to it."""
 
 
 def unseen(vm: Machine, value: Any) -> Any:
-    """The mode of an argument that is at most stored."""
+    """This is the mode of an argument that the function may store but never looks into."""
     return value
 
 
 def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **named: Mode) -> Model:
-    """The model of a function that touches nothing but its arguments.
+    """Model a function that touches only its arguments, given a mode for each.
 
-    The last mode serves all further arguments, unless ``keywords`` is given for those with names.
-    With ``writes``, the function changes the first.
+    The last mode serves all further arguments, unless ``keywords`` gives one for those with names.
+    With ``writes``, the function changes its first argument.
     """
 
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:

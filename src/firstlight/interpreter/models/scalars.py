@@ -1,4 +1,4 @@
-"""Numbers, strings and regular expressions, and the built-ins that stand for operators."""
+"""Models numbers, strings, regular expressions and the functions that stand for operators."""
 
 from __future__ import annotations
 
@@ -12,15 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import (
-    Args,
-    Kwargs,
-    emulate,
-    methods,
-    rule,
-    spelled_out_with_function,
-    unseen,
-)
+from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import inspect, require_data
 from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
@@ -33,7 +26,7 @@ _CONSTANTS_WITH_METHODS = (re.Pattern, types.NoneType, types.UnionType, types.Ge
 _IDENTITY_METHODS = {"__eq__", "__ne__", "__bool__", "__hash__", "__repr__"}
 _MATCH_METHODS = "__getitem__ group groups groupdict start end span"
 _PURE_MODULES = {"math", "cmath", "unicodedata"}
-_IMPURE_METHODS = {"tofile", "dump", "setflags", "fill", "resize"}  # of array libraries' scalars
+_IMPURE_METHODS = {"tofile", "dump", "setflags", "fill", "resize"}  # Array scalars have these.
 
 
 def family_model(callee: Any) -> Model | None:
@@ -60,32 +53,27 @@ def _product(vm: Machine, values: Any, /, *, start: Any = 1) -> Any:
     return start
 
 
-def _number(method_name: str) -> Model:
-    def convert(vm: Machine, kind: Any, args: Args, kwargs: Kwargs) -> Any:
-        if len(args) == 1 and not kwargs and type(args[0]) not in VALUE_TYPES:
-            method = attributes.special(vm, args[0], method_name)
-            if method is not MISSING:
-                result = vm.call(method)
-                if not issubclass(type(result), kind):
-                    wrong = f"non-{kind.__name__} (type {type(result).__name__})"
-                    raise TypeError(f"{method_name} returned {wrong}")
-                if type(result) is kind:
-                    return result
-                args = (result,)
-        return PURE(vm, kind, args, kwargs)
-
-    return convert
+def _convert(vm: Machine, kind: Any, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) == 1 and not kwargs and type(args[0]) not in VALUE_TYPES:
+        name = f"__{kind.__name__}__"
+        method = attributes.special(vm, args[0], name)
+        if method is not MISSING:
+            result = vm.call(method)
+            if not issubclass(type(result), kind):
+                wrong = f"non-{kind.__name__} (type {type(result).__name__})"
+                raise TypeError(f"{name} returned {wrong}")
+            if type(result) is kind:
+                return result
+            args = (result,)
+    return PURE(vm, kind, args, kwargs)
 
 
-def _by_method(name: str) -> Model:
-    def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if args and not kwargs and type(args[0]) not in VALUE_TYPES:
-            method = attributes.special(vm, args[0], name)
-            if method is not MISSING:
-                return vm.call(method, *[arg for arg in args[1:] if arg is not None])
-        return PURE(vm, function, args, kwargs)
-
-    return call
+def _round(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if args and not kwargs and type(args[0]) not in VALUE_TYPES:
+        method = attributes.special(vm, args[0], f"__{function.__name__}__")
+        if method is not MISSING:
+            return vm.call(method, *[arg for arg in args[1:] if arg is not None])
+    return PURE(vm, function, args, kwargs)
 
 
 def _power(vm: Machine, function: Any, base: Any, exp: Any, mod: Any = None) -> Any:
@@ -109,7 +97,7 @@ MODELS: dict[Any, Model] = {
     **{op.function: _unary(op) for op in _UNARY},
     **{op.function: _binary(operators.binary, op) for op in _BINARY},
     **{op.function: _binary(operators.compare, op) for op in operators.COMPARISONS.values()},
-    **dict.fromkeys((complex, bytes, range, chr, ord, bin, oct, hex, sys.intern), PURE),
+    **dict.fromkeys((complex, bytes, range, chr, ord, bin, oct, hex, sys.intern, os.fspath), PURE),
     math.fsum: rule(_drained_data, inspect),
     math.prod: emulate(_product),
     **methods(re.Match, _MATCH_METHODS, rule(iteration.require_new, inspect)),
@@ -125,14 +113,9 @@ MODELS: dict[Any, Model] = {
     operator.contains: emulate(iteration.contains),
     len: emulate(operators.varying_length),
     pow: spelled_out_with_function(_power),
-    round: _by_method("__round__"),
-    math.floor: _by_method("__floor__"),
-    math.ceil: _by_method("__ceil__"),
-    math.trunc: _by_method("__trunc__"),
+    **dict.fromkeys((round, math.floor, math.ceil, math.trunc), _round),
     bool: emulate(lambda vm, value=False, /: operators.truth(vm, value)),
-    int: _number("__int__"),
-    float: _number("__float__"),
-    os.fspath: PURE,
+    **dict.fromkeys((int, float), _convert),
     slice: rule(unseen),
     bytes.join: rule(inspect, _drained_data),
     **methods(slice, "indices __eq__ __ne__", PURE),

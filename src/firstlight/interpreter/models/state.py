@@ -1,4 +1,4 @@
-"""State that CPython keeps for a thread or for the process."""
+"""Models the state that CPython keeps for a thread or for the process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import types
 from typing import Any
 
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import Args, Kwargs, emulate, spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate, spelled_out_with_function
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import imports
 from firstlight.interpreter.state.escapes import require_data
@@ -23,7 +24,7 @@ _VALUE = "value"
 
 
 def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The model of a function that only reports on state which no recorded call can change."""
+    """Model a function that only reports on state that no recorded call can change."""
     if kwargs:
         return vm.opaque(function, args, kwargs)
     require_data(vm, args)
@@ -56,7 +57,7 @@ def _declared_default(variable: Any) -> Any:
 
 
 def _set(vm: Machine, function: Any, variable: Any, value: Any, /) -> Any:
-    _current(vm, variable)  # the token shows it
+    _current(vm, variable)  # The token exposes the old value.
     is_first = vm.ledger.pending_store(variable, _VALUE) is None
     token = vm.ledger.store(variable, _VALUE, function, variable, value)
     vm.memo[function, id(token)] = token, is_first

@@ -16,7 +16,6 @@ from firstlight.interpreter.models import (
     containers,
     copying,
     iterators,
-    lru_cache,
     mappings,
     scalars,
     state,
@@ -24,7 +23,8 @@ from firstlight.interpreter.models import (
     warning,
 )
 from firstlight.interpreter.models.frames import frame_reader as frame_reader
-from firstlight.interpreter.models.rules import Args, Kwargs, rule, unseen
+from firstlight.interpreter.models.rules import rule, unseen
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.scalars import NUMBER_TYPES
 from firstlight.interpreter.state.values import (
@@ -39,12 +39,12 @@ C_CALLABLES = {*BOUND_C_METHOD_TYPES, *C_METHOD_TYPES, types.ClassMethodDescript
 OVERRIDES = state.OVERRIDES | caches.OVERRIDES
 _MODELS: dict[Any, Model] = {}
 for _family in (
-    *(scalars, text, callables, lru_cache, classes, copying),
+    *(scalars, text, callables, caches, classes, copying),
     *(containers, comparisons, mappings, iterators, state, warning),
 ):
     _MODELS |= _family.MODELS
 
-# Slots that mean the same on every C type.
+# These type slots mean the same on every C type.
 _SLOTS: dict[str, Model] = {
     "__getattribute__": attributes.native_get,
     "__setattr__": attributes.native_assign,

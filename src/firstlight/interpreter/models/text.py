@@ -1,4 +1,4 @@
-"""Turning values into text, where C code formats what Python code prints."""
+"""Models ``str``, ``repr`` and formatting, where C code may call methods written in Python."""
 
 from __future__ import annotations
 
@@ -7,14 +7,8 @@ from typing import Any
 
 from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.comparisons import items
-from firstlight.interpreter.models.rules import (
-    Args,
-    Kwargs,
-    emulate,
-    methods,
-    rule,
-    spelled_out_with_function,
-)
+from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function
+from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.models.scalars import PRINTS, PURE
 from firstlight.interpreter.native.faults import fail
 from firstlight.interpreter.protocols import attributes, iteration, operators
@@ -25,7 +19,7 @@ from firstlight.trees import is_number_type
 
 
 class _Shown:
-    """Takes a value's place in a format, and hands each request back to the machine."""
+    """Replaces a value in a format, so that the machine interprets the value's methods."""
 
     def __init__(self, vm: Machine, value: Any) -> None:
         self._shown = vm, value
@@ -74,7 +68,7 @@ def _operand(vm: Machine, value: Any) -> Any:
 
 
 def _operands(vm: Machine, values: Any) -> Any:
-    """The right side of ``text % values``."""
+    """Wrap the right side of ``text % values``."""
     if issubclass(type(values), tuple):
         return tuple([_operand(vm, value) for value in items(vm, values)])
     return _field(vm, values) if issubclass(type(values), dict) else _operand(vm, values)
@@ -82,7 +76,7 @@ def _operands(vm: Machine, values: Any) -> Any:
 
 def _container_repr(vm: Machine, function: Any, container: Any, /) -> str:
     kind, key = function.__objclass__, (function, id(container))
-    if key in vm.memo:  # it holds itself
+    if key in vm.memo:  # The container holds itself.
         return "...".join(repr(kind()))
     if is_data(vm, container):
         return PRINTS(vm, function, (container,), {})
@@ -131,7 +125,7 @@ def _is_scalar(vm: Machine, value: Any) -> bool:
 
 
 def _formatting(otherwise: Model, template: int | None = None) -> Model:
-    """For a method that turns scalars into text. One of its arguments may be a format."""
+    """Model a method that formats scalars. ``template`` is the position of its format string."""
 
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         has_tuple = function is str.__mod__ and len(args) == 2 and type(args[1]) is tuple

@@ -1,4 +1,4 @@
-"""Warnings, which each replay issues again from the line that eager would name."""
+"""Models warnings, which each replay issues again from the line that eager would name."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _warned_texts: set[str] = set()
 
 
 def pass_on(vm: Machine, text: str, category: type) -> None:
-    """For a warning of C code's. Some come once in a process, so the first time proves nothing."""
+    """Issue a warning from C code. Some come once a process, so a new one forces a recapture."""
     if text not in _warned_texts:
         _warned_texts.add(text)
         vm.ledger.expect(False, has_warned_of, text)
@@ -56,7 +56,7 @@ def _is_plain_instance(vm: Machine, message: Any) -> bool:
 
 
 def _warn_outside(levels: int, message: Any, category: Any) -> None:
-    """Name a caller of the compiled call, as if no frame of ours lay between."""
+    """Attribute the warning to a caller of the compiled call, skipping firstlight's frames."""
     frame: types.FrameType | None = sys._getframe()
     stacklevel = 0
     while frame is not None and levels >= 0:

@@ -34,17 +34,17 @@ _FUNCTION_FIELDS = "name qualname module doc defaults kwdefaults annotations"
 
 
 class NotRebuildableError(Exception):
-    """An object that the call made outlives it, and we cannot make another like it."""
+    """Effects cannot rebuild an object that the call made and that outlives it."""
 
-    culprit = 0  # its id
+    culprit = 0  # This is the object's id.
 
 
 class Effects:
-    """The source of ``effects(old, new)``.
+    """Writes ``function``, which is ``effects(old, new)``.
 
-    ``old`` holds the objects that the guards found. ``new`` holds this run's values of the types
-    ``computed``, in the order of ``self.computed``. Every other object that the call made and
-    that outlives it is built afresh, as it stood when the call returned.
+    ``old`` holds the objects that the guards found. ``new`` holds the values that a replay computes,
+    in the order of ``self.computed``. Every other object that the call made and that outlives it
+    is rebuilt as it stood when the call returned.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Effects:
         self._computed_types = computed
         self._position = position
         self._addresses = addresses
-        self._comes_with_slots = comes_with_slots  # of a computed value, which the host has filled
+        self._comes_with_slots = comes_with_slots  # The host fills the slots of such a class.
         self._writer = writer = FunctionWriter()
         self._names: dict[int, str] = {}
         self._alive: list[Any] = []
@@ -84,16 +84,16 @@ class Effects:
 
     def _write(self, write: Write) -> str:
         update = write.update
-        if update is None or write.part is None or not update.steps:
+        if update is None or write.target is None or not update.steps:
             return self._call(write.function, *write.args)
-        read = self._call(functools.partial, *write.part.reader)
+        read = self._call(functools.partial, *write.target.reader)
         store = self._call(functools.partial, write.function, *write.args[:-1])
         default = self._name(update.start if update.was_absent else type(update.start)())
         steps = "".join([f"({self._listed(step[:3])}), " for step in update.steps])
         return f"{self._writer.bind(apply_update)}({read}, {store}, {default}, ({steps}))"
 
     def _update_first(self, write: Write) -> bool:
-        """Update a counter before all else, so that what the call keeps of it is as fresh."""
+        """Update a counter first, so that other effects use its atomically updated value."""
         update, varying = write.update, self._ledger.numbers.varying
         if update is None or update.was_absent or id(update.start) not in varying:
             return False
@@ -150,7 +150,7 @@ class Effects:
 
     @functools.cached_property
     def _origins(self) -> dict[int, Read | tuple[Any, int]]:
-        """By a constant's id, the read that gave it, or the tuple that holds it and its index."""
+        """Map a constant's id to the read that gave it, or to its tuple and index."""
         literals = {id(x) for code in self._ledger.sources for x in code.co_consts + code.co_names}
         origins: dict[int, Read | tuple[Any, int]] = {}
         pending: list[tuple[Any, Any]] = [
@@ -166,7 +166,7 @@ class Effects:
         return origins
 
     def _name_parts_first(self, value: Any) -> None:
-        """Innermost first, so that a long chain of tuples or of texts takes no recursion."""
+        """Name the innermost parts first, so that deep tuples and strings need no recursion."""
         pending = [value]
         while pending:
             unnamed = [x for x in self._parts(pending[-1]) if id(x) not in self._names]
@@ -177,7 +177,7 @@ class Effects:
                 self._name(last)
 
     def _parts(self, value: Any) -> Sequence[Any]:
-        """What must exist before a new immutable value can be made."""
+        """List what must exist before a new immutable value can be made."""
         if self._ledger.is_old(value):
             return ()
         if (maker := self._ledger.makers.get(id(value))) is not None:
@@ -217,7 +217,7 @@ class Effects:
             closure = value.__closure__
             return self._call(kind, value.__code__, value.__globals__, None, None, closure)
         if base is functools.partial:
-            return self._call(base.__new__, kind, id)  # a placeholder, until it is filled
+            return self._call(base.__new__, kind, id)  # Filling it replaces `id`.
         if issubclass(base, tuple):
             return self._call(base.__new__, kind, tuple(tuple.__iter__(value)))
         if base is frozenset:
@@ -257,7 +257,7 @@ class Effects:
             try:
                 content = descriptor.__get__(value)
             except (AttributeError, ValueError):
-                continue  # an unset slot or an empty cell
+                continue  # The slot is unset or the cell is empty.
             lines.append(self._call(type(descriptor).__set__, descriptor, value, content))
         namespace = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else MISSING
         if namespace is MISSING or (not namespace and id(namespace) not in self._names):
@@ -295,7 +295,7 @@ def _dead_reference() -> weakref.ref[Any]:
 
 
 def _field_descriptors(kind: type) -> list[Any]:
-    """The descriptors of what an instance holds outside its dict and its items."""
+    """List the descriptors of what an instance holds outside its dict and its items."""
     if kind is types.FunctionType:
         return [vars(kind)[f"__{name}__"] for name in _FUNCTION_FIELDS.split()]
     if kind is types.CellType:

@@ -35,7 +35,7 @@ _TRANSPARENT = {*_BY_ADDRESS, types.MethodWrapperType, *SCALAR_TYPES}
 
 
 def guard_contents(vm: Machine, value: Any) -> Any:
-    """For C code that takes what a container holds without looking at it."""
+    """Guard a container for C code that takes its elements without looking into them."""
     kind = type(value)
     if issubclass(kind, CONTAINERS):
         vm.ledger.whole(value)
@@ -45,10 +45,10 @@ def guard_contents(vm: Machine, value: Any) -> Any:
 
 
 def inspect(vm: Machine, value: Any) -> Any:
-    """For C code that compares or converts the value and all that it holds."""
+    """Guard a value and all that it holds, for C code that compares or converts it."""
     for leaf in _leaves(vm, value):
         kind = type(leaf)
-        if kind is weakref.ref:  # it compares as its referent does
+        if kind is weakref.ref:  # It compares as its referent does.
             inspect(vm, leaf())
         elif not issubclass(kind, vm.host.computed_types) and native_base(kind) not in _TRANSPARENT:
             vm.refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(leaf)}")
@@ -58,7 +58,7 @@ def inspect(vm: Machine, value: Any) -> Any:
 
 
 def require_data(vm: Machine, value: Any) -> Any:
-    """For C code that prints the value, which for most objects shows an address."""
+    """Guard a value that C code prints, and refuse an object whose text may show an address."""
     for leaf in _leaves(vm, value):
         if not issubclass(type(leaf), SCALAR_TYPES):
             vm.refuse(Reason.OPAQUE_OBJECT, f"C code prints {describe(leaf)}")
@@ -66,13 +66,13 @@ def require_data(vm: Machine, value: Any) -> Any:
 
 
 def is_data(vm: Machine, value: Any) -> bool:
-    """Whether the value is made of constants and built-in containers alone. If so it is guarded."""
+    """Whether the value holds only constants and built-in containers. If so, guard it."""
     return not vm.addresses and next(_leaves(vm, value, with_subclasses=True), None) is None
 
 
 def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[Any]:
-    """The parts of a value that are neither containers nor constants."""
-    pending, seen = [value], {}  # by id, and kept alive
+    """Guard the containers and constants in a value, and yield everything else."""
+    pending, seen = [value], {}  # Holding the values keeps their ids from being reused.
     while pending:
         value = pending.pop()
         kind = type(value)
@@ -102,13 +102,13 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
 
 
 def as_key(vm: Machine, key: Any) -> Any:
-    """For C code that hashes the key. Comparing it in Python is still a hidden callback."""
+    """Guard a key that C code hashes. This does not cover an ``__eq__`` written in Python."""
     kind = type(key)
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES or not vm.is_recording:
         return vm.numbers.specialize(key)
     hasher = vm.lookup(type(vm.numbers.specialize(key)), "__hash__")
     if type(hasher) is types.FunctionType:
-        dry_run(vm, vm.call, hasher, key)  # which guards all that the method reads
+        dry_run(vm, vm.call, hasher, key)  # This guards all that the method reads.
         vm.trusted.add(hasher.__code__)
     elif issubclass(kind, tuple):
         for part in tuple.__iter__(key):
@@ -125,9 +125,9 @@ def as_key(vm: Machine, key: Any) -> Any:
 
 
 def dry_run(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
-    """Follow a key's method that C will call again, and so must have no effects.
+    """Interpret a key's method that C will call again, and that must therefore have no effects.
 
-    Gives its result, or MISSING after a refusal, and the objects whose addresses it has used.
+    Return its result, or MISSING after a refusal, and the objects whose addresses it used.
     """
     if vm.hashed is not None:
         return function(*args), vm.hashed
@@ -154,7 +154,7 @@ def _addresses_hashed_in_c(vm: Machine, key: Any) -> list[Any]:
 
 
 def guard_order(vm: Machine, container: Any) -> Any:
-    """For C code that shows the order of a set, which follows the hashes of its members."""
+    """Guard the iteration order of a set, which follows the hashes of its members."""
     members = elements(guard_contents(vm, container))
     if len(members) < 2 or not vm.is_recording or vm.ledger.is_unwritten(container):
         return container
@@ -168,14 +168,14 @@ def guard_order(vm: Machine, container: Any) -> Any:
 
 
 def as_key_of(vm: Machine, container: Any, key: Any) -> Any:
-    """An old container may hold the ids of earlier objects, so there an id is no mere identity."""
+    """Like ``as_key``, but guard the ids in the key, as an old container may hold stale ids."""
     if vm.addresses and vm.ledger.is_old(container):
         collections.deque(_leaves(vm, key), maxlen=0)
     return as_key(vm, key)
 
 
 def guard_identity(vm: Machine, value: Any) -> None:
-    """The call depends on the number that is this object's id."""
+    """Guard the numeric value of an object's id."""
     vm.addresses.pop(id(value), None)
     if vm.ledger.is_old(value) or is_constant(value):
         vm.ledger.read(id, value)

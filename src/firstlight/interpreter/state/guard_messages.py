@@ -13,20 +13,20 @@ from firstlight.interpreter.state.records import Expect, Read, Slot
 from firstlight.interpreter.state.values import MISSING, describe, instance_of
 from firstlight.trees import is_number_type, same_value
 
-_MAX_NAMED_READS = 64  # a number's reads form a DAG, which as a tree can be exponential
+_MAX_NAMED_READS = 64  # The reads of a number form a DAG, whose text can be exponential.
 _MAX_SHOWN_INTEGER = 1 << 64
 
 
 class GuardMessages:
-    """Names values by their place and type. A key is quoted only if the code spells it out."""
+    """Names values by their place and type. A key is quoted only if it appears in the code."""
 
     def __init__(self, roots: Mapping[Slot, str], sources: Iterable[types.CodeType]) -> None:
-        self.shows_numbers = True  # until a number may have come from a tensor
+        self.shows_numbers = True  # It turns false once a number may have come from a tensor.
         self._roots = roots
         self._sources = list(sources)
 
     def first_failure(self, reads: Iterable[Read], found: dict[Slot, Any]) -> str:
-        """``found`` holds the roots and the pinned objects."""
+        """``found`` holds the objects of the roots and the constants."""
         for read in reads:
             try:
                 value = read.function(*[found[x] if type(x) is Slot else x for x in read.operands])
@@ -45,7 +45,7 @@ class GuardMessages:
         return "two objects that were different are now one, or the reverse"
 
     def name(self, slot: Slot, budget: Iterator[int] | None = None) -> str:
-        """The way to an old object, written as Python."""
+        """Write the reads that lead to an old object as Python."""
         if slot in self._roots:
             return self._roots[slot]
         if slot.origin is None:
@@ -71,7 +71,7 @@ class GuardMessages:
         if next(budget, None) is None:
             return "..."
         function, operands = getattr(read.function, "__name__", "call"), read.operands
-        if read.function in (operator.pos, str):  # a value that was specialized
+        if read.function in (operator.pos, str):  # These guard a specialized value.
             return self._operand(operands[0], budget)
         if any(map(_is_computed_number, operands)) and _is_arithmetic(read):
             return f"{function}(a number computed from {self.name(_source_of(read), budget)})"
@@ -81,7 +81,7 @@ class GuardMessages:
         if function in ("getattr", "__getattribute__"):
             return f"{names[0]}.{operands[1]}"
         if function in ("get", "__getitem__") and len(names) > 1:
-            if read.function is tuple.__getitem__:  # every index is read, whatever the data
+            if read.function is tuple.__getitem__:  # The index reveals no data, as all are read.
                 return f"{names[0]}[{operands[1]}]"
             if names[0].endswith(".__dict__") and self._is_in_the_code(operands[1]):
                 return f"{names[0].removesuffix('.__dict__')}.{operands[1]}"
@@ -97,8 +97,8 @@ class GuardMessages:
         if type(key) is not str:
             return False
         is_special = key.startswith("__") and key.endswith("__") and key.isidentifier()
-        is_position = self.shows_numbers and key.isdecimal() and len(key) <= 3  # as in Sequential
-        return is_special or is_position or key in self._words
+        is_index = self.shows_numbers and key.isdecimal() and len(key) <= 3
+        return is_special or is_index or key in self._words
 
     @functools.cached_property
     def _words(self) -> set[str]:
@@ -124,7 +124,7 @@ def _is_computed_number(operand: Any) -> bool:
 
 
 def _source_of(read: Read) -> Slot:
-    """One of the numbers that a chain of arithmetic starts from."""
+    """Find one of the numbers that a chain of arithmetic starts from."""
     while True:
         slot = next(operand for operand in read.operands if type(operand) is Slot)
         if slot.origin is None or not _is_arithmetic(slot.origin):

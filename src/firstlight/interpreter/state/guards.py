@@ -20,10 +20,10 @@ Step = Callable[[list[Any]], bool]
 
 
 class Guards:
-    """A read set as tables, so that thousands of reads cost a few ``map`` calls.
+    """Evaluates reads as tables, so that thousands of them cost a few ``map`` calls.
 
-    Reads that are equally far from the arguments and call one function form one step. Nothing here
-    refers to the user's objects but classes and constants: each check finds them anew.
+    Reads that call one function at the same depth from the arguments form one step. The guards hold
+    no user objects other than classes and constants, as each check finds the objects again.
     """
 
     def __init__(self, ledger: Ledger, roots: dict[Slot, str]) -> None:
@@ -44,7 +44,7 @@ class Guards:
         return len(self.reads)
 
     def position(self, slot: Slot) -> int:
-        """Where ``check`` puts the slot's object."""
+        """Return the index of the slot's object in the result of ``check``."""
         return self._positions[slot]
 
     def picker(self, slots: Sequence[Slot]) -> Column:
@@ -54,7 +54,7 @@ class Guards:
         return operator.itemgetter(slice(positions[0], positions[0] + 1) if slots else slice(0))
 
     def check(self, *roots: Any) -> list[Any] | None:
-        """The old objects of this call, or None if a guard fails."""
+        """Return the old objects of this call, or None if a guard fails."""
         found = [*roots, *self._start]
         try:
             for step in self._steps:
@@ -62,7 +62,7 @@ class Guards:
                     return None
         except Exception as error:
             reraise_if_asynchronous(error)
-            return None  # such as an index past the end of a list that has shrunk
+            return None  # For example, a list has shrunk below an index.
         if self._pick_distinct is not None:
             objects = self._pick_distinct(found)
             if len(set(map(id, objects))) != len(objects):
@@ -84,7 +84,7 @@ class Guards:
         return True
 
     def straighten(self) -> None:
-        """Write ``check`` out as Python, which costs more to build than tables and less to run."""
+        """Replace ``check`` with generated Python, which is slower to build and faster to run."""
         self.check = self._write_check()  # type: ignore[method-assign]
 
     def _write_check(self) -> Callable[..., list[Any] | None]:
@@ -107,7 +107,6 @@ class Guards:
         return writer.source("guards", map(name, self._roots)).build()
 
     def first_failure(self, *roots: Any) -> str:
-        """Say in words why ``check`` fails."""
         found = dict(zip(self._roots, roots, strict=True)) | self._constants
         return self.messages.first_failure(self.reads, found)
 
@@ -135,25 +134,26 @@ class Guards:
 
 
 def _in_steps(ledger: Ledger) -> list[tuple[Callable[..., Step], list[Read]]]:
-    """Group like reads, each after those that find its operands."""
+    """Group similar reads, and put each group after those that find its operands."""
     steps: dict[Any, list[Read]] = {}
     first_sight, alias = Expect.FIRST_SIGHT, Expect.ALIAS
     for read in ledger.reads:
         function, operands, expect, expected = read
-        # Nothing waits for the other reads, so they share a few steps at the end.
+        # No read depends on one that finds no object, so those share a few last steps.
         depth = expected.depth if expect is first_sight else math.inf
         make = _finds if expect is first_sight else _aliases if expect is alias else _test(read)
         if id(expected) in ledger.exact:
             make = _identical
         key = (depth, make, function, *[type(operand) is Slot for operand in operands])
         if make is _absent and (origin := operands[0].origin) and origin.function is getattr:
-            key += (getattr(origin.operands[0], "kind", None),)  # whose dict it is
+            # Group by the class that owns the dict, as the dicts of some classes are all empty.
+            key += (getattr(origin.operands[0], "kind", None),)
         steps.setdefault(key, []).append(read)
     return [(key[1], steps[key]) for key in sorted(steps, key=operator.itemgetter(0))]
 
 
 def _test(read: Read) -> Callable[..., Step]:
-    """The cheapest way to tell that a read gives the same constant."""
+    """Choose the cheapest test that a read gives the same constant."""
     expected, kind = read.expected, type(read.expected)
     if expected is MISSING and _is_plain_lookup(read):
         return _absent
@@ -182,7 +182,7 @@ def _aliases(function: Any, columns: list[Column], known: Column) -> Step:
 
 
 def _absent(mappings: Column, keys: Column, distinct: Column) -> Step:
-    """The dicts of some classes' instances, such as tensors', are mostly empty."""
+    """Skip the lookups if all the dicts are empty, as those of tensors usually are."""
     return lambda found: (
         not (any(distinct(found)) and any(map(operator.contains, mappings(found), keys(found))))
     )
@@ -242,5 +242,5 @@ def _call(read: Read, name: Callable[[Any], str]) -> str:
     if function is tuple.__len__ and is_of_tuple:
         return f"len({names[0]})"
     if _is_plain_lookup(read) and operands[2:] == (MISSING,) and read.expected is not MISSING:
-        return f"{names[0]}[{names[1]}]"  # a KeyError fails the guards too
+        return f"{names[0]}[{names[1]}]"  # A KeyError fails the guards too.
     return f"{name(function)}({', '.join(names)})"

@@ -1,8 +1,8 @@
-"""The read set and the write set of one call.
+"""Records the reads and writes of one call.
 
 An object is *old* if it existed before the call. The interpreter reaches old objects only through
-this ledger, which gives each a slot and notes how it was reached. Everything else is *new*, and is
-read and written freely.
+this ledger, which gives each a slot and notes the read that found it. All other objects are *new*,
+and need no guards or effects. An object's items and fields are its *parts*.
 """
 
 from __future__ import annotations
@@ -36,23 +36,23 @@ _MAY_VARY = {*_NUMBERS, str}
 
 
 class _Contents:
-    """What is known of one old object's contents."""
+    """What the call has read from and written to one old object."""
 
     __slots__ = ("growth", "is_whole", "original", "read", "slot", "value", "varying", "written")
 
     def __init__(self, value: Any, slot: Slot) -> None:
-        self.value = value  # kept alive, so that its id stays its own
+        self.value = value  # Holding it keeps its id from being reused.
         self.slot = slot
-        self.read: dict[Hashable, Any] = {}  # by key, the value on entry
-        self.written: dict[Hashable, Write | None] = {}  # the write to amend
-        self.original: tuple[Any, ...] | None = None  # the elements or keys before the first write
+        self.read: dict[Hashable, Any] = {}  # These are the values on entry.
+        self.written: dict[Hashable, Write | None] = {}  # A later store amends a Write.
+        self.original: tuple[Any, ...] | None = None  # These are the elements before any write.
         self.is_whole = False
-        self.growth: int | None = 0  # appends, or None once a change may have moved an element
-        self.varying: dict[Hashable, Any] = {}  # by key, the number that the program holds
+        self.growth: int | None = 0  # It counts appends, until an element may have moved.
+        self.varying: dict[Hashable, Any] = {}  # The program holds these copies of numbers.
 
 
 _CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
-_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # as keys of parts
+_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # These are keys of parts.
 
 
 class Ledger:
@@ -62,32 +62,32 @@ class Ledger:
         on_unguardable: Callable[[Any], None],
         on_change: Callable[[Any, Lvalue | None], None],
     ) -> None:
-        """``on_unguardable`` gets an operand that no later call could supply, and must close us."""
+        """``on_unguardable`` gets an operand that no guard can find, and must close the ledger."""
         self.roots: list[Slot] = []
         self.slots: list[Slot] = []
-        self.constants: dict[Slot, Any] = {}  # the same object in every call
-        self.exact: dict[int, Any] = {}  # by id, constants that an equal one cannot stand for
+        self.constants: dict[Slot, Any] = {}  # Every call has these very objects.
+        self.exact: dict[int, Any] = {}  # Guards compare these constants by identity.
         self.reads: list[Read] = []
         self.writes: list[Write] = []
-        self.cache_hits: dict[Hashable, Write] = {}  # only the caches' own statistics show these
-        self.insertions: dict[int, list[int]] = {}  # by a new set's id, those of the keys added
-        self.makers: dict[int, Write] = {}  # by id, the one call that can make a new object
-        self.sources: list[types.CodeType] = []  # of the frames that have run
+        self.cache_hits: dict[Hashable, Write] = {}  # These only update statistics.
+        self.insertions: dict[int, list[int]] = {}  # New sets got keys with these ids, in order.
+        self.makers: dict[int, Write] = {}  # Effects make these new objects by these calls.
+        self.sources: list[types.CodeType] = []  # This code has been interpreted.
         self.is_open = True
         self.numbers = Numbers(self, self.makers)
         self.published = SharedContainers(self.is_old)
-        self.actions = 0  # counts what was done for the program, and must not be done twice
+        self.actions = 0  # This counts visible actions, which must not be repeated.
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
         self._on_change = on_change
-        self._olds: dict[int, _Contents] = {}  # by id
+        self._olds: dict[int, _Contents] = {}
         self._pending_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
         self._compared: set[Slot] = set()
         self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
         self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
 
     def close(self) -> None:
-        """Stop noting: from now on every object counts as new."""
+        """Stop recording. From now on every object counts as new."""
         self.is_open = False
         self.numbers.varying.clear()
         self._olds.clear()
@@ -104,7 +104,7 @@ class Ledger:
         return id(value) in self._olds
 
     def can_name(self, value: Any) -> bool:
-        """Whether a guard could find this value, or make its like."""
+        """Whether a guard can find this value or make an equal one."""
         if type(value) is tuple and not self.is_old(value):
             return all(map(self.can_name, value))
         if type(value) is weakref.ref and not self.is_old(value):
@@ -122,7 +122,7 @@ class Ledger:
     def add_arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Slot, Slot, tuple[Any, ...], dict[str, Any]]:
-        """Roots for a call's arguments, and the arguments as the program is to get them."""
+        """Make roots for the arguments. Return them, and the arguments to give the program."""
         slots = self._new_slot(args), self._new_slot(kwargs)
         self.roots += slots
         self.read(tuple.__len__, args)
@@ -136,7 +136,6 @@ class Ledger:
             self.constants[slot], slot.path = value, id(value)
 
     def class_dict(self, cls: type) -> dict[str, Any]:
-        """The real dict behind a class's ``__dict__``."""
         if id(cls) not in self._class_dicts:
             self._class_dicts[id(cls)] = proxied(vars(type)["__dict__"].__get__(cls)), cls
             self.add_constant(self._class_dicts[id(cls)][0])
@@ -145,7 +144,7 @@ class Ledger:
     # Reads
 
     def read(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Call a function of old state, which guards will call again."""
+        """Call a function of old objects, and guard its result."""
         value = relay(function, *operands)
         self.expect(value, function, *operands)
         return value
@@ -178,16 +177,16 @@ class Ledger:
         return slot
 
     def derive(self, number: Any, function: Callable[..., Any], *operands: Any) -> None:
-        """Give a slot to a number, which a guard computes anew."""
+        """Give a slot to a number that guards compute on each call."""
         self._find(self._new_slot(number), function, tuple(map(self._operand, operands)))
 
     def require(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
-        """Hold the result of a function of varying numbers to its present value."""
+        """Guard that a function of varying numbers keeps its present result."""
         sources = tuple(map(self._operand, operands))
-        self.reads.append(Read(function, sources, Expect.CONSTANT, value))
+        self.reads.append(Read(function, sources, _CONSTANT, value))
 
     def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
-        """Like ``location``, but a number that has changed before is given as one that varies."""
+        """Like ``location``, but a number that differed in an earlier capture will vary."""
         contents = self._olds.get(id(owner))
         if contents is None:
             return self.location(owner, key, function, *args)
@@ -198,7 +197,7 @@ class Ledger:
     ) -> Any:
         write = contents.written.get(key)
         if write is not None and type(value) in _NUMBERS and threading.active_count() > 1:
-            return write.args[-1]  # no guard covers what another thread has stored since
+            return write.args[-1]  # No guard covers what another thread has stored since.
         owner, parts = contents.value, self.numbers.history is not None and _numbers_in(value)
         if parts and key not in contents.written:
             if contents.read.get(key, contents) is value:
@@ -243,11 +242,11 @@ class Ledger:
         return value
 
     def field(self, owner: Any, name: str) -> Any:
-        """An attribute that a C type keeps, such as a function's code."""
+        """Read an attribute that a C type stores, such as a function's code."""
         return self.location(owner, (getattr, name), getattr, name)
 
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
-        """A dict's value for the key, or MISSING."""
+        """Read a dict's value for the key, or MISSING."""
         value = dict.get(mapping, key, MISSING)
         if type(value) in _MAY_VARY or issubclass(type(value), tuple):
             return self.variable(mapping, key, dict.get, key, MISSING)
@@ -259,7 +258,7 @@ class Ledger:
     def _note_read(
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> None:
-        """A part that has changed behind our back gets a second guard, which fails."""
+        """If unrecorded code has changed the part, it gets a second guard, so one must fail."""
         if key not in contents.written:
             contents.read[key] = value
             sources = (contents.slot, *map(self._operand, args))
@@ -271,26 +270,26 @@ class Ledger:
             return self.variable(container, _SIZE, function)
         if (growth := self.growth(container)) is not None:
             contents, size = self._olds[id(container)], function(container) - growth
-            size = contents.read.get(_SIZE, size)  # the very object, if it has been read
+            # Reuse the object already read, as identity matters.
+            size = contents.read.get(_SIZE, size)
             size = self._variable(contents, _SIZE, size, function, ())
             return self.numbers.apply(operator.add, size, growth)
         self.whole(container)
         return function(container)
 
     def growth(self, container: Any) -> int | None:
-        """For an old list whose elements keep their places, how many the call has appended."""
+        """Count the appends to an old list, or return None if its elements may have moved."""
         contents = self._olds.get(id(container)) if type(container) is list else None
         return None if contents is None or contents.is_whole else contents.growth
 
     def truth(self, container: Any) -> bool:
-        """Whether a container of a built-in type holds anything."""
         if self.is_untouched(container):
             return self.location(container, _TRUTH, operator.truth)
         self.whole(container)
         return bool(container)
 
     def amend(self, mapping: dict[Any, Any], key: Hashable) -> None:
-        """A cache has been filled aside, for good: withdraw the guard that found it empty."""
+        """Drop the guard that found a key absent, as unrecorded code has now cached it for good."""
         contents = self._olds.get(id(mapping))
         if contents is not None and contents.read.get(key) is MISSING:
             del contents.read[key]
@@ -302,7 +301,7 @@ class Ledger:
         return contents is not None and contents.original is None
 
     def is_untouched(self, container: Any) -> bool:
-        """Whether this is an old container that is neither written nor known whole."""
+        """Whether this is an old container that is neither written nor guarded whole."""
         contents = self._olds.get(id(container))
         return contents is not None and contents.original is None and not contents.is_whole
 
@@ -312,7 +311,7 @@ class Ledger:
         if contents is None or contents.is_whole:
             return
         contents.is_whole = True
-        self.numbers.specialize(tuple(contents.varying.values()))  # C code sees the originals
+        self.numbers.specialize(tuple(contents.varying.values()))  # C code sees the originals.
         lister = tuple if type(container) in EXACT_CONTAINERS else elements
         original = elements(container) if contents.original is None else contents.original
         self.expect(original, lister, container)
@@ -326,26 +325,23 @@ class Ledger:
             self.field(container, "maxlen")
 
     def in_order_of_insertion(self, members: Any) -> tuple[Any, ...]:
-        """A new set's members. Its order depends on that in which they were added."""
+        """List a new set's members as they were added, which decides the set's order."""
         added = dict.fromkeys(self.insertions.get(id(members), ()))
         ranks = {address: rank for rank, address in enumerate(added)}
         return tuple(sorted(elements(members), key=lambda x: ranks.get(id(x), len(ranks))))
 
     def note_identity(self, value: Any) -> None:
-        """The call has depended on this object being none of the others."""
+        """Note that the call depends on this object being no other old object."""
         if (contents := self._olds.get(id(value))) is not None:
             self._compared.add(contents.slot)
 
     def distinct_slots(self) -> list[Slot]:
-        """The slots that must hold different objects: a write through one must reach no other."""
-        return [
-            contents.slot
-            for contents in self._olds.values()
-            if contents.slot in self._compared or self._could_see_a_write(contents)
-        ]
+        """List the slots that must not alias, as they were compared or could see a write."""
+        olds = self._olds.values()
+        return [x.slot for x in olds if x.slot in self._compared or self._could_see_a_write(x)]
 
     def overwritten_reads(self) -> tuple[list[Read], list[Read]]:
-        """The reads of what the call goes on to change: counters that it updates, and the rest."""
+        """List the reads of what the call later changes: of counters first, then of the rest."""
         changed: dict[Slot, dict[Hashable, Write | None]] = {}
         updated: set[Slot | None] = set()
         for contents in self._olds.values():
@@ -356,7 +352,7 @@ class Ledger:
                         updated.add(self.slot_of(number))
         counters: list[Read] = []
         others: list[Read] = []
-        replaced: set[Slot] = set()  # containers that the call takes out of their places
+        replaced: set[Slot] = set()  # The call replaces these containers.
         for read in self.reads if changed else ():
             owner = read.operands[0] if read.operands else None
             if type(owner) is not Slot:
@@ -376,19 +372,18 @@ class Ledger:
             return True
         return any(key in keys or key is _SIZE or key is _TRUTH for key in contents.read)
 
-    # Writes. Each is noted just before it is made.
+    # Writes
 
-    def is_known(self, part: Lvalue) -> bool:
-        """Whether the call has read or written a part of an old object."""
-        contents = self._olds[id(part.owner)]
-        return part.key in contents.read or part.key in contents.written
+    def is_known(self, target: Lvalue) -> bool:
+        contents = self._olds[id(target.owner)]
+        return target.key in contents.read or target.key in contents.written
 
     def before_change(
-        self, owner: Any, key: Hashable = _ANY_KEY, part: Lvalue | None = None
+        self, owner: Any, key: Hashable = _ANY_KEY, target: Lvalue | None = None
     ) -> bool:
-        """Get ready for a change to ``owner``, and say whether it must be noted."""
+        """Call this before changing ``owner``. It returns whether the change is an effect."""
         if self.is_open:
-            self._on_change(owner, part)
+            self._on_change(owner, target)
         self.actions += 1
         contents = self._olds.get(id(owner))
         if contents is None:
@@ -411,10 +406,10 @@ class Ledger:
 
     def store(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(*args)``, which puts its last argument in one part of ``owner``."""
-        part = Lvalue.of(owner, key, args)
-        must_note = self.before_change(owner, key, part)
+        target = Lvalue.of(owner, key, args)
+        must_note = self.before_change(owner, key, target)
         is_number = must_note and type(args[-1]) in _NUMBERS
-        update = self._update(part, function, args) if part and is_number else None
+        update = self._update(target, function, args) if target and is_number else None
         result = None if update and update.steps else relay(function, *args)
         self.published.after_change(owner, args[-1:])
         if not must_note or not self.is_open:
@@ -426,27 +421,27 @@ class Ledger:
             write = contents.written[key] = Write(function, args)
             self.writes.append(write)
             if not is_first:
-                contents.read.pop(key, None)  # it was removed in between, so this is no restoring
+                contents.read.pop(key, None)  # It was deleted in between, so this is no undo.
         elif write.function is not function:
             write.function, write.args = function, args
-        write.args = (*write.args[:-1], args[-1])  # of equal keys, a dict keeps the first
-        write.part, write.update = part, update
+        write.args = (*write.args[:-1], args[-1])  # Of equal keys, a dict keeps the first.
+        write.target, write.update = target, update
         if key in contents.varying or self.numbers.holds(args[-1]):
             write.is_dropped = key in contents.read and contents.varying.get(key) is args[-1]
         else:
             write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
 
-    def _update(self, part: Lvalue, function: Any, args: tuple[Any, ...]) -> Update | None:
-        """How a stored number comes from the one on entry. If it has steps, it has been stored."""
-        contents, key, value = self._olds[id(part.owner)], part.key, args[-1]
+    def _update(self, target: Lvalue, function: Any, args: tuple[Any, ...]) -> Update | None:
+        """Find how a number derives from the old one. If that takes steps, also store it."""
+        contents, key, value = self._olds[id(target.owner)], target.key, args[-1]
         arithmetic, write = self.numbers.arithmetic, contents.written.get(key)
         if write is not None and write.update is not None:
             update, start, found = write.update, write.args[-1], write.args[-1]
         elif key in contents.read and key not in contents.written:
             found = contents.read[key]
-            if found is MISSING and part.reader[0] is not dict.get:
-                return None  # reading an unset slot raises
+            if found is MISSING and target.reader[0] is not dict.get:
+                return None  # Reading an unset slot raises.
             start = contents.varying.get(key, found)
             start = arithmetic.start_of_absent(value) if found is MISSING else start
             update = Update(start, found is MISSING, [])
@@ -457,7 +452,7 @@ class Ledger:
         arithmetic.stored_result = arithmetic.default = MISSING
         if steps is None:
             return Update(value, True, []) if found is MISSING else None
-        read = functools.partial(part.reader[0], *part.reader[1:])
+        read = functools.partial(target.reader[0], *target.reader[1:])
         store = functools.partial(function, *args[:-1])
         if not relay(compare_and_swap, read, store, found, value):
             relay(apply_update, read, store, type(value)(), steps)
@@ -474,16 +469,16 @@ class Ledger:
             self.repeat(list.append, items, value)
         else:
             self.store(items, index, list.__setitem__, items, index, value)
-            self._written_keys[list].add(_ANY_KEY)  # a negative index reaches the same element
+            self._written_keys[list].add(_ANY_KEY)  # A negative index may alias this one.
         contents.growth = growth + (index is None)
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
-        """Note a call that each replay is to make, in its place among the writes."""
+        """Note a call that each replay makes, in order with the writes."""
         if self.is_open:
             self.writes.append(Write(function, args))
 
     def remove(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
-        """Call ``function(*args)``, which removes one part of ``owner``. It has been read."""
+        """Call ``function(*args)``, which removes a part of ``owner`` that has been read."""
         must_note = self.before_change(owner, key, Lvalue.of(owner, key, args))
         result = relay(function, *args)
         self.published.after_change(owner, ())
@@ -497,10 +492,10 @@ class Ledger:
         return result
 
     def watch_writes(self) -> Callable[[], bool]:
-        """Gives a test of whether anything has since changed what the call has stored so far."""
+        """Return a function that tells whether the values stored so far have changed since."""
         published = SharedContainers(self.is_old)
         published.watch(arg for write in self.writes for arg in write.args)
-        stored = [(write.part, write.part.peek()) for write in self.writes if write.part]
+        stored = [(write.target, write.target.peek()) for write in self.writes if write.target]
         return lambda: published.has_changed() or any(p.peek() is not was for p, was in stored)
 
     def pending_store(self, owner: Any, key: Hashable) -> Write | None:
@@ -508,15 +503,14 @@ class Ledger:
         return None if contents is None else contents.written.get(key)
 
     def revoke(self, owner: Any, key: Hashable) -> None:
-        """The part is as it was on entry again."""
+        """Drop the write to a part that has its value on entry again."""
         contents = self._olds.get(id(owner))
         write = None if contents is None else contents.written.pop(key, None)
         if write is not None:
             write.is_dropped = True
 
     def _operand(self, value: Any) -> Any:
-        contents = self._olds.get(id(value))
-        if contents is not None:
+        if (contents := self._olds.get(id(value))) is not None:
             return contents.slot
         if is_constant(value):
             return value
@@ -539,7 +533,7 @@ class Ledger:
         return slot
 
     def _guard_immutable_parts(self, value: Any, slot: Slot) -> None:
-        """Guard the immutable parts of an old object at once: C code reads those unseen."""
+        """C code reads these parts without the ledger, so they are guarded at first sight."""
         kind = slot.kind
         if kind in EXACT_CONTAINERS:
             return
@@ -557,7 +551,7 @@ class Ledger:
             self._on_first_sight(value, slot)
 
     def _guard_tuple(self, value: tuple[Any, ...]) -> None:
-        """Depth first and without recursion: an inner tuple only adds to the outermost's work."""
+        """Go depth first without recursion: a nested call only queues work for the outermost."""
         is_outermost = not self._pending_tuples
         self._pending_tuples.append((value, iter(range(self.read(tuple.__len__, value)))))
         while is_outermost and self._pending_tuples:
@@ -570,7 +564,7 @@ class Ledger:
 
 @gate
 def elements(container: Any) -> tuple[Any, ...]:
-    """The elements or keys of a built-in container, whatever a subclass overrides."""
+    """List the elements or keys of a built-in container, whatever a subclass overrides."""
     if type(container) in EXACT_CONTAINERS:
         return tuple(container)
     base: Any = next(base for base in CONTAINERS if issubclass(type(container), base))
@@ -592,7 +586,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _numbers_in(value: Any) -> tuple[Any, ...]:
-    """A number, or the numbers in a short tuple or shape that holds nothing else."""
+    """Return the number itself, or the items of a short tuple or shape of numbers."""
     kind = type(value)
     if kind is not tuple and not (kind in VALUE_TYPES and issubclass(kind, tuple)):
         return (value,) if can_vary(kind) else ()
@@ -600,7 +594,6 @@ def _numbers_in(value: Any) -> tuple[Any, ...]:
 
 
 def proxied(proxy: Any) -> Any:
-    """The mapping behind a mappingproxy."""
     return gc.get_referents(proxy)[0]
 
 

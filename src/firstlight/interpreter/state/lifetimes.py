@@ -1,8 +1,8 @@
 """Notices where a call could see an old object being freed.
 
 The ledger keeps old objects alive through a capture, and the guards do through a replay. Eager
-frees one with its last reference, which a finalizer or a weak reference can show. Such a step ends
-the region, so that it runs natively when nothing of ours holds the object.
+frees one with its last reference, which a finalizer or a weak reference can observe. Such a step
+is a graph break, so that it runs natively while firstlight does not hold the object.
 """
 
 from __future__ import annotations
@@ -23,19 +23,19 @@ from firstlight.interpreter.state.ledger import CONTAINERS, elements
 from firstlight.interpreter.state.records import Expect, Lvalue, Read, Slot
 from firstlight.interpreter.state.values import describe, is_constant, is_installed
 
-_MAX_SEARCHED = 256  # objects inside a dropped one
-# The reference count of an object with one owner, as `_freed_with` sees it: that adds three.
+_MAX_SEARCHED = 256  # At most this many objects inside a dropped one are searched.
+# `_freed_with` sees this count for an object with one owner, as it adds three itself.
 _SOLE_REFERENCE = 4
 _ONLY_ADD = {"append", "add", "extend", "update", "insert", "__iadd__", "__ior__", "move_to_end"}
-_SHARED_TYPES = (types.ModuleType, types.FunctionType)  # not searched: they reach everything
+_SHARED_TYPES = (types.ModuleType, types.FunctionType)  # These reach everything.
 
 
 class Lifetimes:
     def __init__(self, vm: Machine) -> None:
-        self.is_resumed = False  # then only its frames hold the region's arguments
+        self.is_resumed = False  # After a graph break, only the frames hold the arguments.
         self._vm = vm
         self._has_dropped = False
-        self._changed: dict[Slot, set[Hashable] | None] = {}  # the keys, or None for any
+        self._changed: dict[Slot, set[Hashable] | None] = {}  # None stands for any key.
         self._searched: set[Slot] = set()
         self._held: set[Slot] = set()
         self._reads_seen = 0
@@ -49,9 +49,10 @@ class Lifetimes:
             self._vm.ledger.read(holds_finalizer, part.owner, part.key)
 
     def before_change(self, container: Any, method: str) -> None:
-        """Before the first change that may drop any element, look at them all."""
+        """Check all the elements before the first change that may drop any of them."""
         kind = type(container)
-        may_drop = method not in _ONLY_ADD or issubclass(kind, collections.deque)  # by maxlen
+        # Adding to a deque with a maxlen drops elements too.
+        may_drop = method not in _ONLY_ADD or issubclass(kind, collections.deque)
         slot = self._vm.ledger.slot_of(container)
         if slot and slot not in self._searched and may_drop and issubclass(kind, CONTAINERS):
             self._searched.add(slot)
@@ -66,12 +67,10 @@ class Lifetimes:
             vm.break_or_refuse(Reason.ESCAPING_OBJECT, detail)
 
     def before_watching(self, referent: Any, callback: Any) -> None:
-        """A weak reference with a callback is about to be made."""
         if not self._vm.ledger.is_old(referent) and _is_the_programs(callback):
-            self._vm.breaker = None  # a region would keep the object alive to its end
+            self._vm.breaker = None  # A region would keep the object alive until it ends.
 
     def before_drop(self, owner: Any, key: Hashable, values: list[Any]) -> None:
-        """The call is about to remove these values from an old object."""
         vm, slot = self._vm, self._vm.ledger.slot_of(owner)
         assert slot is not None
         keys = self._changed.setdefault(slot, set())
@@ -84,10 +83,10 @@ class Lifetimes:
             is_own_generator = type(value) is types.GeneratorType and value in vm.generators
             if is_own_generator or not _has_finalizer(value):
                 continue
-            if any(value is variable for variable in self._variables()):
+            if id(value) in map(id, self._variables()):
                 if not _is_the_programs(getattr(type(value), "__del__", None)):
                     continue
-                vm.breaker = None  # it dies with a variable, where no region ends
+                vm.breaker = None  # It dies with a variable, and no region ends there.
             elif self._is_held(value):
                 continue
             detail = f"{describe(value)} that the call drops runs code when it is freed"
@@ -95,12 +94,13 @@ class Lifetimes:
             return
 
     def _freed_with(self, values: list[Any]) -> list[Any]:
-        """These, and what only they hold. The ledger adds to an old object's reference count."""
+        """List these values and what only they may hold."""
         found = [value for value in values if not is_constant(value)]
         seen = set(map(id, found))
         for value in found:
             is_searched = len(found) < _MAX_SEARCHED and type(value) not in _SHARED_TYPES
             for part in gc.get_referents(value)[:_MAX_SEARCHED] if is_searched else ():
+                # The ledger inflates the reference count of an old object.
                 is_own = sys.getrefcount(part) <= _SOLE_REFERENCE or self._vm.ledger.is_old(part)
                 if is_own and id(part) not in seen and not is_constant(part):
                     seen.add(id(part))
@@ -122,7 +122,7 @@ class Lifetimes:
             if read.expect is not Expect.CONSTANT and self._still_holds(read):
                 self._held.add(read.expected)
         self._reads_seen = len(ledger.reads)
-        return slot in self._held or any(value is variable for variable in self._variables())
+        return slot in self._held or id(value) in map(id, self._variables())
 
     def _still_holds(self, read: Read) -> bool:
         owner: Any = read.operands[0] if read.operands else None

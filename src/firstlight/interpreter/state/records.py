@@ -14,22 +14,22 @@ from firstlight.interpreter.state.values import MISSING, describe
 
 
 class Slot:
-    """An old object, known by the way to it and not by its identity."""
+    """An old object, identified by the reads that lead to it and not by its address."""
 
     __slots__ = ("depth", "index", "kind", "origin", "path")
 
     def __init__(self, index: int, kind: type) -> None:
         self.index = index
         self.kind = kind
-        self.origin: Read | None = None  # None for a root, or a pinned object
-        self.depth = 0  # how many reads lead to it
-        self.path: Hashable = None  # names the way to it alike in every capture
+        self.origin: Read | None = None  # It is None for a root or a constant.
+        self.depth = 0  # This many reads lead to it.
+        self.path: Hashable = None  # The same reads give the same path in every capture.
 
 
 class Expect(enum.Enum):
-    CONSTANT = enum.auto()  # the result is this constant
-    FIRST_SIGHT = enum.auto()  # the result has this slot's type, and fills the slot
-    ALIAS = enum.auto()  # the result is the object in this slot
+    CONSTANT = enum.auto()  # The result is this constant.
+    FIRST_SIGHT = enum.auto()  # The result has this slot's type, and fills the slot.
+    ALIAS = enum.auto()  # The result is the object in this slot.
 
 
 class Read(NamedTuple):
@@ -48,12 +48,12 @@ class Write:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     is_dropped: bool = False
-    part: Lvalue | None = None  # that it stores to, if it has an update
+    target: Lvalue | None = None
     update: Update | None = None
 
 
 class Lvalue(NamedTuple):
-    """An item or a field. ``reader`` is a C function and the arguments with which it gives that."""
+    """An item or a field that can be assigned. ``reader`` is a C function and its arguments."""
 
     owner: Any
     key: Hashable
@@ -61,7 +61,7 @@ class Lvalue(NamedTuple):
 
     @classmethod
     def of(cls, owner: Any, key: Hashable, args: tuple[Any, ...]) -> Lvalue | None:
-        """``args`` are those of the call that changes it."""
+        """``args`` are the arguments of the call that assigns or deletes it."""
         if issubclass(type(owner), dict):
             return cls(owner, key, (dict.get, owner, key, MISSING))
         if type(owner) is list:
@@ -74,7 +74,7 @@ class Lvalue(NamedTuple):
         try:
             return relay(*self.reader)
         except (AttributeError, ValueError, IndexError):
-            return MISSING  # an unset slot, an empty cell or a list that has shrunk
+            return MISSING  # The slot is unset, the cell empty or the list has shrunk.
 
 
 def path_of(slot: Slot) -> Hashable:
@@ -97,7 +97,7 @@ def _label(constant: Any) -> Hashable:
 
 
 def root_of(slot: Slot) -> Slot:
-    """Where the way to an old object starts."""
+    """Find the slot at which the reads that lead to this one start."""
     while slot.origin and slot.origin.operands and type(slot.origin.operands[0]) is Slot:
         slot = slot.origin.operands[0]
     return slot

@@ -1,10 +1,10 @@
-"""Numbers that differ from call to call, and that a replay therefore reads or computes anew.
+"""Tracks numbers that differ from call to call, which a replay reads or computes again.
 
-Such a number is an ordinary int or float, known by its identity. Arithmetic on it gives another.
-Any other use *pins* it: from then on a guard or a check holds it to its present value.
+Such a *varying* number is an ordinary int or float, known by its identity. Arithmetic on it gives
+another. Any other use specializes it: a guard or a check then holds it to its present value.
 
-One that comes from old state has a slot in the ledger, and the guards do its arithmetic. One that
-comes from a tensor, as a value or as a size, belongs to the host, which does its arithmetic.
+A number from old state has a slot in the ledger, and the guards do its arithmetic. The host does
+the arithmetic of a number that comes from a tensor's value or size.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ from firstlight.trees import is_number_type, same_value
 
 NUMBER_TYPES = (int, float, bool)
 _VARIES = object()
-# A guard does these before it knows that the call would, and they can take for ever.
+# These can take very long, and a guard runs them before it knows that the call would.
 _UNBOUNDED = {operator.pow, operator.ipow, operator.lshift, operator.ilshift}
 
 
 class Calculator(Protocol):
-    """The host's side."""
+    """The host's arithmetic on the numbers that come from tensors."""
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
-        """Make each replay compute a number, or check a bool. False if it cannot."""
+        """Make each replay compute a number or check a bool. Return whether that is possible."""
 
     def specialize(self, number: Any) -> None: ...
 
@@ -49,17 +49,18 @@ def can_vary(kind: type) -> bool:
 
 
 def own_copy(value: Any) -> Any:
-    """An equal number that is no other object, or None. Small ints are shared unless loaded so."""
+    """Return an equal value with an identity of its own, or None if none can be made."""
     if type(value) is float:
         return value * 1.0
     if type(value) is str:
-        # Slicing gives the one shared string of a single character, and changing the case does not.
+        # CPython shares one-character slices, but not the results of changing case.
         copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
         return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
     if type(value) is not int:
         return None if (copy := value[...][()]) is value else copy
     if abs(value) > 256:
         return operator.neg(-value)
+    # CPython shares small ints, unless marshal loads them in its long format.
     digits = abs(value).to_bytes(2, "little") if value else b""
     copy = marshal.loads(
         b"l" + ((value > 0) - (value < 0)).to_bytes(4, "little", signed=True) + digits
@@ -68,7 +69,7 @@ def own_copy(value: Any) -> Any:
 
 
 def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
-    """Empties the list, in order. Each tuple is opened once, however deep or shared it is."""
+    """Pop the list until it is empty, opening each tuple once however often it is shared."""
     opened: dict[int, Any] = {}
     while pending:
         value = pending.pop()
@@ -83,11 +84,11 @@ def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
 
 class Numbers:
     def __init__(self, ledger: _Ledger, makers: dict[int, Write]) -> None:
-        self.varying: dict[int, Any] = {}  # by id
-        self.originals: dict[int, Any] = {}  # by id, the old values of which these are copies
-        # By its path, each number that earlier captures read. Without it all are constant.
+        self.varying: dict[int, Any] = {}
+        self.originals: dict[int, Any] = {}  # This maps the id of a copy to the old value.
+        # This holds what earlier captures read, by path. Without it, no number varies.
         self.history: dict[Hashable, Any] | None = None
-        self.varies_at_once = False  # whether an argument varies before it has changed
+        self.varies_at_once = False  # If true, an argument varies before it has changed.
         self.calculator: Calculator | None = None
         self.arithmetic = Arithmetic()
         self._ledger, self._makers = ledger, makers
@@ -154,7 +155,7 @@ class Numbers:
             except Exception:
                 self.specialize(operands)
                 raise
-            # The operands are kept, so that their ids stay theirs.
+            # Holding the operands keeps their ids from being reused.
             self._results[key] = self._follow(function, operands, varying, result), operands
         return self._results[key][0]
 

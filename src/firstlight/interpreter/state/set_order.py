@@ -1,4 +1,4 @@
-"""Lets effects make a new set the way the call made it, since its order depends on that way."""
+"""Lets effects build a new set by the same steps as the call, since its order depends on them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from firstlight.interpreter.state.values import MISSING, is_constant
 _SETS = (set, frozenset)
 _KEYS: type = type({}.keys())
 _TAKE_A_MEMBER = (set.add, set.discard, set.remove)
-_MAX_CHANGES = 64  # of one set; after more, only its members are kept
+_MAX_CHANGES = 64  # After more changes to one set, only its members are kept.
 
 
 def note(vm: Machine, result: Any, function: Any, *operands: Any) -> Any:
-    """``function(*operands)`` has given this result."""
+    """Note that ``function(*operands)`` has made this result."""
     if vm.is_recording and type(result) in _SETS and len(result) > 1:
-        copies = tuple([_as_it_is_now(vm, operand) for operand in operands])
+        copies = tuple([_snapshot(vm, operand) for operand in operands])
         is_new = not vm.ledger.is_old(result) and not any(result is x for x in operands)
         if is_new and not any(copy is MISSING for copy in copies):
             _keep(vm, result, Write(function, copies))
@@ -25,7 +25,7 @@ def note(vm: Machine, result: Any, function: Any, *operands: Any) -> Any:
 
 
 def change(vm: Machine, function: Any, container: Any, *operands: Any) -> Any:
-    """Call a method that changes a set, whose operands have been guarded."""
+    """Call a method that changes a set. The operands must be guarded already."""
     ledger = vm.ledger
     vm.lifetimes.before_change(container, function.__name__)
     is_old = ledger.is_old(container)
@@ -44,19 +44,19 @@ def change(vm: Machine, function: Any, container: Any, *operands: Any) -> Any:
 def _for_an_effect(vm: Machine, function: Any, operand: Any) -> Any:
     if function in _TAKE_A_MEMBER or not issubclass(type(operand), set):
         return operand
-    copy = _as_it_is_now(vm, operand)
+    copy = _snapshot(vm, operand)
     return frozenset(operand) if copy is MISSING else copy
 
 
 def _maker_after(vm: Machine, function: Any, container: Any, operands: Any) -> Write | None:
-    """How to make a new set as this change will leave it, if its members alone do not tell."""
+    """Return how to make a new set as this change leaves it, if its members do not suffice."""
     if function is set.add and id(container) not in vm.ledger.makers:
-        return None  # the ledger knows the order of insertion
+        return None  # The ledger knows the order of insertion.
     if function not in _TAKE_A_MEMBER:
-        operands = [_as_it_is_now(vm, operand) for operand in operands]
+        operands = [_snapshot(vm, operand) for operand in operands]
     elif not _can_be_hashed_early(vm, operands):
         return None
-    start = _as_it_is_now(vm, container)
+    start = _snapshot(vm, container)
     if any(x is MISSING for x in (start, *operands)):
         return None
     maker = vm.ledger.makers[id(start)]
@@ -72,15 +72,15 @@ def _make(first: tuple[Any, ...], *changes: tuple[Any, ...]) -> Any:
 
 
 def _can_be_hashed_early(vm: Machine, members: Any) -> bool:
-    """Effects fill new objects late, and a hash may read them. Nor can they make an id again."""
+    """Effects fill new objects late, though a hash may read them, and cannot reproduce an id."""
     computed = vm.host.computed_types
     if vm.addresses and any(type(x) is int and x in vm.addresses for x in members):
         return False
     return all(vm.ledger.can_name(x) or issubclass(type(x), computed) for x in members)
 
 
-def _as_it_is_now(vm: Machine, value: Any) -> Any:
-    """What stands in effects for an operand, which the call may go on to change. Or MISSING."""
+def _snapshot(vm: Machine, value: Any) -> Any:
+    """Return a snapshot for effects of an operand that the call may change later, or MISSING."""
     ledger, kind = vm.ledger, type(value)
     if kind not in (*_SETS, tuple, dict, _KEYS) or not vm.is_recording:
         return MISSING
@@ -93,7 +93,7 @@ def _as_it_is_now(vm: Machine, value: Any) -> Any:
     if kind is tuple:
         return value
     if kind is _KEYS:
-        return _keep(vm, object(), Write(dict.keys, (_as_it_is_now(vm, dict.fromkeys(value)),)))
+        return _keep(vm, object(), Write(dict.keys, (_snapshot(vm, dict.fromkeys(value)),)))
     if kind is dict:
         return _keep(vm, object(), Write(dict.fromkeys, (tuple(value),)))
     return _keep(vm, object(), Write(kind, (ledger.in_order_of_insertion(value),)))
@@ -101,5 +101,5 @@ def _as_it_is_now(vm: Machine, value: Any) -> Any:
 
 def _keep(vm: Machine, value: Any, maker: Write) -> Any:
     vm.ledger.makers[id(value)] = maker
-    vm.memo[_keep, id(value)] = value  # so that the id stays its own
+    vm.memo[_keep, id(value)] = value  # Holding it keeps its id from being reused.
     return value

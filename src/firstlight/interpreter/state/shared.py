@@ -16,30 +16,29 @@ from typing import Any
 from firstlight.interpreter.state.values import native_base
 
 _MUTABLE = (dict, list, set, collections.deque)
-_MAX_COMPARED = 64  # of a longer container, only the length is
+_MAX_COMPARED = 64  # A longer container is compared by length alone.
 
 
 class SharedContainers:
     def __init__(self, is_old: Callable[[Any], bool]) -> None:
         self._is_old = is_old
-        self._seen: dict[int, tuple[Any, int, list[Any]]] = {}  # by id, with size and contents
+        self._seen: dict[int, tuple[Any, int, list[Any]]] = {}
         self._has_changed = False
 
     def before_change(self, owner: Any) -> None:
-        """The call itself is about to change the object."""
         if (seen := self._seen.get(id(owner))) is not None:
             self._has_changed |= not _is_unchanged(*seen)
 
     def after_change(self, owner: Any, values: Iterable[Any]) -> None:
-        """The call has changed the object, and may have put the values in it."""
+        """``values`` are those that the call may have put in the object."""
         if id(owner) in self._seen:
-            self._seen[id(owner)] = owner, *_look(owner)
+            self._seen[id(owner)] = owner, *_snapshot(owner)
         elif not self._is_old(owner) or threading.active_count() == 1:
             return
         self.watch(values)
 
     def watch(self, values: Iterable[Any]) -> None:
-        """Note what the new containers among these, and inside them, hold now."""
+        """Note the contents of the new containers among these values, at any depth."""
         pending, opened = list(values), set()
         while pending:
             value = pending.pop()
@@ -48,7 +47,7 @@ class SharedContainers:
             opened.add(id(value))
             kind = type(value)
             if issubclass(kind, _MUTABLE):
-                seen = self._seen[id(value)] = value, *_look(value)
+                seen = self._seen[id(value)] = value, *_snapshot(value)
                 pending += seen[2]
             elif issubclass(kind, tuple):
                 pending += tuple.__iter__(value)
@@ -56,7 +55,7 @@ class SharedContainers:
                 pending.append(object.__getattribute__(value, "__dict__"))
 
     def withdraw(self, value: Any) -> None:
-        """The call is about to replace the value, which we must then not keep alive."""
+        """Stop watching a value that the call replaces, so that it can be freed."""
         pending = [value]
         for value in pending:
             if (seen := self._seen.pop(id(value), None)) is not None:
@@ -72,17 +71,17 @@ class SharedContainers:
         self._has_changed = False
 
 
-def _look(container: Any) -> tuple[int, list[Any]]:
+def _snapshot(container: Any) -> tuple[int, list[Any]]:
     base: Any = next(base for base in _MUTABLE if issubclass(type(container), base))
     size = base.__len__(container)
     if size > _MAX_COMPARED:
         return size, []
     try:
         return size, [*base.__iter__(container), *(dict.values(container) if base is dict else ())]
-    except RuntimeError:  # another thread is resizing it
+    except RuntimeError:  # Another thread is resizing it.
         return -1, []
 
 
 def _is_unchanged(container: Any, size: int, contents: list[Any]) -> bool:
-    size_now, contents_now = _look(container)
+    size_now, contents_now = _snapshot(container)
     return 0 <= size == size_now and all(map(operator.is_, contents, contents_now))

@@ -1,7 +1,7 @@
-"""Text that is made from varying values, such as a line for a log.
+"""Tracks strings that are made from varying values, such as a line for a log.
 
-It varies in turn. The effects make it anew if it outlives the region, and no guard looks at it
-unless the program does.
+Such a string varies too. Effects make it again if it outlives the region, and it is guarded only if
+the program looks at it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.scalars import own_copy
 
-# Whether these succeed depends on the value, and effects must not fail.
+# These formats fail for some values, and effects must not fail.
 _CHARACTER = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]")
 _WHOLE_NUMBER = re.compile(r"%[^a-zA-Z%]*[diu]")
 
@@ -26,13 +26,13 @@ def joined(separator: str, *parts: str) -> str:
 
 
 def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
-    """Make text by a pure function that takes any value of its operands' types."""
+    """Make a string by a pure function that accepts any values of these types."""
     try:
         text = relay(function, *operands)
     except Exception:
         vm.numbers.specialize(operands)
         raise
-    if vm.numbers.varying and vm.numbers.holds(operands):
+    if vm.numbers.holds(operands):
         copy = own_copy(text) if type(text) is str else None
         if copy is not None:
             vm.ledger.makers[id(copy)] = Write(function, operands)
@@ -42,7 +42,7 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def guard_format(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
-    """Make sure that a format takes all the values that later calls may bring."""
+    """Guard the values enough that formatting them cannot fail in a replay."""
     if _CHARACTER.search(vm.numbers.specialize(template)):
         vm.numbers.specialize(values)
     elif _WHOLE_NUMBER.search(template):

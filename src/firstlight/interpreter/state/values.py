@@ -1,4 +1,4 @@
-"""Which Python values are constants, and when two constants are interchangeable."""
+"""Classifies and describes Python values without running their code."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from firstlight.trees import VALUE_TYPES as VALUE_TYPES  # TEMPORARY
 from firstlight.trees import same_value as same_value  # TEMPORARY
 
 _IMMUTABLE_TYPE = 1 << 8
-_MAX_CONSTANT_DEPTH, _MAX_REPEATS = 8, 256  # of nested tuples, and of shared ones at one depth
+_MAX_CONSTANT_DEPTH, _MAX_REPEATS = 8, 256
 
 
 class _Missing:
@@ -35,7 +35,7 @@ BOUND_C_METHOD_TYPES = {
 }
 
 SCALAR_TYPES = (int, float, complex, str, bytes)
-# Immutable, or holding no state that the interpreter reads: the same only when identical.
+# The interpreter reads no mutable state from these, and guards compare them by identity.
 IDENTITY_TYPES: set[type] = {
     _Missing,
     types.NoneType,
@@ -52,15 +52,15 @@ IDENTITY_TYPES: set[type] = {
     types.UnionType,
     types.GenericAlias,
 }
-# Only `is` tells two equal ones apart, and not even that for small integers.
+# Only `is` tells two equal values of these types apart.
 EQUAL_WHEN_ALIKE = {int, float, complex, str, bytes, tuple, frozenset, range}
 SHARED_INTS = range(-5, 257)
-# What a C function that is no method has for its ``__self__``.
+# A C function that is not a method has one of these types as its `__self__`.
 _FUNCTION_OWNERS = ("NoneType", "module", "PyCapsule", "pybind11_detail_function_record")
 
 
 def is_constant(value: Any) -> bool:
-    """Whether a guard can pin the value down whole. Classes count, though their contents do not."""
+    """Whether one comparison guards the whole value. A class counts, but not its attributes."""
     kind = type(value)
     if kind in VALUE_TYPES or kind in IDENTITY_TYPES:
         return True
@@ -113,7 +113,7 @@ def is_immutable_class(kind: type) -> bool:
 
 
 def native_base(kind: type) -> type:
-    """The nearest ancestor that is written in C, which decides what an instance holds."""
+    """Find the nearest ancestor written in C, which decides what an instance holds."""
     while not is_immutable_class(kind) and "__module__" in vars(kind):
         base = kind.__base__
         assert base is not None
@@ -125,7 +125,6 @@ def native_base(kind: type) -> type:
 
 
 def slot_descriptors(kind: type) -> list[Any]:
-    """The descriptors of the ``__slots__`` of a class and its ancestors."""
     return [
         member
         for cls in kind.__mro__
@@ -143,7 +142,7 @@ def cell_contents(cell: Any) -> Any:
 
 
 def unbound_method(method: Any, receiver: Any, name: str) -> Any:
-    """The descriptor that gave a bound method of a C type, or None."""
+    """Find the descriptor that gave a bound method of a C type, or None."""
     kind = type(receiver)
     for cls in kind.__mro__:
         descriptor: Any = vars(cls).get(name)
@@ -155,14 +154,14 @@ def unbound_method(method: Any, receiver: Any, name: str) -> Any:
 
 
 def describe(value: Any) -> str:
-    """A short name for a value, made without running the user's code or quoting their data."""
+    """Name a value without running the user's code or quoting their data."""
     kind = type(value)
     if issubclass(kind, type) or kind in _NAMED_TYPES:
         module = getattr(value, "__module__", None)
         name = value.__qualname__ or value.__name__
         return name if module in (None, "builtins") else f"{module}.{value.__name__}"
     is_flag = value is None or value is MISSING or kind is bool
-    # What the host has registered are sizes and flags, such as a shape or a dtype.
+    # The types that the host registers hold only sizes and flags, such as a shape.
     is_registered = kind in VALUE_TYPES or kind in IDENTITY_TYPES
     is_standard = is_registered and kind.__module__.partition(".")[0] in sys.stdlib_module_names
     if is_flag or (is_registered and not is_standard):
