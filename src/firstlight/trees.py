@@ -30,7 +30,7 @@ def leaves(tree: Any, kind: Kind) -> list[Any]:
             continue
         elif cls is tuple or cls is list:
             found += leaves(item, kind)
-        elif isinstance(item, kind):
+        elif issubclass(cls, kind):
             found.append(item)
         elif issubclass(cls, (tuple, list)):
             found += leaves(tuple(item), kind)

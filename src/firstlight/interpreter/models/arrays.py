@@ -8,9 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Machine, Model
 from firstlight.interpreter.models.rules import spelled_out_with_function
-from firstlight.interpreter.machine import Args
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import guard_identity, is_data

@@ -1,4 +1,4 @@
-"""Models the caches of the standard library, which a capture fills and a replay only reads.
+"""Models the caches of the standard library, which a capture fills and a replay does not.
 
 Guards look into the table of an ``lru_cache``, as calling it could run the function. Python cannot
 see that table, so this module reads the C structures, after checking their layout.
@@ -6,7 +6,10 @@ see that table, so this module reads the C structures, after checking their layo
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import gc
 import logging
 import re
 import sys
@@ -14,28 +17,16 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import spelled_out_with_function
-from firstlight.interpreter.models.state import query
-from firstlight.interpreter.protocols import attributes, operators
-from firstlight.interpreter.state.escapes import inspect
-from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
-
-import contextlib
-import ctypes
-import functools
-import gc
-from typing import Any
-
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Machine, Model
 from firstlight.interpreter.models.comparisons import dry_run_equality
 from firstlight.interpreter.models.rules import methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.machine import Args
+from firstlight.interpreter.models.state import query
 from firstlight.interpreter.native.faults import relay
+from firstlight.interpreter.protocols import attributes, operators
 from firstlight.interpreter.state.escapes import as_key, inspect
 from firstlight.interpreter.state.records import Write
-from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
 
 _CACHE = type(functools.cache(id))
 _MISSES_UNTIL_BREAK = 3  # Each miss of one key costs a capture.

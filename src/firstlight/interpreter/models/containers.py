@@ -13,10 +13,16 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.comparisons import SEQUENCES, items, sort, stored_key
-from firstlight.interpreter.models.rules import Mode, emulate, methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.machine import Args, Kwargs
+from firstlight.interpreter.models.rules import (
+    Mode,
+    emulate,
+    methods,
+    rule,
+    spelled_out_with_function,
+    unseen,
+)
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import iteration, operators
 from firstlight.interpreter.state import set_order

@@ -7,8 +7,7 @@ import types
 from typing import Any
 
 from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.machine import Args, Kwargs
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import MISSING
 

@@ -9,10 +9,16 @@ import types
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.comparisons import sort
-from firstlight.interpreter.models.rules import Mode, emulate, methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.machine import Args, Kwargs
+from firstlight.interpreter.models.rules import (
+    Mode,
+    emulate,
+    methods,
+    rule,
+    spelled_out_with_function,
+    unseen,
+)
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.protocols.iteration import native_iterator

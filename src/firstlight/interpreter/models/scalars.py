@@ -11,9 +11,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function, unseen
-from firstlight.interpreter.machine import Args, Kwargs
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
+from firstlight.interpreter.models.rules import (
+    emulate,
+    methods,
+    rule,
+    spelled_out_with_function,
+    unseen,
+)
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import inspect, require_data
 from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING

@@ -10,9 +10,8 @@ import threading
 import types
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.rules import emulate, spelled_out_with_function
-from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import imports
 from firstlight.interpreter.state.escapes import require_data

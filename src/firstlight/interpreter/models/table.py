@@ -6,7 +6,7 @@ import math
 import types
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models import (
     arrays,
     caches,
@@ -24,7 +24,6 @@ from firstlight.interpreter.models import (
 )
 from firstlight.interpreter.models.frames import frame_reader as frame_reader
 from firstlight.interpreter.models.rules import rule, unseen
-from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.scalars import NUMBER_TYPES
 from firstlight.interpreter.state.values import (

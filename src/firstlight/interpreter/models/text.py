@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.comparisons import items
 from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function
-from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.interpreter.models.scalars import PRINTS, PURE
 from firstlight.interpreter.native.faults import fail
 from firstlight.interpreter.protocols import attributes, iteration, operators

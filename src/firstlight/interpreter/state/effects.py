@@ -42,9 +42,9 @@ class NotRebuildableError(Exception):
 class Effects:
     """Writes ``function``, which is ``effects(old, new)``.
 
-    ``old`` holds the objects that the guards found. ``new`` holds the values that a replay computes,
-    in the order of ``self.computed``. Every other object that the call made and that outlives it
-    is rebuilt as it stood when the call returned.
+    ``old`` holds the objects that the guards found. ``new`` holds what a replay computes, in
+    the order of ``self.computed``. Every other object that the call made and that outlives it is
+    rebuilt as it stood when the call returned.
     """
 
     def __init__(

@@ -52,7 +52,7 @@ class _Contents:
 
 
 _CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
-_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # These are keys of parts.
+_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # These name parts that have no key.
 
 
 class Ledger:
@@ -69,9 +69,10 @@ class Ledger:
         self.exact: dict[int, Any] = {}  # Guards compare these constants by identity.
         self.reads: list[Read] = []
         self.writes: list[Write] = []
-        self.cache_hits: dict[Hashable, Write] = {}  # These only update statistics.
-        self.insertions: dict[int, list[int]] = {}  # New sets got keys with these ids, in order.
-        self.makers: dict[int, Write] = {}  # Effects make these new objects by these calls.
+        self.cache_hits: dict[Hashable, Write] = {}  # These effects count the hits of caches.
+        # By a new set's id, this lists the ids of its keys in the order of insertion.
+        self.insertions: dict[int, list[int]] = {}
+        self.makers: dict[int, Write] = {}  # Effects remake the object of each id by its call.
         self.sources: list[types.CodeType] = []  # This code has been interpreted.
         self.is_open = True
         self.numbers = Numbers(self, self.makers)

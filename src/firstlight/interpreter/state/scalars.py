@@ -167,7 +167,8 @@ class Numbers:
                 note = self._ledger.require if is_test else self._ledger.derive
                 note(followed, function, *operands)
                 return result if is_test else self.adopt(followed)
-            if self.calculator and self.calculator.compute(function, operands, followed):
+            host = self.calculator
+            if host is not None and host.compute(function, operands, followed):
                 return result if is_test else self.adopt(followed)
         self.specialize(operands)
         return result
