@@ -1,14 +1,14 @@
 """Turns PyTorch's OpInfo samples into functions of tensors, forward and backward."""
 
 import torch
-from backends.cpu.agreement import assert_runs_alike, eager, shuffled, twin
+from backends.cpu.agreement import assert_runs_alike, build_program, eager, shuffled, twin
 from helpers import trace
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from firstlight.backends.cpu.build import build_program
-from firstlight.diagnostics import CheckFailedError, Phases
+from firstlight.backends.cpu.capabilities import CAPABILITIES
+from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.op import AtenOp
-from firstlight.ops import is_fusible, is_heavy
+from firstlight.ops.table import is_fusible, is_gemm
 
 # Their results are not a function of their inputs.
 _UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "torch.ops.aten._efficient")
@@ -56,9 +56,10 @@ def check_sample(info, sample, with_gradients=False):
     ops = [node for node in graph.nodes if isinstance(node.op, AtenOp)]
     if any(node.op.is_random for node in ops):
         return False
-    if not any(is_heavy(x) or (is_fusible(x) and x.op.base_name != "clone") for x in ops):
+    ops = [node for node in ops if node.op.base_name != "clone"]
+    if not any(is_gemm(x, CAPABILITIES) or is_fusible(x, CAPABILITIES) for x in ops):
         return False
-    program = build_program(graph, Phases())
+    program = build_program(graph)
     others = [shuffled(tensor) for tensor in tensors]
     try:
         eager(fn, [twin(tensor) for tensor in others])

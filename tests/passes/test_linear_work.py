@@ -5,6 +5,7 @@ import torch
 from helpers import count_work, record
 
 import firstlight
+from firstlight.backends.cpu.capabilities import CAPABILITIES
 from firstlight.capture.capture import Options, capture
 from firstlight.ir.evaluator import Evaluator
 from firstlight.ir.printer import format_graph
@@ -90,7 +91,7 @@ def test_partition(program, budget):
         x = torch.randn(7, 7, requires_grad=True)
         recording = capture(program(size), (x,), {}, Options()).recording
         backwards = [segment.backward for segment in recording.output_plan.segments]
-        return count_work(lambda: partition(recording.graph, backwards, (), budget))
+        return count_work(lambda: partition(recording.graph, backwards, (), budget, CAPABILITIES))
 
     assert work_at(100) <= 13 * work_at(10)
 

@@ -32,7 +32,7 @@ def test_more_layers_fuse_no_more_blocks():
     assert blocks_fused(stack(4), 5, 3, 16) == blocks_fused(stack(16), 5, 3, 16)
 
 
-def test_the_parts_of_a_backward_share_their_blocks():
+def test_the_segments_of_a_backward_share_their_blocks():
     def layers(count):
         return nn.Sequential(*[x for _ in range(count) for x in (nn.Linear(900, 900), nn.Tanh())])
 
@@ -57,7 +57,7 @@ def test_cuts_add_no_launch():
         return x
 
     tensors = torch.randn(32, 64), torch.randn(64, 64) / 8, torch.randn(64)
-    with mock.patch.object(blocks, "cut", lambda graph, _: [graph.nodes]):
+    with mock.patch.object(blocks, "cut", lambda graph, *_: [graph.nodes]):
         whole = check(layers, *tensors)
     in_blocks = check(layers, *tensors)
     assert in_blocks.blocks
@@ -85,11 +85,11 @@ def test_layers_that_nearly_agree_share_nothing_wrong(between):
     assert check(layers, torch.randn(8, 8), torch.randn(8, 8) / 3).blocks
 
 
-def test_a_tensor_that_is_filled_by_turns_is_not_copied_at_each():
+def test_a_tensor_that_is_filled_in_a_loop_is_not_copied_in_each_iteration():
     def recurrence(x, w):
         out = torch.empty(12, 64, 64)
-        for turn in range(12):
-            out[turn] = x = (x @ w).tanh()
+        for step in range(12):
+            out[step] = x = (x @ w).tanh()
         return out
 
     program = check(recurrence, torch.randn(64, 64), torch.randn(64, 64) / 8)

@@ -6,8 +6,9 @@ from backends.cpu.agreement import build, check
 from helpers import trace
 from torch.nn import functional
 
+from firstlight.backends.cpu.capabilities import CAPABILITIES
 from firstlight.diagnostics import counters
-from firstlight.ops import is_fusible
+from firstlight.ops.table import is_fusible
 
 
 def rms_norm(x, w):
@@ -71,7 +72,7 @@ def test_a_kernel_is_built_once_for_all_programs_and_lengths():
 
 def test_rows_that_grow_need_few_kernels():
     programs = [check(lambda x: (x * 0.321).softmax(-1), torch.randn(9, n)) for n in range(33, 64)]
-    assert len({routine for program in programs for routine in program.routines.values()}) <= 4
+    assert len({spec for program in programs for spec in program.specs.values()}) <= 4
 
 
 def test_an_output_that_is_a_view_is_not_copied():
@@ -93,7 +94,7 @@ def test_types_without_kernels_stay_with_aten():
     assert program(torch.empty(0, 3))[0].shape == (0, 3)
 
 
-def test_is_fusible_tells_loops_from_products_and_library_calls():
+def test_is_fusible_tells_loops_from_matmuls_and_library_calls():
     graph = trace(lambda x: (x @ x).softmax(-1).cumsum(0) + torch.rand(4), torch.randn(4, 4))
-    verdicts = {node.op.base_name: is_fusible(node) for node in graph.nodes}
+    verdicts = {node.op.base_name: is_fusible(node, CAPABILITIES) for node in graph.nodes}
     assert verdicts == {"mm": False, "_softmax": True, "cumsum": False, "rand": False, "add": True}

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from backends.cpu.agreement import check
+from backends.cpu.agreement import build_program, check
 from helpers import count_work, trace
 
 from firstlight.backends.cpu import jit
-from firstlight.backends.cpu.build import build_program
-from firstlight.diagnostics import Phases
 
 
 def diamonds(count):
@@ -59,7 +57,7 @@ def fan_out(count):
 def test_work_is_linear(program, size):
     jit.launcher()
     graphs = [trace(program(count), torch.randn(16, 16)) for count in (size, 10 * size)]
-    small, large = (count_work(lambda g=graph: build_program(g, Phases())) for graph in graphs)
+    small, large = (count_work(lambda g=graph: build_program(g)) for graph in graphs)
     assert large <= 12 * small
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -19,36 +20,24 @@ Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Number"
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
-KERNEL_TYPES = frozenset({
-    *HALF_TYPES, torch.float32, torch.float64,
-    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
-})  # fmt: skip
 
-# Costs add up as in a tree, so they saturate.
+# A shared operand is counted once for each use, so costs could grow exponentially without a cap.
 _MAX_COST = 1000
 _GATHER_COST = 4
 
 
+@dataclass(eq=False, slots=True)
 class Buffer:
     """A block of memory.
 
-    A ``planned`` one is ours to allocate, a ``result`` comes from a library call, and a ``given``
-    one is an input or a constant. ``contents`` is what a lowering wants in it, until that has a
-    place in the program.
+    Its origin is ``planned`` if the program allocates it, ``result`` if a library call does, and
+    ``given`` for an input or a constant.
     """
 
-    __slots__ = ("contents", "escapes", "origin", "type")
-
-    def __init__(
-        self,
-        type: TensorType,
-        origin: str = "planned",
-        contents: Concatenation | Matmul | None = None,
-    ) -> None:
-        self.type = type
-        self.origin = origin
-        self.contents = contents
-        self.escapes = False  # whether code that we do not know may keep it
+    type: TensorType
+    origin: str = "planned"
+    contents: Concatenation | Matmul | None = None  # what fills it, until that is scheduled
+    escapes: bool = False  # whether unknown code may keep it, so that it is not reused
 
 
 class Value:
@@ -68,16 +57,8 @@ class Value:
     """
 
     __slots__ = (
-        "cost",
-        "detail",
-        "dtype",
-        "offset",
-        "op",
-        "operands",
-        "shape",
-        "source",
-        "strides",
-    )
+        "cost", "detail", "dtype", "offset", "op", "operands", "shape", "source", "strides",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -109,7 +90,7 @@ class Value:
         return len(self.shape)
 
     def layout(self) -> Shape:
-        """The strides, which are fixed from now on."""
+        """Return the strides, and fix them as contiguous if nothing has fixed them yet."""
         if self.strides is None:
             self.strides = contiguous_strides(self.shape)
         return self.strides
@@ -175,7 +156,7 @@ class Value:
         return self if dtype is self.dtype else Value("cast", dtype, self.shape, (self,))
 
     def widened(self) -> Value:
-        """In the type in which eager does arithmetic on it."""
+        """Convert half precision to float32, in which eager does its arithmetic."""
         return self.to(torch.float32) if self.dtype in HALF_TYPES else self
 
 
@@ -203,7 +184,7 @@ class Window(NamedTuple):
         return Window(replaced(self.shape, dim), replaced(self.strides, dim), offset)
 
     def split(self, dim: int, outer: int) -> Window:
-        """With one dimension as two, of which the first has size ``outer``."""
+        """Split one dimension in two, of which the first has size ``outer``."""
         inner, stride = self.shape[dim] // outer, self.strides[dim]
         return Window(
             replaced(self.shape, dim, outer, inner),
@@ -253,7 +234,7 @@ def _padded(shape: Shape, rank: int) -> Shape:
 
 
 def _alike(operands: Sequence[Operand]) -> tuple[Value, ...]:
-    """Numbers become constants of the one type that the values have."""
+    """Turn numbers into constants of the dtype that all the other operands share."""
     (dtype,) = {operand.dtype for operand in operands if isinstance(operand, Value)}
     return tuple([converted(operand, dtype) for operand in operands])
 
@@ -275,23 +256,23 @@ def expanded(value: Value, shape: Shape) -> Value:
 
 
 def copied(value: Value) -> Value:
-    """The same elements, with a layout of their own."""
+    """Return the same elements, with a layout that is still free to choose."""
     return Value("copy", value.dtype, value.shape, (value,))
 
 
 def checked(value: Value, failure: Value) -> Value:
-    """``value``, in a run that stops if any element of ``failure`` is true."""
+    """Return ``value``, and stop the run if any element of ``failure`` is true."""
     return Value("checked", value.dtype, value.shape, (value,), failure)
 
 
 def positions(shape: Shape, dim: int) -> Value:
-    """Each element's position along ``dim``, with size 1 in the other dimensions."""
+    """Return each element's index along ``dim``, with size 1 in the other dimensions."""
     ones = (1,) * len(shape)
     return affine(Window(replaced(ones, dim, shape[dim]), replaced((0,) * len(shape), dim, 1)))
 
 
 def affine(window: Window) -> Value:
-    """The address of each element of a window."""
+    """Return the offset of each element of a window, as an integer tensor."""
     value = Value("index", torch.int64, window.shape)
     value.strides, value.offset = window.strides, window.offset
     return value
@@ -300,7 +281,7 @@ def affine(window: Window) -> Value:
 def read(
     source: Value | Buffer, dtype: torch.dtype, window: Window, shift: Value | None = None
 ) -> Value:
-    """The elements in a window on ``source``, each address moved by ``shift`` if that is given."""
+    """Load a window of ``source``. A gather passes ``shift``, which is added to each offset."""
     value = Value("view", dtype, window.shape, () if shift is None else (shift,))
     value.source, value.strides, value.offset = source, window.strides, window.offset
     if shift is not None:
@@ -311,7 +292,7 @@ def read(
 
 
 def memory_of(value: Value) -> tuple[Value | Buffer, Window]:
-    """A source and a window on it from which ``read`` gives this value."""
+    """Return the source and the window from which ``read`` gives this value."""
     if value.op == "view" and not value.operands:
         assert value.source is not None
         return value.source, Window(value.shape, value.layout(), value.offset)
@@ -321,7 +302,7 @@ def memory_of(value: Value) -> tuple[Value | Buffer, Window]:
 
 
 def reduction(op: str, value: Value, dims: Sequence[int]) -> Value:
-    """In one stage. The dimensions are in order, longer than 1, and stay with size 1."""
+    """Reduce in one stage. ``dims`` must be sorted and longer than 1, and stay with size 1."""
     shape = tuple(1 if dim in dims else n for dim, n in enumerate(value.shape))
     result = Value(op, value.dtype, shape, (value,), tuple(dims))
     result.cost = _MAX_COST
@@ -335,13 +316,12 @@ class Concatenation(NamedTuple):
     is_disjoint: bool = True
 
 
-def concatenated(type: TensorType, assembly: Concatenation) -> Value:
-    """A tensor in a new buffer of its own."""
-    return read(Buffer(type, contents=assembly), type.dtype, Window.of(type))
+def concatenated(type: TensorType, pieces: Concatenation) -> Value:
+    return read(Buffer(type, contents=pieces), type.dtype, Window.of(type))
 
 
 class Im2col(NamedTuple):
-    """How a convolution's window moves over an image. Each is a pair, for rows and columns."""
+    """How a convolution's window moves over an image. Each field is for rows and columns."""
 
     window: tuple[int, int]
     stride: tuple[int, int]
@@ -353,15 +333,15 @@ class Im2col(NamedTuple):
 class Matmul(NamedTuple):
     """``addend + left @ right``, over up to three batch dimensions, which broadcast.
 
-    With ``patches``, the last four dimensions of ``right`` are channels, images, height and width.
-    They stand for a matrix with a row for each channel and tap, and a column for each image and
-    place of the window.
+    With ``im2col``, the last four dimensions of ``right`` are channels, images, height and width.
+    They stand for a matrix with a row for each channel and element of the window, and a column for
+    each image and position of the window.
     """
 
     left: Value
     right: Value
     addend: Value | None
-    patches: Im2col | None
+    im2col: Im2col | None
 
 
 def matmul(
@@ -369,13 +349,13 @@ def matmul(
     right: Value,
     addend: Value | None = None,
     *,
-    patches: Im2col | None = None,
+    im2col: Im2col | None = None,
     strides: Shape | None = None,
 ) -> Value:
-    """A product of float32 or float64 matrices, in a new buffer whose rows are runs of memory."""
-    columns = right.shape[-1] if patches is None else right.shape[-3] * math.prod(patches.result)
-    batch = right.shape[: -2 if patches is None else -4]
+    """Multiply float32 or float64 matrices into a new buffer whose rows are contiguous."""
+    columns = right.shape[-1] if im2col is None else right.shape[-3] * math.prod(im2col.result)
+    batch = right.shape[: -2 if im2col is None else -4]
     batch = _joined(batch, _padded(left.shape[:-2], len(batch)))
     type = TensorType(left.dtype, (*batch, left.shape[-2], columns), strides)
-    buffer = Buffer(type, contents=Matmul(left, right, addend, patches))
+    buffer = Buffer(type, contents=Matmul(left, right, addend, im2col))
     return read(buffer, type.dtype, Window.of(type))

@@ -14,7 +14,7 @@ In both, a list among an op's results is spliced in. A node with one result has 
 with any other number has a tuple type, and is read through ``pick``.
 
 A *symbolic* graph has Syms in its types and arguments. Its last input is the list of the symbols'
-values. A late symbol is None there until the op whose result has it for a dimension has run.
+values. An unbacked symbol is None there until the op that determines it has run.
 """
 
 from __future__ import annotations
@@ -23,41 +23,45 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from firstlight import trees
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.ir.op import PICK, VIEW, Op
 from firstlight.ir.types import TensorType, ValueType, is_symbolic
 
 
 class Node:
-    """One op and the value that it gives. Immutable, so graphs share nodes freely.
+    """One op and its value. An argument is a Node, a constant, or a flat tuple of those.
 
-    An argument is a Node, a constant, or a flat tuple of those.
+    Passes never change a node, so graphs can share nodes. Only capture does, to add symbolic sizes.
     """
 
     __slots__ = ("args", "inputs", "location", "op", "type")
 
     def __init__(
-        self,
-        op: Op,
-        args: tuple[Any, ...],
-        type: ValueType,
-        location: Location = UNKNOWN_LOCATION,
+        self, op: Op, args: tuple[Any, ...], type: ValueType, location: Location = UNKNOWN_LOCATION
     ) -> None:
         self.op = op
         self.args = args
         self.type = type
         self.location = location
-        self.inputs: tuple[Node, ...] = tuple(leaves(args, Node))
+        self.inputs: tuple[Node, ...] = tuple(trees.leaves(args, Node))
 
     @property
     def tensor(self) -> TensorType:
-        """The type of a node that is known to give one tensor."""
         assert isinstance(self.type, TensorType), f"{self.op} does not give one tensor"
         return self.type
 
     @property
+    def result_types(self) -> tuple[Any, ...]:
+        return self.type if isinstance(self.type, tuple) else (self.type,)
+
+    @property
+    def written(self) -> list[Node]:
+        return trees.leaves([self.args[position] for position in self.op.writes], Node)
+
+    @property
     def owner(self) -> Node:
-        """The node that owns this one's memory."""
+        """Return the node that owns this one's memory: the base of a view, or else itself."""
         return self.args[0] if self.op is VIEW else self
 
     @property
@@ -66,17 +70,17 @@ class Node:
 
     @property
     def uses_rng(self) -> bool:
-        """Whether it draws random numbers, which attention does only for dropout."""
+        """Whether this call may consume random numbers. Attention does so only for dropout."""
         if not self.op.is_random:
             return False
-        names = getattr(self.op, "parameters", ())
+        names = self.op.parameters
         return "dropout_p" not in names or self.args[names.index("dropout_p")] != 0
 
     def rewired(self, replacements: Mapping[Node, Node]) -> Node:
-        """This node with some inputs replaced; itself if none is."""
+        """Return this node with some inputs replaced, or itself if none is."""
         if all(replacements.get(node, node) is node for node in self.inputs):
             return self
-        args = map_nodes(self.args, lambda node: replacements.get(node, node))
+        args = trees.map_leaves(self.args, Node, lambda node: replacements.get(node, node))
         return Node(self.op, args, self.type, self.location)
 
     def __repr__(self) -> str:
@@ -91,15 +95,11 @@ class Graph:
 
     @property
     def sizes(self) -> Node | None:
-        """The input that holds the values of the symbols, if the graph is symbolic."""
+        """Return the input that holds the values of the symbols, if the graph is symbolic."""
         return self.inputs[-1] if self.inputs and self.inputs[-1].type is list else None
 
     def add(
-        self,
-        op: Op,
-        args: tuple[Any, ...],
-        type: ValueType,
-        location: Location = UNKNOWN_LOCATION,
+        self, op: Op, args: tuple[Any, ...], type: ValueType, location: Location = UNKNOWN_LOCATION
     ) -> Node:
         node = Node(op, args, type, location)
         self.nodes.append(node)
@@ -115,24 +115,9 @@ class Graph:
         return [self.add(PICK, (node, i), type, location) for i, type in enumerate(types)]
 
 
-def leaves(args: Iterable[Any], kind: type) -> list[Any]:
-    """The instances of ``kind`` among an op's arguments, in order."""
-    found = []
-    for arg in args:
-        if isinstance(arg, kind):
-            found.append(arg)
-        elif type(arg) is tuple or type(arg) is list:
-            found += [item for item in arg if isinstance(item, kind)]
-    return found
+def leaves(args: Iterable[Any], kind: type) -> list[Any]:  # TEMPORARY
+    return trees.leaves(list(args), kind)
 
 
-def map_nodes(args: Iterable[Any], convert: Callable[[Node], Any]) -> tuple[Any, ...]:
-    """An op's arguments, with each Node converted."""
-    converted = []
-    for arg in args:
-        if type(arg) is Node:
-            arg = convert(arg)
-        elif type(arg) is tuple:
-            arg = tuple([convert(item) if type(item) is Node else item for item in arg])
-        converted.append(arg)
-    return tuple(converted)
+def map_nodes(args: Iterable[Any], convert: Callable[[Node], Any]) -> tuple[Any, ...]:  # TEMPORARY
+    return trees.map_leaves(tuple(args), Node, convert)

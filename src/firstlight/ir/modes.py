@@ -1,4 +1,4 @@
-"""Ops that take the modes of their call with them, as a graph runs with those modes off."""
+"""Ops that restore the grad mode and autocast of their call, as graphs run with both off."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import torch
 
 from firstlight import _torch
 from firstlight.diagnostics import CheckFailedError
-from firstlight.ir.graph import leaves
 from firstlight.ir.op import AtenOp
+from firstlight.trees import leaves
 
 _NEVER_OVERRIDE = {torch.Tensor, torch.nn.Parameter}
 
@@ -20,7 +20,7 @@ Autocast = tuple[tuple[str, torch.dtype], ...]  # the devices for which it is on
 
 
 class Modes(NamedTuple):
-    """What a kernel sees, and so do the ops that it calls."""
+    """The modes in which an op's kernel runs, along with the ops that it calls."""
 
     grad_mode: bool = False
     inference_mode: bool | None = None  # None if either will do
@@ -29,8 +29,6 @@ class Modes(NamedTuple):
 
 class InModes(AtenOp):
     """An op whose result depends on the modes in which its kernel runs."""
-
-    __slots__ = ()
 
     def __init__(self, overload: _torch.OpOverload, modes: Modes) -> None:
         super().__init__(overload)
@@ -44,9 +42,9 @@ in_modes = functools.cache(InModes)
 
 
 def with_overrides(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Let a custom op's kernel use ``__torch_function__``, which is off around it.
+    """Let a custom op's kernel use ``__torch_function__``, which is off while a graph runs.
 
-    It stays off if the call itself would go to an override, which has had that call already.
+    It stays off if the call itself would go to an override, which has already seen that call.
     """
     tensors = leaves((*args, *kwargs.values()), torch.Tensor)
     if _torch.function_mode_count() or not _NEVER_OVERRIDE.issuperset(map(type, tensors)):
@@ -63,7 +61,7 @@ def _call(function: Callable[..., Any], modes: Modes, /, *args: Any, **kwargs: A
         if switches:
             stack.enter_context(torch.inference_mode(bool(modes.inference_mode)))
         if switches or modes.grad_mode:
-            # A graph's values have no history, and may be inference tensors where eager's are not.
+            # A graph's values have no autograd history, and may be inference tensors.
             args = tuple(map(_plain, args))
             kwargs = {name: _plain(value) for name, value in kwargs.items()}
             stack.enter_context(torch.set_grad_enabled(modes.grad_mode))
@@ -85,11 +83,10 @@ def _plain(arg: Any) -> Any:
 def _with_fresh_results(
     function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """On other values, a custom op's kernel may give what the recorder would have refused."""
+    """Check on each run what the recorder checked once: that a custom op returns new memory."""
     returned = function(*args, **kwargs)
-    results = leaves(returned if type(returned) is tuple else (returned,), torch.Tensor)
     others = leaves((*args, *kwargs.values()), torch.Tensor)
-    for result in results:
+    for result in leaves(returned, torch.Tensor):
         is_lazy = result.is_conj() or result.is_neg() or result.layout is not torch.strided
         if is_lazy or result.requires_grad or any(_torch.is_alias_of(result, x) for x in others):
             raise CheckFailedError(f"{name} gave a tensor that is not plain, new memory")

@@ -1,4 +1,4 @@
-"""Operators: what an ATen schema says about each, and the few primitives of our own."""
+"""Operators: what torch's schema says about each, and the graph's own primitives."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from firstlight.ir import rng
 class Op:
     """An operator. There is one object for each, so ``is`` compares them."""
 
-    __slots__ = ("is_random", "name", "writes")
+    parameters: tuple[str, ...] = ()
+    writes: tuple[int, ...] = ()  # the positions of the arguments that it changes
+    is_custom = False  # whether it belongs to another library than ATen
+    is_random = False  # whether it may consume random numbers
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.writes: tuple[int, ...] = ()  # the positions of the arguments that it changes
-        self.is_random = False
+        self.name = self.base_name = name
 
     def __repr__(self) -> str:
         return self.name
@@ -29,35 +30,20 @@ class Op:
 class AtenOp(Op):
     """An ATen overload. A node passes it every argument, by position, in the schema's order."""
 
-    __slots__ = (
-        "_defaults",
-        "_positional",
-        "base_name",
-        "changes_layout",
-        "fresh_results",
-        "function",
-        "is_composite",
-        "is_custom",
-        "overload",
-        "parameters",
-        "tags",
-    )
-
     def __init__(self, overload: _torch.OpOverload) -> None:
         super().__init__(str(overload))
         schema = _torch.schema_of(overload)
         arguments = schema.arguments
         self.overload = overload
-        self.base_name = self.name.split(".")[1]  # "add_" for aten.add_.Tensor
-        self.tags = frozenset(overload.tags)
-        self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
-        # A backward of attention has the tag too, but it takes its forward's seed as an argument.
-        is_seeded = torch.Tag.nondeterministic_seeded in self.tags
-        self.is_random = is_seeded and not self.base_name.endswith("_backward")
         self.is_custom = overload.namespace != "aten"
-        if self.is_custom:
-            # No rule of ATen's applies to it. As it may draw, it runs just once, and in its place.
-            self.base_name, self.is_random = f"{overload.namespace}.{self.base_name}", True
+        # This is "add_" for aten.add_.Tensor. A custom op keeps its namespace, to match no ATen op.
+        self.base_name = self.name.rpartition(".")[0].removeprefix("aten.")
+        self.tags = frozenset(overload.tags)
+        self.parameters = tuple(a.name for a in arguments)
+        # Attention's backward has the tag too, but takes its forward's seed as an argument.
+        # A custom op has a kernel that we cannot see, and which may use a generator without a tag.
+        is_seeded = torch.Tag.nondeterministic_seeded in self.tags
+        self.is_random = self.is_custom or (is_seeded and not self.base_name.endswith("_backward"))
         self.is_composite = _torch.is_composite(overload)
         self.changes_layout = torch.Tag.inplace_view in self.tags
         if not self.changes_layout:
@@ -78,7 +64,7 @@ class AtenOp(Op):
         return bound
 
     def unbind(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The inverse of ``bind``: positional and keyword arguments."""
+        """Split bound arguments into positional and keyword ones."""
         count = self._positional
         return args[:count], dict(zip(self.parameters[count:], args[count:], strict=True))
 
@@ -144,13 +130,13 @@ CHECK = Op("check")
 """``check(value, expected)``: stop the run unless a Python value is the one that was recorded."""
 
 REQUIRE = Op("require")
-"""``require(tensors, expected)``: stop the run unless the one element of each is as expected.
+"""``require(tensors, expected)``: stop the run unless each one-element tensor is as expected.
 
-That is a bool, or None for any finite number.
+An expectation is a bool, or None for any finite number.
 """
 
 ASSUME = Op("assume")
-"""``assume(result, *conditions)``: stop the run unless these Conditions on late symbols hold.
+"""``assume(result, *conditions)``: stop the run unless the conditions on unbacked symbols hold.
 
 It stands right after the result that gives the last of their symbols, and later nodes rely on it.
 """

@@ -29,26 +29,29 @@ def close(inputs: list[Node], nodes: Iterable[Node], outputs: Iterable[Node]) ->
 def extract(
     saved: list[Node], body: Graph, gives_views: bool = True
 ) -> tuple[Graph, list[TensorType | None]]:
-    """Each value that is computed again comes just before its first use."""
+    """Make a backward's graph, which computes each unsaved forward value just before its first use.
+
+    Also return, for each output, the view of it that is the gradient, or None for the output as is.
+    """
     inputs = [Node(INPUT, (), node.type) for node in saved]
-    twins: dict[Any, Node] = dict(zip(saved, inputs, strict=True))
-    twins.update((node, node) for node in body.inputs)
+    copies: dict[Any, Node] = dict(zip(saved, inputs, strict=True))
+    copies.update((node, node) for node in body.inputs)
     nodes = []
     for goal in (*body.nodes, *body.outputs):
         pending = [goal]
         while pending:
             node = pending[-1]
-            missing = [operand for operand in node.inputs if operand not in twins]
-            if node in twins or not missing:
+            missing = [operand for operand in node.inputs if operand not in copies]
+            if node in copies or not missing:
                 pending.pop()
-                if node not in twins:
-                    nodes.append(twins.setdefault(node, node.rewired(twins)))
+                if node not in copies:
+                    nodes.append(copies.setdefault(node, node.rewired(copies)))
             else:
                 pending += missing
 
     # A gradient that is all of a fresh tensor, transposed or reshaped, needs no copy.
     outputs, views = [], list[TensorType | None]()
-    for gradient in map(twins.__getitem__, body.outputs):
+    for gradient in map(copies.__getitem__, body.outputs):
         owner = gradient.owner.tensor
         is_whole = (
             hint(owner.numel - gradient.tensor.span) <= 0 and owner.dtype == gradient.tensor.dtype

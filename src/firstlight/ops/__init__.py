@@ -1,6 +1,6 @@
-"""The op table: what each ATen op computes, said in lazy values. One file holds one family."""
+"""What the compiler knows about each op. Importing a family's file enters its ops in the table."""
 
-from firstlight.ops import (  # noqa: F401  (importing a family enters it in the table)
+from firstlight.ops import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -13,25 +13,8 @@ from firstlight.ops import (  # noqa: F401  (importing a family enters it in the
     norms,
     pooling,
     reductions,
+    scatters,
+    unrecordable,
+    view_ops,
 )
-from firstlight.ops.table import (
-    IfFinite,
-    fits_kernels,
-    has_lowering,
-    is_fusible,
-    is_heavy,
-    lower_op,
-    result_types,
-    room_of,
-)
-
-__all__ = [
-    "IfFinite",
-    "fits_kernels",
-    "has_lowering",
-    "is_fusible",
-    "is_heavy",
-    "lower_op",
-    "result_types",
-    "room_of",
-]
+from firstlight.ops.table import has_lowering as has_lowering  # TEMPORARY

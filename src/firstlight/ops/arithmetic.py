@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,30 +19,24 @@ from firstlight.ir.expressions import (
     converted,
     where,
 )
+from firstlight.ir.graph import Node
 from firstlight.ir.loops import COMPARISONS
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType
 from firstlight.ops.promotion import arithmetic_type, common_type, float_type, promoted, rounded
-from firstlight.ops.table import lowers
+from firstlight.ops.shapes import elementwise, unchanged
+from firstlight.ops.table import Kind, OpContext, define, lowers
 
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
-def _primitive(op: str) -> Callable[..., Value]:
-    return lambda *operands: apply(op, *operands)
+def _promoting(formula: Callable[..., Value], ctx: OpContext, *operands: Operand) -> Value:
+    return formula(*promoted(*operands))
 
 
-def _enter_promoting(name: str, formula: Callable[..., Value]) -> None:
-    @lowers(name)
-    def lower(out: TensorType, *operands: Operand) -> Value:
-        return formula(*promoted(*operands))
-
-
-def _enter_floating(name: str, formula: Callable[..., Value]) -> None:
-    @lowers(name)
-    def lower(out: TensorType, *operands: Operand) -> Value:
-        dtype = float_type(out.dtype, *operands)
-        return formula(*[rounded(x, dtype) for x in operands]).to(dtype)
+def _floating(formula: Callable[..., Value], ctx: OpContext, *operands: Operand) -> Value:
+    dtype = float_type(ctx.out.dtype, *operands)
+    return formula(*[rounded(x, dtype) for x in operands]).to(dtype)
 
 
 def _rounding(op: str) -> Callable[[Value], Value]:
@@ -68,10 +63,14 @@ def rsqrt(x: Value) -> Value:
     return 1 / apply("sqrt", x)
 
 
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + apply("exp", -x))
+
+
 _PROMOTING: dict[str, Callable[..., Value]] = {
-    **{op: _primitive(op) for op in (*COMPARISONS, "neg", "abs", "maximum", "minimum")},
+    **{op: partial(apply, op) for op in (*COMPARISONS, "neg", "abs", "maximum", "minimum")},
     **{op: _rounding(op) for op in ("floor", "ceil", "trunc", "round")},
-    **{f"bitwise_{op}": _primitive(op) for op in ("and", "or", "xor", "not")},
+    **{f"bitwise_{op}": partial(apply, op) for op in ("and", "or", "xor", "not")},
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor", "not")},
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
@@ -87,22 +86,22 @@ _FLOAT_PRIMITIVES = (
     "tan", "tanh",
 )  # fmt: skip
 _FLOATING: dict[str, Callable[..., Value]] = {
-    **{op: _primitive(op) for op in _FLOAT_PRIMITIVES},
+    **{op: partial(apply, op) for op in _FLOAT_PRIMITIVES},
     "reciprocal": lambda x: 1 / x,
     "rsqrt": rsqrt,
-    "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
+    "sigmoid": sigmoid,
 }
 for _name, _formula in _PROMOTING.items():
-    _enter_promoting(_name, _formula)
+    define(_name, lowering=partial(_promoting, _formula))
 for _name, _formula in _FLOATING.items():
-    _enter_floating(_name, _formula)
+    define(_name, lowering=partial(_floating, _formula))
 
 
 @lowers("add")
-def add(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
+def add(ctx: OpContext, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
     dtype = common_type(x, y)
     if isinstance(alpha, Sym) and dtype not in (torch.float32, torch.float64, torch.int64):
-        return None  # eager raises if it does not fit
+        return None  # eager raises if alpha does not fit the dtype
     first, second = rounded(x, dtype), rounded(y, dtype)
     if alpha == 1:
         return first + second
@@ -112,31 +111,35 @@ def add(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | N
 
 
 @lowers("sub")
-def sub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
-    return add(out, x, y, -alpha)
+def sub(ctx: OpContext, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
+    return add(ctx, x, y, -alpha)
 
 
-@lowers("rsub")
-def rsub(out: TensorType, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
-    return add(out, y, x, -alpha)
+@lowers("rsub", shape=elementwise)
+def rsub(ctx: OpContext, x: Operand, y: Operand, alpha: Number = 1) -> Value | None:
+    return add(ctx, y, x, -alpha)
 
 
 def _factor(y: Operand, dtype: torch.dtype) -> Value:
-    """Eager does not round a lone second factor or divisor to half precision."""
-    is_lone = not isinstance(y, Value) or y.numel == 1
-    return converted(y, arithmetic_type(dtype)) if is_lone else rounded(y, dtype)
+    """Eager does not round a second factor or divisor of one element to half precision."""
+    is_scalar = not isinstance(y, Value) or y.numel == 1
+    return converted(y, arithmetic_type(dtype)) if is_scalar else rounded(y, dtype)
 
 
 @lowers("mul")
-def mul(out: TensorType, x: Operand, y: Operand) -> Value:
+def mul(ctx: OpContext, x: Operand, y: Operand) -> Value:
     dtype = common_type(x, y)
     return rounded(x, dtype) * _factor(y, dtype)
 
 
-@lowers("div")
-def div(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value | None:
+def _divides_integers(node: Node) -> bool:
+    return not isinstance(node.type, TensorType) or not node.type.dtype.is_floating_point
+
+
+@lowers("div", may_raise=_divides_integers)
+def div(ctx: OpContext, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value | None:
     if rounding_mode is None:
-        dtype = float_type(out.dtype, x, y)
+        dtype = float_type(ctx.out.dtype, x, y)
         return rounded(x, dtype) / _factor(y, dtype)
     if common_type(x, y).is_floating_point:
         return None
@@ -147,9 +150,9 @@ def div(out: TensorType, x: Operand, y: Operand, rounding_mode: str | None = Non
     return where(_has_wrong_sign(apply("rem", dividend, divisor), divisor), quotient - 1, quotient)
 
 
-@lowers("floor_divide")
-def floor_divide(out: TensorType, x: Operand, y: Operand) -> Value | None:
-    return div(out, x, y, "floor")
+@lowers("floor_divide", shape=elementwise, may_raise=_divides_integers)
+def floor_divide(ctx: OpContext, x: Operand, y: Operand) -> Value | None:
+    return div(ctx, x, y, "floor")
 
 
 def _nonzero(divisor: Value) -> Value:
@@ -161,24 +164,24 @@ def _has_wrong_sign(rest: Value, divisor: Value) -> Value:
     return rest.differs(0) & (rest < 0).differs(divisor < 0)
 
 
-def _truncated_rest(x: Value, y: Value) -> Value:
+def _truncated_remainder(x: Value, y: Value) -> Value:
     return apply("fmod", x, y) if x.dtype.is_floating_point else apply("rem", x, _nonzero(y))
 
 
-@lowers("fmod")
-def fmod(out: TensorType, x: Operand, y: Operand) -> Value:
-    return _truncated_rest(*promoted(x, y))
+@lowers("fmod", may_raise=_divides_integers)
+def fmod(ctx: OpContext, x: Operand, y: Operand) -> Value:
+    return _truncated_remainder(*promoted(x, y))
 
 
-@lowers("remainder")
-def remainder(out: TensorType, x: Operand, y: Operand) -> Value:
+@lowers("remainder", may_raise=_divides_integers)
+def remainder(ctx: OpContext, x: Operand, y: Operand) -> Value:
     dividend, divisor = promoted(x, y)
-    rest = _truncated_rest(dividend, divisor)
+    rest = _truncated_remainder(dividend, divisor)
     return where(_has_wrong_sign(rest, divisor), rest + divisor, rest)
 
 
 @lowers("pow")
-def power(out: TensorType, x: Operand, y: Operand) -> Value | None:
+def power(ctx: OpContext, x: Operand, y: Operand) -> Value | None:
     dtype = common_type(x, y)
     base = rounded(x, dtype)
     if dtype is torch.bool:
@@ -200,20 +203,22 @@ def power(out: TensorType, x: Operand, y: Operand) -> Value | None:
 
 
 @lowers("addcmul")
-def addcmul(out: TensorType, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
+def addcmul(ctx: OpContext, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
     x, y, z = promoted(x, y, z)
     return x + (y if value == 1 else y * value) * z
 
 
 @lowers("addcdiv")
-def addcdiv(out: TensorType, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
+def addcdiv(ctx: OpContext, x: Value, y: Value, z: Value, value: Number = 1) -> Value:
     x, y, z = promoted(x, y, z)
     return x + (y if value == 1 else y * value) / z
 
 
-@lowers("lerp")
-def lerp(out: TensorType, start: Value, end: Value, weight: Operand) -> Value:
-    """From the nearer end, so that both ends are exact."""
+@lowers("lerp", shape=elementwise)
+def lerp(ctx: OpContext, start: Value, end: Value, weight: Operand) -> Value | None:
+    """Interpolate from the nearer end, so that both ends are exact."""
+    if isinstance(weight, Sym):
+        return None
     start, end = promoted(start, end)
     if not isinstance(weight, Value):
         share = constant(weight, start.dtype)
@@ -226,7 +231,7 @@ def lerp(out: TensorType, start: Value, end: Value, weight: Operand) -> Value:
 
 
 @lowers("clamp")
-def clamp(out: TensorType, x: Value, low: Operand | None, high: Operand | None) -> Value:
+def clamp(ctx: OpContext, x: Value, low: Operand | None, high: Operand | None) -> Value:
     dtype = common_type(*[bound for bound in (x, low, high) if bound is not None])
     x = rounded(x, dtype)
     if low is not None:
@@ -242,18 +247,18 @@ def _bounded(x: Value, exceeds: str, nearest: str, bound: Operand, dtype: torch.
 
 
 @lowers("clamp_min")
-def clamp_min(out: TensorType, x: Value, low: Operand) -> Value:
-    return clamp(out, x, low, None)
+def clamp_min(ctx: OpContext, x: Value, low: Operand) -> Value:
+    return clamp(ctx, x, low, None)
 
 
 @lowers("clamp_max")
-def clamp_max(out: TensorType, x: Value, high: Operand) -> Value:
-    return clamp(out, x, None, high)
+def clamp_max(ctx: OpContext, x: Value, high: Operand) -> Value:
+    return clamp(ctx, x, None, high)
 
 
 @lowers("nan_to_num")
 def nan_to_num(
-    out: TensorType, x: Value, nan: float | None, high: float | None, low: float | None
+    ctx: OpContext, x: Value, nan: float | None, high: float | None, low: float | None
 ) -> Value:
     if not x.dtype.is_floating_point:
         return x
@@ -264,22 +269,29 @@ def nan_to_num(
 
 
 @lowers("where")
-def select(out: TensorType, condition: Value, x: Value, y: Value) -> Value:
-    return where(condition.to(torch.bool), x.to(out.dtype), y.to(out.dtype))
+def select(ctx: OpContext, condition: Value, x: Value, y: Value) -> Value:
+    return where(condition.to(torch.bool), x.to(ctx.out.dtype), y.to(ctx.out.dtype))
 
 
-@lowers("masked_fill")
-def masked_fill(out: TensorType, x: Value, mask: Value, fill: Operand) -> Value | None:
+@lowers("masked_fill", shape=elementwise, may_raise=False, writes_partly=True)
+def masked_fill(ctx: OpContext, x: Value, mask: Value, fill: Operand) -> Value | None:
     if isinstance(fill, Value) and fill.dtype is not x.dtype:
         return None  # eager raises if the value does not fit
     return where(mask, converted(fill, x.dtype), x)
 
 
-@lowers("_to_copy", "clone", "lift_fresh_copy")
-def duplicate(out: TensorType, x: Value, **options: Any) -> Value | None:
+@lowers("_to_copy clone", shape=unchanged, kind=Kind.ELEMENTWISE, may_raise=False)
+@lowers("lift_fresh_copy", shape=unchanged)
+def duplicate(ctx: OpContext, x: Value, **options: Any) -> Value | None:
     return None if options.get("pin_memory") else x
 
 
-@lowers("copy")
-def copy(out: TensorType, target: Value, source: Operand, non_blocking: bool) -> Value:
-    return converted(source, out.dtype)
+@lowers("copy", shape=elementwise, kind=Kind.ELEMENTWISE, may_raise=False)
+def copy(ctx: OpContext, target: Value, source: Operand, non_blocking: bool) -> Value:
+    return converted(source, ctx.out.dtype)
+
+
+define("where.self complex polar logit_backward __lshift__ __rshift__", shape=elementwise)
+define("frexp", shape=lambda a, x: [x.shape] * 2)
+define("_local_scalar_dense", may_raise=False)
+define("_amp_update_scale _fused_moving_avg_obs_fq_helper", writes_partly=True)

@@ -1,6 +1,6 @@
-"""Convolutions, as products with the patches of images or, where depthwise, as plain loops.
+"""Convolutions, as GEMMs on the im2col of their images, or as fused loops if depthwise.
 
-Tensors here are images, channels, height and width. A sequence is an image of one row.
+Tensors here are NCHW, and a sequence is an image of one row. A tap is one element of a filter.
 """
 
 from __future__ import annotations
@@ -10,7 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from firstlight.ir.assumptions import Assumptions
+from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import (
+    HALF_TYPES,
     Concatenation,
     Im2col,
     Value,
@@ -25,119 +28,154 @@ from firstlight.ir.expressions import (
 )
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, hint, proves, smallest
-from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
-from firstlight.ops.pooling import taps_of, windows
+from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides, is_symbolic
+from firstlight.ops.pooling import per_dimension, taps_of, windows
+from firstlight.ops.shapes import same, same_numel
 from firstlight.ops.split_reductions import reduce
-from firstlight.ops.table import IfFinite, lowers, result_types
+from firstlight.ops.table import IfFinite, Kind, OpContext, lowers, shapes
 from firstlight.ops.views import narrowed, permuted, reshaped, split, transposed
 
-_MAX_TAPS = 128
-_MAX_DEPTHWISE_TAPS = 49
-_MAX_PHASES = 4
-_MAX_OFFSET = 1 << 29  # patches are addressed in 32 bits
-_FEWEST_CHANNELS = 3  # in a group; with fewer, packing the patches costs more than using them
-_SMALL_IMAGE = 400
-_MAX_SURPLUS = 1.2
-# In elements: the patches that are written out at a time, and the most for one image.
-_PATCH_BATCH, _MAX_PATCHES = 1 << 20, 1 << 25
-_MAX_BATCHES = 32
+
+def _limits(node: Node, caps: Capabilities) -> list[Size]:
+    """Im2col reads an operand, or a copy of one in another layout, at offsets of limited size."""
+    types = [*(x.tensor for x in node.inputs), *filter(None, node.result_types)]
+    return [caps.max_im2col_offset - 1 - n for type in types for n in (type.numel, type.span)]
 
 
-def _room(node: Node) -> list[Size]:
-    """Patches are read from an operand, or from a copy of one in another order."""
-    types = [*(x.tensor for x in node.inputs), *filter(None, result_types(node))]
-    return [_MAX_OFFSET - 1 - n for type in types for n in (type.numel, type.span)]
-
-
-def _backward_room(node: Node) -> list[Size]:
-    """The patches for a weight's gradient are written out, all at once if the batch varies."""
+def _backward_limits(node: Node, caps: Capabilities) -> list[Size]:
+    """A weight's gradient stores its im2col, for all images at once if the batch is symbolic."""
     grad, x, weight = (operand.tensor for operand in node.inputs[:3])
     count, channels = x.shape[:2]
     each = channels * math.prod(weight.shape[2:]) * math.prod(grad.shape[2:])
     is_written = node.args[-1][1] and weight.shape[1] != 1
-    patches = each * count if isinstance(count, Sym) else each
-    return [*_room(node), _MAX_PATCHES - patches * is_written]
+    stored = each * count if isinstance(count, Sym) else each
+    return [*_limits(node, caps), caps.max_im2col_size - stored * is_written]
 
 
-@lowers("convolution.default", is_heavy=True, room=_room)
+def _stores_operands(node: Node) -> bool:
+    *_, is_transposed, _, groups = node.args
+    return not is_transposed and groups == 1 and node.tensor.dtype not in HALF_TYPES
+
+
+@shapes("convolution", may_raise=False)
+def _shape(
+    a: Assumptions,
+    x: TensorType,
+    weight: TensorType,
+    bias: TensorType | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: Size,
+) -> Shape:
+    groups, (first, second, *window) = a.specialize(groups), weight.shape
+    inputs, outputs = (first, second * groups) if transposed else (second * groups, first)
+    same(a, x.shape[1], inputs)
+    moves = (stride, padding, dilation, output_padding)
+    options, sizes = [map(a.specialize, per_dimension(n, len(window))) for n in moves], []
+    for size, taps, step, pad, gap, extra in zip(x.shape[2:], window, *options, strict=True):
+        reach = gap * (taps - 1) + 1 - 2 * pad
+        sizes.append(
+            (size - 1) * step + reach + extra if transposed else (size - reach) // step + 1
+        )
+    return x.shape[0], *same_numel(a, outputs, bias), *sizes
+
+
+@lowers(
+    "convolution.default",
+    stores_operands=_stores_operands,
+    has_fast_binding=True,
+    kind=Kind.CONVOLUTION,
+    limits=_limits,
+)
 def convolution(
-    out: TensorType,
+    ctx: OpContext,
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
     is_transposed: bool,
-    output_padding: Sequence[int],
+    output_padding: Shape,
     groups: int,
 ) -> IfFinite | None:
-    if not _is_suitable(out, x, weight, groups):
+    if not _is_suitable(ctx, x, weight, groups):
         return None
     rank, x, weight = x.rank - 2, _as_image(x), _as_image(weight)
-    size = _pair(out.shape[2:], rank, 1)
+    size = _pair(ctx.out.shape[2:], rank, 1)
     if is_transposed:
-        patches = _patches(weight, stride, padding, dilation, rank, x.shape[2:])
-        result = _spread(x, weight, patches, groups, size)
+        im2col = _im2col(weight, stride, padding, dilation, rank, x.shape[2:])
+        result = _deconvolved(ctx, x, weight, im2col, groups, size)
     else:
-        patches = _patches(weight, stride, padding, dilation, rank, size)
-        result = _convolved(x, weight, patches, groups)
+        im2col = _im2col(weight, stride, padding, dilation, rank, size)
+        result = _convolved(ctx, x, weight, im2col, groups)
     if result is None:
         return None
-    samples = _weight_samples(result, weight, patches, groups, is_transposed)
-    result = reshaped(result, out.shape)
+    samples = _weight_samples(ctx, result, weight, im2col, groups, is_transposed)
+    result = reshaped(result, ctx.out.shape)
     if bias is not None:
         result += reshaped(bias.widened(), (bias.numel, *[1] * rank))
     return IfFinite([result], samples)
 
 
-@lowers("convolution_backward.default", is_heavy=True, room=_backward_room)
+@shapes("convolution_backward")
+def _backward_shapes(
+    a: Assumptions, x: TensorType, input: TensorType, weight: TensorType
+) -> list[Shape]:
+    return [input.shape, weight.shape, x.shape[1:2]]
+
+
+@lowers("convolution_backward.default", kind=Kind.CONVOLUTION, limits=_backward_limits)
 def convolution_backward(
-    out: TensorType,
+    ctx: OpContext,
     grad: Value,
     x: Value,
     weight: Value,
     bias_shape: Shape | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
     is_transposed: bool,
-    output_padding: Sequence[int],
+    output_padding: Shape,
     groups: int,
     wanted: Sequence[bool],
 ) -> IfFinite | None:
-    if is_transposed or not _is_suitable(out, x, weight, groups) or not any(wanted[:2]):
+    if is_transposed or not _is_suitable(ctx, x, weight, groups) or not any(wanted[:2]):
         return None
     rank, shapes = x.rank - 2, (x.shape, weight.shape, weight.shape[:1])
     grad, x, weight = map(_as_image, (grad, x, weight))
-    patches = _patches(weight, stride, padding, dilation, rank, grad.shape[2:])
+    im2col = _im2col(weight, stride, padding, dilation, rank, grad.shape[2:])
     gradients = [
-        _spread(grad, weight, patches, groups, x.shape[2:]) if wanted[0] else None,
-        _weight_gradient(grad, x, weight, patches, groups),
-        reduce("sum", grad, [0, 2, 3]),
+        _deconvolved(ctx, grad, weight, im2col, groups, x.shape[2:]) if wanted[0] else None,
+        _weight_gradient(ctx, grad, x, weight, im2col, groups),
+        reduce(ctx, "sum", grad, [0, 2, 3]),
     ]
     if any(is_wanted and x is None for x, is_wanted in zip(gradients, wanted, strict=True)):
         return None
     results = [x and reshaped(x, shape) for x, shape in zip(gradients, shapes, strict=True)]
-    samples = _weight_samples(gradients[0], weight, patches, groups, True) if gradients[0] else []
-    if wanted[1] and results[1] and any(patches.padding):
+    x_grad = gradients[0]
+    samples = _weight_samples(ctx, x_grad, weight, im2col, groups, True) if x_grad else []
+    if wanted[1] and results[1] and any(im2col.padding):
         # All of a channel of the gradient goes into each weight of its filter.
         samples.append(_corner(results[1], [shapes[1][0], *[1] * (rank + 1)]))
     return IfFinite(results, samples)
 
 
 def _weight_samples(
-    result: Value, weight: Value, patches: Im2col, groups: int, is_transposed: bool
+    ctx: OpContext, result: Value, weight: Value, im2col: Im2col, groups: int, is_transposed: bool
 ) -> list[Value]:
-    """A few values that are not all finite if a weight that meets padding is not."""
-    if not any(patches.padding) and not (is_transposed and patches[:2] != ((1, 1), (1, 1))):
+    """Return a few values in which an inf or NaN shows if a weight that meets padding has one."""
+    if not any(im2col.padding) and not (is_transposed and im2col[:2] != ((1, 1), (1, 1))):
         return []
-    if _is_depthwise(weight, groups):
+    if _is_depthwise(ctx, weight, groups):
         return [weight]
-    # A whole filter goes into each result, or in the transpose into one result of each phase.
-    # With a run of neighbours from each channel, one kernel serves every size of image.
-    rows = patches.stride[0] if is_transposed else 1
-    return [_corner(result, [1, result.shape[1], rows, _MAX_PHASES])]
+    # Each result reads a whole filter. If transposed, it takes one result of each phase to do so.
+    # Sampling a fixed run of each channel lets one kernel serve every size of image.
+    rows = im2col.stride[0] if is_transposed else 1
+    return [_corner(result, [1, result.shape[1], rows, ctx.caps.max_transposed_stride])]
 
 
 def _corner(x: Value, most: Sequence[Size]) -> Value:
@@ -147,19 +185,21 @@ def _corner(x: Value, most: Sequence[Size]) -> Value:
     return x
 
 
-def _is_suitable(out: TensorType, x: Value, weight: Value, groups: int) -> bool:
-    if x.rank not in (3, 4) or not out.dtype.is_floating_point:
+def _is_suitable(ctx: OpContext, x: Value, weight: Value, groups: int) -> bool:
+    if x.rank not in (3, 4) or not ctx.out.dtype.is_floating_point or is_symbolic(weight.shape[2:]):
         return False
-    # Where channels come last, oneDNN has nothing to reorder.
-    return out.strides == contiguous_strides(out.shape) or _is_depthwise(weight, groups)
+    # In the channels-last layout oneDNN has nothing to reorder, and is left to do the work.
+    is_contiguous = ctx.out.strides == contiguous_strides(ctx.out.shape)
+    return is_contiguous or _is_depthwise(ctx, weight, groups)
 
 
-def _is_depthwise(weight: Value, groups: int) -> bool:
-    return weight.shape[:2] == (groups, 1) and math.prod(weight.shape[2:]) <= _MAX_DEPTHWISE_TAPS
+def _is_depthwise(ctx: OpContext, weight: Value, groups: int) -> bool:
+    taps = math.prod(weight.shape[2:])
+    return weight.shape[:2] == (groups, 1) and taps <= ctx.caps.max_depthwise_taps
 
 
-def _pair(numbers: Sequence[int], rank: int, first: int) -> tuple[int, int]:
-    """For rows and columns, given one for each of ``rank`` dimensions or one for all."""
+def _pair(numbers: Shape, rank: int, first: int) -> tuple[int, int]:
+    """Return an option for rows and columns. A sequence takes ``first`` for its rows."""
     return first if rank == 1 else numbers[0], numbers[-1]
 
 
@@ -167,55 +207,53 @@ def _as_image(x: Value) -> Value:
     return reshaped(x, (*x.shape[:2], *_pair(x.shape[2:], x.rank - 2, 1))).widened()
 
 
-def _patches(
-    weight: Value,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    rank: int,
-    result: Shape,
+def _im2col(
+    weight: Value, stride: Shape, padding: Shape, dilation: Shape, rank: int, result: Shape
 ) -> Im2col:
     moves = (_pair(stride, rank, 1), _pair(padding, rank, 0), _pair(dilation, rank, 1))
     return Im2col(_pair(weight.shape[2:], 2, 1), *moves, _pair(result, 2, 1))
 
 
-def _is_pointwise(x: Value, patches: Im2col) -> bool:
-    return patches[:3] == ((1, 1), (1, 1), (0, 0)) and patches.result == x.shape[2:]
+def _is_pointwise(x: Value, im2col: Im2col) -> bool:
+    return im2col[:3] == ((1, 1), (1, 1), (0, 0)) and im2col.result == x.shape[2:]
 
 
-def _convolved(x: Value, weight: Value, patches: Im2col, groups: int) -> Value | None:
-    if _is_depthwise(weight, groups):
-        return _depthwise(x, weight, patches)
-    filters, taps = weight.shape[0] // groups, math.prod(patches.window)
-    if filters < _FEWEST_CHANNELS or taps > _MAX_TAPS:
+def _convolved(
+    ctx: OpContext, x: Value, weight: Value, im2col: Im2col, groups: int
+) -> Value | None:
+    if _is_depthwise(ctx, weight, groups):
+        return _depthwise(x, weight, im2col)
+    filters, taps = weight.shape[0] // groups, math.prod(im2col.window)
+    if filters < ctx.caps.min_group_filters or taps > ctx.caps.max_convolution_taps:
         return None
-    count, (height, width) = x.shape[0], patches.result
-    # Small images share a product, so that its panels are full and the filters are read once.
-    together = count if hint(height * width) < _SMALL_IMAGE else 1
+    count, (height, width) = x.shape[0], im2col.result
+    # Small images share a GEMM, so that its panels are full and the filters are read once.
+    together = count if hint(height * width) < ctx.caps.small_image else 1
     images = permuted(split(split(x, 1, groups), 0, count // together), (0, 2, 3, 1, 4, 5))
     rows = reshaped(weight, (groups, filters, weight.shape[1] * taps))
-    if _is_pointwise(x, patches):
+    if _is_pointwise(x, im2col):
         result = matmul(rows, reshaped(images, (*images.shape[:3], together * height * width)))
     else:
-        is_near = proves(x.shape[3] - width) and hint(x.shape[3]) <= hint(width) * _MAX_SURPLUS
-        if patches.stride == (1, 1) and is_near:
-            # With a few results too many in each line, the patches run on from line to line.
-            patches = patches._replace(result=(height, x.shape[3]))
-        result = matmul(rows, copied(images) if together != 1 else images, patches=patches)
-    result = reshaped(result, (count // together, weight.shape[0], together, *patches.result))
+        longest = hint(width) * ctx.caps.max_row_surplus
+        is_near = proves(x.shape[3] - width) and hint(x.shape[3]) <= longest
+        if im2col.stride == (1, 1) and is_near:
+            # With a few surplus results in each row, im2col reads on from one row to the next.
+            im2col = im2col._replace(result=(height, x.shape[3]))
+        result = matmul(rows, copied(images) if together != 1 else images, im2col=im2col)
+    result = reshaped(result, (count // together, weight.shape[0], together, *im2col.result))
     result = permuted(narrowed(result, 4, 0, width), (0, 2, 1, 3, 4))
     return reshaped(result, (count, weight.shape[0], height, width))
 
 
-def _depthwise(x: Value, weight: Value, patches: Im2col) -> Value:
-    taps = taps_of(x, patches, 0)
+def _depthwise(x: Value, weight: Value, im2col: Im2col) -> Value:
+    taps = taps_of(x, im2col, 0)
     factors = permuted(weight, (2, 3, 0, 1))
     if memory_of(taps[0][0])[1].strides[1] == 1:
-        # Vectors will run across the channels, so those must be neighbours here too.
+        # Vectors will run across the channels, so those must be adjacent here too.
         type = TensorType(x.dtype, factors.shape)
         factors = concatenated(type, Concatenation([(Window.of(type), factors)]))
-    lines: list[Value] = []  # each has a sum of its own, so that they do not wait for each other
-    for row, column in itertools.product(*map(range, patches.window)):
+    lines: list[Value] = []  # a sum for each row, which shortens the chain of dependent adds
+    for row, column in itertools.product(*map(range, im2col.window)):
         factor = reshaped(narrowed(narrowed(factors, 0, row, 1), 1, column, 1), (x.shape[1], 1, 1))
         tap = taps[row][column]
         lines.append(apply("fma", tap, factor, lines.pop()) if column else tap * factor)
@@ -223,11 +261,11 @@ def _depthwise(x: Value, weight: Value, patches: Im2col) -> Value:
 
 
 class _Phase(NamedTuple):
-    """Along one dimension, the places that leave one remainder by the stride."""
+    """The output positions along one dimension that are equal modulo the stride."""
 
     first: int
     places: Size
-    taps: range  # that reach them, last first
+    taps: range  # those that reach these positions, in reverse order
     padding: int
     dilation: int
 
@@ -245,52 +283,56 @@ def _phases(size: int, window: int, stride: int, padding: int, dilation: int) ->
     return phases
 
 
-def _spread(x: Value, weight: Value, patches: Im2col, groups: int, size: Shape) -> Value | None:
-    """The transpose of a convolution: an ordinary one, with turned filters, for each phase."""
-    if math.prod(patches.stride) > _MAX_PHASES:
+def _deconvolved(
+    ctx: OpContext, x: Value, weight: Value, im2col: Im2col, groups: int, size: Shape
+) -> Value | None:
+    """Compute a transposed convolution as an ordinary one for each phase, with flipped filters."""
+    if math.prod(im2col.stride) > ctx.caps.max_transposed_stride:
         return None
+    if any(isinstance(n, Sym) and n < step for n, step in zip(size, im2col.stride, strict=True)):
+        return None  # the number of phases would be symbolic
     channels = weight.shape[1] * groups
     source, filters = memory_of(permuted(split(weight, 0, groups), (0, 2, 1, 3, 4)))
     type = TensorType(x.dtype, (x.shape[0], channels, *size))
     pieces = []
-    for phases in itertools.product(*map(_phases, size, *patches[:4])):
+    for phases in itertools.product(*map(_phases, size, *im2col[:4])):
         target, taps = Window.of(type), filters
         for dim, (first, places, used, _, _) in enumerate(phases):
-            target = target.narrowed(2 + dim, first, places, patches.stride[dim])
+            target = target.narrowed(2 + dim, first, places, im2col.stride[dim])
             taps = taps.narrowed(3 + dim, used.start, len(used), used.step)
         part: Value | None = constant(0, x.dtype)
         if all(taps.shape):
             down, across = phases
-            turned = reshaped(read(source, x.dtype, taps), (channels, *taps.shape[2:]))
+            flipped = reshaped(read(source, x.dtype, taps), (channels, *taps.shape[2:]))
             moves = ((down.padding, across.padding), (down.dilation, across.dilation))
             sizes = [_pair(shape[-2:], 2, 1) for shape in (taps.shape, target.shape)]
-            part = _convolved(x, turned, Im2col(sizes[0], (1, 1), *moves, sizes[1]), groups)
+            part = _convolved(ctx, x, flipped, Im2col(sizes[0], (1, 1), *moves, sizes[1]), groups)
         if part is None:
             return None
         pieces.append((target, part))
-    return pieces[0][1] if patches.stride == (1, 1) else concatenated(type, Concatenation(pieces))
+    return pieces[0][1] if im2col.stride == (1, 1) else concatenated(type, Concatenation(pieces))
 
 
 def _weight_gradient(
-    grad: Value, x: Value, weight: Value, patches: Im2col, groups: int
+    ctx: OpContext, grad: Value, x: Value, weight: Value, im2col: Im2col, groups: int
 ) -> Value | None:
-    """The result is in row-major order, with any shape."""
-    count, area = x.shape[0], math.prod(patches.result)
-    if _is_depthwise(weight, groups):
-        terms = windows(x, patches, 0) * reshaped(grad, (*grad.shape[:2], 1, 1, *patches.result))
-        return reduce("sum", terms, [0, 4, 5])
-    each = x.shape[1] * math.prod(patches.window) * area
-    if weight.shape[0] // groups < _FEWEST_CHANNELS or hint(each) > _MAX_PATCHES:
+    """The result has its elements in row-major order, and the caller reshapes it."""
+    caps, count, area = ctx.caps, x.shape[0], math.prod(im2col.result)
+    if _is_depthwise(ctx, weight, groups):
+        terms = windows(x, im2col, 0) * reshaped(grad, (*grad.shape[:2], 1, 1, *im2col.result))
+        return reduce(ctx, "sum", terms, [0, 4, 5])
+    each = x.shape[1] * math.prod(im2col.window) * area
+    if weight.shape[0] // groups < caps.min_group_filters or hint(each) > caps.max_im2col_size:
         return None
-    if _is_pointwise(x, patches) and weight.numel < (x.shape[1] + grad.shape[1]) * hint(area) // 2:
-        # A product for each image reads both operands where they lie.
+    if _is_pointwise(x, im2col) and weight.numel < (x.shape[1] + grad.shape[1]) * hint(area) // 2:
+        # A matmul for each image reads both operands without a copy.
         left, right = (reshaped(v, (count, groups, v.shape[1] // groups, area)) for v in (grad, x))
-        return reduce("sum", matmul(left, transposed(right)), [0])
+        return reduce(ctx, "sum", matmul(left, transposed(right)), [0])
     together = count
     if not isinstance(count, Sym):
-        most = max(_PATCH_BATCH // hint(each), -(-count // _MAX_BATCHES))
+        most = max(caps.im2col_chunk // hint(each), -(-count // caps.max_im2col_chunks))
         together = min(n for n in range(min(most, count), count + 1) if count % n == 0)
-    operands = (permuted(grad, (1, 0, 2, 3)), permuted(windows(x, patches, 0), (1, 2, 3, 0, 4, 5)))
+    operands = (permuted(grad, (1, 0, 2, 3)), permuted(windows(x, im2col, 0), (1, 2, 3, 0, 4, 5)))
     total = None
     for number in range(count // together):
         left, right = (

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.expressions import Value, apply
 from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.reductions import average, count_along, precise_average
+from firstlight.ops.shapes import MaybeTensor, same, same_numel, same_shape
 from firstlight.ops.split_reductions import reduce
-from firstlight.ops.table import lowers
+from firstlight.ops.table import OpContext, lowers, shapes
 from firstlight.ops.views import reshaped, split
 
 Results: TypeAlias = Sequence[Value | None] | None
 
 
 def _is_pair(*sizes: Size) -> bool:
-    """Over two elements all of the gradient cancels. Only ATen leaves eager's rounding errors."""
+    """Over two elements the gradient is all rounding error, which only ATen reproduces."""
     return math.prod(sizes) == 2
 
 
-def _moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the deviations from it, and their mean square. Two passes cancel no digits."""
-    precise = precise_average(x, dims)
+def _moments(ctx: OpContext, x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
+    """Return the mean, the deviations and the variance. Two passes avoid cancellation."""
+    precise = precise_average(ctx, x, dims)
     mean = precise.to(x.dtype)
     deviation = x - mean
     if x.dtype is not precise.dtype:
         deviation -= (precise - mean.to(precise.dtype)).to(x.dtype)
-    return mean, deviation, average(deviation * deviation, dims)
+    return mean, deviation, average(ctx, deviation * deviation, dims)
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -40,32 +42,48 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x if bias is None else x + bias.to(x.dtype)
 
 
-def _input_gradient(grad: Value, normal: Value, scale: Value, dims: Sequence[int]) -> Value:
-    """The gradient through ``normal = (x - mean) * scale``, with statistics over ``dims``."""
-    centre = precise_average(grad, dims).to(grad.dtype)
-    return (grad - centre - normal * average(grad * normal, dims)) * scale
+def _input_gradient(
+    ctx: OpContext, grad: Value, normal: Value, scale: Value, dims: Sequence[int]
+) -> Value:
+    """Differentiate ``normal = (x - mean) * scale``, whose statistics are over ``dims``."""
+    centre = precise_average(ctx, grad, dims).to(grad.dtype)
+    return (grad - centre - normal * average(ctx, grad * normal, dims)) * scale
 
 
 def _parameter_gradients(
-    grad: Value, normal: Value, dims: Sequence[int], shape: Shape
+    ctx: OpContext, grad: Value, normal: Value, dims: Sequence[int], shape: Shape
 ) -> list[Value]:
-    return [reshaped(reduce("sum", terms, dims), shape) for terms in (grad * normal, grad)]
+    return [reshaped(reduce(ctx, "sum", terms, dims), shape) for terms in (grad * normal, grad)]
 
 
-@lowers("native_layer_norm")
+def _layer_norm_shapes(
+    a: Assumptions, x: TensorType, normalized_shape: Shape, weight: MaybeTensor, bias: MaybeTensor
+) -> list[Shape]:
+    rank = len(normalized_shape)
+    same_shape(a, x.shape[-rank:], normalized_shape, *[p.shape for p in (weight, bias) if p])
+    return [x.shape, *[(*x.shape[:-rank], *[1] * rank)] * 2]
+
+
+@lowers("native_layer_norm", shape=_layer_norm_shapes, may_raise=False)
 def layer_norm(
-    out: TensorType, x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float
+    ctx: OpContext, x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float
 ) -> Results:
     if _is_pair(*shape):
         return None
-    mean, deviation, variance = _moments(x.widened(), range(x.rank - len(shape), x.rank))
+    mean, deviation, variance = _moments(ctx, x.widened(), range(x.rank - len(shape), x.rank))
     scale = rsqrt(variance + eps)
     return _affine(deviation * scale, weight, bias), mean, scale
 
 
-@lowers("native_layer_norm_backward")
+def _layer_gradient_shapes(
+    a: Assumptions, x: TensorType, input: TensorType, normalized_shape: Shape
+) -> list[Shape]:
+    return [same_shape(a, x.shape, input.shape), normalized_shape, normalized_shape]
+
+
+@lowers("native_layer_norm_backward", shape=_layer_gradient_shapes)
 def layer_norm_backward(
-    out: TensorType,
+    ctx: OpContext,
     grad: Value,
     x: Value,
     shape: Shape,
@@ -79,11 +97,11 @@ def layer_norm_backward(
         return None
     grad, scale, first = grad.widened(), scale.widened(), x.rank - len(shape)
     deviation = x.widened() - mean.widened()
-    # Each sum makes its own normal values, which costs less than storing them.
+    # Each sum computes the normalized values again, which costs less than storing them.
     weighted, dims = _affine(grad, weight, None), range(first, x.rank)
     return [
-        _input_gradient(weighted, deviation * scale, scale, dims),
-        *_parameter_gradients(grad, deviation * scale, range(first), shape),
+        _input_gradient(ctx, weighted, deviation * scale, scale, dims),
+        *_parameter_gradients(ctx, grad, deviation * scale, range(first), shape),
     ]
 
 
@@ -92,14 +110,21 @@ def _by_channel(parameter: Value, x: Value) -> Value:
 
 
 def _by_group(parameter: Value | None, grouped: Value) -> Value | None:
-    if parameter is None:
-        return None
-    return reshaped(parameter, (*grouped.shape[1:3], *[1] * (grouped.rank - 3)))
+    return parameter and reshaped(parameter, (*grouped.shape[1:3], *[1] * (grouped.rank - 3)))
 
 
-@lowers("native_group_norm")
+def _group_norm_shapes(
+    a: Assumptions, x: TensorType, weight: MaybeTensor, bias: MaybeTensor, HxW: Size, group: int
+) -> list[Shape]:
+    same(a, x.shape[1] % group, 0)
+    same_numel(a, x.shape[1], weight, bias)
+    same(a, math.prod(x.shape[2:]), HxW)
+    return [x.shape, *[(x.shape[0], group)] * 2]
+
+
+@lowers("native_group_norm", shape=_group_norm_shapes, may_raise=False)
 def group_norm(
-    out: TensorType,
+    ctx: OpContext,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -112,15 +137,19 @@ def group_norm(
     if x.shape[:2] != (batch, channels) or _is_pair(channels // groups, area):
         return None
     grouped = split(x, 1, groups).widened()
-    mean, deviation, variance = _moments(grouped, range(2, grouped.rank))
+    mean, deviation, variance = _moments(ctx, grouped, range(2, grouped.rank))
     scale = rsqrt(variance + eps)
     result = _affine(deviation * scale, _by_group(weight, grouped), _by_group(bias, grouped))
     return reshaped(result, x.shape), *[reshaped(s, (batch, groups)) for s in (mean, scale)]
 
 
-@lowers("native_group_norm_backward")
+def _channel_gradient_shapes(a: Assumptions, x: TensorType, input: TensorType) -> list[Shape]:
+    return [same_shape(a, x.shape, input.shape), x.shape[1:2], x.shape[1:2]]
+
+
+@lowers("native_group_norm_backward", shape=_channel_gradient_shapes)
 def group_norm_backward(
-    out: TensorType,
+    ctx: OpContext,
     grad: Value,
     x: Value,
     mean: Value,
@@ -143,18 +172,28 @@ def group_norm_backward(
     deviation = grouped - mean
     weighted, dims = _affine(grad, _by_group(weight, grouped), None), range(2, grouped.rank)
     return [
-        reshaped(_input_gradient(weighted, deviation * scale, scale, dims), x.shape),
-        *_parameter_gradients(grad, deviation * scale, [0, *dims[1:]], (channels,)),
+        reshaped(_input_gradient(ctx, weighted, deviation * scale, scale, dims), x.shape),
+        *_parameter_gradients(ctx, grad, deviation * scale, [0, *dims[1:]], (channels,)),
     ]
 
 
-def _channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    return _affine(x, weight and _by_channel(weight, x), bias and _by_channel(bias, x))
+@shapes("_native_batch_norm_legit")
+def _batch_norm_shapes(
+    a: Assumptions,
+    x: TensorType,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    running_mean: MaybeTensor = None,
+    running_var: MaybeTensor = None,
+    training: bool = False,
+) -> list[Shape]:
+    channels = same_numel(a, x.shape[1], weight, bias, running_mean, running_var)
+    return [x.shape, *[channels if training else (0,)] * 2]
 
 
-@lowers("_native_batch_norm_legit_no_training")
-def frozen_batch_norm(
-    out: TensorType,
+@lowers("_native_batch_norm_legit_no_training", shape=_batch_norm_shapes)
+def eval_batch_norm(
+    ctx: OpContext,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -163,7 +202,7 @@ def frozen_batch_norm(
     momentum: float,
     eps: float,
 ) -> Results:
-    """One multiply-add for each element, as in eager."""
+    """As in eager, each element takes one multiply-add."""
     x = x.widened()
     slope = rsqrt(_by_channel(variance, x) + eps)
     slope = slope if weight is None else slope * _by_channel(weight, x)
@@ -172,9 +211,9 @@ def frozen_batch_norm(
     return apply("fma", x, slope, shift), None, None
 
 
-@lowers("native_batch_norm")
+@lowers("native_batch_norm", shape=_batch_norm_shapes, may_raise=False)
 def batch_norm(
-    out: TensorType,
+    ctx: OpContext,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -185,16 +224,16 @@ def batch_norm(
     eps: float,
 ) -> Results:
     if not is_training and mean is not None and variance is not None:
-        return frozen_batch_norm(out, x, weight, bias, mean, variance, momentum, eps)
+        return eval_batch_norm(ctx, x, weight, bias, mean, variance, momentum, eps)
     if not is_training or eps == 0:
-        return None  # eager gives a constant channel a scale of 0 then
+        return None  # with eps=0, eager gives a constant channel a scale of 0
     if _is_pair(x.shape[0], *x.shape[2:]):
         return None
     dims, channels = [0, *range(2, x.rank)], x.shape[1:2]
-    centre, deviation, spread = _moments(x.widened(), dims)
+    centre, deviation, spread = _moments(ctx, x.widened(), dims)
     scale = rsqrt(spread + eps)
     results = [
-        _channel_affine(deviation * scale, weight, bias),
+        _affine(deviation * scale, *[p and _by_channel(p, x) for p in (weight, bias)]),
         *[reshaped(statistic, channels) for statistic in (centre, scale)],
     ]
     if mean is None or variance is None:
@@ -207,25 +246,14 @@ def batch_norm(
 
 
 @lowers("_native_batch_norm_legit.default")
-def batch_norm_with_update(
-    out: TensorType,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    mean: Value,
-    variance: Value,
-    is_training: bool,
-    momentum: float,
-    eps: float,
-) -> Results:
-    if not is_training:
-        return None
-    return batch_norm(out, x, weight, bias, mean, variance, is_training, momentum, eps)
+def batch_norm_with_update(ctx: OpContext, *args: Any) -> Results:
+    *_, is_training, _momentum, _eps = args
+    return batch_norm(ctx, *args) if is_training else None
 
 
-@lowers("native_batch_norm_backward", takes_empty=True)
+@lowers("native_batch_norm_backward", takes_empty=True, shape=_channel_gradient_shapes)
 def batch_norm_backward(
-    out: TensorType,
+    ctx: OpContext,
     grad: Value,
     x: Value,
     weight: Value | None,
@@ -245,7 +273,7 @@ def batch_norm_backward(
         return None
     grad, scale, dims = grad.widened(), _by_channel(scale, x), [0, *range(2, x.rank)]
     normal = (x.widened() - _by_channel(mean, x)) * scale
-    along, total = (reduce("sum", terms, dims) for terms in (grad * normal, grad))
+    along, total = (reduce(ctx, "sum", terms, dims) for terms in (grad * normal, grad))
     if is_training:
         count = count_along(x, dims)
         grad = grad - total / count - normal * (along / count)

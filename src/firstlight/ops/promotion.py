@@ -1,4 +1,4 @@
-"""The types in which eager computes."""
+"""Type promotion: the dtypes in which eager computes."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ def _category(dtype: torch.dtype) -> int:
 
 @functools.cache
 def _promoted(operands: tuple[tuple[int, torch.dtype], ...]) -> torch.dtype:
-    """A weaker operand has a say only if it is of a higher category than the stronger ones."""
+    """An operand of lower priority counts only if its category (bool, int, float) is higher."""
     top = max(_category(dtype) for _, dtype in operands)
-    strongest = max(strength for strength, dtype in operands if _category(dtype) == top)
-    dtypes = [dtype for strength, dtype in operands if strength == strongest]
+    highest = max(priority for priority, dtype in operands if _category(dtype) == top)
+    dtypes = [dtype for priority, dtype in operands if priority == highest]
     return functools.reduce(torch.promote_types, dtypes)
 
 
 def common_type(*operands: Operand) -> torch.dtype:
-    """As ``torch.result_type``: numbers yield to 0-dimensional tensors, and those to the rest."""
+    """Like ``torch.result_type``: numbers yield to 0-d tensors, and those to other tensors."""
     ranked = [
         (2 if x.shape else 1, x.dtype) if isinstance(x, Value) else (0, _NUMBER_TYPES[type(x)])
         for x in operands
     ]
     dtype = _promoted(tuple(ranked))
-    if dtype is torch.float32 and not any(s and d.is_floating_point for s, d in ranked):
+    if dtype is torch.float32 and not any(p and d.is_floating_point for p, d in ranked):
         return torch.get_default_dtype()
     return dtype
 
@@ -42,17 +42,16 @@ def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def rounded(operand: Operand, dtype: torch.dtype) -> Value:
-    """An operand as it is once converted to ``dtype``, ready for arithmetic."""
+    """Round an operand to ``dtype``, and widen it again if that is half precision."""
     return converted(operand, dtype).widened()
 
 
 def promoted(*operands: Operand) -> list[Value]:
-    """The operands of an elementwise op, ready for arithmetic."""
     dtype = common_type(*operands)
     return [rounded(operand, dtype) for operand in operands]
 
 
 def float_type(result: torch.dtype, *operands: Operand) -> torch.dtype:
-    """The type of an op that turns integers into floats."""
+    """Return the dtype in which an op such as ``exp``, which turns ints into floats, computes."""
     dtype = common_type(*operands)
     return dtype if dtype.is_floating_point else result

@@ -1,169 +1,225 @@
-"""Finds the lowering of an ATen op.
+"""The op table: one record for each op, and the questions that the compiler asks of it.
 
-A lowering takes the type of the op's first result, then the op's arguments as Python passes them,
-with a Value for each tensor. It returns a Value or an Assembly for each result, in any dtype and
-any shape that broadcasts to the recorded one, or None to leave this call to ATen. It also serves
-the in-place and ``out=`` forms of its op. One that multiplies by padding returns ``IfFinite``.
+A *lowering* takes an OpContext and the op's arguments, with a Value for each tensor. It returns a
+Value or a Concatenation for each result, in any dtype and any shape that broadcasts to the recorded
+one. It leaves a call to ATen by returning None, or by raising UndecidedError, as a comparison of
+symbolic sizes does. It serves only the overloads whose arguments fit its signature.
 
-Sizes and numbers may be Syms. A lowering that cannot do without the value of one leaves the call to
-ATen, by comparing it in vain or by using it as a Python number.
+A *shape rule* takes the Assumptions, the op's first argument, and any others by their names in the
+schema, with a TensorType for each tensor. It returns a shape or a TensorType, or a list with one
+for each result. It must assume all that the op requires of sizes, as kernels do not check them.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from firstlight.ir.expressions import KERNEL_TYPES, Concatenation, Value
-from firstlight.ir.graph import Node, map_nodes
-from firstlight.ir.op import COPY, PICK, UPDATE, VIEW, AtenOp
+import torch
+
+from firstlight.ir.assumptions import Assumptions
+from firstlight.ir.capabilities import Capabilities
+from firstlight.ir.expressions import Concatenation, Value
+from firstlight.ir.graph import Node
+from firstlight.ir.op import ASSUME, CHECK, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
 from firstlight.ir.sizes import UndecidedError
-from firstlight.ir.types import CPU, Size, TensorType
+from firstlight.ir.types import Size, TensorType
+from firstlight.ops.shapes import NoRuleError, elementwise
+from firstlight.trees import map_leaves
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+Kind = enum.Enum("Kind", "ELEMENTWISE MATMUL CONVOLUTION ATTENTION OTHER")
+GEMM_KINDS = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION)  # never fused into another kernel
+
+
+class OpRecord(NamedTuple):
+    """What is known about one overload. Torch's tags give the facts that no family states."""
+
+    lowering: Callable[..., Any] | None = None
+    takes_empty: bool = False  # the lowering accepts empty operands, which it must not read
+    limits: Callable[[Node, Capabilities], Sequence[Size]] | None = None  # see ``size_limits``
+    shape: Callable[..., Any] | None = None  # without a rule, the op specializes its sizes
+    canonical: Callable[[Node], Node] | None = None  # gives a simpler node of equal value
+
+    kind: Kind = Kind.OTHER
+    is_view: bool = False
+    stores_operands: Callable[[Node], bool] | None = None  # whether no operand is fused into it
+    has_fast_binding: bool = False  # ``torch.<name>`` reaches this overload in half the time
+
+    may_raise: bool | Callable[[Node], bool] = True  # on some data, so it runs even if unused
+    is_ordered: bool = False  # it runs exactly once, in program order, as random ops must
+    is_recordable: bool = True  # False if it reads or changes more than its schema says
+    writes_partly: bool = False  # in place, it may leave some elements of its target alone
+    undo: Callable[..., Callable[[], Any]] | None = None  # saves what a call would overwrite
+
+
+class OpContext(NamedTuple):
+    out: TensorType  # the type of the op's first result
+    caps: Capabilities
+
 
 class IfFinite(NamedTuple):
-    """Results that are eager's unless zeros that eager may skip were multiplied by inf or NaN.
+    """Results that equal eager's only if all the samples are finite; otherwise ATen runs the op.
 
-    That would show in the samples. A run in which any is not finite leaves the op to ATen.
+    A lowering returns this if it multiplies by zeros that eager skips, which spreads inf and NaN.
     """
 
     results: Sequence[Value | None]
     samples: Sequence[Value]
 
 
-class _Lowering(NamedTuple):
-    function: Callable[..., Any]
-    is_heavy: bool
-    takes_empty: bool
-    room: Callable[[Node], Sequence[Size]] | None
+_facts: dict[str, dict[str, Any]] = {}
 
 
-_lowerings: dict[str, _Lowering] = {}
+def define(names: str, **facts: Any) -> None:
+    """Set fields of the record for each name. ``add`` covers the in-place and ``out=`` forms too.
 
-
-def lowers(
-    *names: str,
-    is_heavy: bool = False,
-    takes_empty: bool = False,
-    room: Callable[[Node], Sequence[Size]] | None = None,
-) -> Callable[[_Function], _Function]:
-    """Enter a lowering for every overload of each ``name``, or for one, as ``name.overload``.
-
-    A heavy op is made of matrix products, and so is never part of another kernel. A lowering that
-    takes empty tensors must not read them. One with ``room`` serves only while all of those
-    sizes are at least 0.
+    The narrower names ``add.Tensor`` and then ``add_`` add to that, or override it.
     """
+    for name in names.split():
+        assert name not in _facts, f"{name} is defined twice"
+        _facts[name] = facts
+    record_of.cache_clear()
 
-    def enter(function: _Function) -> _Function:
-        for name in names:
-            assert name not in _lowerings, f"{name} is lowered twice"
-            _lowerings[name] = _Lowering(function, is_heavy, takes_empty, room)
+
+def _defining(field: str, names: str, **facts: Any) -> Callable[[_Function], _Function]:
+    def decorate(function: _Function) -> _Function:
+        define(names, **facts, **{field: function})
         return function
 
-    return enter
+    return decorate
 
 
-class _Entry(NamedTuple):
-    lowering: _Lowering
-    positional: int
-    keywords: dict[str, int]  # the position of each in a node's arguments
+# These decorators call ``define`` with the decorated function as the lowering or the shape rule.
+lowers = functools.partial(_defining, "lowering")
+shapes = functools.partial(_defining, "shape")
 
 
 @functools.cache
-def _entry_for_op(op: AtenOp) -> _Entry | None:
-    namespace, name, overload = op.name.split(".")
-    name = name.removesuffix("_")
-    lowering = _lowerings.get(f"{name}.{overload}") or _lowerings.get(name)
-    if lowering is None or namespace != "aten":
-        return None
-    positional, keywords = op.unbind(range(len(op.parameters)))
-    keywords = {key: position for key, position in keywords.items() if position not in op.writes}
+def record_of(op: Op) -> OpRecord:
+    if not isinstance(op, AtenOp):
+        return OpRecord(may_raise=op in (ASSUME, CHECK, REQUIRE), is_ordered=op is WRITE)
+    is_pointwise, name = torch.Tag.pointwise in op.tags, op.base_name
+    stem = name if name.startswith("__") else name.removesuffix("_")
+    facts: dict[str, Any] = {
+        "kind": Kind.ELEMENTWISE if is_pointwise else Kind.OTHER,
+        "is_view": op.overload.is_view or op.changes_layout,
+        "may_raise": op.is_custom or not (is_pointwise or torch.Tag.reduction in op.tags),
+        "is_ordered": op.is_random or op.is_custom,
+        "writes_partly": op.is_custom,
+    }
+    for key in dict.fromkeys((stem, f"{stem}.{op.name.rpartition('.')[2]}", name)):
+        facts |= _facts.get(key, {})
+    if "lowering" in facts and not _accepts(facts["lowering"], op):
+        del facts["lowering"]
+    if "shape" not in facts and (is_pointwise or _has_pointwise_form(op, stem)):
+        facts["shape"] = elementwise
+    if facts.get("shape") not in (None, elementwise) and _positions(facts["shape"], op) is None:
+        del facts["shape"]
+    return OpRecord(**facts)
+
+
+def _has_pointwise_form(op: AtenOp, stem: str) -> bool:
+    """Some in-place and ``out=`` overloads lack the tag that their other forms have."""
+    packet = getattr(torch.ops.aten, stem, None) if op.writes and not op.is_custom else None
+    tags = {tag for x in packet.overloads() for tag in getattr(packet, x).tags} if packet else ()
+    return torch.Tag.pointwise in tags and torch.Tag.reduction not in tags
+
+
+def has_effect(node: Node) -> bool:
+    """Whether the node must run even if nothing reads its result."""
+    record = record_of(node.op)
+    may_raise = record.may_raise
+    return record.is_ordered or (may_raise(node) if callable(may_raise) else may_raise)
+
+
+@functools.cache
+def _positions(rule: Callable[..., Any], op: AtenOp) -> dict[str, int] | None:
+    """Find a shape rule's named parameters in the schema. None means that one is missing."""
+    wanted = list(inspect.signature(rule).parameters.values())[2:]
+    found = {p.name: op.parameters.index(p.name) for p in wanted if p.name in op.parameters}
+    return found if all(p.name in found or p.default is not p.empty for p in wanted) else None
+
+
+def result_shapes(a: Assumptions, op: AtenOp, args: Sequence[Any]) -> list[Any]:
+    rule = record_of(op).shape
+    if rule is None:
+        raise NoRuleError
+    if rule is elementwise:
+        return [elementwise(a, args)]
+    results = rule(a, args[0], **{key: args[i] for key, i in (_positions(rule, op) or {}).items()})
+    return results if type(results) is list else [results]
+
+
+def _arguments(op: AtenOp, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Split the arguments as a lowering takes them, which is without any ``out=``."""
+    positional, keywords = op.unbind(args)
+    for position in op.writes:
+        keywords.pop(op.parameters[position], None)
+    return positional, keywords
+
+
+def _accepts(lowering: Callable[..., Any], op: AtenOp) -> bool:
+    positional, keywords = _arguments(op, op.parameters)
     try:
-        inspect.signature(lowering.function).bind(None, *positional, **keywords)
+        inspect.signature(lowering).bind(None, *positional, **keywords)
     except TypeError:
-        return None  # an overload that this lowering was not written for
-    return _Entry(lowering, len(positional), keywords)
-
-
-def has_lowering(op: AtenOp) -> bool:
-    return _entry_for_op(op) is not None
-
-
-def _entry(node: Node) -> _Entry | None:
-    entry = _entry_for_op(node.op) if isinstance(node.op, AtenOp) else None
-    return entry if entry and _has_kernel_types(node, entry.lowering.takes_empty) else None
-
-
-def result_types(node: Node) -> tuple[Any, ...]:
-    return node.type if isinstance(node.type, tuple) else (node.type,)
-
-
-def _is_supported(type: Any) -> bool:
-    return isinstance(type, TensorType) and type.dtype in KERNEL_TYPES and type.device == CPU
-
-
-def fits_kernels(type: Any) -> bool:
-    """Whether generated code can read and write a value of this type."""
-    return _is_supported(type) and type.numel != 0
-
-
-def is_fusible(node: Node) -> bool:
-    """Whether the node has a lowering to loops, and so is cheap to compute inside a kernel.
-
-    A lowering may still decline unusual arguments.
-    """
-    if node.op is PICK:
-        return is_fusible(node.args[0])
-    if node.op in (VIEW, COPY, UPDATE):
-        return _has_kernel_types(node, takes_empty=False)
-    entry = _entry(node)
-    return entry is not None and not entry.lowering.is_heavy
-
-
-def is_heavy(node: Node) -> bool:
-    """Whether the node has a lowering to matrix products."""
-    entry = _entry_for_op(node.op) if isinstance(node.op, AtenOp) else None
-    return entry is not None and entry.lowering.is_heavy and _has_kernel_types(node, False)
-
-
-def room_of(node: Node) -> Sequence[Size]:
-    """For a heavy op, the sizes that are negative where it is too large for its lowering."""
-    entry = _entry(node)
-    return entry.lowering.room(node) if entry and entry.lowering.room else ()
-
-
-def _has_kernel_types(node: Node, takes_empty: bool) -> bool:
-    types = [type for type in result_types(node) if type is not None]
-    if not types or not fits_kernels(types[0]) or not all(map(_is_supported, types)):
         return False
-    fits = _is_supported if takes_empty else fits_kernels
+    return True
+
+
+def _has_kernel_types(node: Node, caps: Capabilities, takes_empty: bool = False) -> bool:
+    types = [type for type in node.result_types if type is not None]
+    if not types or not caps.can_access(types[0]) or not all(map(caps.supports, types)):
+        return False
+    fits = caps.supports if takes_empty else caps.can_access
     return all(fits(operand.type) for operand in node.inputs)
 
 
+def _is_lowered(node: Node, caps: Capabilities) -> bool:
+    record = record_of(node.op)
+    return record.lowering is not None and _has_kernel_types(node, caps, record.takes_empty)
+
+
+def is_fusible(node: Node, caps: Capabilities) -> bool:
+    """Whether the node has a lowering to fused loops, which may still decline its arguments."""
+    if node.op is PICK:
+        return is_fusible(node.args[0], caps)
+    if node.op in (VIEW, COPY, UPDATE):
+        return _has_kernel_types(node, caps)
+    return record_of(node.op).kind not in GEMM_KINDS and _is_lowered(node, caps)
+
+
+def is_gemm(node: Node, caps: Capabilities) -> bool:
+    return record_of(node.op).kind in GEMM_KINDS and _is_lowered(node, caps)
+
+
+def size_limits(node: Node, caps: Capabilities) -> Sequence[Size]:
+    """Return sizes that are all at least 0 while a GEMM op is small enough for its lowering."""
+    limits = record_of(node.op).limits
+    return limits(node, caps) if limits else ()
+
+
 def lower_op(
-    node: Node, value_of: Callable[[Node], Value]
+    node: Node, caps: Capabilities, value_of: Callable[[Node], Value]
 ) -> Sequence[Value | Concatenation | None] | IfFinite | None:
-    """The results of an ATen node, or None if it stays a library call."""
-    entry = _entry(node)
-    if entry is None:
+    """Return the results of an ATen node as lazy values, or None if ATen must compute them."""
+    op, lowering = node.op, record_of(node.op).lowering
+    if lowering is None or not _is_lowered(node, caps) or complex in map(type, node.args):
         return None
-    args = map_nodes(node.args, value_of)
-    if any(type(arg) is complex for arg in args):
-        return None
-    out = next(type for type in result_types(node) if type is not None)
-    keywords = {name: args[position] for name, position in entry.keywords.items()}
+    assert isinstance(op, AtenOp)
+    positional, keywords = _arguments(op, map_leaves(node.args, Node, value_of))
+    out = next(filter(None, node.result_types))
     try:
-        results = entry.lowering.function(out, *args[: entry.positional], **keywords)
-    except (UndecidedError, TypeError):
-        if not any(x.is_symbolic for x in (node, *node.inputs)):
-            raise
+        results = lowering(OpContext(out, caps), *positional, **keywords)
+    except UndecidedError:
         return None
     return [results] if isinstance(results, (Value, Concatenation)) else results
 
 
-def size_limits(node: Node, capabilities: Any) -> Sequence[Size]:  # TEMPORARY
-    return room_of(node)
+def has_lowering(op: AtenOp) -> bool:  # TEMPORARY
+    return record_of(op).lowering is not None

@@ -1,4 +1,4 @@
-"""Other views of a lazy value, for lowerings to build on."""
+"""Views of lazy values, for lowerings to build on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from firstlight.ir.types import Shape, Size, contiguous_strides
 
 
 def reshaped(value: Value, shape: Sequence[int]) -> Value:
-    """The same elements, in row-major order, under another shape."""
     shape = tuple(shape)
     if shape == value.shape:
         return value
@@ -23,8 +22,8 @@ def reshaped(value: Value, shape: Sequence[int]) -> Value:
 
 
 def _strides_for(window: Window, shape: Shape) -> Shape | None:
-    """The strides that show a window's elements under another shape, if any do."""
-    runs: list[tuple[Size, Size]] = []  # the length and stride of each that is evenly spaced
+    """Return the strides that give a window another shape, or None if that needs a copy."""
+    runs: list[tuple[Size, Size]] = []  # the length and stride of each evenly spaced run
     for size, stride in zip(window.shape, window.strides, strict=True):
         if runs and runs[-1][1] == size * stride:
             size *= runs.pop()[0]
@@ -49,7 +48,6 @@ def permuted(value: Value, order: Sequence[int]) -> Value:
 
 
 def transposed(value: Value) -> Value:
-    """With the last two dimensions swapped."""
     return permuted(value, (*range(value.rank - 2), -1, -2))
 
 

@@ -1,1 +1,1 @@
-"""Graph-to-graph passes. Each is one iterative sweep."""
+"""Graph-to-graph passes. None recurses, so the depth of a graph is no limit."""

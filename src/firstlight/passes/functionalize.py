@@ -4,23 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from firstlight.ir.graph import Graph, Node, leaves, map_nodes
-from firstlight.ir.op import COPY, INPUT, PICK, UPDATE, VIEW, WRITE, Op
+from firstlight.ir.graph import Graph, Node
+from firstlight.ir.op import COPY, INPUT, PICK, UPDATE, VIEW, WRITE
 from firstlight.ir.subgraphs import close
 from firstlight.ir.types import TensorType
-from firstlight.passes.simplify import without_template
-
-# These leave some elements of their targets alone. Another thread or process may be writing those.
-_PARTIAL_WRITERS = frozenset({
-    "_amp_update_scale", "_fused_moving_avg_obs_fq_helper", "_index_put_impl", "embedding_renorm",
-    "index_add", "index_copy", "index_fill", "index_put", "index_reduce", "masked_fill",
-    "masked_scatter", "put", "scatter", "scatter_add", "scatter_reduce", "tril", "triu",
-})  # fmt: skip
-
-
-def _may_skip_elements(op: Op) -> bool:
-    namespace, name, _ = op.name.split(".")
-    return namespace != "aten" or name.removesuffix("_") in _PARTIAL_WRITERS
+from firstlight.ops.table import record_of
+from firstlight.trees import map_leaves
 
 
 class _InputWrite(NamedTuple):
@@ -63,13 +52,14 @@ class Functionalizer:
         elif node.op is PICK and node.args[0].op.writes:
             self._contents[node] = self._fresh_results[node.args[0]][node.args[1]]
         else:
-            plain = without_template(node)
+            canonical = record_of(node.op).canonical
+            plain = canonical(node) if canonical and isinstance(node.type, TensorType) else node
             rewired = plain.rewired({value: self.read(value) for value in plain.inputs})
             self.graph.nodes.append(rewired)
             self._contents[node] = rewired
 
     def read(self, node: Node) -> Node:
-        """The value that a recorded node has at this point."""
+        """Return the value that a recorded node has at this point."""
         contents = self._contents[node.owner]
         if contents.type is node.type or not isinstance(node.type, TensorType):
             return contents
@@ -92,12 +82,12 @@ class Functionalizer:
         return view
 
     def _visit_writer(self, node: Node) -> None:
-        targets = leaves([node.args[position] for position in node.op.writes], Node)
-        fresh = node.type if isinstance(node.type, tuple) else (node.type,)
+        targets, fresh = node.written, node.result_types
         types = [*fresh, *(target.tensor.at(0) for target in targets)]
         old = {x: self.read(x) for x in node.inputs}
         before = {}
-        if _may_skip_elements(node.op):
+        if record_of(node.op).writes_partly:
+            # Another thread may be writing the elements that the op skips, so they are not stored.
             for target in (x for x in targets if x.owner.op is INPUT):
                 writes = self._input_writes.get(target.owner)
                 if writes and writes[-1].window is target.type:
@@ -106,7 +96,7 @@ class Functionalizer:
                     # The op and the comparison must see the same contents, whoever else writes.
                     copy = self.graph.add(COPY, (old[target],), target.tensor.at(0), node.location)
                     before[target] = old[target] = copy
-        args = map_nodes(node.args, old.__getitem__)
+        args = map_leaves(node.args, Node, old.__getitem__)
         results = self.graph.add_with_results(node.op, args, types, node.location)
         if isinstance(node.type, tuple):
             self._fresh_results[node] = results

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from firstlight.ir.graph import Graph, Node, leaves
+from firstlight.ir.capabilities import Capabilities
+from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import ASSUME, INPUT, aten_op
 from firstlight.ir.subgraphs import close, extract
 from firstlight.ir.types import TensorType
@@ -23,7 +24,7 @@ def partition(
     backwards: Sequence[Backward],
     checkpointed: Collection[Node],
     memory_budget: float,
-    capabilities: object = None,  # TEMPORARY
+    caps: Capabilities,
 ) -> tuple[Graph, list[BackwardGraph]]:
     """The forward's outputs are the recorded ones, and then those that only backwards read."""
     joint = Functionalizer(recorded.inputs)
@@ -32,19 +33,18 @@ def partition(
     for node in recorded.nodes:
         start = len(nodes)
         joint.visit(node)
-        if getattr(node.op, "base_name", None) == "bernoulli_":
+        if node.op.base_name == "bernoulli_":
             _pass_through_bool(joint, node.args[0])
-        targets = leaves([node.args[i] for i in node.op.writes], Node)
-        if node in checkpointed and all(target.owner in checkpointed for target in targets):
+        if node in checkpointed and all(target.owner in checkpointed for target in node.written):
             to_repeat.update(nodes[start:])
     outputs = [joint.read(node) for node in recorded.outputs]
     joint.write_back()
     forward_nodes = nodes[:]
 
     visible = {node: i for i, node in enumerate((*recorded.inputs, *recorded.outputs))}
-    # The program can change its tensors before the backward, and through `.data` no version shows
-    # it. So a backward reads them just where eager's does, and computes nothing else from them.
-    # Only a checkpoint or a budget asks for that.
+    # The program can change its tensors before the backward, and a write through `.data` bumps no
+    # version counter. So a backward reads them just where eager's does, and recomputes nothing from
+    # them, unless a checkpoint or a memory budget asks for that.
     is_on_budget = memory_budget < 1
     sources = {x.owner for node in checkpointed for x in node.inputs if x.owner.op is INPUT}
     read = {owner: None for b in backwards for owner in b.reads if owner in visible}
@@ -63,7 +63,7 @@ def partition(
         operands += tuple(map(joint.read, backward.reads))  # eager's own nodes may have to run
         needed = {node.owner: None for node in operands if node.owner not in made}
         bodies.append(body)
-        savers.append(Saver(needed, free, to_repeat))
+        savers.append(Saver(needed, free, to_repeat, caps))
         places.append(free)
 
     private: dict[Node, int] = {}
@@ -77,23 +77,16 @@ def partition(
         graph, views = extract(saved, body)
         graph.inputs += filter(None, [recorded.sizes])
         shared = {free[node]: i for i, node in enumerate(saved) if node in free}
+        recomputed_from = set(shared) if is_on_budget else sources & shared.keys()
+        reads = {owner: joint.read(owner) for owner in backward.reads}
         graphs.append(
-            BackwardGraph(
-                graph,
-                where,
-                views,
-                shared,
-                set(shared) if is_on_budget else sources & shared.keys(),
-                is_on_budget,
-                saved,
-                {owner: joint.read(owner) for owner in backward.reads},
-            )
+            BackwardGraph(graph, where, views, shared, recomputed_from, is_on_budget, saved, reads)
         )
     return close(recorded.inputs, forward_nodes, [*outputs, *private]), graphs
 
 
 def _pass_through_bool(joint: Functionalizer, mask: Node) -> None:
-    """So that the cut can save a random mask at a byte an element."""
+    """Cast a random mask to bool and back, so that the cut can save it at a byte an element."""
     value, type = joint.read(mask), mask.tensor
     if type.is_dense and type.dtype.itemsize > 1:
         for dtype in (torch.bool, type.dtype):
@@ -104,7 +97,7 @@ def _pass_through_bool(joint: Functionalizer, mask: Node) -> None:
 
 
 def _functional_backward(joint: Functionalizer, backward: Backward) -> Graph:
-    """The live nodes of a backward, without views. They still read the forward's."""
+    """Collect a backward's live nodes, without views. They still read the forward's nodes."""
     start = len(joint.graph.nodes)
     inputs = [*backward.unpacked.values()]
     inputs += [leaf for tangent in backward.tangents for leaf in leaves_of(tangent)]

@@ -1,4 +1,4 @@
-"""What the passes share: the sweep, and the closing of a functional graph."""
+"""The sweep over a functional graph in which simplifications are written."""
 
 from __future__ import annotations
 

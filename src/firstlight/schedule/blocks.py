@@ -1,7 +1,8 @@
 """Lowers and fuses each distinct block of a graph once, and joins copies of their steps.
 
-Blocks are equal by structure, so the layers of a model share theirs, within one graph or across
-the parts of a backward. A block is kept for as long as a program uses it.
+A block ends just before a GEMM, whose operands are stored in any case, and only where that loses no
+fusion. This depends on nearby nodes alone, so equal layers give equal blocks. Those are shared
+across graphs, for as long as some program uses them.
 """
 
 from __future__ import annotations
@@ -12,16 +13,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from firstlight.diagnostics import Phases
+from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.graph import Graph, Node
-from firstlight.ir.op import CONSTANT, VIEW
-from firstlight.ops import is_heavy
+from firstlight.ir.op import CONSTANT, UPDATE, VIEW
+from firstlight.ir.types import TensorType
+from firstlight.ops.factories import EMPTY, FULL
+from firstlight.ops.table import is_gemm, record_of
 from firstlight.passes.simplify import argument_key
-from firstlight.schedule.aten_calls import lower_call
-from firstlight.schedule.cuts import cut, is_free
 from firstlight.schedule.early_writes import with_early_writes
 from firstlight.schedule.fuse import fuse
-from firstlight.schedule.lower import Lowering
+from firstlight.schedule.lower import COPIES, Lowering
 from firstlight.schedule.steps import Fused, Plan, Ref, Variable
 
 
@@ -34,35 +36,35 @@ class Block:
 class Schedule(NamedTuple):
     plan: Plan
     steps: list[Fused]
-    shared: set[Block]  # for the program to hold
+    shared: set[Block]  # the program holds these, which keeps them in the cache
 
 
 _known: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
 
 
 def schedule(
-    graph: Graph, capabilities: Any, prefers_library: Callable[[Node], bool], phases: Phases
+    graph: Graph, caps: Capabilities, prefers_library: Callable[[Node], bool], phases: Phases
 ) -> Schedule:
-    """``prefers_library`` is asked about each heavy op."""
-    graph, in_place = with_early_writes(graph)
-    declined = {node for node in graph.nodes if is_heavy(node) and prefers_library(node)}
+    """``prefers_library`` is asked about each GEMM op, and may leave it to ATen."""
+    graph, in_place = with_early_writes(graph, caps)
+    declined = {node for node in graph.nodes if is_gemm(node, caps) and prefers_library(node)}
 
     def make(part: Graph) -> Block:
         with phases.timing("lower"):
-            plan = Lowering(part, lower_call, declined, in_place).run()
+            plan = Lowering(part, caps, declined, in_place).run()
         with phases.timing("fuse"):
-            steps = fuse(plan)
+            steps = fuse(plan, caps)
         plan.sequence, plan.homes = [], {}
         return Block(plan, steps)
 
-    runs = cut(graph, in_place)
+    runs = cut(graph, in_place, caps)
     if len(runs) == 1:
         whole = make(graph)
         result = Schedule(whole.plan, whole.steps, set())
     else:
         joiner = _Joiner(graph)
-        for part in _as_graphs(graph, runs):
-            key = _structure(part, declined, in_place)
+        for part in _as_graphs(graph, runs, caps):
+            key = caps, _structure(part, declined, in_place)
             joiner.append(part, _known.get(key) or _known.setdefault(key, make(part)))
         result = joiner.finish()
     for ref in result.plan.outputs:
@@ -70,18 +72,65 @@ def schedule(
     return result
 
 
-def _as_graphs(graph: Graph, runs: Sequence[Sequence[Node]]) -> list[Graph]:
-    """Each has for its inputs the nodes before it that it reads. Large constants count as those."""
+def _is_free(node: Node, caps: Capabilities) -> bool:
+    """Whether the node costs nothing, so that each block that reads it can have a copy."""
+    op = node.op
+    if op is CONSTANT:
+        return caps.can_access(node.type) and node.tensor.numel == 1
+    return op is VIEW or (op in (FULL, EMPTY) and caps.can_access(node.type))
+
+
+def cut(graph: Graph, in_place: set[Node], caps: Capabilities) -> list[Sequence[Node]]:
+    nodes = graph.nodes
+    gemms = {x for x in nodes if (stores := record_of(x.op).stores_operands) and stores(x)}
+    if len(gemms) < 2:
+        return [nodes]
+    reaches = _reaches(graph, gemms, in_place, caps.max_fusion_distance)
+    blocks: list[Sequence[Node]] = []
+    start = end = reach = 0
+    for place, node in enumerate(nodes):
+        if node in gemms and end > start and reach < place:
+            blocks.append(nodes[start:end])
+            start = end
+        if not _is_free(node, caps):
+            end, reach = place + 1, max(reach, reaches.get(node, 0))
+    return [*blocks, nodes[start:]]
+
+
+def _reaches(graph: Graph, gemms: set[Node], in_place: set[Node], far: int) -> dict[Node, int]:
+    """Map each node to the position of the last node that must be in the same block."""
+    outputs = set(graph.outputs)
+    unread: dict[Node, int] = {}
+    reaches: dict[Node, int] = {}
+    for place, node in enumerate(graph.nodes):
+        if node.op is VIEW:
+            continue
+        for operand in node.inputs:
+            owner = operand.owner
+            is_near = place - unread.pop(owner, -far) < far
+            is_plain = type(owner.type) is TensorType and owner not in in_place
+            if (is_near and node not in gemms) or not is_plain:
+                reaches[owner] = place
+        # A node may reuse the memory of these operands for its result.
+        takes_first = node.op is UPDATE or (node in outputs and node.op in COPIES)
+        for operand in node.inputs[:1] if takes_first else node.written:
+            reaches[operand.owner] = place
+        unread[node] = place
+    return reaches
+
+
+def _as_graphs(graph: Graph, runs: Sequence[Sequence[Node]], caps: Capabilities) -> list[Graph]:
+    """Make a graph of each run. Its inputs are the earlier nodes and large constants it reads."""
     parts, sizes = [], graph.sizes
     needed = set(graph.outputs)
     for run in reversed(runs):
-        nodes = [node for node in run if node.op is not CONSTANT or is_free(node)]
+        nodes = [node for node in run if node.op is not CONSTANT or _is_free(node, caps)]
         inside = {*nodes, sizes}
         outside = {x: None for node in nodes for x in node.inputs if x not in inside}
         views = [x for x in outside if x.op is VIEW]
         owners = {x.owner: None for x in outside}
-        fills = [x for x in owners if is_free(x)]
-        inputs = [x for x in owners if not is_free(x)]
+        fills = [x for x in owners if _is_free(x, caps)]
+        inputs = [x for x in owners if not _is_free(x, caps)]
         outputs = [node for node in nodes if node in needed]
         needed.update(inputs)
         parts.append(Graph([*inputs, *filter(None, [sizes])], [*fills, *views, *nodes], outputs))
@@ -89,7 +138,7 @@ def _as_graphs(graph: Graph, runs: Sequence[Sequence[Node]]) -> list[Graph]:
 
 
 def _structure(part: Graph, declined: Collection[Node], in_place: Collection[Node]) -> Hashable:
-    """All that lowering looks at."""
+    """Return a key that holds all that lowering reads of a block."""
     names = {node: f"%{i}" for i, node in enumerate((*part.inputs, *part.nodes))}
     key: list[Any] = [node.type for node in part.inputs]
     for node in part.nodes:
@@ -100,17 +149,12 @@ def _structure(part: Graph, declined: Collection[Node], in_place: Collection[Nod
 
 
 class _Places(dict[Any, Any]):
-    """From a block's buffers and variables to the program's. Its own are new in each copy."""
+    """Maps a block's buffers and variables to the program's, and makes those that are missing."""
 
     def __missing__(self, own: Buffer | Variable) -> Buffer | Variable:
-        twin: Buffer | Variable
-        if isinstance(own, Buffer):
-            twin = Buffer(own.type, own.origin)
-            twin.escapes = own.escapes
-        else:
-            twin = Variable()
-        self[own] = twin
-        return twin
+        new = Buffer(own.type, own.origin, None, own.escapes) if type(own) is Buffer else Variable()
+        self[own] = new
+        return new
 
 
 class _Joiner:

@@ -15,7 +15,7 @@ ZERO: Linear = (0, ())
 
 
 def magnitude(stride: Size) -> int:
-    """For putting strides in order. Nothing may rely on that order being right."""
+    """Give a sort key for strides. It uses hints, so correctness may not depend on it."""
     return abs(hint(stride))
 
 
@@ -36,7 +36,7 @@ class Site:
         return {axis for _, terms in self.index for axis, _ in terms}
 
     def broadcast(self, shape: Shape) -> Site:
-        """The element of an operand of this shape."""
+        """Return the site of an operand of this shape, which broadcasts."""
         index = self.index[len(self.index) - len(shape) :]
         return self.domain.site(ZERO if n == 1 else x for n, x in zip(shape, index, strict=True))
 
@@ -61,7 +61,7 @@ class Site:
 
 
 def _whole_steps(offset: Size, stride: Size) -> Size:
-    """A guess at how many times a stride goes into an offset."""
+    """Guess how many times a stride goes into an offset."""
     if not isinstance(stride, Sym):
         return offset // stride
     for beyond in (0, *[x for x in (hint(offset) % hint(stride), -1) if x]):
@@ -76,7 +76,7 @@ class Domain:
 
     def __init__(self, shape: Shape) -> None:
         self.extents: list[Size] = []
-        self.order: list[int] = []  # the axes, as the dimensions that they came from are ordered
+        self.order: list[int] = []  # the axes, in the order of the dimensions they came from
         self.inner: set[int] = set()  # the axes that reductions run over
         self._sites: dict[tuple[Linear, ...], Site] = {}
         self.root = self.site(self._new_axes(shape))
@@ -92,7 +92,7 @@ class Domain:
         return math.prod(self.extents[axis] for axis in axes)
 
     def locate(self, address: Site, shape: Shape, strides: Shape) -> Site | None:
-        """The element at an address in a dense tensor, if that is affine in the axes.
+        """Find the element at an address in a dense tensor, if its index is affine in the axes.
 
         The sizes at capture suggest a position along each dimension. Those are right if they add
         up to the address and each stays in its range, which the outermost then does by itself.
@@ -138,7 +138,7 @@ class Domain:
         return proves(lowest) and proves(size - 1 - highest)
 
     def enter_reduction(self, site: Site, shape: Shape, dims: Sequence[int]) -> Site | None:
-        """The site of a reduction's operand, if its result at ``site`` can be one for each row.
+        """Return the site of a reduction's operand, or None if this domain cannot hold it.
 
         The axes that ``site`` does not use become the inner ones, shared by all reductions.
         """

@@ -1,8 +1,8 @@
-"""Finds the writes to an input that are better done where they stand, and in place.
+"""Finds the writes to an input that are better done in place and in program order.
 
 A functional graph changes a copy of the input and writes back at its end. For a large tensor of
 which little changes, such as a cache of keys, those copies would cost more than all the rest. An
-early write first notes what it replaces, and a run that fails later puts that back.
+early write first journals what it replaces, and a run that fails later puts that back.
 
 A scatter is done early at any size, so that it meets other threads' writes as it does in eager.
 """
@@ -11,69 +11,29 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import UPDATE, VIEW, WRITE
 from firstlight.ir.sizes import hint
-from firstlight.ops import fits_kernels
-
-_FEWEST_BYTES = 1 << 14  # less is copied sooner than its old contents are noted
-
-Undo: TypeAlias = Callable[[], Any]
-_aten = torch.ops.aten
+from firstlight.ops.scatters import Undo
+from firstlight.ops.table import record_of
 
 
-def _undo_window(target: torch.Tensor) -> Undo:
-    return functools.partial(target.copy_, target.clone())
+def write_and_journal(op: Any, journal: list[Undo], target: torch.Tensor, *args: Any) -> None:
+    undo = record_of(op).undo
+    assert undo is not None
+    target = target.data  # this alias has a version counter of its own
+    journal.append(undo(target, *args))
+    op(target, *args)
 
 
-def _undo_slices(target: torch.Tensor, dim: int, index: torch.Tensor, *_: Any) -> Undo:
-    old = target.index_select(dim, index)
-    return functools.partial(target.index_copy_, dim, index.to(torch.int64, copy=True), old)
-
-
-def _undo_elements(target: torch.Tensor, dim: int, index: torch.Tensor, *_: Any) -> Undo:
-    return functools.partial(target.scatter_, dim, index.clone(), target.gather(dim, index))
-
-
-def _undo_indexed(target: torch.Tensor, indices: Sequence[torch.Tensor | None], *_: Any) -> Undo:
-    indices = [None if index is None else index.clone() for index in indices]
-    return functools.partial(_aten.index_put_, target, indices, _aten.index(target, indices))
-
-
-_SCATTERS: dict[str, Callable[..., Undo]] = {
-    "aten._index_put_impl_.default": _undo_indexed,
-    "aten.index_add_.default": _undo_slices,
-    "aten.index_copy_.default": _undo_slices,
-    "aten.index_put_.default": _undo_indexed,
-    "aten.index_reduce_.default": _undo_slices,
-    "aten.scatter_.reduce": _undo_elements,
-    "aten.scatter_.src": _undo_elements,
-    "aten.scatter_.value": _undo_elements,
-    "aten.scatter_.value_reduce": _undo_elements,
-    "aten.scatter_add_.default": _undo_elements,
-    "aten.scatter_reduce_.two": _undo_elements,
-}
-
-
-def scattering(op: Any) -> Callable[..., None]:
-    """The op as an early write. It takes the journal first."""
-    undo = _SCATTERS[op.name]
-
-    def scatter(journal: list[Undo], target: torch.Tensor, *args: Any) -> None:
-        target = target.data  # which has a version counter of its own
-        journal.append(undo(target, *args))
-        op(target, *args)
-
-    return scatter
-
-
-def note_window(journal: list[Undo], target: torch.Tensor) -> None:
-    journal.append(_undo_window(target.data))
+def journal_window(journal: list[Undo], target: torch.Tensor) -> None:
+    journal.append(functools.partial(target.data.copy_, target.data.clone()))
 
 
 def roll_back(journal: list[Undo]) -> None:
@@ -81,17 +41,21 @@ def roll_back(journal: list[Undo]) -> None:
         undo()
 
 
+def _is_scatter(node: Node) -> bool:
+    return record_of(node.op).undo is not None
+
+
 def changes_a_part(node: Node) -> bool:
-    return node.op is UPDATE or node.op.name in _SCATTERS
+    return node.op is UPDATE or _is_scatter(node)
 
 
-def with_early_writes(graph: Graph) -> tuple[Graph, set[Node]]:
-    """The graph without the writes that are done early, and the nodes that do them."""
+def with_early_writes(graph: Graph, caps: Capabilities) -> tuple[Graph, set[Node]]:
+    """Drop the closing writes that can be done early, and return the nodes that do them instead."""
     writes: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.op is WRITE:
             writes[node.args[0].owner].append(node)
-    writes = {owner: each for owner, each in writes.items() if _are_better_early(owner, each)}
+    writes = {owner: each for owner, each in writes.items() if _pays(owner, each, caps)}
     if not writes or not any(map(changes_a_part, graph.nodes)):
         return graph, set()
     search = _Search(graph)
@@ -100,10 +64,10 @@ def with_early_writes(graph: Graph) -> tuple[Graph, set[Node]]:
     return Graph(graph.inputs, nodes, graph.outputs), search.in_place
 
 
-def _are_better_early(owner: Node, writes: Sequence[Node]) -> bool:
-    type, scatters = owner.tensor, any(write.args[1].op.name in _SCATTERS for write in writes)
-    is_worth_it = scatters or hint(type.nbytes) >= _FEWEST_BYTES
-    return is_worth_it and fits_kernels(type) and not type.may_overlap
+def _pays(owner: Node, writes: Sequence[Node], caps: Capabilities) -> bool:
+    type, scatters = owner.tensor, any(_is_scatter(write.args[1]) for write in writes)
+    is_worth_it = scatters or hint(type.nbytes) >= caps.min_early_write_bytes
+    return is_worth_it and caps.can_access(type) and not type.may_overlap
 
 
 class _Search:
@@ -122,8 +86,8 @@ class _Search:
                 self._updates[node.args] = node
 
     def follow(self, owner: Node, writes: Sequence[Node]) -> list[Node]:
-        """Those of an input's writes, from the first on, that can be done early."""
-        state, aliases = owner, [owner]  # what the input holds by now, and all that lies in it
+        """Return the longest prefix of an input's writes that can be done early."""
+        state, aliases = owner, [owner]  # the input's current value, and the nodes in its memory
         done: list[Node] = []
         for write in writes:
             target, value, *before = write.args
@@ -142,14 +106,14 @@ class _Search:
         return done
 
     def _scatters(self, state: Node, target: Node, value: Node, before: list[Node]) -> list[Node]:
-        """The scatters, in order, that make ``value`` of the target's part of ``state``.
+        """Return the scatters, in order, that turn the target's part of ``state`` into ``value``.
 
-        The copy that was taken ``before`` them comes first. In place it has nothing to do.
+        The copy that was taken ``before`` them comes first, and does nothing once it is in place.
         """
         chain: list[Node] = []
-        while (value.op.name in _SCATTERS or value in before) and value is not state:
+        while (_is_scatter(value) or value in before) and value is not state:
             if target.op is VIEW and value in self._viewed:
-                return []  # a view counts from the start of its buffer
+                return []  # the offset of its view would count from the start of the input
             chain.insert(0, value)
             value = value.args[0]
         return chain if value.owner is state and value.tensor is target.tensor else []

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.op import AtenOp
 from firstlight.ir.types import is_symbolic
-from firstlight.schedule.steps import Call, Launch, Multiply, Pack, Plan, Ref, Step
+from firstlight.ops.table import record_of
+from firstlight.schedule.steps import Call, LoopNest, Multiply, Pack, Plan, Ref, Step
 
 
 class Hoisted(NamedTuple):
-    """``plan`` takes some weights, and gives what the remaining steps read of its results."""
+    """``plan`` and ``steps`` run once on the weights, and compute what ``remaining`` reads."""
 
     plan: Plan
     steps: list[Step]
@@ -66,17 +67,16 @@ def _results(step: Step) -> list[Buffer]:
 
 
 def _is_repeatable(step: Step) -> bool:
-    """Whether it gives the same tensors in every run, given the same ones."""
-    if isinstance(step, Launch):
-        places = [statement.at for statement in step.code.body if statement.at]
+    """Whether the step's results depend on its operands alone, and on no symbolic size."""
+    if isinstance(step, LoopNest):
+        places = [statement.at for statement in step.kernel.body if statement.at]
         numbers = [(at.offset, *at.strides) for at in places]
-        return not is_symbolic([step.code.extents, numbers, [x.offset for x in step.args]])
+        return not is_symbolic([step.kernel.extents, numbers, [x.offset for x in step.args]])
     if isinstance(step, Multiply):
         return not is_symbolic([ref and ref.type for ref in step.matrices])
     if not isinstance(step, Call) or not isinstance(step.node.op, AtenOp):
         return False
     node = step.node
-    types = node.type if isinstance(node.type, tuple) else (node.type,)
-    is_pure = node.op.name.startswith("aten.") and not (node.op.is_random or step.writes)
+    is_pure = not (record_of(node.op).is_ordered or step.writes)
     is_symbolic_call = any(x.is_symbolic for x in (node, *node.inputs))
-    return is_pure and not is_symbolic_call and len(_results(step)) == len(types)
+    return is_pure and not is_symbolic_call and len(_results(step)) == len(node.result_types)

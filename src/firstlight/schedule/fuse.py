@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import Buffer, Value, Window
 from firstlight.ir.loops import REDUCTIONS
 from firstlight.ir.sizes import hint
@@ -18,16 +19,6 @@ from firstlight.ir.types import TensorType, contiguous_strides
 from firstlight.schedule.domain import Site
 from firstlight.schedule.group import Element, Group, Recipe, dim_order
 from firstlight.schedule.steps import Fused, Multiply, Plan, Store
-
-_CHEAP = 3  # a value that costs no more is computed again for each reader
-_MAX_VALUES = 4096  # in one kernel
-_MAX_STORES = 256
-_MAX_REDUCTIONS = 6  # each may compute the values before it again
-_FEW_ITERATIONS = 1024  # below this, repeated work costs less than another kernel
-_ROW_EPILOGUE = 12  # how many ops after a reduction still count as part of it
-# A value that moves later keeps its operands in memory. A large one moves past few steps.
-_MAX_DELAY = 8
-_LARGE = 1 << 14
 
 
 class _Overwrite(NamedTuple):
@@ -38,8 +29,8 @@ class _Overwrite(NamedTuple):
     address: Site | None = None
 
 
-def fuse(plan: Plan) -> list[Fused]:
-    return _Fusion(plan).run()
+def fuse(plan: Plan, caps: Capabilities) -> list[Fused]:
+    return _Fusion(plan, caps).run()
 
 
 def _group(site: Site) -> Group:
@@ -49,7 +40,8 @@ def _group(site: Site) -> Group:
 class _Fusion:
     """A step's rank is the number of steps after it, so a higher rank runs earlier."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, caps: Capabilities) -> None:
+        self._caps = caps
         self._sequence = plan.sequence
         self._homes = dict(plan.homes)
         self._outputs = {ref.buffer for ref in plan.outputs}
@@ -57,8 +49,7 @@ class _Fusion:
         self._wanted: dict[Value, dict[Site, None]] = {}
         self._first_read: dict[Buffer, int] = {}
         self._overwrites: dict[Buffer, _Overwrite] = {}
-        self._reductions: dict[Group, int] = {}
-        self._after_reduction: dict[Value, int] = {}
+        self._after_reduction: dict[Value, int] = {}  # the distance from a reduction, in ops
         self._holding: set[Value] = set()  # the values that read a temporary buffer
         for item in plan.sequence:
             if isinstance(item, Value):
@@ -75,7 +66,7 @@ class _Fusion:
                 self._steps.append(item)
                 self._first_read.update(dict.fromkeys(item.buffers, rank))
                 self._overwrites.update(dict.fromkeys(item.writes, _Overwrite(rank)))
-        return [step.launch() if isinstance(step, Group) else step for step in self._steps[::-1]]
+        return [step.loop_nest() if isinstance(step, Group) else step for step in self._steps[::-1]]
 
     def _survey(self, value: Value) -> None:
         source = value.source
@@ -84,8 +75,8 @@ class _Fusion:
         for operand in (source,) if isinstance(source, Value) else value.operands:
             if operand in self._holding:
                 self._holding.add(value)
-            distance = self._after_reduction.get(operand, _ROW_EPILOGUE)
-            if distance < _ROW_EPILOGUE and operand.numel == value.numel:
+            distance = self._after_reduction.get(operand, self._caps.row_epilogue)
+            if distance < self._caps.row_epilogue and operand.numel == value.numel:
                 self._after_reduction[value] = distance + 1
         if value.op in REDUCTIONS:
             self._after_reduction[value] = 0
@@ -93,8 +84,6 @@ class _Fusion:
     def _is_needed(self, buffer: Buffer) -> bool:
         is_outside = buffer.origin == "given" or buffer.escapes or buffer in self._outputs
         return is_outside or buffer in self._first_read
-
-    # Stores.
 
     def _store(self, store: Store) -> None:
         buffer = store.buffer
@@ -125,14 +114,14 @@ class _Fusion:
         return group
 
     def _neighbour(self, buffer: Buffer, window: Window) -> Group | None:
-        """The very next step, if it is a kernel that can also fill this window."""
+        """Return the very next step, if it is a kernel that can also fill this window."""
         group = self._steps[-1] if self._steps else None
         if (
             isinstance(group, Group)
             and group.shape == window.shape
             and group.dim_order == dim_order(window)
             and not group.inner
-            and len(group.recipes) < _MAX_VALUES // 2
+            and len(group.recipes) < self._caps.max_kernel_values // 2
             and self._can_store(group, buffer)
         ):
             return group
@@ -140,9 +129,7 @@ class _Fusion:
 
     def _can_store(self, group: Group, buffer: Buffer | None) -> bool:
         first_read = self._first_read.get(buffer, -1) if buffer else -1
-        return first_read < group.rank and len(group.stores) < _MAX_STORES
-
-    # Values.
+        return first_read < group.rank and len(group.stores) < self._caps.max_kernel_stores
 
     def _want(self, value: Value, site: Site) -> Element:
         if value.op != "const":
@@ -154,11 +141,11 @@ class _Fusion:
         home = self._homes.get(value)
         home = home if home and self._is_needed(home) else None
         if value.op == "view" and not value.operands:
-            # What is left would be read after its buffer has changed, and needs a snapshot.
+            # The remaining sites would read the buffer after it has changed, so they need a copy.
             sites = [site for site in sites if not self._compute(value, site)]
             if sites:
                 self._materialize(value, sites, may_move=False)
-        elif home is None and value.cost <= _CHEAP:
+        elif home is None and value.cost <= self._caps.cheap_cost:
             for site in sites:
                 self._compute(value, site)
         elif home is not None or len(sites) > 1 or (sites and not self._absorb(value, sites[0])):
@@ -198,12 +185,12 @@ class _Fusion:
     def _absorb(self, value: Value, site: Site) -> bool:
         """Compute a value in a kernel that exists, if that is possible and pays."""
         group = _group(site)
-        if len(group.recipes) >= _MAX_VALUES:
+        if len(group.recipes) >= self._caps.max_kernel_values:
             return False
-        is_far = len(self._steps) - group.rank > _MAX_DELAY
-        if is_far and value in self._holding and hint(value.numel) >= _LARGE:
+        is_far = len(self._steps) - group.rank > self._caps.max_delay
+        if is_far and value in self._holding and hint(value.numel) >= self._caps.large_value:
             return False
-        if value.op in REDUCTIONS and self._reductions.get(group, 0) >= _MAX_REDUCTIONS:
+        if value.op in REDUCTIONS and group.reductions >= self._caps.max_kernel_reductions:
             return False
         is_whole = site is group.root and not group.inner
         return (is_whole or not self._is_wasteful(value, site)) and self._compute(value, site)
@@ -211,16 +198,16 @@ class _Fusion:
     def _is_wasteful(self, value: Value, site: Site) -> bool:
         """Whether the kernel would compute each element many times over."""
         group, axes = _group(site), site.axes
-        if len(axes) == len(group.order) or value.cost <= _CHEAP:
+        if len(axes) == len(group.order) or value.cost <= self._caps.cheap_cost:
             return False
-        if hint(group.count(group.order)) <= _FEW_ITERATIONS:
+        if hint(group.count(group.order)) <= self._caps.few_iterations:
             return False
         if group.inner:
             return not axes.isdisjoint(group.inner)
         return group.fastest_axis in axes and value not in self._after_reduction
 
     def _compute(self, value: Value, site: Site) -> bool:
-        """Add a value to a kernel and ask for its operands. False if the kernel cannot have it."""
+        """Add a value to a kernel and ask for its operands. Return whether that was possible."""
         group, op = _group(site), value.op
         if op == "view":
             return self._view(value, site)
@@ -229,7 +216,7 @@ class _Fusion:
             inside = group.enter_reduction(site, value.operands[0].shape, value.detail)
             if inside is None:
                 return False
-            self._reductions[group] = self._reductions.get(group, 0) + 1
+            group.reductions += 1
             operands = [self._want(value.operands[0], inside)]
         else:
             operands = self._operands(value, site)

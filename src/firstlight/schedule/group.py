@@ -12,13 +12,13 @@ from firstlight.ir.loops import Affine, Kernel, Statement
 from firstlight.ir.sizes import terms_of
 from firstlight.ir.types import Shape, Size
 from firstlight.schedule.domain import Domain, Site, magnitude
-from firstlight.schedule.steps import Launch, Pointer
+from firstlight.schedule.steps import LoopNest, Pointer
 
 Element: TypeAlias = tuple[Value, Site]
 
 
 class Recipe(NamedTuple):
-    """How a group gets one element. The op ``copy`` stands for its operand."""
+    """How a group computes one element. The op ``copy`` just forwards its operand."""
 
     element: Element
     op: str
@@ -38,20 +38,21 @@ class Group(Domain):
         self.recipes: list[Recipe] = []
         self.stores: list[Recipe] = []
         self.in_place = False
+        self.reductions = 0
         by_dim = [self.root.index[dim] for dim in self.dim_order]
         self.fastest_axis = by_dim[0][1][0][0] if by_dim else None
 
-    def launch(self) -> Launch:
+    def loop_nest(self) -> LoopNest:
         recipes = [*reversed(self.recipes), *reversed(self.stores)]
         # The root store decides the order of the loops, then the other accesses.
         accesses = [r.address for r in (*self.stores, *recipes) if r.address is not None]
         extents, parallel, indices = self._loops(list(dict.fromkeys(accesses)))
         body = _Body(recipes, indices)
         kernel = Kernel(extents, parallel, tuple(body.statements), self.in_place)
-        return Launch(kernel, body.pointers, [r.buffer for r in self.stores if r.buffer])
+        return LoopNest(kernel, body.pointers, [r.buffer for r in self.stores if r.buffer])
 
     def _loops(self, addresses: list[Site]) -> tuple[Shape, int, dict[Site, Affine]]:
-        """Order the axes as memory is laid out, and merge those that run on from each other."""
+        """Order the axes as memory is laid out, and merge those that are contiguous together."""
         steps = [dict(address.index[0][1]) for address in addresses]
         columns = {axis: [step.get(axis, 0) for step in steps] for axis in self.order}
         outer = self._merged([a for a in self.order if a not in self.inner], columns)
@@ -82,7 +83,7 @@ class Group(Domain):
 
 
 def dim_order(window: Window) -> list[int]:
-    """The dimensions longer than 1, from the one with the smallest stride."""
+    """List the dimensions longer than 1, starting from the one with the smallest stride."""
     dims = [dim for dim, size in enumerate(window.shape) if size != 1]
     return sorted(dims, key=lambda dim: magnitude(window.strides[dim]))
 
@@ -126,8 +127,8 @@ class _Body:
         at = self._indices[recipe.address]
         if recipe.buffer is None:
             return self._intern(Statement(recipe.op, dtype, operands, at))
-        # The first offset goes into the pointer, so that other slices can share the kernel. So
-        # does each that lies at a symbolic distance from the others.
+        # The first offset goes into the pointer, so that other slices can share the kernel. An
+        # offset at a symbolic distance from the others gets a pointer of its own.
         key = (recipe.buffer, dtype, at.offset - terms_of(at.offset).get((), 0))
         if key not in self._origins:
             self._origins[key] = (len(self.pointers), at.offset)

@@ -1,4 +1,4 @@
-"""Puts the operands of a matrix product in the layouts that its routines read."""
+"""Puts the operands of a matmul in the layouts that a GEMM reads."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _BATCH_DIMS = 3
 Store: TypeAlias = Callable[[Value], tuple[Buffer, Window]]
 
 
-def multiplication(product: Matmul, result: Buffer, store: Store) -> Multiply:
-    left, right, addend, patches = product
+def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Multiply:
+    left, right, addend, im2col = matmul
     dtype, (rows, columns) = result.type.dtype, result.type.shape[-2:]
 
     def ref(buffer: Buffer, window: Window, own: Shape) -> Ref:
-        """With exactly three batch dimensions, and ``own`` for the strides of the others."""
+        """Pad to three batch dimensions. ``own`` has the strides of the other dimensions."""
         rank = _BATCH_DIMS + len(own)
         shape = (1,) * (rank - len(window.shape)) + window.shape
         strides = (0,) * (rank - len(window.shape)) + window.strides
@@ -46,19 +46,19 @@ def multiplication(product: Matmul, result: Buffer, store: Store) -> Multiply:
         has_rows = value.shape[-2:] == (rows, columns)
         return ref(buffer, window, (window.strides[-2] if has_rows else 0, 1))
 
-    # The addend may be an earlier product, which should not wait for this one's operands.
+    # The addend may be an earlier matmul, which should not wait for this one's operands.
     terms = row_or_matrix(addend) if addend else None
     return Multiply(
         matrix(left),
-        image(right) if patches else matrix(right),
+        image(right) if im2col else matrix(right),
         terms,
         ref(result, Window.of(result.type), (result.type.strides[-2], 1)),
-        patches,
+        im2col,
     )
 
 
 def _matrix_strides(window: Window) -> Shape | None:
-    """Strides of which one is 1 and the other steps over a whole run, if the window has such."""
+    """Return row-major or column-major strides for the window, or None if it is neither."""
     (rows, columns), (down, across) = window.shape[-2:], window.strides[-2:]
     if (across == 1 or columns == 1) and (rows == 1 or proves(down - columns)):
         return down if rows != 1 else columns, 1

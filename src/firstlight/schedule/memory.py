@@ -6,12 +6,11 @@ import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.sizes import Sym, hint, proves
 from firstlight.ir.types import Size
 from firstlight.schedule.steps import Step
-
-ALIGNMENT = 64
 
 
 class MemoryPlan(NamedTuple):
@@ -22,14 +21,13 @@ class MemoryPlan(NamedTuple):
     slot_sizes: list[list[Size]]  # a slot has the largest of its sizes
     slots: dict[Buffer, int]
     last_use: dict[Buffer, int]  # the number of the last step that touches each buffer
-    alignment: int = ALIGNMENT
 
     @property
     def hinted_size(self) -> int:
         return self.size + sum(max(map(hint, sizes)) for sizes in self.slot_sizes)
 
 
-def plan_memory(steps: Sequence[Step], capabilities: object = None) -> MemoryPlan:
+def plan_memory(steps: Sequence[Step], caps: Capabilities) -> MemoryPlan:
     touched = [dict.fromkeys(step.buffers) for step in steps]
     last_use = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
     heap, row = _Heap(), _Slots()
@@ -43,33 +41,33 @@ def plan_memory(steps: Sequence[Step], capabilities: object = None) -> MemoryPla
             if isinstance(buffer.type.span, Sym):
                 slots[buffer] = row.take(buffer.type.nbytes)
             else:
-                offsets[buffer] = heap.take(_padded_size(buffer))
+                offsets[buffer] = heap.take(_padded_size(buffer, caps.alignment_bytes))
         for buffer in ours:
             if last_use[buffer] != number:
                 continue
             if buffer in slots:
                 row.give_back(slots[buffer])
             else:
-                heap.give_back(offsets[buffer], _padded_size(buffer))
+                heap.give_back(offsets[buffer], _padded_size(buffer, caps.alignment_bytes))
     return MemoryPlan(heap.size, offsets, row.sizes, slots, last_use)
 
 
 def _is_temporary(buffer: Buffer) -> bool:
-    """The arena is leased before any late size is known."""
+    """The arena is leased before any unbacked size is known, so it cannot hold such buffers."""
     span = buffer.type.span
     is_unbacked = isinstance(span, Sym) and span.is_unbacked
     return buffer.origin == "planned" and not buffer.escapes and not is_unbacked
 
 
-def _padded_size(buffer: Buffer) -> int:
-    return -(-max(buffer.type.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+def _padded_size(buffer: Buffer, alignment: int) -> int:
+    return -(-max(buffer.type.nbytes, 1) // alignment) * alignment
 
 
 class _Slots:
-    """Each is as large as the largest buffer that it ever holds."""
+    """Slots for buffers of symbolic size. Each is as large as the largest buffer that it holds."""
 
     def __init__(self) -> None:
-        self.sizes: list[list[Size]] = []  # for each, those that may be the largest
+        self.sizes: list[list[Size]] = []  # for each slot, the sizes that may be its largest
         self._hints: list[int] = []
         self._free: list[int] = []
 
@@ -95,7 +93,7 @@ class _Slots:
 
 
 class _Heap:
-    """Best fit, with neighbouring holes merged."""
+    """A best-fit allocator that merges adjacent holes."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -15,18 +15,18 @@ from typing import Any
 import torch
 
 from firstlight.diagnostics import Phases
-from firstlight.ir.graph import Graph, Node, map_nodes
-from firstlight.ir.op import INPUT, PICK, REQUIRE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.capabilities import Capabilities
+from firstlight.ir.graph import Graph, Node
+from firstlight.ir.op import INPUT, PICK, REQUIRE, VIEW, WRITE
 from firstlight.ir.types import Size, TensorType
-from firstlight.ops import fits_kernels, is_fusible
+from firstlight.ops.factories import FULL
+from firstlight.ops.table import Kind, is_fusible, record_of
 from firstlight.passes.simplify import argument_key, remove_dead_code
 from firstlight.schedule.blocks import schedule
 from firstlight.schedule.early_writes import changes_a_part
+from firstlight.schedule.steps import LoopNest, Require
 from firstlight.schedule.templates import APPLY, LENGTH, Template
-
-_MIN_CHAINS = 4  # of one kind
-_MAX_READERS = 12  # a value with more is shared by the chains, and belongs to none
-_COPIES = {"_to_copy", "clone", "copy", "fill", "zero", "full"}
+from firstlight.trees import map_leaves
 
 
 @dataclass(eq=False)
@@ -37,16 +37,11 @@ class _Chain:
     length: Size = 1
 
 
-def make_template(graph: Graph) -> Template | None:  # TEMPORARY
-    plan, steps, _ = schedule(graph, None, lambda _: True, Phases())
-    return Template.of(plan, steps)
-
-
-def reroll(graph: Graph, capabilities: Any) -> Graph:
+def reroll(graph: Graph, caps: Capabilities) -> Graph:
     outputs = set(graph.outputs)
     kinds: dict[Any, list[_Chain]] = defaultdict(list)
-    for chain in _chains(graph):
-        if (key := _structure(chain, outputs)) is not None:
+    for chain in _chains(graph, caps):
+        if (key := _structure(chain, outputs, caps)) is not None:
             kinds[key].append(chain)
 
     rolled: set[Node] = set()
@@ -54,10 +49,10 @@ def reroll(graph: Graph, capabilities: Any) -> Graph:
     work: list[Node] = []
     replacements: dict[Node, Node] = {}
     for chains in kinds.values():
-        if len(chains) < _MIN_CHAINS:
+        if len(chains) < caps.min_rerolled_chains:
             continue
-        checking, working = map(make_template, _bodies(chains[0]))
-        if checking is None or working is None or working.can_fail:
+        checking, working = (_template(body, caps) for body in _bodies(chains[0]))
+        if not (checking and working) or any(isinstance(x, Require) for x in working.steps):
             continue
         for chain in chains:
             rolled.update(chain.nodes)
@@ -78,29 +73,27 @@ def reroll(graph: Graph, capabilities: Any) -> Graph:
     return Graph(graph.inputs, nodes, [replacements.get(node, node) for node in graph.outputs])
 
 
+def _template(graph: Graph, caps: Capabilities) -> Template | None:
+    """Fuse a chain. It makes a template only if all its kernels are flat loops."""
+    plan, steps, _ = schedule(graph, caps, lambda _: True, Phases())
+    flat = [
+        step
+        for step in steps
+        if isinstance(step, Require)
+        or (isinstance(step, LoopNest) and step.kernel.extents in ((1,), (LENGTH,)))
+    ]
+    return Template(plan, flat) if len(flat) == len(steps) and not plan.constants else None
+
+
 def _is_literal(node: Node) -> bool:
-    return not node.inputs and _name(node.op) == "full" and node.tensor.numel == 1
+    return node.op is FULL and not node.inputs and node.tensor.numel == 1
 
 
-@functools.cache
-def _name(op: Op) -> str:
-    return op.base_name.removesuffix("_") if isinstance(op, AtenOp) else ""
-
-
-@functools.cache
-def _is_elementwise(op: Op) -> bool:
-    return isinstance(op, AtenOp) and (torch.Tag.pointwise in op.tags or _name(op) in _COPIES)
-
-
-def _chains(graph: Graph) -> list[_Chain]:
-    """The connected sets of nodes that only each other read."""
-    readers: Counter[Node] = Counter()
-    viewed = set()
-    for node in graph.nodes:
-        readers.update(node.inputs)
-        if node.op is VIEW:
-            viewed.add(node.args[0])
-
+def _chains(graph: Graph, caps: Capabilities) -> list[_Chain]:
+    """Find the connected sets of elementwise nodes that no node outside the chains reads."""
+    readers = Counter(x for node in graph.nodes for x in node.inputs)
+    viewed = {node.args[0] for node in graph.nodes if node.op is VIEW}
+    most = caps.max_chain_readers
     leader: dict[Node, Node] = {}
 
     def find(node: Node) -> Node:
@@ -113,7 +106,7 @@ def _chains(graph: Graph) -> list[_Chain]:
     def fuses(node: Node) -> bool:
         signature = (node.op, node.type, *[operand.type for operand in node.inputs])
         if signature not in fusible:
-            fusible[signature] = is_fusible(node)
+            fusible[signature] = is_fusible(node, caps)
         return fusible[signature]
 
     needed_elsewhere: set[Node] = set()
@@ -121,17 +114,17 @@ def _chains(graph: Graph) -> list[_Chain]:
     for node in reversed(graph.nodes):
         if node.op is WRITE:
             target, value = node.args[:2]
-            belongs = (
-                target.op is INPUT and target not in viewed and readers[target] <= _MAX_READERS
-            )
+            belongs = target.op is INPUT and target not in viewed and readers[target] <= most
             # A write to a part is better done early.
             belongs = belongs and len(node.args) == 2 and not changes_a_part(value)
             if belongs:
                 leader[target] = target  # its readers must be in the chain that writes it
-        elif node in needed_elsewhere or readers[node] > _MAX_READERS or _is_literal(node):
+        elif node in needed_elsewhere or readers[node] > most or _is_literal(node):
             belongs = False
         else:
-            belongs = node.op is REQUIRE or (_is_elementwise(node.op) and fuses(node))
+            belongs = node.op is REQUIRE or (
+                record_of(node.op).kind is Kind.ELEMENTWISE and fuses(node)
+            )
         if belongs:
             members.append(node)
             leader[node] = node
@@ -148,8 +141,8 @@ def _chains(graph: Graph) -> list[_Chain]:
     return list(chains.values())
 
 
-def _structure(chain: _Chain, outputs: set[Node]) -> Any:
-    """What equal chains share whatever their length, or None if this one is not flat."""
+def _structure(chain: _Chain, outputs: set[Node], caps: Capabilities) -> Any:
+    """Return a key that equal chains share at any length, or None if this one cannot be rolled."""
     numbers: dict[Node, str] = {}
     layouts = set()
 
@@ -159,7 +152,7 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
             return None
         if type.numel == 1:
             return type.dtype, bool(type.shape)
-        layouts.add(type.at(0) if type.dtype is torch.float32 else _as_float32(type))
+        layouts.add(TensorType(torch.float32, type.shape, type.strides))
         return type.dtype
 
     key: list[Any] = []
@@ -167,7 +160,7 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
         for operand in node.inputs:
             if operand in numbers:
                 continue
-            if not fits_kernels(operand.type):
+            if not caps.can_access(operand.type):
                 return None
             numbers[operand] = f"%{len(numbers)}"
             if _is_literal(operand):
@@ -176,7 +169,7 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
                 chain.operands.append(operand)
                 key.append(type_key(operand.type))
         numbers[node] = f"%{len(numbers)}"
-        args = node.args[1:2] if _name(node.op) == "full" else node.args
+        args = node.args[1:2] if node.op is FULL else node.args
         key.append((node.op, type_key(node.type), node in outputs, argument_key(args, numbers)))
         if node in outputs:
             chain.outputs.append(node)
@@ -190,12 +183,8 @@ def _structure(chain: _Chain, outputs: set[Node]) -> Any:
     return tuple(key) if is_update or is_apart else None
 
 
-def _as_float32(type: TensorType) -> TensorType:
-    return TensorType(torch.float32, type.shape, type.strides)
-
-
 def _bodies(chain: _Chain) -> tuple[Graph, Graph]:
-    """The chain over flat tensors: its checks alone, and all but its checks."""
+    """Copy the chain for flat tensors, as one graph of its checks and one of all the rest."""
 
     def flat(type: Any) -> Any:
         if type is None:
@@ -203,18 +192,18 @@ def _bodies(chain: _Chain) -> tuple[Graph, Graph]:
         return TensorType(type.dtype, (LENGTH,) if type.numel != 1 else (1,) * bool(type.shape))
 
     inputs = [Node(INPUT, (), flat(operand.type)) for operand in chain.operands]
-    twins = dict(zip(chain.operands, inputs, strict=True))
+    copies = dict(zip(chain.operands, inputs, strict=True))
     nodes = []
     for node in chain.nodes:
-        for member in (*(x for x in node.inputs if x not in twins), node):
-            type, args = flat(member.type), map_nodes(member.args, twins.__getitem__)
-            if _name(member.op) == "full":
+        for member in (*(x for x in node.inputs if x not in copies), node):
+            type, args = flat(member.type), map_leaves(member.args, Node, copies.__getitem__)
+            if member.op is FULL:
                 args = (type.shape, *args[1:])
-            twins[member] = Node(member.op, args, type, member.location)
-            nodes.append(twins[member])
+            copies[member] = Node(member.op, args, type, member.location)
+            nodes.append(copies[member])
     work = [node for node in nodes if node.op is not REQUIRE]
     checks = Graph(inputs, [node for node in work if node.op is not WRITE])
     if required := [node for node in nodes if node.op is REQUIRE]:
         together = tuple(sum((node.args[i] for node in required), ()) for i in (0, 1))
         checks.add(REQUIRE, together, None, required[0].location)
-    return remove_dead_code(checks), Graph(inputs, work, [twins[x] for x in chain.outputs])
+    return remove_dead_code(checks), Graph(inputs, work, [copies[x] for x in chain.outputs])

@@ -1,18 +1,22 @@
-"""The steps of a program: what lowering hands to fusion, and fusion to the driver."""
+"""The steps of a program: what lowering hands to fusion, and fusion to a backend."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
 from firstlight.diagnostics import Location
 from firstlight.ir.expressions import Buffer, Im2col, Value, Window
-from firstlight.ir.graph import Node, leaves
+from firstlight.ir.graph import Node
+from firstlight.ir.loops import Kernel
 from firstlight.ir.op import Op
 from firstlight.ir.types import Shape, Size, TensorType
+from firstlight.trees import leaves, map_leaves
+
+KernelT = TypeVar("KernelT")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Deferred:
     """A number that is chosen as the graph runs: ``function(*args)[index]``."""
 
     function: Callable[..., Sequence[int]]
-    args: tuple[Any, ...]  # sizes, and routines for their addresses
+    args: tuple[Any, ...]  # sizes, and routines, which are passed as their addresses
     index: int
 
 
@@ -47,22 +51,20 @@ class Variable:
     __slots__ = ()
 
 
-# For a copy of some steps: the Buffer or Variable that takes the place of each.
+# When steps are copied, this maps each Buffer and Variable to its replacement.
 Places: TypeAlias = Mapping[Any, Any]
 
 
-def _moved(arg: Any, places: Places) -> Any:
-    kind = type(arg)
-    if kind is Ref:
-        return Ref(places[arg.buffer], arg.type)
-    if kind is Buffer or kind is Variable:
-        return places[arg]
-    return tuple([_moved(item, places) for item in arg]) if kind in (tuple, list) else arg
+def _moved(args: Any, places: Places) -> Any:
+    def move(x: Any) -> Any:
+        return Ref(places[x.buffer], x.type) if type(x) is Ref else places[x]
+
+    return map_leaves(args, (Ref, Buffer, Variable), move)
 
 
 @dataclass
 class Store:
-    """Puts a value in a window on a buffer. Fusion turns these into launches."""
+    """Puts a value in a window on a buffer. Fusion turns these into loop nests."""
 
     buffer: Buffer
     window: Window
@@ -91,33 +93,41 @@ class Call:
         return [ref.buffer for ref in leaves((*self.args, *self.keywords.values()), Ref)]
 
     def moved(self, places: Places) -> Call:
-        args, results, writes = _moved((self.args, self.results, self.writes), places)
-        keywords = {name: _moved(arg, places) for name, arg in self.keywords.items()}
-        return Call(self.node, self.function, args, results, keywords, writes)
+        fields = (self.args, self.results, self.keywords, self.writes)
+        return Call(self.node, self.function, *_moved(fields, places))
 
 
 @dataclass
-class Launch:
-    """Runs native code over ``items`` units of work.
+class LoopNest:
+    """A fused kernel and its operands. A backend turns it into a Launch."""
 
-    Fusion gives a loop nest for ``code``, and pointers. The driver puts routines in their place.
-    """
+    kernel: Kernel
+    args: Sequence[Pointer]
+    writes: Sequence[Buffer] = ()
 
-    code: Any
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [arg.buffer for arg in self.args]
+
+    def moved(self, places: Places) -> LoopNest:
+        pointers = [Pointer(places[buffer], offset) for buffer, offset in self.args]
+        return LoopNest(self.kernel, pointers, [places[buffer] for buffer in self.writes])
+
+
+@dataclass
+class Launch(Generic[KernelT]):
+    """Runs native code over ``items`` units of work."""
+
+    code: KernelT
     args: Sequence[Any]
     writes: Sequence[Buffer] = ()
     items: Size | Deferred = 1
-    threads: Size | Deferred = 1  # that the work is worth; with 0 it is not done
+    threads: Size | Deferred = 1  # how many the work is worth; 0 skips the launch
     has_own_threads: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:
         return [arg.buffer for arg in self.args if isinstance(arg, Pointer)]
-
-    def moved(self, places: Places) -> Launch:
-        """Of a launch as fusion gives it."""
-        pointers = [Pointer(places[buffer], offset) for buffer, offset in self.args]
-        return Launch(self.code, pointers, [places[buffer] for buffer in self.writes])
 
 
 @dataclass
@@ -139,7 +149,7 @@ class Require:
 
 @dataclass
 class Multiply:
-    """A Product in memory. Each matrix has three batch dimensions, and rows or columns in runs."""
+    """A GEMM. Each matrix has three batch dimensions, and contiguous rows or columns."""
 
     left: Ref
     right: Ref
@@ -154,7 +164,7 @@ class Multiply:
 
     @property
     def sizes(self) -> Shape:
-        """Rows, columns and depth."""
+        """Return M, N and K: the rows, the columns and the depth."""
         return *self.result.type.shape[-2:], self.left.type.shape[-1]
 
     @property
@@ -163,7 +173,7 @@ class Multiply:
 
     @property
     def signature(self) -> Hashable:
-        """All but where the matrices lie."""
+        """Return all that describes this GEMM apart from its buffers."""
         return *[ref and ref.type for ref in self.matrices], self.patches, self.is_packed
 
     @property
@@ -181,9 +191,9 @@ class Multiply:
 
 @dataclass
 class Pack:
-    """Puts a matrix in the panels that products read.
+    """Packs a matrix into the panels that the micro-kernel reads.
 
-    The strides of ``result`` are between the rows of a panel, and between panels for each column.
+    The strides of ``result`` are the step between a panel's rows, and a panel's size per column.
     """
 
     source: Ref
@@ -198,8 +208,8 @@ class Pack:
         return [self.source.buffer, self.result.buffer]
 
 
-Fused: TypeAlias = Call | Launch | Multiply | Require
-Step: TypeAlias = Fused | Pack
+Fused: TypeAlias = Call | LoopNest | Multiply | Require
+Step: TypeAlias = Fused | Launch[Any] | Pack
 
 
 @dataclass
@@ -211,5 +221,5 @@ class Plan:
     journal: Variable | None = None  # how to undo the writes that were done early
     constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)
     sequence: list[Value | Store | Fused] = field(default_factory=list)
-    homes: dict[Value, Buffer] = field(default_factory=dict)  # values that must be stored
+    homes: dict[Value, Buffer] = field(default_factory=dict)  # where stored values go
     outputs: list[Ref] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The layouts of views. Unlike other rules, these give strides and offsets too."""
+"""View ops. They need no lowering, and their shape rules give strides and offsets too."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import torch
 from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
-from firstlight.ops.shapes.table import NoRuleError, at_least, same, shapes, with_size, wrapped
+from firstlight.ops.shapes import NoRuleError, at_least, same, with_size, wrapped
+from firstlight.ops.table import shapes
 
-_ENDLESS = 1 << 62  # an open slice ends past this
+OPEN_END = 1 << 62  # torch passes an end past this for a slice that has none
 
 
 def _view(
@@ -62,8 +63,8 @@ def _expand(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
         return _view(x, size, (0,) * len(size))
     shape: list[Size] = []
     strides: list[Size] = []
-    olds = zip(x.shape[::-1], x.strides[::-1], strict=True)
-    for new, old in itertools.zip_longest(size[::-1], olds):
+    originals = zip(x.shape[::-1], x.strides[::-1], strict=True)
+    for new, old in itertools.zip_longest(size[::-1], originals):
         extent, stride = old or (1, shape[-1] * strides[-1])
         new = extent if hint(new) == -1 and a.specialize(new) else a.extent(new)
         repeats = extent == 1 and new != 1
@@ -72,7 +73,7 @@ def _expand(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
     return _view(x, shape[::-1], strides[::-1])
 
 
-@shapes("view.default _unsafe_view")
+@shapes("view.default _unsafe_view", is_view=True)
 def _reshape(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
     shape = [a.extent(extent) for extent in size]
     if -1 in shape:
@@ -83,7 +84,7 @@ def _reshape(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
         is_unchanged = list(map(hint, shape)) == list(map(hint, x.shape))
         return _view(x, shape, x.strides if is_unchanged else contiguous_strides(tuple(shape)))
 
-    # The new dimensions share out each run of evenly spaced elements, from the innermost.
+    # From the innermost, each run of evenly spaced elements is divided among new dimensions.
     pending, strides = shape[:], list[Size]()
     for length, step in _runs(a, x):
         taken: Size = 1
@@ -141,10 +142,10 @@ def _narrowed(a: Assumptions, x: TensorType, dim: int, start: Size, length: Size
 
 
 def _bound(a: Assumptions, position: Size, low: Size, size: Size) -> Size:
-    if hint(position) > _ENDLESS:
+    if hint(position) > OPEN_END:
         return size
     position = position if a.at_least(position, 0) else position + size
-    # At a limit both answers are right, so take the one that leaves the position free.
+    # At a limit both answers are right, so take the one that keeps the position symbolic.
     if not a.at_least(position, low):
         return low
     return position if a.at_least(size, position) else size
@@ -174,7 +175,7 @@ def _unbind(a: Assumptions, x: TensorType, dim: int) -> list[TensorType]:
     return [selected(a, x, dim, index) for index in range(a.specialize(x.shape[dim]))]
 
 
-@shapes("split_with_sizes unsafe_split_with_sizes")
+@shapes("split_with_sizes unsafe_split_with_sizes", is_view=True)
 def _split_with_sizes(
     a: Assumptions, x: TensorType, split_sizes: Sequence[Size], dim: int
 ) -> list[TensorType]:
@@ -183,7 +184,7 @@ def _split_with_sizes(
     return [_narrowed(a, x, dim, *piece) for piece in zip(starts, split_sizes, strict=True)]
 
 
-@shapes("split.Tensor unsafe_split.Tensor")
+@shapes("split.Tensor unsafe_split.Tensor", is_view=True)
 def _split(a: Assumptions, x: TensorType, split_size: Size, dim: int) -> list[TensorType]:
     size = x.shape[dim]
     whole = max(hint(size) - 1, 0) // max(hint(split_size), 1)
@@ -200,10 +201,8 @@ def _diagonal(a: Assumptions, x: TensorType, offset: int, dim1: int, dim2: int) 
     length = columns if a.at_least(rows, columns) else rows
     at_least(a, length, 1)
     rest = _permute(a, x, [dim for dim in range(len(x.shape)) if dim not in dims])
-    step, start = (
-        x.strides[dim1] + x.strides[dim2],
-        down * x.strides[dim1] + across * x.strides[dim2],
-    )
+    step = x.strides[dim1] + x.strides[dim2]
+    start = down * x.strides[dim1] + across * x.strides[dim2]
     return _view(x, (*rest.shape, a.extent(length)), (*rest.strides, step), start)
 
 
