@@ -95,12 +95,11 @@ def _recover(
 ) -> BaseException | None:
     """Handle a bug in the interpreter. Returns the error to raise, or None to retry natively."""
     detail = f"the interpreter raised {faults.describe_error(fault)}"
-    refusal = Refusal(Reason.COMPILER_FAULT, detail, vm.location())
-    vm.refuse(refusal.reason, refusal.detail)
+    vm.refuse(Reason.COMPILER_FAULT, detail)
     if did_nothing:
         frame.stack[:] = operands
         return None
-    error = CaptureError(refusal)
+    error = CaptureError(Refusal(Reason.COMPILER_FAULT, detail, vm.location()))
     error.__cause__ = fault
     return error
 

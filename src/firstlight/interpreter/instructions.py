@@ -378,8 +378,10 @@ def call(vm: Machine, frame: Frame, count: int) -> Frame | None:
         names = frame.stack.pop()
         kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True))
     args = frame.pop_many(count - len(kwargs) + 2)
-    if args[0] is NULL or args[1] is NULL:
-        return _deliver(vm, frame, vm.dispatch(_callee(args[0], args[1]), tuple(args[2:]), kwargs))
+    if args[0] is NULL:
+        del args[0]
+    elif args[1] is NULL:
+        del args[1]
     return _deliver(vm, frame, vm.dispatch(args[0], tuple(args[1:]), kwargs))
 
 

@@ -116,7 +116,7 @@ class IteratorSaver:
     """Replaces each new iterator or dict view of a known type by the data that recreates it."""
 
     def __init__(self, is_old: Callable[[Any], bool]) -> None:
-        self.made: dict[int, _Saved] = {}  # The keys are the ids of the iterators.
+        self.made: dict[int, _Saved] = {}
         self._is_old = is_old
 
     def convert(self, value: Any) -> Any:

@@ -14,7 +14,6 @@ from firstlight.interpreter.breaks import frames
 from firstlight.interpreter.breaks.frames import IteratorSaver, Suspension
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Frame, Pause
-from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.records import Write
 
 
@@ -38,7 +37,7 @@ class _Placeholder:
         return getattr(self.delegate, name)
 
 
-def save(vm: Machine, open_frames: Suspension) -> None:
+def save(vm: Interpreter, open_frames: Suspension) -> None:
     """Tell the effects how to recreate each generator that is unstarted or suspended."""
     if not vm.generators:
         return

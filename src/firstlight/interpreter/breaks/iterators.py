@@ -25,7 +25,7 @@ _DICT_COLUMNS: dict[type, tuple[Any, ...]] = {
 }
 
 
-def advance(vm: Machine, source: Any) -> Any:
+def advance_old(vm: Machine, source: Any) -> Any:
     """The next value, MISSING at the end, or UNKNOWN if guards cannot predict it."""
     value = _peek(vm, source)
     if value is not UNKNOWN:
@@ -39,7 +39,7 @@ def _peek(vm: Machine, source: Any) -> Any:
     kind, ledger = type(source), vm.ledger
     if kind not in (enumerate, zip, *SEQUENCE_ITERATORS, *_DICT_COLUMNS):
         return UNKNOWN
-    if (key := (advance, id(source))) not in vm.memo:
+    if (key := (_peek, id(source))) not in vm.memo:
         ledger.note_identity(source)
         try:
             vm.memo[key] = itertools.count(), ledger.read(_parts, source)

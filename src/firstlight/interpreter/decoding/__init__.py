@@ -37,7 +37,7 @@ def _decode(_: int, source: types.CodeType) -> Code | str:
     instructions: list[Instruction] = []
     offsets: list[int] = []
     jumps: list[tuple[int, int]] = []
-    index_at: dict[int, int] = {}  # A code unit maps to the first instruction at or after it.
+    index_at: dict[int, int] = {}  # Maps a code unit to the first instruction at or after it.
     table, bytecode, extension = _table(), source.co_code, 0
     units = [unit for unit, number in enumerate(bytecode[::2]) if number]  # Zeros are caches.
     for unit, following in zip(units, [*units[1:], len(bytecode) // 2], strict=True):

@@ -1,4 +1,4 @@
-"""Python's attribute protocol, spelled out so that each of its reads and writes is noted."""
+"""Python's attribute protocol."""
 
 from __future__ import annotations
 
@@ -277,8 +277,7 @@ def read_cell(vm: Machine, cell: Any) -> Any:
 
 
 def _host_model(vm: Machine, descriptor: Any) -> Model | None:
-    is_pythons = descriptor.__objclass__ in _PLAIN_FIELD_OWNERS
-    return None if is_pythons else vm.host.model_of(descriptor)
+    return None if descriptor.__objclass__ in _PLAIN_FIELD_OWNERS else vm.host.model_of(descriptor)
 
 
 @gate
@@ -319,9 +318,9 @@ def native_assign(vm: Machine, setter: Any, args: Args, kwargs: Kwargs) -> Any:
 
     attribute = vm.lookup(type(obj), name)
     if attribute is not MISSING and _is_data_descriptor(vm, attribute, needs_getter=False):
-        method = special(vm, attribute, "__delete__" if value is MISSING else "__set__")
-        if method is MISSING:
-            raise AttributeError("__delete__" if value is MISSING else "__set__")
+        slot = "__delete__" if value is MISSING else "__set__"
+        if (method := special(vm, attribute, slot)) is MISSING:
+            raise AttributeError(slot)
         return vm.call(method, obj, *args[2:])
     if is_class and is_immutable_class(obj):
         fail(setter, *args)

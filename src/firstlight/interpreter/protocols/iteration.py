@@ -14,8 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks import iterators
-from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN
+from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN, advance_old
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, exceptions, operators
@@ -23,7 +22,6 @@ from firstlight.interpreter.state.values import MISSING, describe
 
 
 def iterator(vm: Machine, value: Any) -> Any:
-    """``iter(value)``."""
     if not vm.is_recording:
         return vm.native(iter, (value,))
     if type(value) is tuple or type(value) is range:
@@ -47,7 +45,7 @@ def advance(vm: Machine, source: Any) -> Any:
     """The next value, or MISSING."""
     if not vm.is_recording:
         return vm.native(next, (source, MISSING))
-    if vm.ledger.is_old(source) and (value := iterators.advance(vm, source)) is not UNKNOWN:
+    if vm.ledger.is_old(source) and (value := advance_old(vm, source)) is not UNKNOWN:
         return value
     if _is_native(vm, source):
         return relay(next, source, MISSING)
