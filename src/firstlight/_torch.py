@@ -23,7 +23,7 @@ __all__ = ["OpOverload", "OpOverloadPacket", "is_fx_symbolic_tracing"]
 _C: Any = torch._C
 _guards = _C._dynamo.guards  # part of the C extension: this does not import torch._dynamo
 
-# What the functions below, and the callers of ATen's private ops, look up only when they run.
+# Fail now for the names that would otherwise be looked up only at run time.
 operator.attrgetter(
     *("_C._dispatch_has_kernel", "_C._dispatch_has_kernel_for_dispatch_key", "_C._dispatch_keys"),
     *("_C._functorch.is_functorch_wrapped_tensor", "_is_functional_tensor"),
@@ -56,7 +56,7 @@ class DispatchMode(TorchDispatchMode):
 # Allocation and views that skip the dispatcher.
 empty_strided_cpu = _guards._empty_strided_cpu  # (shape, strides, dtype)
 reinterpret_tensor = _guards._reinterpret_tensor  # (base, shape, strides, offset from base)
-# It checks class, dispatch keys, dtype, device, gradient flag, sizes and strides, and that no
+# This checks class, dispatch keys, dtype, device, gradient flag, sizes and strides, and that no
 # tensor comes twice. It does not see storage offsets. The thread's modes mask the keys.
 TensorGuards = _guards.TensorGuards
 
@@ -75,10 +75,8 @@ DisableAutocast = _C._DisableAutocast
 
 
 # Dispatch keys.
-included_keys, excluded_keys = (
-    _C._dispatch_tls_local_include_set,
-    _C._dispatch_tls_local_exclude_set,
-)
+included_keys = _C._dispatch_tls_local_include_set
+excluded_keys = _C._dispatch_tls_local_exclude_set
 ForceKeys = _C._ForceDispatchKeyGuard
 # The keys with which the outermost op entered the dispatcher. Ops inside it take a new snapshot.
 EntryKeys = _C._RestorePythonTLSSnapshot
@@ -132,7 +130,7 @@ def run_composite(overload: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 def dtype_of_code(code: int) -> torch.dtype:
-    """The dtype that a schema's default value stands for."""
+    """Convert the integer by which a schema's default value names a dtype."""
     return torch.ops.aten.empty.memory_format((), dtype=code, device="meta").dtype
 
 
@@ -142,10 +140,8 @@ def run_elementwise_loop(overload: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 def has_elementwise_loop(overload: OpOverload) -> bool:
-    name = overload.name()
-    return name.startswith("aten::_foreach_") and _C._dispatch_has_kernel_for_dispatch_key(
-        name, "CompositeExplicitAutograd"
-    )
+    name, has_kernel = overload.name(), _C._dispatch_has_kernel_for_dispatch_key
+    return name.startswith("aten::_foreach_") and has_kernel(name, "CompositeExplicitAutograd")
 
 
 def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
@@ -262,7 +258,7 @@ def custom_op_definition(overload: OpOverload) -> Any:
 
 
 def registered_derivative(definition: Any) -> tuple[Any, Any]:
-    """The ``setup_context`` and ``backward`` of such a definition. Either may be None."""
+    """Return a custom op's ``setup_context`` and ``backward``. Either may be None."""
     return definition._setup_context_fn, definition._backward_fn
 
 
@@ -345,8 +341,8 @@ def is_in_backward() -> bool:
 
 def is_wanted(node: Any) -> bool:
     """Whether the running backward executes an autograd node, or returns its gradient."""
-    # An exception of C++ takes as long as a small backward. A new view's node can say it instead,
-    # as it passes on only a gradient that is wanted.
+    # The engine may throw for a leaf, which costs as much as a small backward. So ask a new view's
+    # node instead, which returns a gradient only if it is wanted.
     leaf = node.variable if type(node) is AccumulateGrad and not are_transforms_active() else None
     if leaf is not None and leaf.requires_grad:
         was_enabled = torch.is_grad_enabled()
@@ -380,7 +376,7 @@ has_storage = _C._has_storage
 
 
 def address_of(value: torch.Tensor | torch.UntypedStorage) -> int:
-    """Of the C++ object behind it."""
+    """Return the address of the TensorImpl or StorageImpl."""
     return value._cdata
 
 
@@ -418,9 +414,9 @@ def saved_field_names(node_type: type) -> list[str]:
     return [name for name in vars(node_type) if name.startswith("_raw_saved_")]
 
 
-def share_backward(shim: Any, function: Any) -> None:
-    """Make one autograd.Function leave the other's nodes in the graph."""
-    shim._backward_cls = function._backward_cls
+def share_backward(factory: Any, function: Any) -> None:
+    """Make ``factory`` create autograd nodes of the same class as ``function`` does."""
+    factory._backward_cls = function._backward_cls
 
 
 def default_setup_context() -> Any:
@@ -449,7 +445,7 @@ def is_sharded_type(kind: type) -> bool:
 
 
 def sharding_of_gradient(metadata: Any) -> Any:
-    """From what a DTensor's ``__tensor_flatten__`` says, what its gradient's usually will."""
+    """Predict the ``__tensor_flatten__`` metadata of a DTensor's gradient from its own."""
     placements, *layout, _requires_grad = metadata
     whole = sys.modules["torch.distributed.tensor"].Replicate()
     return tuple([whole if x.is_partial() else x for x in placements]), *layout, False
@@ -476,11 +472,11 @@ def make_wrapper(kind: Any, shape: Any, strides: Any, offset: Any, dtype: Any, d
     )
 
 
-# torch.compile's side of things. Only `compile_backend` imports Dynamo.
+# torch.compile. Only `compile_backend` imports Dynamo.
 
 
 def stance() -> str:
-    """What ``torch.compiler.set_stance`` was last told."""
+    """Return the stance that ``torch.compiler.set_stance`` has set."""
     current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     return "default" if current is None else current.stance
 

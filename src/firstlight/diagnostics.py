@@ -75,7 +75,7 @@ class CaptureError(RuntimeError):
 
 
 class UnsupportedError(Exception):
-    """Raised by a pass that meets a graph which it cannot compile under the contract."""
+    """Raised by a pass that cannot compile a graph with eager's semantics."""
 
     def __init__(self, reason: Reason, detail: str, location: Location) -> None:
         super().__init__(detail)
@@ -106,12 +106,12 @@ counters = Counters()
 
 
 class Span(NamedTuple):
-    """One stretch of a phase, on the clock of ``time.perf_counter``."""
+    """One interval of a phase, on the clock of ``time.perf_counter``."""
 
     name: str
     start: float
     end: float
-    own: float  # the seconds outside the spans that it holds
+    own: float  # seconds, excluding nested spans
     thread: int
 
 
@@ -145,7 +145,7 @@ def is_strict() -> bool:
 
 
 def count_fallback(refusal: Refusal) -> None:
-    """Count a fall-back that no comparison of results would show.
+    """Count a fallback that no comparison of results would show.
 
     In strict mode it is an error, unless ``_FIRSTLIGHT_ALLOW`` names its reason.
     """

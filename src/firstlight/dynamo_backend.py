@@ -16,6 +16,6 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Dynamo's graph is Python like any other. ``options`` are those of ``firstlight.compile``."""
-    torch.fx.GraphModule.recompile(graph)  # Dynamo leaves `forward` to be written by its first call
+    """Compile the graph's Python code. ``options`` are those of ``firstlight.compile``."""
+    torch.fx.GraphModule.recompile(graph)  # Dynamo generates `forward` lazily
     return api.compile(graph.forward, mode=mode, **(options or {}))

@@ -1,7 +1,7 @@
 """Pauses Python's garbage collector, which would double the compiler's time.
 
-It would also run finalizers under the tripwire. The pause sets the threshold to 0, so that
-``gc.enable`` and ``gc.disable`` stay the program's, on every thread.
+Finalizers would also look like hidden callbacks to a capture. The pause sets the threshold to 0,
+so that it never interferes with the program's ``gc.enable`` and ``gc.disable``.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 
 _pausing: set[int] = set()  # threads; the last of them to leave ends the pause
-_threshold = 0  # the program's, while we keep it at 0
+_threshold = 0  # the value to restore
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def paused() -> Iterator[None]:
 
 
 def resume() -> None:
-    """End this thread's part in the pause, if it has one."""
+    """Withdraw this thread's request for a pause, if it has made one."""
     global _threshold
     _pausing.discard(threading.get_ident())
     if not _pausing and (threshold := _threshold):
@@ -42,7 +42,7 @@ def resume() -> None:
 
 
 def _after_fork() -> None:
-    """The threads that would end the pause may have stayed with the parent."""
+    """The threads that would end the pause may not exist in the child."""
     _pausing.clear()
     resume()
 

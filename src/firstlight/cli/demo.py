@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ import firstlight
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOLERANCE = 1e-4  # as a share of the largest element
 _LENGTH = 32
-_TURNS = 30
+_ITERATIONS = 30
 _BATCHES = (
     ("The sun rose over the harbour.", "A compiler turns one program into another."),
     ("Dawn came early that June, and found the boats already out.", "Nobody likes to wait."),
@@ -41,18 +40,15 @@ def run(built_in: bool) -> int:
         before = firstlight.stats().replays
         actual = [compiled(**batch)[0] for batch in batches[1:]]
         replays = firstlight.stats().replays - before
-        eager, ours = _median_seconds(
-            *(functools.partial(f, **batches[1]) for f in (model, compiled))
-        )
+        eager, ours = _median_seconds((model, compiled), batches[1])
 
     pairs = zip(actual, expected[1:], strict=True)
     error = float(torch.stack([(a - e).abs().max() / e.abs().max() for a, e in pairs]).max())
     stats = firstlight.stats()
     kernels = f"{stats.kernels_built} kernels built, {stats.kernels_loaded} read from the cache"
     print(f"compile   {startup:.2f} s for the imports and the first two calls; {kernels}")
-    print(
-        f"check     {replays} of {len(actual)} new inputs replayed; {error:.1e} from eager at most"
-    )
+    replayed = f"{replays} of {len(actual)} new inputs replayed"
+    print(f"check     {replayed}; {error:.1e} from eager at most")
     print(f"speed     {ours * 1e3:.1f} ms a call, eager {eager * 1e3:.1f} ms: {eager / ours:.2f}x")
     if replays == len(actual) and error < TOLERANCE:
         return 0
@@ -112,12 +108,12 @@ def _built_in() -> tuple[nn.Module, list[Inputs]]:
     return _Encoder().eval(), [{"text": torch.tensor(batch)} for batch in texts]
 
 
-def _median_seconds(*calls: Callable[[], Any]) -> list[float]:
-    """The calls take turns, so that a busy machine slows them alike."""
+def _median_seconds(calls: Sequence[Callable[..., Any]], inputs: Inputs) -> list[float]:
+    """Interleave the calls, so that a busy machine slows them alike."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(_TURNS):
+    for _ in range(_ITERATIONS):
         for call, record in zip(calls, times, strict=True):
             start = time.perf_counter()
-            call()
+            call(**inputs)
             record.append(time.perf_counter() - start)
     return [statistics.median(record) for record in times]

@@ -1,4 +1,4 @@
-"""What a command raises to end with one line for the user."""
+"""The error that a command reports in one line."""
 
 
 class UsageError(Exception):

@@ -28,11 +28,8 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    run, check, profile = (
-        command("run", _run),
-        command("check", _check),
-        command("profile", _profile),
-    )
+    run, check = command("run", _run), command("check", _check)
+    profile = command("profile", _profile)
     profile.add_argument(
         "--out",
         type=Path,

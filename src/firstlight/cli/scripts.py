@@ -24,7 +24,7 @@ class Script:
     is_module: bool
 
     def run(self, prepare: Callable[[], None] = lambda: None) -> int:
-        """The exit status. ``prepare`` is called once torch has been imported."""
+        """Return the exit status. ``prepare`` is called once torch has been imported."""
         sys.argv = [self.name, *self.args]
         if not sys.flags.safe_path:
             folder = os.path.dirname(os.path.realpath(self.name))
@@ -38,7 +38,7 @@ class Script:
         with _after_import("torch", install):
             self._require_present()
             status = self._status()
-        if os.getpid() != process:  # a child of the script's, which has nothing to report
+        if os.getpid() != process:  # the script has forked, and only the parent reports
             sys.exit(status)
         return status
 

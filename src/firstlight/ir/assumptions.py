@@ -1,4 +1,4 @@
-"""What a capture takes for granted about its symbols, because it was so in the recorded call."""
+"""The conditions on symbolic sizes that a capture relies on, which become its size guards."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from firstlight.ir.sizes import (
     Sym,
     Symbol,
     atoms_of,
+    bare_atom,
     exact_quotient,
     hint,
     largest,
@@ -32,7 +33,7 @@ _BUILDERS = {"//": operator.floordiv, "min": smallest, "max": largest}
 
 @dataclass(frozen=True)
 class Condition:
-    """``size`` stands in this relation to 0."""
+    """The comparison ``size <relation> 0``."""
 
     size: Sym
     relation: str
@@ -51,26 +52,24 @@ class Condition:
 
 
 class Assumptions:
-    """Answers each question by the recorded values, and notes the answer unless it is provable.
+    """Decides comparisons by the sizes' hints, and records each outcome that it cannot prove.
 
-    An equation that can be solved removes a symbol. Sizes made before then need ``resolved``.
+    Solving an equation eliminates a symbol. ``resolved`` substitutes the solution in older sizes.
     """
 
     def __init__(self) -> None:
         self.algebra = Algebra()
         self.symbols: list[Sym] = []
         self.location = UNKNOWN_LOCATION  # blamed for what is assumed next
-        self.on_specialize: Callable[[int], None] = lambda value: (
-            None
-        )  # an atom has become a constant
-        self._equations: list[Condition] = []  # those that were solved, as they stood
+        self.on_specialize: Callable[[int], None] = lambda value: None
+        self._equations: list[Condition] = []  # the solved ones, before substitution
         self._others: dict[tuple[Size, str], Location] = {}
-        self._solutions: dict[int, Size] = {}  # by the place of an atom
+        self._solutions: dict[int, Size] = {}  # by the index of an atom
         self._resolved: dict[Sym, Size] = {}
 
     @property
     def solved(self) -> int:
-        """While this stays the same, a resolved size stays resolved."""
+        """The number of eliminated atoms. Resolved sizes stay valid until it changes."""
         return len(self._solutions)
 
     def symbol(self, value: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
@@ -111,14 +110,14 @@ class Assumptions:
             self.at_least(second, first)
 
     def specialize(self, size: Size) -> int:
-        """From now on the size resolves to a constant."""
+        """Assume that the size always equals its hint."""
         now = self.resolved(size)
         if isinstance(now, Sym):
             self._solve(now - now.hint)
         while isinstance(now := self.resolved(size), Sym):
             place = next(iter(now.terms))[0]
-            atom, part = self.algebra.atoms[place], self.algebra.polynomial({(place,): 1})
-            if not self._solve(part - atom.hint):  # a late symbol lies inside it
+            atom = self.algebra.atoms[place]
+            if not self._solve(self.algebra.atom(place) - atom.hint):  # it has an unbacked symbol
                 assert isinstance(atom, Derived)
                 for operand in atom.operands:
                     self.specialize(operand)
@@ -126,7 +125,7 @@ class Assumptions:
 
     def specialize_all(self) -> None:
         for place in range(len(self.algebra.atoms)):
-            self.specialize(self.algebra.polynomial({(place,): 1}))
+            self.specialize(self.algebra.atom(place))
 
     def extent(self, size: Size) -> Size:
         """A dimension is symbolic only from 2 up, as 0 and 1 change what ops do."""
@@ -153,7 +152,7 @@ class Assumptions:
             operands = tuple(map(self.resolved, atom.operands))
             if operands != atom.operands:
                 return self.resolved(_BUILDERS[atom.function](*operands))
-        return self.algebra.polynomial({(place,): 1})
+        return self.algebra.atom(place)
 
     def _assume_bound(self, size: Size) -> None:
         if isinstance(size, Sym) and not proves(size):
@@ -165,9 +164,7 @@ class Assumptions:
         common = math.gcd(*[factor for monomial, factor in size.terms.items() if monomial])
         fact = (size - constant) // common + constant // common
         assert isinstance(fact, Sym)
-        (monomial, factor), *others = terms_of(fact - constant // common).items()
-        if not others and factor == len(monomial) == 1:
-            atom = self.algebra.atoms[monomial[0]]
+        if atom := bare_atom(fact - constant // common):
             atom.least = max(atom.least, -(constant // common))
         elif fact not in self.algebra.facts:
             self.algebra.facts.append(fact)
@@ -175,14 +172,9 @@ class Assumptions:
     def _assume_zero(self, size: Sym) -> None:
         if self._solve(size):
             return
-        # Products that must be equal mostly have equal factors, as a batch and its labels do.
+        # Equal products usually have equal factors, such as the batch size of inputs and labels.
         sides = [
-            [
-                self.algebra.polynomial({(p,): 1})
-                for m, k in size.terms.items()
-                if k * sign > 0
-                for p in m
-            ]
+            [self.algebra.atom(p) for m, k in size.terms.items() if k * sign > 0 for p in m]
             for sign in (1, -1)
         ]
         degree = max(map(len, size.terms))
@@ -199,12 +191,12 @@ class Assumptions:
         place = self._unknown_of(size)
         if place is None:
             return False
-        if not size.is_unbacked:  # a late symbol gives way in the type of its op, which is checked
+        if not size.is_unbacked:  # otherwise the check on the op's result enforces the equation
             self._equations.append(Condition(size, "==", self.location))
-        solution = self.algebra.polynomial({(place,): 1}) - size * size.terms[place,]
+        solution = self.algebra.atom(place) - size * size.terms[place,]
         for atom in (self.algebra.atoms[p] for monomial in terms_of(solution) for p in monomial):
             if isinstance(atom, Derived) and not size.is_unbacked:
-                atom.is_opaque = True  # its operands might lead back to what it stands in for
+                atom.is_opaque = True  # its operands might contain the atom that it replaces
         self._solutions[place] = solution
         if not isinstance(solution, Sym):
             self.on_specialize(solution)
@@ -216,18 +208,18 @@ class Assumptions:
         return True
 
     def _without_factors(self, size: Sym) -> Sym:
-        """A factor that is never 0 has no say in an equation."""
+        """Divide out the factors that are never 0."""
         factors: list[Size] = [math.gcd(*size.terms.values())]
         for place in next(iter(size.terms)):
             if self.algebra.atoms[place].least > 0:
-                factors.append(self.algebra.polynomial({(place,): 1}))
+                factors.append(self.algebra.atom(place))
         for factor in factors:
             quotient = exact_quotient(size, factor)
             size = quotient if isinstance(quotient, Sym) else size
         return size
 
     def _unknown_of(self, size: Sym) -> int | None:
-        """The atom to solve for: a symbol if possible, and the youngest."""
+        """Choose the atom to solve for: the newest symbol, or else the newest derived atom."""
         atoms, uses = self.algebra.atoms, [place for monomial in size.terms for place in monomial]
         places = [p for p in uses if uses.count(p) == 1 and abs(size.terms.get((p,), 0)) == 1]
         if size.is_unbacked:

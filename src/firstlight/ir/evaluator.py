@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from firstlight.diagnostics import CheckFailedError
-from firstlight.interpreter.state.values import same_value
-from firstlight.ir.graph import Graph, Node, leaves, map_nodes
+from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import (
     ASSUME,
     CHECK,
@@ -28,6 +27,7 @@ from firstlight.ir.op import (
 )
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType, concrete
+from firstlight.trees import leaves, map_leaves, same_value
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the size of an element
 
@@ -48,14 +48,14 @@ class Evaluator:
         sizes = inputs[-1] if self._graph.sizes else None
         values: dict[Node, Any] = dict(zip(self._graph.inputs, inputs, strict=True))
         for node in self._graph.nodes:
-            values[node] = evaluate(node, map_nodes(node.args, values.__getitem__), sizes)
+            values[node] = evaluate(node, map_leaves(node.args, Node, values.__getitem__), sizes)
             for value in self._dying.get(node, ()):
                 del values[value]
         return [values[output] for output in self._graph.outputs]
 
 
 def evaluate(node: Node, args: Sequence[Any], sizes: Any = None) -> Any:
-    """The value of one node, given those of its arguments and, if it has any, of its symbols."""
+    """Compute one node from the values of its arguments and of the symbols."""
     op = node.op
     if op is ASSUME:
         return _assume(args[1:], sizes)
@@ -70,13 +70,13 @@ def evaluate(node: Node, args: Sequence[Any], sizes: Any = None) -> Any:
     results += leaves([args[position] for position in op.writes], torch.Tensor)
     types = node.type if isinstance(node.type, tuple) else (node.type,)
     if len(results) != len(types):
-        raise CheckFailedError(f"{node.location}: {op} gave another number of results")
+        raise _unexpected(node, "another number of results")
     results = [conform(node, x, type, sizes) for x, type in zip(results, types, strict=True)]
     return results if isinstance(node.type, tuple) else results[0]
 
 
 def fresh_results(op: AtenOp, returned: Any) -> list[Any]:
-    """What an op returned, as a flat list without the arguments that it hands back."""
+    """Flatten an op's results, leaving out the arguments that it returns."""
     results: list[Any] = []
     parts = returned if len(op.fresh_results) > 1 else (returned,)
     for part, is_fresh in zip(parts, op.fresh_results, strict=False):
@@ -88,30 +88,34 @@ def fresh_results(op: AtenOp, returned: Any) -> list[Any]:
 def conform(node: Node, result: Any, type: Any, sizes: Any = None) -> Any:
     """Give an ATen result the recorded strides, which later views and kernels rely on.
 
-    A dimension that is a late symbol with no value yet gives it one.
+    This also binds the unbacked symbols in its shape.
     """
     if not isinstance(type, TensorType):
         return result
     if type.is_symbolic:
         if result.dim() != len(type.shape):
-            raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
+            raise _unexpected(node, TensorType.of(result))
         for size, found in zip(type.shape, result.shape, strict=True):
             symbol = size.symbol if isinstance(size, Sym) else None
             if symbol is not None and sizes[symbol.number] is None:
                 if found < 2:
-                    raise CheckFailedError(f"{node.location}: {node.op} gave a size of {found}")
+                    raise _unexpected(node, f"a size of {found}")
                 sizes[symbol.number] = found
         type = concrete(type, sizes)
     if result.shape != type.shape or result.dtype != type.dtype:
-        raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
+        raise _unexpected(node, TensorType.of(result))
     if result.stride() == type.strides:
         return result
     if getattr(node.op, "is_custom", False) and type.numel:
         # Its strides may depend on values, and eager hands them on to the ops that follow.
         dims = zip(type.shape, type.strides, result.stride(), strict=True)
         if any(size > 1 and recorded != found for size, recorded, found in dims):
-            raise CheckFailedError(f"{node.location}: {node.op} gave {TensorType.of(result)}")
+            raise _unexpected(node, TensorType.of(result))
     return copy(type, result)
+
+
+def _unexpected(node: Node, result: object) -> CheckFailedError:
+    return CheckFailedError(f"{node.location}: {node.op} gave {result}")
 
 
 def view(type: TensorType, base: torch.Tensor) -> torch.Tensor:
@@ -134,13 +138,11 @@ def copy(type: TensorType, value: torch.Tensor) -> torch.Tensor:
 
 
 def private_copy(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(private_copy, argument))
-    return None if argument is None else copy(TensorType.of(argument), argument)
+    return map_leaves(argument, torch.Tensor, lambda tensor: copy(TensorType.of(tensor), tensor))
 
 
 def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
-    """What a random op draws from."""
+    """Return the generators that a random op with these arguments uses."""
     given = leaves(args, torch.Generator)
     devices = leaves(args, torch.device) or [x.tensor.device for x in leaves(args, Node)[:1]]
     if given or not devices or devices[0].type == "cpu":
@@ -185,13 +187,13 @@ def _require(_: None, tensors: Sequence[torch.Tensor], expected: Sequence[bool |
     for tensor, truth in zip(tensors, expected, strict=True):
         value = tensor.item()
         if not (math.isfinite(value) if truth is None else value is truth):
-            raise CheckFailedError("a number that comes from a tensor leads another way")
+            raise CheckFailedError("a condition on a number from a tensor has changed")
 
 
 def _write(
     _: None, target: torch.Tensor, value: torch.Tensor, before: torch.Tensor | None = None
 ) -> None:
-    target = target.data  # which has a version counter of its own
+    target = target.data  # this leaves the version counter alone
     if before is None or target.is_meta:
         target.copy_(value)
         return

@@ -27,7 +27,7 @@ _WEIGHTS = {"const": 0, "div": 4, "rem": 4, "sqrt": 4, **dict.fromkeys(MATH_FUNC
 
 
 def weight(op: str) -> int:
-    """Roughly how many simple instructions an op is worth."""
+    """Estimate an op's cost in simple instructions."""
     return _WEIGHTS.get(op, 1)
 
 

@@ -18,7 +18,7 @@ _PRINTED_AS_TEXT = (torch.device, torch.layout, torch.memory_format, TensorType,
 
 
 def format_graph(graph: Graph, name: str = "graph", shows_numbers: bool = True) -> str:
-    """Numbers are to be left out if they may have been read from tensors."""
+    """Turn ``shows_numbers`` off if the numbers may have been read from tensors."""
     names = {node: f"in{i}" for i, node in enumerate(graph.inputs)}
 
     def text(arg: Any) -> str:

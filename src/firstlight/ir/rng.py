@@ -1,7 +1,7 @@
-"""Takes back or repeats the random numbers of a run, and never those of another thread.
+"""Rewinds or repeats the random numbers of a graph's run, without affecting other threads.
 
-A process with one thread only needs its generators' earlier states. Any other thread may draw from
-the same generators at any time, so then each random op is logged, and is repeated on a private one.
+With one thread it is enough to restore the generators' states. Other threads may use the same
+generators at any time, so then each random op is logged, and is repeated on a private generator.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _PLACED = (torch.Tensor, torch.device)
 _CPU_KERNEL = _torch.key_set("CPU")
-# A CPU generator's state has its seed, and then how many of its block of words are left.
+# A CPU generator's state starts with the seed and the words left in the Mersenne Twister's block.
 _WORDS_LEFT, _BLOCK = struct.Struct("8xi"), 624
 _MAX_KNOWN_OPS = 4096
 _READS_THE_STATE = "firstlight::generator_state"
@@ -34,25 +34,25 @@ _bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_
 )
 
 
-class _Draw(NamedTuple):
+class _Logged(NamedTuple):
     op: _torch.OpOverload
     generator: torch.Generator
     before: torch.Tensor
     after: torch.Tensor
     results: list[torch.Tensor] | None = None  # kept if running it again would give others
-    is_shared: bool = False  # another thread drew between the two states
+    is_shared: bool = False  # another thread used the generator between the two states
 
 
 class _ThreadState(threading.local):
-    draws: RandomOps | None = None
+    ops: RandomOps | None = None
 
 
 _thread = _ThreadState()
-# By thread, the draws of a run that was undone. The next run of the same call uses them first.
-spare: dict[int, deque[_Draw]] = {}
-# By op and result types, the words that it takes from a generator, or None if that varies.
+# Each thread's random ops from an undone run. The next run of the same call reuses their numbers.
+spare: dict[int, deque[_Logged]] = {}
+# How many words an op consumes for given result types, or None if that varies.
 _words_taken: dict[Any, int | None] = {}
-_drawers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # from the default generator
+_users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # of the default generator
 # A thread whose innermost frame is in one of these is waiting, and so is in no op of torch's.
 _WAITING_FILES = tuple(
     os.path.join(os.path.dirname(threading.__file__), name)
@@ -65,24 +65,24 @@ class RandomOps:
 
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
         self._seeds = {generator: generator.get_state() for generator in generators}
-        # The other threads may have ended since a run left its draws to this one.
-        self._log: list[_Draw] | None = [] if threading.active_count() > 1 or spare else None
+        # Spare numbers must be reused even if the other threads have ended since.
+        self._log: list[_Logged] | None = [] if threading.active_count() > 1 or spare else None
 
     def add(self, generators: Iterable[torch.Generator]) -> None:
-        """The run is about to use these too."""
+        """Save the states of more generators before the run uses them."""
         self._seeds = {generator: generator.get_state() for generator in generators} | self._seeds
 
     def run(self, program: Callable[..., Any], *inputs: Any) -> Any:
-        """If the program raises, its random numbers are given back."""
-        outer = _thread.draws
+        """Run the program, and give its random numbers back if it raises."""
+        outer = _thread.ops
         try:
-            _thread.draws = self
+            _thread.ops = self
             return program(*inputs)
         except BaseException:
             self.give_back()
             raise
         finally:
-            _thread.draws = outer
+            _thread.ops = outer
 
     def call(self, function: Any, op: _torch.OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
         """Run a random op, as ``function(op, args, kwargs)`` does."""
@@ -97,21 +97,20 @@ class RandomOps:
         rewind_spare()
         before = generator.get_state()
         returned = function(op, args, kwargs)
-        draw = _Draw(op, generator, before, generator.get_state())
-        self._log.append(_verified(draw, args, kwargs, _outputs(op, args, returned)))
+        entry = _Logged(op, generator, before, generator.get_state())
+        self._log.append(_verified(entry, args, kwargs, _outputs(op, args, returned)))
         return returned
 
     def give_back(self) -> None:
-        """Undo the run. Call ``rewind_spare`` before anything but another run draws."""
+        """Undo the run. Call ``rewind_spare`` before any random op outside a run."""
         for generator, seed in self.unshared_seeds():
             generator.set_state(seed)
         if self._log:
-            spare[threading.get_ident()] = deque(
-                [*self._log, *spare.get(threading.get_ident(), ())]
-            )
+            thread = threading.get_ident()
+            spare[thread] = deque([*self._log, *spare.get(thread, ())])
 
     def unshared_seeds(self) -> list[tuple[torch.Generator, torch.Tensor]]:
-        """The first states of the generators whose ops are not logged."""
+        """Return the initial states of the generators whose ops are not logged."""
         return [x for x in self._seeds.items() if self._log is None or not _is_on_cpu(x[0])]
 
     def again(self, program: Callable[[], Any]) -> Any:
@@ -126,32 +125,31 @@ class RandomOps:
 
 
 def random_op(op: _torch.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """How a graph calls an op that may draw."""
-    draws = _thread.draws
-    return _call(op, args, kwargs) if draws is None else draws.call(_call, op, args, kwargs)
+    """Call a random op from a graph."""
+    ops = _thread.ops
+    return _call(op, args, kwargs) if ops is None else ops.call(_call, op, args, kwargs)
 
 
 def rewind_spare() -> None:
-    """Put this thread's unused numbers back, if no other thread has drawn since the first."""
-    chains: dict[torch.Generator, list[_Draw]] = {}
-    for draw in spare.pop(threading.get_ident(), ()):
-        chains.setdefault(draw.generator, []).append(draw)
+    """Rewind the generators over this thread's spare numbers, unless another thread used them."""
+    chains: dict[torch.Generator, list[_Logged]] = {}
+    for entry in spare.pop(threading.get_ident(), ()):
+        chains.setdefault(entry.generator, []).append(entry)
     for generator, chain in chains.items():
-        ends = [_bytes(draw.after) for draw in chain]
-        is_unbroken = ends[:-1] == [_bytes(draw.before) for draw in chain[1:]]
+        ends = [_bytes(entry.after) for entry in chain]
+        is_unbroken = ends[:-1] == [_bytes(entry.before) for entry in chain[1:]]
         busy = _busy_threads() if generator is torch.default_generator else []
-        # A draw that has let go of the GIL could fall between a look at the state and its setting.
-        if any(thread in _drawers for thread in busy):
+        # A random op that has released the GIL could run between reading and setting the state.
+        if any(thread in _users for thread in busy):
             continue
-        is_alone = is_unbroken and not any(draw.is_shared for draw in chain)
+        is_alone = is_unbroken and not any(entry.is_shared for entry in chain)
         if not (is_alone and _compare_and_set(generator, ends[-1], chain[0].before)):
-            _drawers.update(busy)
+            _users.update(busy)
 
 
 def note_generator_use(generators: Collection[torch.Generator]) -> None:
-    """This thread is about to draw from these."""
     if torch.default_generator in generators:
-        _drawers.add(threading.current_thread())
+        _users.add(threading.current_thread())
 
 
 def _busy_threads() -> list[threading.Thread]:
@@ -162,7 +160,7 @@ def _busy_threads() -> list[threading.Thread]:
 
 
 def _compare_and_set(generator: torch.Generator, expected: bytes, state: torch.Tensor) -> bool:
-    """As one chain of C calls, in which no other thread can get the GIL and start to draw."""
+    """This is one chain of C calls, so no other thread can take the GIL and start a random op."""
     # Freeing a tensor releases the GIL, so the second iterator keeps it.
     now, _keeper = itertools.tee(map(torch.Generator.get_state, [generator]))
     contents = map(_bytes_at, map(torch.Tensor.data_ptr, now), [len(expected)])
@@ -173,30 +171,28 @@ def _compare_and_set(generator: torch.Generator, expected: bytes, state: torch.T
 class _PrivateGenerator(_torch.DispatchMode):
     """Runs an op again, on a copy of the generator as the op first found it."""
 
-    def __init__(self, draw: _Draw) -> None:
+    def __init__(self, entry: _Logged) -> None:
         super().__init__()
-        self.copy = torch.Generator().set_state(draw.before)
-        self._draw = draw
+        self.copy = torch.Generator().set_state(entry.before)
+        self._entry = entry
 
     def repeat(self, args: _Args, kwargs: _Kwargs) -> Any:
-        op, results = self._draw.op, self._draw.results
+        op, results = self._entry.op, self._entry.results
         returned = self.__torch_dispatch__(op, (), args, kwargs)
         for output, result in zip(_outputs(op, args, returned), results or (), strict=False):
             output.data.copy_(result)
         return returned
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: _Kwargs | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
+        is_random = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
         places = [x for x in (*args, kwargs.get("device")) if isinstance(x, _PLACED)]
-        if not may_draw or not all(map(_is_on_cpu, places)):
+        if not is_random or not all(map(_is_on_cpu, places)):
             return _call(func, args, kwargs)
         names = [argument.name for argument in _torch.schema_of(func).arguments]
         if "generator" in names:
             named = dict(zip(names, args, strict=False)) | kwargs
-            if func is self._draw.op or named.get("generator") is None:
+            if func is self._entry.op or named.get("generator") is None:
                 named["generator"] = self.copy
             return _call(func, (), named)
         _torch.push_dispatch_mode(self)  # its kernel calls an op that takes a generator
@@ -206,26 +202,26 @@ class _PrivateGenerator(_torch.DispatchMode):
             _torch.pop_dispatch_mode(None)
 
 
-def _verified(draw: _Draw, args: _Args, kwargs: _Kwargs, outputs: list[torch.Tensor]) -> _Draw:
-    """Torch releases the GIL in an op, so the states around it may span others' draws too."""
-    if draw.op.name() == _READS_THE_STATE:
-        return draw._replace(after=draw.before, results=[draw.before])
-    before, after = _bytes(draw.before), _bytes(draw.after)
+def _verified(entry: _Logged, args: _Args, kwargs: _Kwargs, outputs: list[torch.Tensor]) -> _Logged:
+    """Torch releases the GIL in an op, so check that no other thread advanced the generator."""
+    if entry.op.name() == _READS_THE_STATE:
+        return entry._replace(after=entry.before, results=[entry.before])
+    before, after = _bytes(entry.before), _bytes(entry.after)
     words = (_WORDS_LEFT.unpack_from(before)[0] - _WORDS_LEFT.unpack_from(after)[0]) % _BLOCK
-    key = draw.op, *[(output.shape, output.dtype) for output in outputs]
+    key = entry.op, *[(output.shape, output.dtype) for output in outputs]
     if before == after or _words_taken.get(key) == words:
-        return draw
-    private = _PrivateGenerator(draw)
+        return entry
+    private = _PrivateGenerator(entry)
     private.repeat(tuple([x.clone() if torch.is_tensor(x) else x for x in args]), kwargs)
     alone = _bytes(private.copy.get_state())
     if alone == before:
-        return draw._replace(after=draw.before)
+        return entry._replace(after=entry.before)
     if alone != after:
-        return draw._replace(results=[output.clone() for output in outputs], is_shared=True)
+        return entry._replace(results=[output.clone() for output in outputs], is_shared=True)
     if len(_words_taken) >= _MAX_KNOWN_OPS:
         _words_taken.clear()
     _words_taken[key] = None if key in _words_taken else words
-    return draw
+    return entry
 
 
 def _outputs(op: _torch.OpOverload, args: _Args, returned: Any) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 Size: TypeAlias = "int | Sym"
-Monomial: TypeAlias = tuple[int, ...]  # the places of its atoms, in order; () is the constant
+Monomial: TypeAlias = tuple[int, ...]  # sorted indices into `Algebra.atoms`; () is the constant
 Terms: TypeAlias = dict[Monomial, int]
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "min": min, "max": max}
@@ -28,7 +28,7 @@ class UndecidedError(Exception):
 
 
 class Symbol:
-    """A late one is a dimension of some op's result, and has no value until that op has run."""
+    """An unbacked symbol is a dimension of an op's result, and has no value until that op runs."""
 
     __slots__ = ("hint", "is_unbacked", "least", "name", "number")
 
@@ -38,7 +38,7 @@ class Symbol:
 
 
 class Derived:
-    """A function of two sizes that is no polynomial."""
+    """The floor quotient, minimum or maximum of two sizes. This and a Symbol are the *atoms*."""
 
     __slots__ = ("function", "hint", "is_opaque", "least", "operands")
 
@@ -61,11 +61,11 @@ class Algebra:
 
     def symbol(self, hint: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
         self.symbols.append(Symbol(len(self.symbols), hint, least, name, is_unbacked))
-        return self._atom(self.symbols[-1])
+        return self._add(self.symbols[-1])
 
     def derived(self, function: str, operands: tuple[Size, Size], least: float) -> Size:
         if (function, operands) not in self.results:
-            self.results[function, operands] = self._atom(Derived(function, operands, least))
+            self.results[function, operands] = self._add(Derived(function, operands, least))
         return self.results[function, operands]
 
     def polynomial(self, terms: Terms) -> Size:
@@ -77,11 +77,14 @@ class Algebra:
             self._interned[key] = Sym(self, dict(sorted(terms.items(), reverse=True)))
         return self._interned[key]
 
-    def _atom(self, atom: Symbol | Derived) -> Sym:
-        self.atoms.append(atom)
-        size = self.polynomial({(len(self.atoms) - 1,): 1})
+    def atom(self, place: int) -> Sym:
+        size = self.polynomial({(place,): 1})
         assert isinstance(size, Sym)
         return size
+
+    def _add(self, atom: Symbol | Derived) -> Sym:
+        self.atoms.append(atom)
+        return self.atom(len(self.atoms) - 1)
 
 
 class Sym:
@@ -92,7 +95,7 @@ class Sym:
         atoms = algebra.atoms
         self.hint = sum(k * math.prod([atoms[i].hint for i in m]) for m, k in terms.items())
         self.symbols: set[Symbol] = set()
-        self.length = len(terms)  # written out as a tree, which repeats what is shared
+        self.length = len(terms)  # of the expression as a tree, with no sharing
         for atom in (atoms[i] for monomial in terms for i in monomial):
             self.length += 1
             if isinstance(atom, Symbol):
@@ -105,11 +108,9 @@ class Sym:
 
     @property
     def symbol(self) -> Symbol | None:
-        """The symbol that this is, if it is no more than one."""
-        (monomial, factor), *others = self.terms.items()
-        atom = self.algebra.atoms[monomial[0]]
-        is_bare = not others and factor == 1 and len(monomial) == 1
-        return atom if is_bare and isinstance(atom, Symbol) else None
+        """The symbol, if the size is just that."""
+        atom = bare_atom(self)
+        return atom if isinstance(atom, Symbol) else None
 
     @property
     def is_unbacked(self) -> bool:
@@ -186,6 +187,14 @@ def terms_of(size: Size) -> Terms:
     return size.terms if isinstance(size, Sym) else {(): size}
 
 
+def bare_atom(size: Size) -> Symbol | Derived | None:
+    """Return the atom that the size consists of, with no factor and no other term."""
+    if not isinstance(size, Sym):
+        return None
+    (monomial, factor), *others = size.terms.items()
+    return size.algebra.atoms[monomial[0]] if not others and factor == len(monomial) == 1 else None
+
+
 def hint(size: Size) -> int:
     """The value at capture. It may guide a choice, but nothing may rely on it."""
     return size.hint if isinstance(size, Sym) else size
@@ -221,7 +230,7 @@ def _leading(terms: Terms) -> tuple[Monomial, int]:
 
 
 def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
-    """The size that gives the dividend when multiplied by the divisor, if there is one."""
+    """Divide as polynomials, and return None if there is a remainder."""
     if not isinstance(divisor, Sym):
         if divisor == 0 or any(k % divisor for k in terms_of(dividend).values()):
             return None
@@ -264,10 +273,8 @@ def _floor_quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
     common = math.gcd(divisor, *[k for monomial, k in rest.terms.items() if monomial])
     if common > 1:
         return whole + ((rest - constant) // common + constant // common) // (divisor // common)
-    (monomial, factor), *others = terms_of(rest - constant).items()
-    inner = algebra.atoms[monomial[0]]
-    is_bare = not others and factor == len(monomial) == 1
-    if is_bare and isinstance(inner, Derived) and inner.function == "//" and not inner.is_opaque:
+    inner = bare_atom(rest - constant)
+    if isinstance(inner, Derived) and inner.function == "//" and not inner.is_opaque:
         top, bottom = inner.operands
         if not isinstance(bottom, Sym):
             return whole + (top + constant * bottom) // (bottom * divisor)
@@ -299,10 +306,10 @@ def _extreme(function: str, first: Size, second: Size) -> Size:
 
 
 def lower_bound(size: Size) -> float:
-    """From the least value of each atom alone."""
+    """Bound the size from below, using only the least value of each atom."""
     if not isinstance(size, Sym):
         return size
-    # With each atom written as its least value plus something, no such thing may subtract.
+    # Write each atom as least + x, with x >= 0. The constant is a bound if no term is negative.
     atoms, shifted = size.algebra.atoms, Terms()
     for monomial, factor in size.terms.items():
         term: Terms = {(): factor}
@@ -323,15 +330,15 @@ def proves(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     if size.hint < 0 or size in algebra.proven:
         return size.hint >= 0
     holds = lower_bound(size) >= 0 or (
-        depth > 0 and any(proves(rest, depth - 1) for rest in _less_a_fact(size))
+        depth > 0 and any(proves(rest, depth - 1) for rest in _minus_facts(size))
     )
     if holds:
         algebra.proven.add(size)
     return holds
 
 
-def _less_a_fact(size: Sym) -> list[Size]:
-    """The size less some multiple of a fact, for each fact with which a term of it cancels."""
+def _minus_facts(size: Sym) -> list[Size]:
+    """Subtract from the size each non-negative multiple of a fact that cancels one of its terms."""
     algebra, rests = size.algebra, []
     for fact in algebra.facts:
         for lead, lead_factor in fact.terms.items() if fact.symbols <= size.symbols else ():
@@ -348,7 +355,7 @@ def _less_a_fact(size: Sym) -> list[Size]:
 
 
 def atoms_of(size: Sym) -> list[int]:
-    """The places of all the atoms inside a size. Each comes after those inside it."""
+    """List the indices of all the atoms in a size, each after those in its operands."""
     places: set[int] = set()
     pending: list[Size] = [size]
     while pending:
@@ -360,7 +367,7 @@ def atoms_of(size: Sym) -> list[int]:
 
 
 def text_of(size: Size, name: Callable[[Symbol], str]) -> str:
-    """The size as a Python expression. A long one names its parts, so that each appears once."""
+    """Write the size as a Python expression. A long one binds its subexpressions to names."""
     if not isinstance(size, Sym):
         return str(size)
     texts: dict[int, str] = {}
@@ -393,19 +400,19 @@ def _polynomial_text(size: Size, texts: dict[int, str]) -> str:
 
 
 def source_of(size: Size) -> str:
-    """Python that computes the size from the list ``sizes``."""
+    """Write an expression that computes the size from the list ``sizes``."""
     return text_of(size, lambda symbol: f"sizes[{symbol.number}]")
 
 
 def value_of(size: Size, sizes: Sequence[int], known: dict[int, int] | None = None) -> int:
-    """``known`` holds, by place, the values of the derived atoms computed so far."""
+    """``known`` caches the values of derived atoms, by index."""
     if not isinstance(size, Sym):
         return size
     atoms, total = size.algebra.atoms, 0
     if known is None:
         known = {}
         for place in atoms_of(size) if size.length >= LONG else ():
-            value_of(size.algebra.polynomial({(place,): 1}), sizes, known)
+            value_of(size.algebra.atom(place), sizes, known)
     for monomial, term in size.terms.items():
         for place in monomial:
             atom = atoms[place]

@@ -29,9 +29,7 @@ class TensorType:
         *("__weakref__", "device", "dtype", "is_symbolic", "may_overlap"),
         *("numel", "offset", "shape", "span", "strides"),
     )
-    _interned: ClassVar[weakref.WeakValueDictionary[Any, TensorType]] = (
-        weakref.WeakValueDictionary()
-    )
+    _interned: ClassVar = weakref.WeakValueDictionary[Any, "TensorType"]()
 
     dtype: torch.dtype
     shape: Shape
@@ -72,17 +70,15 @@ class TensorType:
         return cls._interned.get(key) or cls(*key)
 
     def at(self, offset: Size) -> TensorType:
-        """The same layout at another offset."""
         if offset == self.offset:
             return self
         return TensorType(self.dtype, self.shape, self.strides, offset, self.device)
 
     def converted(self, convert: Callable[[Size], Size]) -> TensorType:
-        """With each symbolic size converted."""
         if not self.is_symbolic:
             return self
-        shape, strides = map(convert, self.shape), list(map(convert, self.strides))
-        return TensorType(self.dtype, tuple(shape), strides, convert(self.offset), self.device)
+        shape, strides = tuple(map(convert, self.shape)), tuple(map(convert, self.strides))
+        return TensorType(self.dtype, shape, strides, convert(self.offset), self.device)
 
     @property
     def nbytes(self) -> Size:
@@ -107,12 +103,12 @@ class TensorType:
         return text if self.device == CPU else f"{text} on {self.device}"
 
 
-# A tuple is the type of an op with several results; a Python class, of a run-time scalar or list.
+# An op with several results has a tuple of types. A run-time scalar or list has its Python class.
 ValueType: TypeAlias = "TensorType | tuple[TensorType | type | None, ...] | type | None"
 
 
 def map_sizes(value: Any, convert: Callable[[Sym], Size]) -> Any:
-    """A type, an argument or a sequence of those, with each Sym in it converted."""
+    """Convert each Sym in a type, an argument or a sequence of those."""
     kind = type(value)
     if kind is Sym:
         return convert(value)
