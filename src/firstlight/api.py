@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import gc
 import numbers
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from firstlight import gc_pause
 from firstlight.diagnostics import Counters, counters, forget_warnings, startup, warn_once
 
 if TYPE_CHECKING:
+    from firstlight.backends import Backend
     from firstlight.report.explanation import Explanation
 
 _OWN_BACKENDS = ("native", "firstlight", "aten")
-# torch.compile's other parameters, with the values that ask for nothing.
+# torch.compile's other parameters, with their neutral values.
 _TORCH_OPTIONS: dict[str, tuple[Any, ...]] = {
     "mode": (None, "default"),
     "options": (None, {}),
@@ -47,8 +48,8 @@ def compile(
 
     Args:
         fullgraph: Raise ``CaptureError`` where a call would otherwise run eagerly.
-        dynamic: With None, a size or a number is left open once it has changed. With True it is
-            from the first call, and with False never.
+        dynamic: With None, a size or a number becomes symbolic once it has changed. With True it
+            is symbolic from the first call, and with False never.
         backend: ``"native"`` generates kernels; ``"aten"`` replays graphs on torch's own. Any
             backend of ``torch.compile``, by name or as a callable, gets the graphs as FX.
         background: Run LLVM on another thread. Until it is done, calls replay on ATen.
@@ -86,33 +87,32 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
     return functions.compiled_function(target, settings)
 
 
-def _backend(options: dict[str, Any]) -> Any:
+def _backend(options: dict[str, Any]) -> Backend:
     import torch
 
     from firstlight import _torch
+    from firstlight.backends.aten import AtenBackend
+    from firstlight.backends.cpu.backend import CpuBackend
 
     backend = options.get("backend", "native")
     if backend in _OWN_BACKENDS:
-        return "aten" if backend == "aten" else "native"
+        return AtenBackend() if backend == "aten" else CpuBackend()
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(
             f"backend must be 'native', 'aten' or a torch.compile backend, not {backend!r}"
         )
-    return _torch.compile_backend(backend, options.get("mode"), options.get("options"))
+    from firstlight.backends.fx import FxBackend
+
+    return FxBackend(_torch.compile_backend(backend, options.get("mode"), options.get("options")))
 
 
 @functools.cache
 def _import_compiler() -> None:
     # So many new objects would set off a full collection, which takes longer than the import.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with startup.timing("import"):
-            import firstlight.pipeline
-            import firstlight.runtime.modules  # noqa: F401
-    finally:
-        if was_collecting:
-            gc.enable()
+    with gc_pause.paused(), startup.timing("import"):
+        import firstlight.backends.cpu.backend
+        import firstlight.pipeline
+        import firstlight.runtime.modules  # noqa: F401
 
 
 def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
@@ -131,10 +131,8 @@ def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
     for name, value in torch_options.items():
         if name not in _TORCH_OPTIONS:
             raise TypeError(f"compile() got an unexpected keyword argument {name!r}")
-        is_used = name == "disable" or (
-            name in ("mode", "options") and backend not in _OWN_BACKENDS
-        )
-        if not is_used and value not in _TORCH_OPTIONS[name]:
+        is_passed_on = name in ("mode", "options") and backend not in _OWN_BACKENDS
+        if name != "disable" and not is_passed_on and value not in _TORCH_OPTIONS[name]:
             warn_once(f"torch.compile's option {name!r} has no meaning here, and is ignored")
 
 
@@ -184,7 +182,7 @@ def explain(compiled: Any) -> Explanation:
 
 
 def stats() -> Counters:
-    """A snapshot of the counts for the whole process."""
+    """Return a snapshot of the counts for the whole process."""
     return dataclasses.replace(counters)
 
 
@@ -193,7 +191,8 @@ def wait() -> None:
     if _is_available():
         from firstlight.runtime import build, dispatch
 
-        dispatch.for_each_dispatcher(dispatch.Dispatcher.build_pending)
+        for dispatcher in list(dispatch.dispatchers):
+            dispatcher.build_pending()
         build.finish_background_builds()
 
 
@@ -202,7 +201,7 @@ def reset() -> None:
     if _is_available():
         from firstlight.runtime import dispatch
 
-        dispatch.for_each_dispatcher(dispatch.Dispatcher.forget)
+        dispatch.forget_all()
     vars(counters).update(vars(Counters()))
     forget_warnings()
 
@@ -219,7 +218,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undo ``install``. What has been compiled stays so."""
+    """Undo ``install``. Compiled callables keep working."""
     from firstlight import dropin
 
     dropin.uninstall()

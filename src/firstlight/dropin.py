@@ -1,10 +1,9 @@
-"""Stands in for ``torch.compile``, and gives back to it the calls that it serves better."""
+"""Replaces ``torch.compile``, and passes on to the original the calls that it handles better."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -18,12 +17,11 @@ if TYPE_CHECKING:
 # These call torch.compile for the user. Any other part of torch calls it for itself.
 _USERS_AGENTS = ("torch.compiler", "torch.nn.modules.module")
 
-# (target, options, again, route), as `api` has it.
-Compile = Callable[[Any, dict[str, Any], Any, Any], Any]
+Compile = Callable[[Any, dict[str, Any], Any, Any], Any]  # the signature of `api._compile`
 
 
 class _Router:
-    """Our ``torch.compile`` and ``reset``. Others may keep them, so they can be switched off."""
+    """Our ``torch.compile`` and ``reset``. They can be switched off, as others may hold them."""
 
     def __init__(self, ours: Compile, public: Callable[..., Any]) -> None:
         self.ours, self.public, self.is_on = ours, public, True
@@ -44,32 +42,32 @@ class _Router:
             if self.is_on:
                 from firstlight.runtime import dispatch
 
-                dispatch.for_each_dispatcher(dispatch.Dispatcher.forget)
+                dispatch.forget_all()
 
         self.function, self.reset = compile, reset
 
 
 def _is_torchs_own(caller: types.FrameType) -> bool:
-    """Code that does not name ``compile`` was handed it by the user, as ``torch.load`` is."""
+    """Torch code that never names ``compile``, such as ``torch.load``, calls it for the user."""
     module = caller.f_globals.get("__name__", "")
     is_torchs = module.partition(".")[0] == "torch" and module not in _USERS_AGENTS
     return is_torchs and "compile" in caller.f_code.co_names
 
 
 def _needs_dynamo(target: Any) -> bool:
-    """Torch changes a class itself, and ``wrap_numpy`` has gradients only under Dynamo."""
+    """Torch patches a class in place, and ``wrap_numpy`` has gradients only under Dynamo."""
     is_function = type(target) is types.FunctionType
     is_numpy = is_function and target.__code__.co_qualname == "wrap_numpy.<locals>.wrap"
     return is_numpy or isinstance(target, type)
 
 
 def _default_backend() -> Any:
-    """Only Dynamo can have been given one, and importing it takes a second."""
+    """Avoid the slow import of Dynamo: until then, nobody can have changed the default."""
     return torch.compiler.get_default_backend() if "torch._dynamo" in sys.modules else "inductor"
 
 
 class _Request:
-    """The options of one call of ``torch.compile``, waiting for what to compile."""
+    """The decorator that ``torch.compile`` returns for one set of options."""
 
     def __init__(self, router: _Router, options: dict[str, Any]) -> None:
         self._router, self._options = router, options
@@ -96,7 +94,7 @@ class _Request:
         return compiled
 
     def __reduce__(self) -> Any:
-        """A pickle of a compiled module then loads where there is no firstlight."""
+        """Pickle as ``torch.compile``, so that a compiled module loads without firstlight."""
         return functools.partial(torch.compile, **self._options).__reduce__()
 
 
@@ -115,26 +113,22 @@ class _Handover:
         if self._theirs is not None:
             return self._theirs(*args, **kwargs)
         result = self._dispatcher.call(target, args, kwargs)
-        if len(entries) > known:  # another device fails the guards, and so is captured first
-            from firstlight.runtime.build import other_devices
+        if len(entries) > known:  # a new device always causes a new capture
+            from firstlight.backends.cpu.backend import other_devices
 
-            recording = entries[-1].recording
-            if (recording and other_devices(recording.graph)) or _reaches_another_device(
-                target, args, kwargs
-            ):
+            recording = entries[-1].program.recording
+            is_recorded = recording and other_devices(recording.graph)
+            if is_recorded or _reaches_another_device(target, args, kwargs):
                 self._theirs = self._compile(target)
         return result
 
 
 def _reaches_another_device(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    values = [target, *args, *kwargs.values()]
-    return any(
-        isinstance(part, torch.Tensor) and not part.is_cpu
-        for part in itertools.chain.from_iterable(map(_parts, values))
-    )
+    contents = (x for value in (target, *args, *kwargs.values()) for x in _contents(value))
+    return any(isinstance(x, torch.Tensor) and not x.is_cpu for x in contents)
 
 
-def _parts(value: Any) -> Any:
+def _contents(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         return value.parameters()
     if isinstance(value, Mapping):
@@ -155,7 +149,7 @@ def install(ours: Compile, public: Callable[..., Any]) -> None:
 def uninstall() -> None:
     global _router
     if _router is not None:
-        if torch.compile is _router.function:  # or someone has wrapped ours since
+        if torch.compile is _router.function:  # otherwise someone has wrapped ours
             torch.compile = _router.torchs
         if torch.compiler.reset is _router.reset:
             torch.compiler.reset = _router.torchs_reset

@@ -12,7 +12,7 @@ import torch
 from public import assert_replays, counting
 
 import firstlight
-from firstlight.pipeline import Pipeline
+from firstlight.backends.cpu.backend import CpuBackend
 
 
 def wave(x, scale=2.0):
@@ -100,7 +100,7 @@ def test_a_callable_that_keeps_running_eagerly_says_so_once(capsys):
     def chatty(x):
         try:
             return prints(x)
-        except* ValueError:  # which only CPython can run
+        except* ValueError:  # the interpreter does not support this
             pass
 
     compiled = firstlight.compile(chatty)
@@ -215,7 +215,7 @@ def test_an_option_of_torchs_warns_once():
 
 @pytest.fixture
 def broken_compiler(monkeypatch):
-    monkeypatch.setattr(Pipeline, "build", lambda *_: 1 / 0)
+    monkeypatch.setattr(CpuBackend, "build", lambda *_: 1 / 0)
 
 
 def test_a_fault_of_ours_warns_once_and_runs_eagerly(broken_compiler, monkeypatch):

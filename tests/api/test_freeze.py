@@ -1,4 +1,4 @@
-"""`freeze=True` keeps what is made of the parameters, for as long as they are unchanged."""
+"""`freeze=True` caches what is computed from the parameters until they change."""
 
 import copy
 import io
@@ -16,7 +16,7 @@ from firstlight.backends.host.frozen import Preparations
 
 @pytest.fixture
 def preparations(monkeypatch):
-    """What each call that read prepared weights was given."""
+    """Return a list that collects the prepared weights of each call."""
     given, call = [], Preparations.__call__
 
     def noted(self, *weights):

@@ -122,7 +122,7 @@ class Named(nn.Linear):
 
 
 class Settings(dict):
-    """It answers for any attribute, as many classes of options do."""
+    """This has every attribute, as many configuration classes do."""
 
     __getattr__ = dict.__getitem__
 

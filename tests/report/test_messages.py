@@ -67,7 +67,7 @@ def test_number_of_python_code_is_shown():
     assert firstlight.explain(f).graphs[-1].cause == "args[1] is 200, was 10"
 
 
-def across_a_split(x):
+def across_a_graph_break(x):
     value = x.numpy()[0].item()
     return x * len(str(value)) + value
 
@@ -82,7 +82,7 @@ def specialized(x):
     return x * (int(x[0]) + 1) + x.long().tolist()[1]
 
 
-@pytest.mark.parametrize("program", [across_a_split, from_call_to_call, specialized])
+@pytest.mark.parametrize("program", [across_a_graph_break, from_call_to_call, specialized])
 def test_numbers_from_tensors_are_not_shown(program, monkeypatch, capsys):
     calls = [(torch.full((2,), 7654300.0 + n),) for n in range(6) for _ in range(2)]
     said = all_that_is_said(program, calls, monkeypatch, capsys)

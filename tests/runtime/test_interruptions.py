@@ -134,7 +134,7 @@ def torch_state():
 
 
 def interrupted(call, moment, counts=lambda code: True):
-    """Send Ctrl-C as the call's nth function starts or returns. Says whether there was an nth."""
+    """Send Ctrl-C as the call's nth function starts or returns. Return whether there was one."""
     events, dropped = itertools.count(), []
 
     def on_event(frame, event, arg):
@@ -156,23 +156,23 @@ def interrupted(call, moment, counts=lambda code: True):
     return False
 
 
-def stepper(splits):
+def stepper(has_break):
     total, log = torch.zeros(2), []
 
     def step(x):
         with torch.no_grad(), torch.device("cpu"):
             total.add_(x)
             log.append(1)
-            if splits:
+            if has_break:
                 print(end="")
             return total * torch.ones(2)
 
     return firstlight.compile(step, backend="aten"), total, log
 
 
-@pytest.mark.parametrize("splits", [False, True])
-def test_ctrl_c_never_parts_a_replays_writes_from_its_effects(splits):
-    f, total, log = stepper(splits)
+@pytest.mark.parametrize("has_break", [False, True])
+def test_ctrl_c_never_separates_a_replays_writes_from_its_effects(has_break):
+    f, total, log = stepper(has_break)
     for _ in range(3):
         f(torch.ones(2))
     before, captures = torch_state(), firstlight.stats().captures
@@ -188,7 +188,7 @@ def test_ctrl_c_never_parts_a_replays_writes_from_its_effects(splits):
 def test_ctrl_c_in_a_capture_or_a_build_leaves_the_callable_usable(calls_before):
     before, x, moment = torch_state(), torch.ones(2), 0
     while True:
-        f, total, _ = stepper(splits=True)
+        f, total, _ = stepper(has_break=True)
         for _ in range(calls_before):
             f(x)
         if not interrupted(lambda f=f: f(x), moment):
@@ -213,7 +213,7 @@ def test_ctrl_c_in_a_capture_or_a_build_leaves_the_callable_usable(calls_before)
 def test_ctrl_c_between_a_change_of_torchs_state_and_its_undoing(counts):
     before, x = torch_state(), torch.ones(2)
     for moment in itertools.count():
-        f, _, _ = stepper(splits=True)
+        f, _, _ = stepper(has_break=True)
         if not interrupted(lambda f=f: f(x), moment, counts):
             break
         assert torch_state() == before, moment

@@ -1,4 +1,4 @@
-"""A compiled callable keeps nothing alive that eager would not, and goes with its model."""
+"""A compiled callable keeps nothing alive that eager would not, and is freed with its model."""
 
 import contextlib
 import gc
@@ -37,7 +37,7 @@ class Square(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * tangent
 
 
-def splitting(x):
+def with_graph_break(x):
     y = x.sin()
     sys.stdout.flush()
     return y * x
@@ -55,7 +55,7 @@ PROGRAMS = {
     "view": lambda x: x.exp()[1:].t(),
     "custom Function": lambda x: Square.apply(x.cos()).exp(),
     "hook": hooked,
-    "split": splitting,
+    "graph break": with_graph_break,
     "branch": lambda x: x.exp() if x.sum() > -1e9 else x,
     "checkpoint": lambda x: torch.utils.checkpoint.checkpoint(
         torch.tanh, x @ x, use_reentrant=False

@@ -11,7 +11,7 @@ from public import assert_replays, counting
 import firstlight
 from firstlight.capture import recorder
 from firstlight.interpreter import machine
-from firstlight.runtime.cache import MAX_CAPTURES
+from firstlight.runtime.policy import RECOMPILE_LIMIT
 
 
 def loop(count, at_the_end=lambda: None):
@@ -38,23 +38,25 @@ def test_a_loop_of_too_many_ops_warns_before_it_ends_and_is_not_recorded_again(m
 
 def test_a_loop_on_course_for_too_many_ops_warns_long_before_the_limit(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_NODES", 1000)
-    turns = []
+    iterations = []
 
     def function(x):
         for _ in range(3):
-            for turn in range(2000):
+            for iteration in range(2000):
                 x = x + 1
-                turns.append(turn)
+                iterations.append(iteration)
         return x
 
-    turns_until_warned = []
-    monkeypatch.setattr(warnings, "showwarning", lambda *_: turns_until_warned.append(len(turns)))
+    iterations_until_warned = []
+    monkeypatch.setattr(
+        warnings, "showwarning", lambda *_: iterations_until_warned.append(len(iterations))
+    )
     warnings.simplefilter("always")
     assert firstlight.compile(function)(torch.tensor(0)).item() == 6000
-    assert len(turns_until_warned) == 1 and turns_until_warned[0] < 50
+    assert len(iterations_until_warned) == 1 and iterations_until_warned[0] < 50
 
 
-def test_a_loop_that_ends_on_a_value_is_not_judged_by_the_turns_it_has_left(monkeypatch):
+def test_a_loop_that_ends_on_a_value_is_not_judged_by_the_iterations_it_has_left(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_NODES", 1000)
 
     def function(x):
@@ -91,10 +93,10 @@ def test_calls_nest_almost_as_deep_as_python_allows():
 
 def test_past_the_last_capture_old_ones_replay_and_new_calls_run_eagerly():
     compiled = firstlight.compile(lambda x: x * 2)
-    for rank in range(MAX_CAPTURES):
+    for rank in range(RECOMPILE_LIMIT):
         compiled(torch.ones([1] * rank))
     with counting() as counts, pytest.warns(firstlight.FallbackWarning, match="captures were made"):
-        assert compiled(torch.ones([1] * MAX_CAPTURES)).item() == 2
+        assert compiled(torch.ones([1] * RECOMPILE_LIMIT)).item() == 2
         assert compiled(torch.tensor([3.0])).item() == 6
     assert (counts.captures, counts.replays, counts.eager_calls) == (0, 1, 1)
 

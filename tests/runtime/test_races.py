@@ -1,10 +1,10 @@
 """Another thread writes, while a replay's graph runs, to state that the call reads and writes."""
 
-import threading
 import types
 
 import pytest
 import torch
+from interpreter.harness import another_thread  # noqa: F401
 
 import firstlight
 from firstlight.runtime.replay import Replay
@@ -27,16 +27,6 @@ def every_seventh(state, x):
     return x * 2
 
 
-@pytest.fixture(autouse=True)
-def another_thread():
-    stop = threading.Event()
-    thread = threading.Thread(target=stop.wait)
-    thread.start()
-    yield
-    stop.set()
-    thread.join()
-
-
 @pytest.mark.parametrize(
     ("program", "eager_calls"), [(flush, 0), (scale_by_pending, 1), (every_seventh, 1)]
 )
@@ -56,6 +46,6 @@ def test_a_write_during_the_graph_is_not_lost(program, eager_calls, monkeypatch)
     x, before = torch.arange(3.0), firstlight.stats().eager_calls
     assert torch.equal(compiled(state, x), program(expected, x))
     assert state == expected
-    assert [replay.is_native for replay in replays] == [True]
+    assert [replay.program.program.kernels > 0 for replay in replays] == [True]
     assert firstlight.stats().eager_calls - before == eager_calls
     assert ("another thread" in str(firstlight.explain(compiled))) == bool(eager_calls)

@@ -16,7 +16,7 @@ import firstlight
 
 @pytest.fixture(autouse=True)
 def as_users_run_it(monkeypatch):
-    """Strict mode raises what the compiler would else swallow."""
+    """Turn off strict mode, which would raise an error that the compiler has swallowed."""
     monkeypatch.delenv("_FIRSTLIGHT_STRICT")
     previous = signal.getsignal(signal.SIGUSR1)
     yield
@@ -51,7 +51,7 @@ class Trainer:
 def test_at_any_moment_of_a_training_step(sender, kinds, calls_before):
     moment, trainer, warm = 0, Trainer(), Trainer()
     for _ in range(3):
-        warm.step()  # it keeps the kernels loaded
+        warm.step()  # this keeps the kernels loaded
     for kind in itertools.cycle(kinds):
         if calls_before < 10 or not moment:
             trainer = Trainer()

@@ -212,7 +212,7 @@ class Stalling:
     def find_spec(self, name, *_):
         if name == "firstlight.schedule.blocks":
             is_importing.set()
-            has_forked.wait(0.5)  # in vain, if the fork waits for the import
+            has_forked.wait(0.5)  # times out if the fork waits for the import
 
 is_importing, has_forked = threading.Event(), threading.Event()
 sys.meta_path.insert(0, Stalling())
@@ -260,12 +260,12 @@ def test_a_capture_does_not_make_another_threads_warning_skip_its_filter(frequen
 
 def test_a_replay_survives_another_thread_dropping_its_capture(monkeypatch):
     def drop_captures(built, inputs):
-        region.entries, region.to_try = [], ()  # as on learning a graph break
+        region.entries, region.to_try = [], ()  # as when a graph break is added
         return built.program(*inputs)
 
     compiled, total = firstlight.compile(lambda x: x.add_(1).sin()), torch.zeros(3)
     compiled(total)
-    region = dispatcher_of(compiled)._captures.start
+    region = dispatcher_of(compiled)._cache.start
     monkeypatch.setattr(build, "watcher", drop_captures)
     with counting() as counts:
         torch.testing.assert_close(compiled(total), torch.full((3,), 2.0).sin())

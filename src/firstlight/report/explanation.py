@@ -1,20 +1,33 @@
-"""The facts that ``firstlight.explain`` gives, and how they print in a terminal."""
+"""The facts that ``firstlight.explain`` gives, as text and as HTML."""
 
 from __future__ import annotations
 
 import collections
 import linecache
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Refusal, Span
+from firstlight.report.markup import escape, folded, listing, table
 
 if TYPE_CHECKING:
+    from firstlight.runtime.build import Built
     from firstlight.runtime.cache import Entry
     from firstlight.runtime.dispatch import Dispatcher
 
-_LISTED = 5  # source lines and kernels of a graph, in a terminal
+_LISTED = 5  # how many of a graph's source lines and kernels the text shows
+# The keys name the members of `Mismatch`, which cannot be imported without torch.
+_FIXES = {
+    "TORCH_STATE": "Nothing is needed: each of torch's modes gets one capture.",
+    "PYTHON_STATE": "If this value keeps changing, put it in a tensor, or use it outside the "
+    "compiled code.",
+    "TENSOR_TYPE": "Convert the tensor, so that calls share a few ranks, layouts and dtypes.",
+    "TENSOR_SIZE": "Nothing is needed unless dynamic=False: a changed size becomes a symbol.",
+    "SIZE_CONDITION": "If this recurs, keep that line from looping over or reading the size.",
+    "TENSOR_VALUES": "Use torch.where in place of a branch or a size that depends on values.",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +43,7 @@ class SourceLine:
 @dataclass(frozen=True)
 class KernelReport:
     name: str
-    part: str  # the forward, or which node of the backward
+    part: str  # "forward", or "backward" and the segment's number
     seconds: float | None  # in all replays together; only a profile measures it
 
 
@@ -38,7 +51,7 @@ class KernelReport:
 class GraphReport:
     """One capture that can replay. Kernels and library calls are counted once they are built."""
 
-    cause: str | None  # why the capture before it did not serve
+    cause: str | None  # why no earlier capture matched
     fix: str | None
     ops: int
     guards: int
@@ -53,7 +66,7 @@ class GraphReport:
     spans: tuple[Span, ...]
     sources: tuple[SourceLine, ...]  # those with the most ops first
     kernel_list: tuple[KernelReport, ...]  # the slowest first
-    split: FallbackReport | None = None  # where and why it ends before the call does
+    split: FallbackReport | None = None  # the graph break that ends it
 
     def facts(self) -> Iterator[str]:
         if self.cause is not None:
@@ -69,7 +82,7 @@ class GraphReport:
                 f"{count(self.library_calls, 'library call')}"
             )
         else:
-            yield "not built: that waits for a call that can replay it"
+            yield "not built: no call has replayed it yet"
         if self.backward_nodes:
             yield count(self.backward_nodes, "autograd node")
         phases = sorted(self.seconds.items(), key=lambda phase: -phase[1])
@@ -78,6 +91,18 @@ class GraphReport:
 
     def heading(self, number: int) -> str:
         return f"graph {number}: {count(self.ops, 'op')}, {count(self.replays, 'replay')}"
+
+    def _tables(self) -> Iterator[str]:
+        kernels = self.kernel_list
+        if whole := sum(kernel.seconds or 0 for kernel in kernels):
+            timed = [(k.name, k.part, k.seconds) for k in kernels if k.seconds is not None]
+            rows = [(name, part, s * 1e3, 100 * s / whole) for name, part, s in timed]
+            header = "Kernel", "Part", "ms, all replays", "%"
+            yield folded("run time by kernel", table(header, rows, ("all", "", whole * 1e3, 100.0)))
+        elif kernels:
+            yield folded("kernels", table(("Kernel", "Part"), [(k.name, k.part) for k in kernels]))
+        lines = [(s.ops, os.path.basename(str(s.location)), s.text) for s in self.sources]
+        yield folded(count(len(lines), "source line"), table(("Ops", "Line", "Source"), lines))
 
 
 @dataclass(frozen=True)
@@ -126,9 +151,11 @@ class Explanation:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        from firstlight.report import page
-
-        return page.section(self)
+        parts = [f"<h2>{escape(self.heading())}</h2>"]
+        parts += [listing(fallback.heading(), fallback.facts()) for fallback in self.fallbacks]
+        for number, graph in enumerate(self.graphs, 1):
+            parts += [listing(graph.heading(number), graph.facts()), *graph._tables()]
+        return "\n".join(["<section>", *parts, "</section>"])
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
@@ -147,79 +174,54 @@ def explain(dispatchers: Sequence[Dispatcher]) -> Explanation:
             if entry.refusal is None:
                 graphs.append(_graph_report(entry))
                 counts = entry.replay.fallbacks() if entry.replay else {}
-                fallbacks += [_fallback_report(*item, ()) for item in counts.items()]
+                fallbacks += [_fallback_report(*item) for item in counts.items()]
             else:
-                fallbacks.append(
-                    _fallback_report(entry.refusal, entry.calls + 1, entry.phases.spans)
-                )
-        fallbacks += [_fallback_report(*item, ()) for item in dispatcher.standing_refusals.items()]
+                spans = entry.program.phases.spans
+                fallbacks.append(_fallback_report(entry.refusal, entry.calls + 1, spans))
+        fallbacks += [_fallback_report(*item) for item in dispatcher.standing_refusals.items()]
     return Explanation(dispatchers[0].name, tuple(graphs), tuple(fallbacks))
 
 
 def _graph_report(entry: Entry) -> GraphReport:
-    from firstlight.runtime.build import Built
-
-    replay = entry.replay
-    parts: list[tuple[str, Any]] = []
-    if replay is not None:
-        parts.append(("forward", replay.program))
-        parts += [(f"backward {n}", s.program) for n, s in enumerate(replay.segments, 1)]
-    parts = [(part, built) for part, built in parts if isinstance(built, Built)]
-    graph = entry.recording.graph if entry.recording else parts[0][1].graph
+    program, replay, cause = entry.program, entry.replay, entry.cause
+    built: dict[str, Built] = {"forward": replay.program} if replay else {}
+    for number, segment in enumerate(replay.segments if replay else (), 1):
+        if segment.program is not None:
+            built[f"backward {number}"] = segment.program
+    graph = (program.recording or built["forward"]).graph
     lines = collections.Counter(n.location for n in graph.nodes if n.location != UNKNOWN_LOCATION)
-
-    def total(name: str) -> int:
-        return sum(getattr(built.program, name, 0) for _, built in parts)
-
+    executables = [each.program for each in built.values()]
+    graph_break = program.graph_break
     return GraphReport(
-        cause=entry.cause,
-        fix=entry.cause and _fix(entry.cause),
+        cause=cause.text if cause else None,
+        fix=_FIXES[cause.mismatch.name] if cause else None,
         ops=entry.op_count,
-        guards=len(entry.conditions.guards),
-        tensors=len(entry.conditions.tensor_slots),
+        guards=len(program.conditions.guards),
+        tensors=len(program.conditions.tensor_slots),
         is_built=replay is not None,
-        kernels=total("kernels"),
-        launches=total("launches"),
-        library_calls=total("library_calls"),
+        kernels=sum(each.kernels for each in executables),
+        launches=sum(each.launches for each in executables),
+        library_calls=sum(each.library_calls for each in executables),
         backward_nodes=len(replay.segments) if replay else 0,
         replays=entry.calls,
-        seconds=dict(entry.phases),
-        spans=tuple(entry.phases.spans),
+        seconds=dict(program.phases),
+        spans=tuple(program.phases.spans),
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
-        kernel_list=_kernel_reports(parts),
-        split=_fallback_report(entry.graph_break, entry.calls + 1, ())
-        if entry.graph_break
-        else None,
+        kernel_list=_kernel_reports(built),
+        split=_fallback_report(graph_break, entry.calls + 1) if graph_break else None,
     )
 
 
-def _kernel_reports(parts: Sequence[tuple[str, Any]]) -> tuple[KernelReport, ...]:
-    from firstlight.backends.cpu.profile import kernel_names
-
-    reports = [
-        KernelReport(name, part, built.kernel_seconds.get(name))
-        for part, built in parts
-        for name in dict.fromkeys([*kernel_names(built.program).values(), *built.kernel_seconds])
-    ]
+def _kernel_reports(built: dict[str, Built]) -> tuple[KernelReport, ...]:
+    reports = []
+    for part, each in built.items():
+        seconds = {
+            kernel.name: None for kernel in each.program.list_kernels()
+        } | each.kernel_seconds
+        reports += [KernelReport(name, part, time) for name, time in seconds.items()]
     return tuple(sorted(reports, key=lambda report: -(report.seconds or 0)))
 
 
-def _fix(cause: str) -> str:
-    from firstlight.program.torch_state import TorchState
-
-    if cause.startswith(tuple(name.replace("_", " ") for name in TorchState._fields)):
-        return "Nothing is needed: each of torch's modes gets one capture."
-    if cause.startswith("the tensors' values"):
-        return "Use torch.where in place of a branch or a size that depends on values."
-    if "the capture assumed" in cause:
-        return "If this recurs, keep that line from looping over the size or reading its value."
-    if "size mismatch" in cause or "stride mismatch" in cause:
-        return "Nothing is needed unless dynamic=False: a size that has changed becomes a symbol."
-    if "tensor '" in cause:
-        return "Convert the tensor, so that calls share a few ranks, layouts and dtypes."
-    return "If this value keeps changing, put it in a tensor, or use it outside the compiled code."
-
-
-def _fallback_report(refusal: Refusal, calls: int, spans: Sequence[Span]) -> FallbackReport:
+def _fallback_report(refusal: Refusal, calls: int, spans: Sequence[Span] = ()) -> FallbackReport:
     reason, (file, line) = refusal.reason, refusal.location
     return FallbackReport(reason.name, refusal.detail, reason.value, file, line, calls, (*spans,))

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import html
 import zlib
 from collections.abc import Iterator
 
-from firstlight.report.timeline import Frame
+from firstlight.report.markup import escape
+from firstlight.report.timeline import Tree
 
 _WIDTH, _ROW, _CHARACTER, _PADDING = 1000, 24, 7.3, 5
 _COLOURS = ("#f7c873", "#f5b36b", "#f29e74", "#fadb8f", "#f0b9a0", "#eed27a")
 
 
-def escape(text: object) -> str:
-    """Text for HTML or XML. The latter has no way to write a control character."""
-    return html.escape("".join(c if c.isprintable() else " " for c in str(text)))
-
-
-def flame_graph(root: Frame) -> str:
+def flame_graph(root: Tree) -> str:
     boxes = list(_boxes("all compiles", root, 0.0, 0, _WIDTH / (root.seconds or 1)))
     height = _ROW * (1 + max(depth for depth, _ in boxes))
     return (
@@ -28,11 +23,9 @@ def flame_graph(root: Frame) -> str:
     )
 
 
-def _boxes(
-    name: str, frame: Frame, x: float, depth: int, scale: float
-) -> Iterator[tuple[int, str]]:
-    width, y = frame.seconds * scale, depth * _ROW
-    title = f"{name}: {frame.seconds * 1e3:,.1f} ms"
+def _boxes(name: str, tree: Tree, x: float, depth: int, scale: float) -> Iterator[tuple[int, str]]:
+    width, y = tree.seconds * scale, depth * _ROW
+    title = f"{name}: {tree.seconds * 1e3:,.1f} ms"
     room = int((width - _PADDING) / _CHARACTER)
     shortened = f"{name[: room - 1]}…" if room > 2 else ""
     label = next((text for text in (title, name) if len(text) <= room), shortened)
@@ -44,6 +37,6 @@ def _boxes(
         f'<text x="{x + _PADDING:.2f}" y="{y + 16}" fill="#222">{escape(label)}</text></g>'
     )
     yield depth, box
-    for child_name, child in frame.children.items():
+    for child_name, child in tree.children.items():
         yield from _boxes(child_name, child, x, depth + 1, scale)
         x += child.seconds * scale

@@ -1,12 +1,12 @@
-"""The report as HTML: a section for each compiled callable, and a page that needs no network."""
+"""The profile as one HTML page that needs no network."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from firstlight.report.explanation import Explanation, GraphReport, count
-from firstlight.report.flame import escape, flame_graph
+from firstlight.report.explanation import Explanation
+from firstlight.report.flame import flame_graph
+from firstlight.report.markup import escape, table
 from firstlight.report.timeline import Timeline, seconds_by_phase, tree_of
 
 _STYLE = """
@@ -31,7 +31,7 @@ def page(title: str, explanations: Sequence[Explanation], timeline: Timeline) ->
         (name, seconds * 1e3, 100 * seconds / tree.seconds)
         for name, seconds in seconds_by_phase(timeline)
     ]
-    phases = _table(("Phase", "ms", "%"), rows, total=("all", tree.seconds * 1e3, 100.0))
+    phases = table(("Phase", "ms", "%"), rows, total=("all", tree.seconds * 1e3, 100.0))
     return f"""<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -43,65 +43,6 @@ def page(title: str, explanations: Sequence[Explanation], timeline: Timeline) ->
 <h2>Compile time</h2>
 {flame_graph(tree) + phases if rows else "<p>Nothing was compiled.</p>"}
 </section>
-{"".join(map(section, explanations))}
+{"".join(explanation._repr_html_() for explanation in explanations)}
 </html>
 """
-
-
-def section(explanation: Explanation) -> str:
-    parts = [f"<h2>{escape(explanation.heading())}</h2>"]
-    for fallback in explanation.fallbacks:
-        parts += [_facts(fallback.heading(), fallback.facts())]
-    for number, graph in enumerate(explanation.graphs, 1):
-        parts += [_facts(graph.heading(number), graph.facts()), _kernels(graph), _sources(graph)]
-    return "\n".join(["<section>", *parts, "</section>"])
-
-
-def _facts(heading: str, facts: Iterable[str]) -> str:
-    items = "".join(f"<li>{escape(fact)}</li>" for fact in facts)
-    return f"<h3>{escape(heading)}</h3><ul>{items}</ul>"
-
-
-def _kernels(graph: GraphReport) -> str:
-    kernels = graph.kernel_list
-    whole = sum(kernel.seconds or 0 for kernel in kernels)
-    if not whole:
-        table = _table(("Kernel", "Part"), [(kernel.name, kernel.part) for kernel in kernels])
-        return _folded("kernels", table) if kernels else ""
-    rows = [
-        (kernel.name, kernel.part, kernel.seconds * 1e3, 100 * kernel.seconds / whole)
-        for kernel in kernels
-        if kernel.seconds is not None
-    ]
-    header = ("Kernel", "Part", "ms, all replays", "%")
-    return _folded("run time by kernel", _table(header, rows, ("all", "", whole * 1e3, 100.0)))
-
-
-def _sources(graph: GraphReport) -> str:
-    rows = [
-        (line.ops, f"{os.path.basename(line.location.file)}:{line.location.line}", line.text)
-        for line in graph.sources
-    ]
-    return _folded(count(len(rows), "source line"), _table(("Ops", "Line", "Source"), rows))
-
-
-def _folded(summary: str, content: str) -> str:
-    return f"<details><summary>{escape(summary)}</summary>{content}</details>"
-
-
-def _table(
-    header: Sequence[str], rows: Sequence[Sequence[object]], total: Sequence[object] = ()
-) -> str:
-    first = rows[0] if rows else header
-    styles = [' class="number"' if isinstance(cell, (int, float)) else "" for cell in first]
-
-    def row(cells: Sequence[object], tag: str = "td") -> str:
-        texts = [f"{cell:,.2f}" if isinstance(cell, float) else cell for cell in cells]
-        pairs = zip(styles, texts, strict=False)
-        return (
-            f"<tr>{''.join(f'<{tag}{style}>{escape(text)}</{tag}>' for style, text in pairs)}</tr>"
-        )
-
-    foot = f"<tfoot>{row(total)}</tfoot>" if total else ""
-    body = "\n".join(map(row, rows))
-    return f"<table><thead>{row(header, 'th')}</thead><tbody>{body}</tbody>{foot}</table>"

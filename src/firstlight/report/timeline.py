@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from firstlight.diagnostics import Span, startup
 from firstlight.report.explanation import Explanation
 
-# For each compile, the names that it is filed under, and its spans.
+# Each compile has a path in the tree, and its spans.
 Timeline = list[tuple[tuple[str, ...], Sequence[Span]]]
 
 
@@ -24,7 +24,7 @@ def timeline_of(explanations: Iterable[Explanation]) -> Timeline:
 
 
 def seconds_by_phase(timeline: Timeline) -> list[tuple[str, float]]:
-    """The longest first. A phase's figure leaves out those inside it, so they add up."""
+    """Sum each phase's time, excluding nested phases, and put the longest first."""
     seconds: dict[str, float] = collections.defaultdict(float)
     for _, spans in timeline:
         for span in spans:
@@ -33,20 +33,20 @@ def seconds_by_phase(timeline: Timeline) -> list[tuple[str, float]]:
 
 
 @dataclass
-class Frame:
-    seconds: float = 0.0  # with its children's
-    children: dict[str, Frame] = field(default_factory=dict)
+class Tree:
+    seconds: float = 0.0  # including the children
+    children: dict[str, Tree] = field(default_factory=dict)
 
     def add(self, path: Iterable[str], seconds: float) -> None:
-        frame = self
-        frame.seconds += seconds
+        tree = self
+        tree.seconds += seconds
         for name in path:
-            frame = frame.children.setdefault(name, Frame())
-            frame.seconds += seconds
+            tree = tree.children.setdefault(name, Tree())
+            tree.seconds += seconds
 
 
-def tree_of(timeline: Timeline) -> Frame:
-    root = Frame()
+def tree_of(timeline: Timeline) -> Tree:
+    root = Tree()
     for path, spans in timeline:
         stack: list[Span] = []
         for span in sorted(spans, key=lambda span: (span.thread, span.start, -span.end)):

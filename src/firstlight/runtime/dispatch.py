@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
-import types
 import warnings
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Any
 
 from firstlight import _torch
@@ -28,148 +27,136 @@ from firstlight.diagnostics import (
 )
 from firstlight.interpreter.breaks.frames import Suspension, key_of, revive
 from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption
-from firstlight.interpreter.machine import SUPPORTED_VERSIONS, idle_machine
-from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.calls import Interpreter
+from firstlight.interpreter.decoding import SUPPORTED_VERSIONS
+from firstlight.interpreter.machine import Model
+from firstlight.interpreter.models.rules import Args, Kwargs
 from firstlight.interpreter.native import faults, signals, tracebacks
 from firstlight.interpreter.native.catch_warnings import catching_warnings
 from firstlight.ir import rng
-from firstlight.program import torch_state
-from firstlight.runtime import build, races, stances
-from firstlight.runtime.build import Compiler
-from firstlight.runtime.cache import MAX_CAPTURES, Captures, Entry, Region
+from firstlight.program.recording import Capture
+from firstlight.program.torch_state import TorchState, snapshot, with_python_warnings
+from firstlight.runtime import policy, races, stances
+from firstlight.runtime.build import Compiler, exclusively
+from firstlight.runtime.cache import Cache, Cause, Entry, Region
 from firstlight.runtime.interrupts import Interrupts
 from firstlight.runtime.replay import Replay
 
-# Entering a region costs more than a few ops save. A call cut finer than this is better left whole.
-_FREE_REGIONS, _OPS_PER_REGION = 32, 4
+# A graph break for one of these reasons does not count as running tensor ops eagerly.
 _WITHOUT_OPS = {Reason.OPAQUE_CALL, Reason.OPAQUE_OBJECT, Reason.HIDDEN_CALLBACK}
 _WITHOUT_OPS |= {Reason.UNSUPPORTED_CODE, Reason.DATA_DEPENDENT, Reason.ESCAPING_OBJECT}
 _WITHOUT_OPS |= {Reason.TOO_MANY_CAPTURES}
-_CALLS_UNTIL_HOT, _FEW_GUARDS = 8, 1000  # then so many guards repay being written out as Python
-_UNSETTLED = 4  # captures in a row that never replay, after which their cause becomes a break
-_LONGEST_REST = 1024  # in calls
-_UNDONE = object()  # what a capture gives if it has left no trace, and the call is still to be made
-_MANY_TENSORS = 300  # fewer do not repay building the native guard
+_CALLS_UNTIL_HOT, _FEW_GUARDS = 8, 1000  # when it pays to generate Python for the guards
+_MANY_TENSORS = 300  # when it pays to build the native tensor guard
 
-# How the interpreter calls the wrappers that the API hands out.
-OVERRIDES: dict[types.CodeType, Model] = {}
-_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
-_Args = tuple[Any, ...]
-_Kwargs = dict[str, Any]
-_Roots = tuple[Any, _Args, _Kwargs]  # a callable and its arguments
+# The interpreter's models of wrapper functions, by code or by torch's file and function name.
+OVERRIDES: dict[Any, Model] = {}
+dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_Roots = tuple[Any, Args, Kwargs]  # a callable and its arguments
 
 
-@dataclass(eq=False)
 class Dispatcher:
-    compiler: Compiler
-    fullgraph: bool
-    name: str
-    origin: Location
-    standing_refusals: dict[Refusal, int] = field(default_factory=dict)  # of no entry, with counts
-
-    def __post_init__(self) -> None:
-        _dispatchers.add(self)
-        self._privacy = Privacy()  # the program's objects keep their numbers across a reset
+    def __init__(self, compiler: Compiler, fullgraph: bool, name: str, origin: Location) -> None:
+        self.compiler, self.fullgraph, self.name, self.origin = compiler, fullgraph, name, origin
+        self._privacy = Privacy()  # outlives a reset, as do the numbers read from tensors
         self.forget()
+        dispatchers.add(self)
 
     def forget(self) -> None:
-        self.standing_refusals = {}
-        self._captures = Captures(may_split=not self.fullgraph)
+        self.standing_refusals = Counter[Refusal]()  # those that belong to no entry
+        self._cache = Cache(allows_breaks=not self.fullgraph)
+        self.entries = self._cache.entries
+        self._backoff = policy.Backoff()
         self._has_set_up = self._has_warned = False
-        self._interrupted_captures = 0  # in a row
-        self._misses = self._rest = 0  # calls past the capture limit, and those to run unchecked
-
-    @property
-    def entries(self) -> list[Entry]:
-        return self._captures.entries
+        self._interrupted_captures = 0  # consecutive ones
 
     def build_pending(self) -> None:
         with _torch.DisableFunctions():
-            for region in self._captures.regions:
+            for region in self._cache.regions:
                 for entry in region.to_try:
                     replay = entry.replay or self._build(region, entry)
                     for segment in replay.segments if replay else ():
                         segment.build()
 
-    def call(self, target: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    def call(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
         counters.calls += 1
-        if self._rest > 0:
-            self._rest -= 1
+        if self._backoff.calls_to_skip > 0:
+            self._backoff.calls_to_skip -= 1
             counters.eager_calls += 1
             return target(*args, **kwargs)
-        state, interrupts = torch_state.snapshot(), Interrupts()
+        state, interrupts = snapshot(), Interrupts()
         try:
-            result = self._run(self._captures.start, state, interrupts, (target, args, kwargs))
-            return self._go_on(result, interrupts) if type(result) is Suspension else result
+            result = self._run(self._cache.start, state, interrupts, (target, args, kwargs))
+            return self._resume(result, interrupts) if type(result) is Suspension else result
         except BaseException as error:
             rng.rewind_spare()
             if interrupts.has_struck or faults.is_interruption(error):
-                interrupts.put_back(state, error)
+                interrupts.restore(state, error)
             raise
         finally:
             if interrupts.is_engaged:
                 try:
                     interrupts.disengage()
                 finally:
-                    if interrupts.is_engaged:  # a handler that was back in place has raised
+                    if interrupts.is_engaged:  # a restored signal handler has raised
                         interrupts.disengage()
 
-    def _go_on(self, result: Any, interrupts: Interrupts) -> Any:
-        """Run the break and the region after it, by turns, until the call returns."""
+    def _resume(self, result: Any, interrupts: Interrupts) -> Any:
+        """Alternately run a graph break and the region after it, until the call returns."""
         interrupts.hold()
-        vm, captures, region = idle_machine(), self._captures, self._captures.start
+        vm, cache, region = Interpreter(host=None), self._cache, self._cache.start
         stepper = vm.breaker = Breaker(vm, Breaks(), lambda: True)
-        credit, recorded, ran_ops = _FREE_REGIONS * _OPS_PER_REGION, counters.captures, False
+        credit = policy.FREE_REGIONS * policy.OPS_PER_REGION
+        captures_before, ran_ops = counters.captures, False
         while type(result) is Suspension:
             if result.has_recipes:
                 revive(result)
             if interrupts.is_pending:
-                result = _interrupted(stepper, result, interrupts)
+                result = _deliver_signals(stepper, result, interrupts)
                 continue
-            if result.is_before_break or captures.is_break(key := key_of(result.place)):
+            if result.is_before_break or cache.is_break(key := key_of(result.place)):
                 ran_ops |= self._note_break(region)
                 result = interrupts.during(stepper.step, result)
                 continue
-            region = captures.region_at(key, result.place)
+            region = cache.region_at(key, result.place)
             assert region.resumption is not None
             if credit < 0:
-                captures.stop_splitting()
-            if captures.breaks is None:
+                cache.forbid_breaks()
+            if cache.breaks is None:
                 counters.eager_calls += 1
                 return interrupts.during(region.resumption, *result.values)
-            if region.is_idle and (newest := region.entries[-1:]):
-                result = interrupts.during(stepper.step_to, newest[0].end, result)
+            if policy.is_idle(region) and (newest := region.entries[-1:]):
+                result = interrupts.during(stepper.step_to, newest[0].program.end, result)
                 continue
-            state = torch_state.snapshot()
+            state = snapshot()
             result = self._run(region, state, interrupts, (region.resumption, result.values, {}))
-            credit += (tried[0].op_count if (tried := region.to_try) else 0) - _OPS_PER_REGION
-        if ran_ops and counters.captures == recorded:
+            credit += (tried[0].op_count if (tried := region.to_try) else 0) - policy.OPS_PER_REGION
+        if ran_ops and counters.captures == captures_before:
             counters.eager_calls += 1
         return result
 
     def _note_break(self, region: Region) -> bool:
-        """Whether the break that ended this region runs tensor ops. If unasked, that is said."""
-        cause = tried[0].graph_break if (tried := region.to_try) else None
+        """Return whether the region's graph break runs tensor ops, and warn if unintended."""
+        cause = tried[0].program.graph_break if (tried := region.to_try) else None
         if cause is None or cause.reason in _WITHOUT_OPS:
             return False
         if cause.reason is not Reason.DISABLED:
             self._warn(cause, "part of ")
         return True
 
-    def _run(
-        self, region: Region, state: torch_state.TorchState, interrupts: Interrupts, roots: _Roots
-    ) -> Any:
+    def _run(self, region: Region, state: TorchState, interrupts: Interrupts, roots: _Roots) -> Any:
+        """Replay the first entry that matches. Failing that, capture or run eagerly."""
         # Another thread may drop a region's captures at any time, so each list is read once.
         failed, refusal, has_raced, to_try = None, None, False, region.to_try
-        with _torch.DisableFunctions():  # a graph holds what the overrides did
+        with _torch.DisableFunctions():  # the graph already has the ops of `__torch_function__`
             for entry in to_try:
-                conditions = entry.conditions
+                conditions = entry.program.conditions
                 if conditions.state is not state and conditions.state != state:
                     continue
                 match = conditions.match(*roots)
                 if match is None:
                     continue
-                if entry.has_effects or entry.recording is not None:
+                if entry.has_effects or entry.replay is None:
                     interrupts.hold()
                 replay = entry.replay or self._build(region, entry)
                 if replay is None:
@@ -177,18 +164,16 @@ class Dispatcher:
                     entry.calls += 1
                     break
                 try:
-                    if entry.warns:
-                        computed = catching_warnings(
-                            [], torch_state.with_python_warnings, replay.compute, *match
-                        )
+                    if entry.program.warns:  # the effects repeat the ops' warnings
+                        values = catching_warnings([], with_python_warnings, replay.compute, *match)
                     else:
-                        computed = replay.compute(*match)
+                        values = replay.compute(*match)
                 except CheckFailedError:
-                    region.note_failed_check(entry)
+                    policy.note_failed_check(region, entry)
                     continue
                 except Exception as error:
                     signals.reraise_if_asynchronous(error)
-                    failed = entry, error.with_traceback(None)  # which would hold the tensors
+                    failed = entry, error.with_traceback(None)  # a traceback would hold tensors
                     continue
                 if conditions.guards.can_go_stale and threading.active_count() > 1:
                     match = races.refreshed(conditions, replay, match, roots)
@@ -198,64 +183,69 @@ class Dispatcher:
                 if rng.spare:
                     rng.rewind_spare()
                 entry.calls += 1
-                self._misses = 0
-                if entry.op_count or (entry.graph_break is None and region.resumption is None):
+                self._backoff.misses = 0
+                if entry.op_count or not (entry.program.graph_break or region.resumption):
                     counters.replays += 1
                 if entry.calls <= _CALLS_UNTIL_HOT:
-                    self._quicken_guards(entry, replay, match[1])
+                    self._optimize_guards(entry, replay, match[1])
                 if entry is not to_try[0] and entry in region.to_try:
                     region.put_first(entry)
-                return replay.commit(match[0], computed)
-        match = computed = None  # or these would outlive the program's last reference
+                return replay.commit(match[0], values)
+        match = values = None  # or these would keep objects alive that the program drops
         rng.rewind_spare()
         interrupts.hold()
-        if refusal is not None:
-            return self._run_eagerly(refusal, interrupts, roots)
-        if has_raced:
-            return self._run_after_race(interrupts, roots)
-        result = self._capture(region, state, failed, interrupts, roots)
-        return self._run(region, state, interrupts, roots) if result is _UNDONE else result
+        if has_raced:  # this depends on timing, so it is no error under `fullgraph`
+            detail = "another thread has changed what the call reads and then writes"
+            self.standing_refusals[Refusal(Reason.OPAQUE_OBJECT, detail, self.origin)] += 1
+            return _run_eagerly(interrupts, roots)
+        if refusal is None:
+            why = functools.partial(self._miss_cause, region, state, roots)
+            if not stances.may_capture(self.name, why):
+                return _run_eagerly(interrupts, roots)
+            refusal = self._refuse_capture(region, state)
+        if refusal is None:
+            return self._capture(region, state, failed, interrupts, roots)
+        if self.fullgraph:
+            raise CaptureError(refusal)
+        self._privacy.note_eager_call()
+        self._warn(refusal)
+        return _run_eagerly(interrupts, roots)
 
-    def _quicken_guards(self, entry: Entry, replay: Replay, tensors: Any) -> None:
-        conditions = entry.conditions
+    def _optimize_guards(self, entry: Entry, replay: Replay, tensors: Any) -> None:
+        conditions, timing = entry.program.conditions, entry.program.phases.timing
         if entry.calls == _CALLS_UNTIL_HOT and len(conditions.guards) <= _FEW_GUARDS:
-            with entry.phases.timing("guards"):
+            with timing("guards"):
                 conditions.guards.straighten()
-        # In the background no call may wait for LLVM.
-        is_bulky = len(tensors) >= _MANY_TENSORS and replay.is_native
-        if entry.calls == 1 and is_bulky and not self.compiler.background:
-            from firstlight.backends.cpu.tensor_guard import in_bulk
-
-            with entry.phases.timing("guards"):
-                conditions.passes = in_bulk(conditions.tensor_check, tensors)
+        # With `background=True`, no call may wait for LLVM.
+        if entry.calls == 1 and len(tensors) >= _MANY_TENSORS and not self.compiler.background:
+            with timing("guards"):
+                executable = replay.program.program
+                conditions.passes = executable.bulk_guard(conditions.tensor_check, tensors)
 
     def _build(self, region: Region, entry: Entry) -> Replay | None:
+        program = entry.program
+
         def work() -> None:
-            recording, state = entry.recording, entry.conditions.state
-            if recording is not None:
+            if (recording := program.recording) is not None:
                 is_private = self._privacy.is_private(recording)
                 compiler = self.compiler.private() if is_private else self.compiler
-                entry.replay = Replay(recording, state, compiler, entry.phases)
-                entry.recording = None
+                entry.replay = Replay(recording, program.conditions.state, compiler, program.phases)
+                program.recording = None
 
         try:
-            if entry.recording is not None:
-                build.exclusively(work)
+            if program.recording is not None:
+                exclusively(work)
         except UnsupportedError as error:
-            self._give_up(region, entry, error.refusal)
+            region.refuse(entry, error.refusal)
         except Exception as error:
             signals.reraise_if_asynchronous(error)
             self._fault(region, entry, error)
         return entry.replay
 
-    def _give_up(self, region: Region, entry: Entry, refusal: Refusal) -> None:
-        entry.refusal, entry.recording, entry.replay = refusal, None, None
-        region.put_first(entry)
-
     def _fault(self, region: Region, entry: Entry, error: Exception) -> None:
         detail = f"the compiler raised {faults.describe_error(error)}"
         refusal = Refusal(Reason.COMPILER_FAULT, detail, self.origin)
-        self._give_up(region, entry, refusal)
+        region.refuse(entry, refusal)
         self._report_fault(refusal, error)
 
     def _report_fault(self, refusal: Refusal, error: Exception | None) -> None:
@@ -263,37 +253,39 @@ class Dispatcher:
             raise CaptureError(refusal) from error
         self._warn(refusal)
 
+    def _miss_cause(self, region: Region, state: TorchState, roots: _Roots) -> Cause | None:
+        with _torch.DisableFunctions():
+            return region.miss_cause(state, roots, shows_numbers=not self._privacy.may_hold_data)
+
+    def _refuse_capture(self, region: Region, state: TorchState) -> Refusal | None:
+        if sys.version_info[:2] not in SUPPORTED_VERSIONS:
+            version = "{}.{}".format(*sys.version_info)
+            reason, detail = Reason.PLATFORM, f"Python {version} is not supported"
+        elif state.interception is not None:
+            reason, detail = Reason.TORCH_STATE, f"{state.interception} is on"
+        elif policy.is_full(region) and (last := region.entries[-1:]):
+            reason, limit = Reason.TOO_MANY_CAPTURES, policy.RECOMPILE_LIMIT
+            detail = f"{limit} captures were made, the last because {last[0].cause}"
+            if region.resumption is None and not self.fullgraph:
+                self._backoff.note_miss()
+        else:
+            return None
+        refusal = Refusal(reason, detail, self.origin)
+        self.standing_refusals[refusal] += 1
+        return refusal
+
     def _capture(
         self,
         region: Region,
-        state: torch_state.TorchState,
-        failed: tuple[Entry, Exception] | None,
+        state: TorchState,
+        failed: tuple[Entry, Exception] | None,  # a replay in which an op has raised
         interrupts: Interrupts,
         roots: _Roots,
     ) -> Any:
-        """``failed`` is a replay in which an op raised. Unless it raises here too, we are wrong."""
-        (target, args, kwargs), known = roots, len(region.entries)
-
-        def why() -> str | None:
-            shows_numbers = not self._privacy.may_hold_data
-            return region.why_none_serves(state, *roots, shows_numbers=shows_numbers)
-
-        if not stances.may_capture(self.name, why):
-            counters.eager_calls += 1
-            return interrupts.during(_call, *roots)
-        refusal = self._obstacle(region, state)
-        if refusal is not None:
-            self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
-            if refusal.reason is Reason.TOO_MANY_CAPTURES and region.resumption is None:
-                self._note_miss()
-            return self._run_eagerly(refusal, interrupts, roots)
-
-        with _torch.DisableFunctions():
-            cause = why()
+        known, cause = len(region.entries), self._miss_cause(region, state, roots)
         log("captures", lambda: f"{self.name}: {cause or 'first call'}")
-        recent, breaks = region.entries[-_UNSETTLED:], self._captures.breaks
-        if breaks and len(recent) == _UNSETTLED and not any(entry.calls for entry in recent):
-            breaks.unsettled = recent[-1].conditions.guards.reads
+        if breaks := self._cache.breaks:
+            policy.watch_changing_reads(breaks, region)
         options = Options(
             OVERRIDES,
             self.origin,
@@ -306,25 +298,29 @@ class Dispatcher:
             privacy=self._privacy,
             signals=interrupts,
         )
-        outcome = capture(target, args, kwargs, options)
+        outcome = capture(*roots, options)
         self._has_set_up |= outcome.was_set_up
         self._privacy.note_capture(outcome)
         if type(outcome.result) is Suspension:
             outcome.result.drop_copies()
         has_recorded = outcome.recording is not None or outcome.was_set_up
-        # An interrupt says nothing about later calls, unless it comes every time.
+        # An interrupted capture is discarded, unless every capture is interrupted.
         self._interrupted_captures = self._interrupted_captures + 1 if interrupts.has_struck else 0
-        is_void = 0 < self._interrupted_captures <= MAX_CAPTURES
+        is_void = 0 < self._interrupted_captures <= policy.RECOMPILE_LIMIT
+        breaks = self._cache.breaks
         if is_void:
             has_recorded = False
-        elif failed is not None and outcome.recording and outcome.end == failed[0].end:
+        # An op raised in a replay but not in the real call, so the compiled code is at fault.
+        elif failed is not None and outcome.recording and outcome.end == failed[0].program.end:
             self._fault(region, *failed)
-        # An op that fails on some data only is no cause for a break.
-        elif outcome.error is None and failed is None and self._captures.learn_from(outcome):
+        # An op that fails only on some data does not justify a graph break.
+        elif not failed and breaks and policy.break_at_refusal(breaks, outcome):
             has_recorded = True
-        # What another thread has kept meanwhile is most likely the same, and captures are few.
-        elif outcome.conditions is not None and len(region.entries) <= known:
-            self._captures.keep(region, outcome, cause)
+        # If another thread has added an entry meanwhile, this one is most likely a duplicate.
+        elif outcome.program is not None and len(region.entries) <= known:
+            self._cache.add(region, Entry(outcome.program, outcome.refusal, cause))
+            if breaks and policy.break_at_instability(breaks, region, outcome.program):
+                self._cache.clear(region)
         counters.captures += has_recorded
         counters.eager_calls += not has_recorded
         if outcome.error is not None:
@@ -336,44 +332,10 @@ class Dispatcher:
                 self._report_fault(outcome.refusal, outcome.fault)
             elif self.fullgraph and not is_void:
                 raise CaptureError(outcome.refusal)
-            if outcome.graph_break is not None:  # no later call comes this way to the next region
-                rest = Resumption(outcome.result.place, idle_machine)
+            if outcome.graph_break is not None:  # later calls will not reach the next region
+                rest = Resumption(outcome.result.place)
                 return interrupts.during(rest, *outcome.result.values)
-        return _UNDONE if outcome.is_undone else outcome.result
-
-    def _note_miss(self) -> None:
-        """While no capture fits call after call, the guards are tried ever more rarely."""
-        self._misses += 1
-        if self._misses > MAX_CAPTURES and not self.fullgraph:
-            self._rest = min(2 ** (self._misses - MAX_CAPTURES), _LONGEST_REST)
-            self._misses = min(self._misses, MAX_CAPTURES + _LONGEST_REST.bit_length())
-
-    def _obstacle(self, region: Region, state: torch_state.TorchState) -> Refusal | None:
-        if sys.version_info[:2] not in SUPPORTED_VERSIONS:
-            version = "{}.{}".format(*sys.version_info)
-            return Refusal(Reason.PLATFORM, f"Python {version} is not supported", self.origin)
-        if state.interception is not None:
-            return Refusal(Reason.TORCH_STATE, f"{state.interception} is on", self.origin)
-        if region.is_full and (newest := region.entries[-1:]):
-            detail = f"{MAX_CAPTURES} captures were made, the last because {newest[0].cause}"
-            return Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin)
-        return None
-
-    def _run_eagerly(self, refusal: Refusal, interrupts: Interrupts, roots: _Roots) -> Any:
-        if self.fullgraph:
-            raise CaptureError(refusal)
-        counters.eager_calls += 1
-        self._privacy.note_eager_call()
-        self._warn(refusal)
-        return interrupts.during(_call, *roots)
-
-    def _run_after_race(self, interrupts: Interrupts, roots: _Roots) -> Any:
-        """This is no error under ``fullgraph``, as only chance decides which calls it strikes."""
-        detail = "another thread has changed what the call reads and then writes"
-        refusal = Refusal(Reason.OPAQUE_OBJECT, detail, self.origin)
-        self.standing_refusals[refusal] = self.standing_refusals.get(refusal, 0) + 1
-        counters.eager_calls += 1
-        return interrupts.during(_call, *roots)
+        return self._run(region, state, interrupts, roots) if outcome.is_undone else outcome.result
 
     def _warn(self, refusal: Refusal, share: str = "") -> None:
         if not self._has_warned:
@@ -382,23 +344,30 @@ class Dispatcher:
             warnings.warn_explicit(message, FallbackWarning, *refusal.location)
 
 
-def _call(target: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    if type(target) is not Resumption:  # whose frames must be open to catch what a handler raises
+def _run_eagerly(interrupts: Interrupts, roots: _Roots) -> Any:
+    counters.eager_calls += 1
+    return interrupts.during(_call, *roots)
+
+
+def _call(target: Any, args: Args, kwargs: Kwargs) -> Any:
+    # A resumed call must reopen its frames first, so that they can catch what a handler raises.
+    if type(target) is not Resumption:
         signals.run_pending()
     return target(*args, **kwargs)
 
 
-def _interrupted(stepper: Breaker, state: Suspension, interrupts: Interrupts) -> Any:
-    """An interrupt that has waited strikes in the program's frames, which can then clean up."""
+def _deliver_signals(stepper: Breaker, state: Suspension, interrupts: Interrupts) -> Any:
+    """Run deferred handlers, and raise their errors in the program's frames, which can clean up."""
     try:
         interrupts.during(signals.run_pending)
     except BaseException as error:
-        return interrupts.during(stepper.throw, state, error)
+        return interrupts.during(stepper.step, state, error)
     return state
 
 
-def _reraise(outcome: Any) -> None:
+def _reraise(outcome: Capture) -> None:
     error, outcome.error = outcome.error, None
+    assert error is not None
     context = error.__context__
     tracebacks.drop_own_frames(error)
     try:
@@ -408,6 +377,6 @@ def _reraise(outcome: Any) -> None:
         del error, context
 
 
-def for_each_dispatcher(action: Callable[[Dispatcher], None]) -> None:
-    for dispatcher in list(_dispatchers):
-        action(dispatcher)
+def forget_all() -> None:
+    for dispatcher in list(dispatchers):
+        dispatcher.forget()

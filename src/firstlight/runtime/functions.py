@@ -1,4 +1,4 @@
-"""The functions that the API hands out: compiled ones, and disabled ones."""
+"""The wrapper functions that ``compile`` and ``disable`` return."""
 
 from __future__ import annotations
 
@@ -6,28 +6,26 @@ import functools
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture.models import table
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
+from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.models.rules import Args, Kwargs
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import describe
 from firstlight.runtime.build import Compiler
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
-from firstlight.runtime.stances import must_stand_aside
+from firstlight.runtime.stances import must_call_original
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-TorchCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # (target, args, kwargs)
+Caller = Callable[[Any, Args, Kwargs], Any]  # takes the target and its arguments
 
 _DISPATCHER = "_firstlight_dispatcher"
 _MAX_DECORATORS = 16
 
-# Each hears of every new dispatcher, which would otherwise go with its callable.
+# These are given each new dispatcher, so that a profile can outlive the compiled callable.
 observers: list[Callable[[Dispatcher], None]] = []
 
 
@@ -35,9 +33,7 @@ observers: list[Callable[[Dispatcher], None]] = []
 class Settings:
     compiler: Compiler
     fullgraph: bool
-    route: Callable[[Dispatcher], TorchCall] | None = (
-        None  # stands between the caller and a dispatcher
-    )
+    route: Callable[[Dispatcher], Caller] | None  # builds a replacement for `Dispatcher.call`
 
 
 def compiled_function(target: Any, settings: Settings) -> Any:
@@ -45,11 +41,11 @@ def compiled_function(target: Any, settings: Settings) -> Any:
     for observe in observers:
         observe(dispatcher)
     call = dispatcher.call if settings.route is None else settings.route(dispatcher)
-    # TorchScript rejects a method in the place where `Module.compile` keeps this.
+    # TorchScript rejects a method in the attribute where `Module.compile` stores the result.
     is_method = type(target) is types.MethodType and not _is_module_call(target)
     compiled = _calling(call, target.__func__ if is_method else target)
     setattr(compiled, _DISPATCHER, dispatcher)
-    # A method stays one, so that copying or pickling its object binds it to the copy.
+    # Return a bound method, so that copying or pickling its object binds it to the copy.
     return types.MethodType(compiled, target.__self__) if is_method else compiled
 
 
@@ -57,17 +53,17 @@ def dispatcher_of(compiled: Any) -> Dispatcher | None:
     return getattr(compiled, _DISPATCHER, None)
 
 
-def _calling(call: TorchCall, target: Any) -> Any:
+def _calling(call: Caller, target: Any) -> Any:
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if must_stand_aside():
+        if must_call_original():
             return target(*args, **kwargs)
         return call(target, args, kwargs)
 
     OVERRIDES[compiled.__code__] = _inline
-    return _passing_for(target, compiled)
+    return _wraps(target, compiled)
 
 
-def _passing_for(target: Any, wrapper: Any) -> Any:
+def _wraps(target: Any, wrapper: Any) -> Any:
     if type(target) is types.FunctionType:
         functools.update_wrapper(wrapper, target)
     else:
@@ -80,13 +76,13 @@ def _passing_for(target: Any, wrapper: Any) -> Any:
 
 
 def scriptable(target: Any) -> Any:
-    """What ``torch.jit.script`` is to compile in a wrapper's place."""
+    """Return what ``torch.jit.script`` should compile instead of the wrapper."""
     prepare = getattr(target, "__prepare_scriptable__", None)
     return target if prepare is None else prepare()
 
 
 def _declared(target: Any, name: str, kind: type) -> Any:
-    """An attribute of the expected type, or None. It skips ``__getattr__``, which may raise."""
+    """Get an attribute of this type, or None, without ``__getattr__``, which may raise."""
     owner: Any = type(target)
     try:
         value = owner.__getattribute__(target, name)
@@ -95,12 +91,12 @@ def _declared(target: Any, name: str, kind: type) -> Any:
     return value if isinstance(value, kind) else None
 
 
-def _inline(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A compiled function that is called during a capture becomes a part of it."""
-    return vm.dispatch(_enclosed(vm, function, "target"), args, kwargs)
+def _inline(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A compiled function that is called during a capture is inlined."""
+    return vm.dispatch(_free_variable(vm, function, "target"), args, kwargs)
 
 
-def _enclosed(vm: Machine, function: Any, name: str) -> Any:
+def _free_variable(vm: Machine, function: Any, name: str) -> Any:
     cell = vm.ledger.field(function, "__closure__")[function.__code__.co_freevars.index(name)]
     return attributes.read_field(vm, vars(types.CellType)["cell_contents"], cell)
 
@@ -110,27 +106,24 @@ def disabled_function(target: Any) -> Any:
         return target(*args, **kwargs)
 
     OVERRIDES[disabled.__code__] = _refuse
-    return _passing_for(target, disabled)
+    return _wraps(target, disabled)
 
 
-def _refuse(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _refuse(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     vm.break_or_refuse(Reason.DISABLED, f"{describe(function)} is disabled")
     return vm.native(function, args, kwargs)
 
 
-def _refuse_unless_torchs(
-    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Dynamo, once it has run, hides parts of torch from itself: of the optimizers, for one."""
-    inner = _enclosed(vm, function, "fn")
-    if type(inner) is types.FunctionType and inner.__code__.co_filename.startswith(
-        vm.host.library_files
-    ):
+def _refuse_unless_torchs(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Dynamo disables some of torch's own functions, such as the optimizers'. We inline those."""
+    inner = _free_variable(vm, function, "fn")
+    is_function = type(inner) is types.FunctionType
+    if is_function and inner.__code__.co_filename.startswith(vm.host.library_files):
         return vm.dispatch(inner, args, kwargs)
     return _refuse(vm, function, args, kwargs)
 
 
-table.OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse_unless_torchs))
+OVERRIDES.update(dict.fromkeys(_torch.DISABLING_WRAPPERS, _refuse_unless_torchs))
 
 
 def _is_module_call(target: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Signals wait while the compiler works or a replay changes things, and strike in the program."""
+"""Defers signals such as Ctrl-C while the compiler runs or a replay changes state."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from firstlight import _torch, gc_pause
 from firstlight.interpreter.native import signals
 from firstlight.program.torch_state import TorchState
 
-# Each signal costs time in every call with effects, so the real-time ones are left to strike.
+# Each signal costs time in every call with effects, so real-time signals are not deferred.
 _SIGNALS = [number for number in sorted(_signal.valid_signals()) if number < 32]
-_handled: tuple[list[Any], list[int]] = [], []  # all handlers, and the signals of Python's
+_handled: tuple[list[Any], list[int]] = [], []  # all handlers, and the signals handled in Python
 
 
 class Interrupts:
-    """Those of one call. They strike at once until ``hold``, and a second Ctrl-C always does."""
+    """Defers signals from ``hold`` until the end of one call, except for a second Ctrl-C."""
 
-    is_engaged = False
+    is_engaged = False  # whether `hold` has been called
     is_held = False
-    has_struck = False  # the call's own exception may be one that no code of the call raised
-    _is_in_charge = False  # of the handlers, which only the main thread runs
+    has_struck = False  # whether a signal has interrupted a capture
+    _is_in_charge = False  # only a call on the main thread replaces handlers
 
     def hold(self) -> None:
         global _latest
@@ -57,7 +57,7 @@ class Interrupts:
         return self._is_in_charge and bool(signals.pending)
 
     def during(self, function: Any, /, *args: Any) -> Any:
-        """Run the program's own code, which may wait for anything, with signals let through."""
+        """Run the user's code, which may block, without deferring signals."""
         if not self.is_engaged:
             self.hold()
         self.is_held = False
@@ -77,8 +77,8 @@ class Interrupts:
             if signals.pending and self._is_in_charge:
                 signals.run_pending()
 
-    def put_back(self, state: TorchState, error: BaseException) -> None:
-        """An interrupt can fall between a change and the ``finally`` that was to undo it."""
+    def restore(self, state: TorchState, error: BaseException) -> None:
+        """Restore torch's state, since an interrupt may have skipped a ``finally`` block."""
         _end_abandoned_blocks(error)
         gc_pause.resume()
         _torch.set_grad_enabled(state.grad_mode)
@@ -100,7 +100,7 @@ class Interrupts:
 
 
 class _Deferred:
-    """Stands in for one of the program's handlers."""
+    """Wraps one of the program's signal handlers."""
 
     __slots__ = ("handler",)
 
@@ -108,8 +108,8 @@ class _Deferred:
         self.handler = handler
 
     def __call__(self, number: int, frame: types.FrameType | None) -> None:
-        is_insistent = number == _signal.SIGINT and number in signals.pending
-        if _latest.is_held and not is_insistent:
+        is_repeated = number == _signal.SIGINT and number in signals.pending
+        if _latest.is_held and not is_repeated:
             signals.pending[number] = self.handler
         else:
             signals.pending.pop(number, None)
@@ -121,7 +121,7 @@ _main_thread = threading.main_thread().ident
 
 
 def _after_fork() -> None:
-    """The thread that forked is now the main one, and the parent's signals are not its own."""
+    """The forking thread becomes the main one, and drops the parent's pending signals."""
     global _main_thread
     _main_thread, _latest.is_held = threading.get_ident(), False
     signals.pending.clear()
@@ -133,7 +133,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """For the compiler's work outside a call, such as the build of a backward."""
+    """Defer signals outside a call, as when a backward is built."""
     interrupts = Interrupts()
     try:
         interrupts.hold()
@@ -152,10 +152,10 @@ def _signals_with_handlers() -> list[int]:
 
 
 def _end_abandoned_blocks(error: BaseException) -> None:
-    """A context manager's generator would else clean up late, when the traceback is dropped."""
+    """Close interrupted context managers now, rather than when the traceback is freed."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals is vars(contextlib):
-            with contextlib.suppress(RuntimeError):  # a frame that still runs abandons nothing
+            with contextlib.suppress(RuntimeError):  # the frame is still running
                 frame.clear()
 
 

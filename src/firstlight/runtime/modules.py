@@ -1,4 +1,4 @@
-"""A compiled module, which passes for the original.
+"""A compiled module, which behaves as the original.
 
 It is an instance of a subclass that shares the original's ``__dict__``. So its inherited methods
 see all of the original's state, and reach compiled code when they call ``self``.
@@ -38,24 +38,19 @@ class _State:
 
 
 def compiled_module(module: Any, settings: Settings, again: Callable[[Any], Any]) -> Any:
-    """``again`` compiles a copy of the module. A pickle names it, so it must be public."""
-    module = original_of(module)
-    twin: Any = object.__new__(_compiled_class(type(module)))
-    object.__setattr__(twin, "__dict__", vars(module))
-    object.__setattr__(twin, _STATE, _State(module, settings, again))
-    return twin
-
-
-def original_of(module: Any) -> Any:
-    return _state(module).original if isinstance(module, _CompiledModule) else module
+    """``again`` compiles a copy of the module. Pickles refer to it, so it must be public."""
+    module = _state(module).original if isinstance(module, _CompiledModule) else module
+    compiled: Any = object.__new__(_compiled_class(type(module)))
+    object.__setattr__(compiled, "__dict__", vars(module))
+    object.__setattr__(compiled, _STATE, _State(module, settings, again))
+    return compiled
 
 
 def dispatchers_of(compiled: Any) -> list[Dispatcher]:
-    """Those of a compiled module or function; none of anything else."""
     functions = [compiled]
     if isinstance(compiled, _CompiledModule):
         functions = [_state(compiled).call, _state(compiled).compiled_forward]
-    elif hasattr(compiled, "_compiled_call_impl"):  # as Module.compile leaves it
+    elif hasattr(compiled, "_compiled_call_impl"):  # set by `Module.compile`
         functions = [compiled._compiled_call_impl, vars(compiled).get("forward")]
     return list(filter(None, map(dispatcher_of, functions)))
 
@@ -65,7 +60,7 @@ def _state(module: Any) -> _State:
 
 
 class _Forward:
-    """It has ``__set__`` so as to come before a ``forward`` in the shared ``__dict__``."""
+    """As a data descriptor, this takes priority over a ``forward`` in the shared ``__dict__``."""
 
     def __get__(self, module: Any, owner: Any = None) -> Any:
         # Libraries read the signature from the class too.
@@ -81,7 +76,7 @@ class _CompiledModule:
     forward = _Forward()
 
     def __init_subclass__(cls) -> None:
-        """Comes first, so that a class which registers its subclasses never hears of ours."""
+        """Hide our subclass from a base class that registers its subclasses."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # as in `type(model)(config)`
@@ -137,7 +132,7 @@ def _compiled_class(cls: type) -> type:
     if compiled is None:
         namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
         namespace["__slots__"] = (_STATE,)
-        # Not through the metaclass, which may register the class or rewrite it.
+        # Bypass the metaclass, which may register or rewrite the class.
         compiled = type.__new__(type(cls), cls.__name__, (_CompiledModule, cls), namespace)
         _classes[cls] = compiled
     return compiled

@@ -1,7 +1,7 @@
 """Keeps a replay from undoing what another thread has written while its graph ran.
 
-A call such as ``batch, self.pending = self.pending, []`` reads and writes in one short stretch, but
-a replay runs its whole graph between the two.
+In eager, ``batch, self.pending = self.pending, []`` writes right after it reads. A replay runs its
+whole graph between the two.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from firstlight.interpreter.state.values import same_value
 from firstlight.program.recording import Conditions
 from firstlight.runtime.replay import Replay
+from firstlight.trees import same_value
 
 Match = tuple[list[Any], Any, list[int] | None]
 
@@ -19,7 +19,7 @@ Match = tuple[list[Any], Any, list[int] | None]
 def refreshed(
     conditions: Conditions, replay: Replay, match: Match, roots: tuple[Any, ...]
 ) -> Match | None:
-    """What the effects are to start from, or None if the graph's results must be dropped."""
+    """Return the values that the effects should use, or None to discard the graph's results."""
     guards, (found, tensors, sizes) = conditions.guards, match
     is_overwritten = not guards.still_hold(guards.overwritten, found)
     if not is_overwritten and guards.still_hold(guards.counters, found):
@@ -30,5 +30,5 @@ def refreshed(
         numbers = replay.numbers_in(found), replay.numbers_in(fresh[0])
         if not is_overwritten or same_value(*numbers):
             return fresh
-    has_left_a_trace = conditions.tensor_check.watches_memory or replay.uses_rng
-    return match if has_left_a_trace else None
+    is_irreversible = conditions.tensor_check.watches_memory or replay.uses_rng
+    return match if is_irreversible else None

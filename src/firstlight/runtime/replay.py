@@ -1,4 +1,4 @@
-"""Replays a recording as a transaction: compute, then give tensors their history, then commit."""
+"""Replays a recording as a transaction: run the graph, add autograd history, apply effects."""
 
 from __future__ import annotations
 
@@ -19,15 +19,12 @@ from firstlight.ir.graph import Graph
 from firstlight.ir.rng import RandomOps
 from firstlight.ir.sizes import value_of
 from firstlight.ir.types import concrete, is_symbolic
-from firstlight.program import outputs as plan
-from firstlight.program import torch_state
+from firstlight.program import outputs, torch_state
 from firstlight.program.recording import Recording
 from firstlight.runtime import build
 from firstlight.runtime.autograd import saved_tensors
 from firstlight.runtime.autograd.eager_graph import Run
 from firstlight.runtime.autograd.node import CompiledSegment
-from firstlight.runtime.autograd.saved_tensors import Packed
-from firstlight.runtime.build import Compiler
 
 Step = Callable[[list[Any], Run | None], None]
 
@@ -37,56 +34,52 @@ class Replay:
         self,
         recording: Recording,
         state: torch_state.TorchState,
-        compiler: Compiler,
+        compiler: build.Compiler,
         phases: Phases,
     ) -> None:
-        assembly = recording.output_plan
+        plan = recording.output_plan
         forward, backwards = compiler.split(recording, phases)
         weights = () if backwards else recording.parameters
         self.program = build.build(compiler, forward, phases, weights)
         self._run_program = self.program.__call__  # quicker than calling the object
         self._state = state
         self._effects = recording.effects
-        # One place more, as for a single one the getter would give no tuple.
-        self._pick_computed = operator.itemgetter(*assembly.computed, -1)
-        self._assembly = assembly
+        # The extra index makes the getter return a tuple even for a single position.
+        self._pick_computed = operator.itemgetter(*plan.computed, -1)
+        self._plan = plan
         self._rerun = recording.rerun
         bumps = recording.version_bumps
         self._pick_written = operator.itemgetter(*bumps, -1) if bumps else None
         self._generators = _generators(forward)
         self._numbers = recording.number_positions
-        extras = [place for place in (assembly.numbers, assembly.sizes) if place is not None]
+        extras = [place for place in (plan.numbers, plan.sizes) if place is not None]
         self._inputs = [*recording.input_positions, *extras]
-        private = len(forward.outputs) - len(assembly.owners)
-        self._outputs = [*assembly.owners.values(), *range(assembly.size, assembly.size + private)]
-        self._blank = [None] * (assembly.size + private - assembly.input_count)
-        self._takes_all = len(recording.input_positions) == assembly.input_count
+        private = len(forward.outputs) - len(plan.owners)
+        self._outputs = [*plan.owners.values(), *range(plan.size, plan.size + private)]
+        self._blank = [None] * (plan.size + private - plan.input_count)
+        self._takes_all = len(recording.input_positions) == plan.input_count
         self._modes: Callable[[], Any] | None = None
-        if state.autocast or recording.makes_inference_tensors != state.inference_mode:
-            inference = recording.makes_inference_tensors
+        inference = recording.makes_inference_tensors
+        if state.autocast or inference != state.inference_mode:
             self._modes = functools.partial(torch_state.restored, False, inference, ())
 
         places = [*self._inputs, *self._outputs]
-        results = {position: number for number, position in enumerate(assembly.computed)}
+        results = {position: number for number, position in enumerate(plan.computed)}
         location = build.location_of(forward)
         self.segments = [
             CompiledSegment(
                 step, graph, [places[i] for i in graph.saved], results, compiler, phases, location
             )
-            for step, graph in zip(assembly.segments, backwards, strict=True)
+            for step, graph in zip(plan.segments, backwards, strict=True)
         ]
         attachers = iter([segment.attach for segment in self.segments])
         self._steps: list[Step] = [
-            next(attachers) if type(step) is plan.AttachSegment else _prepare(step, state)
-            for step in assembly.steps
+            next(attachers) if type(step) is outputs.AttachSegment else _prepare(step, state)
+            for step in plan.steps
         ]
 
-    @property
-    def is_native(self) -> bool:
-        return getattr(self.program.program, "kernels", 0) > 0
-
     def fallbacks(self) -> Counter[Refusal]:
-        """How often a backward has run eagerly, or a graph has had no kernels, for each cause."""
+        """Count the eager backwards and the runs on ATen, by cause."""
         counts = sum((segment.eager_runs for segment in self.segments), Counter[Refusal]())
         for built in (self.program, *(segment.program for segment in self.segments)):
             if built is not None and built.refusal is not None:
@@ -98,27 +91,24 @@ class Replay:
         return bool(self._generators)
 
     def numbers_in(self, found: list[Any]) -> list[Any]:
-        """The Python numbers that the graph takes."""
+        """Pick the graph's scalar inputs from the objects that the guards found."""
         return [found[i] for i in self._numbers]
 
     def compute(
         self, found: list[Any], input_tensors: Sequence[Any], sizes: list[int] | None
     ) -> list[Any]:
         """Run the graph. If this raises, nothing has changed."""
-        values: list[Any] = [
-            *input_tensors,
-            *self._blank,
-            sizes,
-        ]  # the steps find the sizes at the end
-        if self._assembly.copies:
+        values: list[Any] = [*input_tensors, *self._blank, sizes]  # steps read `values[-1]`
+        plan = self._plan
+        if plan.copies:
             with torch.enable_grad():
-                for old, copy in self._assembly.copies.items():
-                    values[copy] = values[old].clone()
-        if self._assembly.numbers is not None:
-            values[self._assembly.numbers] = _number_tensor(self.numbers_in(found))
-            input_tensors = (*input_tensors, values[self._assembly.numbers])
-        if self._assembly.sizes is not None:
-            values[self._assembly.sizes] = sizes
+                for source, copy in plan.copies.items():
+                    values[copy] = values[source].clone()
+        if plan.numbers is not None:
+            values[plan.numbers] = _number_tensor(self.numbers_in(found))
+            input_tensors = (*input_tensors, values[plan.numbers])
+        if plan.sizes is not None:
+            values[plan.sizes] = sizes
             input_tensors = (*input_tensors, sizes)
         inputs = input_tensors if self._takes_all else [values[i] for i in self._inputs]
         program: Callable[..., Any] = self._run_program
@@ -127,18 +117,18 @@ class Replay:
         _torch.set_grad_enabled(False)
         try:
             if self._modes is None:
-                outputs = program(*inputs)
+                results = program(*inputs)
             else:
                 with self._modes():
-                    outputs = program(*inputs)
+                    results = program(*inputs)
         finally:
             _torch.set_grad_enabled(self._state.grad_mode)
         for number, position in enumerate(self._outputs):
-            values[position] = outputs[number]
+            values[position] = results[number]
         return values
 
     def commit(self, found: list[Any], values: list[Any]) -> Any:
-        assembly = self._assembly
+        plan = self._plan
         if self._pick_written is not None:
             _torch.increment_version(self._pick_written(values)[:-1])
         run = None
@@ -148,8 +138,8 @@ class Replay:
             for position, ref in self._rerun.saved_wrappers:
                 attributes = vars(values[position])
                 run.wrappers[ref] = attributes, tuple(attributes.values())
-        for pack in assembly.packs:
-            values[pack.target] = Packed()
+        for pack in plan.packs:
+            values[pack.target] = saved_tensors.HookResult()
         if self.segments and not self._state.grad_mode:
             with torch.enable_grad():
                 self._assemble(values, run)
@@ -157,9 +147,9 @@ class Replay:
             self._assemble(values, run)
 
         result = self._effects(found, self._pick_computed(values))[0]
-        if assembly.packs:
-            # A checkpoint that is recomputing raises from its last packing, so effects go first.
-            saved_tensors.pack(assembly.packs, values)
+        if plan.packs:
+            # A recomputing checkpoint raises from its last pack hook, so the effects come first.
+            saved_tensors.pack(plan.packs, values)
         return result
 
     def _assemble(self, values: list[Any], run: Run | None) -> None:
@@ -175,26 +165,24 @@ def _number_tensor(numbers: list[Any]) -> torch.Tensor:
 
 
 def _generators(graph: Graph) -> list[torch.Generator]:
-    drawing = [node for node in graph.nodes if node.uses_rng]
-    return list({generator: None for node in drawing for generator in generators_of(node.args)})
+    random_ops = [node for node in graph.nodes if node.uses_rng]
+    return list({generator: None for op in random_ops for generator in generators_of(op.args)})
 
 
 def _prepare(step: Any, state: torch_state.TorchState) -> Step:
     target = step.target
-    is_sized = type(step) is plan.MakeView and is_symbolic(step.call.args)
+    is_sized = type(step) is outputs.MakeView and is_symbolic(step.call.args)
 
     def make_view(values: list[Any], _: Run | None) -> None:
         call = step.call
         args = concrete(call.args[1:], values[-1]) if is_sized else call.args[1:]
+        modes = call.grad_enabled, call.inference_mode
         if call.is_data:
             result = values[step.parent].data
-        elif (
-            call.grad_enabled == torch.is_grad_enabled()
-            and call.inference_mode == state.inference_mode
-        ):
+        elif modes == (torch.is_grad_enabled(), state.inference_mode):
             result = call.op(values[step.parent], *args)
         else:
-            with torch_state.restored(call.grad_enabled, call.inference_mode, ()):
+            with torch_state.restored(*modes, ()):
                 result = call.op(values[step.parent], *args)
         values[target] = result if step.which is None else result[step.which]
 
@@ -217,23 +205,23 @@ def _prepare(step: Any, state: torch_state.TorchState) -> Step:
         values[target].requires_grad_()
 
     def attach_function(values: list[Any], _: Run | None) -> None:
-        args, outputs, saved = (
+        args, plain, saved = (
             [None if position is None else values[position] for position in positions]
             for positions in (step.args, step.outputs, step.saved)
         )
         with torch.enable_grad(), saved_tensors.packing_later([values[i] for i in step.packed]):
-            values[target], results = step.signature.attach(args, outputs, saved)
+            values[target], results = step.signature.attach(args, plain, saved)
         for position, result in zip(step.outputs, results, strict=True):
             if position is not None:
                 values[position] = result
 
     return {
-        plan.MakeView: make_view,
-        plan.MakeWrapper: make_wrapper,
-        plan.MakePlaceholder: make_placeholder,
-        plan.ReadNumber: read_number,
-        plan.ComputeSize: compute_size,
-        plan.SetVersion: set_version,
-        plan.RequireGrad: require_grad,
-        plan.AttachFunction: attach_function,
+        outputs.MakeView: make_view,
+        outputs.MakeWrapper: make_wrapper,
+        outputs.MakePlaceholder: make_placeholder,
+        outputs.ReadNumber: read_number,
+        outputs.ComputeSize: compute_size,
+        outputs.SetVersion: set_version,
+        outputs.RequireGrad: require_grad,
+        outputs.AttachFunction: attach_function,
     }[type(step)]

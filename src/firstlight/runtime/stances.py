@@ -10,7 +10,7 @@ from firstlight import _torch
 
 
 def is_traced() -> bool:
-    """Whether Dynamo, export, FX or ``jit.trace`` is at work. Each must see the original."""
+    """Whether Dynamo, export, FX or ``jit.trace`` is running. They must trace the original."""
     return (
         is_dynamo_compiling()
         or is_exporting()
@@ -19,13 +19,12 @@ def is_traced() -> bool:
     )
 
 
-def must_stand_aside() -> bool:
-    """Whether to call the original at once."""
+def must_call_original() -> bool:
     return is_traced() or _torch.stance() == "force_eager"
 
 
-def may_capture(name: str, cause: Callable[[], str | None]) -> bool:
-    """Asked when no capture serves a call. As in torch, a first compile counts as a recompile."""
+def may_capture(name: str, cause: Callable[[], object]) -> bool:
+    """As in torch, the first compile counts as a recompile."""
     stance = _torch.stance()
     if stance == "fail_on_recompile":
         raise RuntimeError(

@@ -142,7 +142,7 @@ def test_batch_norm_updates_its_statistics(compile):
 
 
 @as_in_eager
-def test_dropout_draws_eagers_masks(compile):
+def test_dropout_has_eagers_masks(compile):
     net = nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.3), nn.SiLU(), nn.Dropout1d(0.5))
     return training_step(compile(net), net, 2, 5, 6)
 

@@ -1,4 +1,4 @@
-"""Backwards that no compiled graph serves, and how they are counted."""
+"""Backwards that cannot run compiled, and how they are counted."""
 
 import warnings
 
@@ -130,7 +130,7 @@ def test_second_gradients_at_other_sizes():
 
 @eager_backward
 @as_in_eager
-def test_a_batched_backward_draws_nothing(compile):
+def test_a_batched_backward_uses_no_random_numbers(compile):
     f = compile(nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()))
     return lambda: torch.autograd.functional.jacobian(f, torch.randn(4), vectorize=True)
 

@@ -28,7 +28,7 @@ class Logged(torch.autograd.Function):
 
 
 class Branches(nn.Module):
-    """Its branches are written by turns, and one has a custom Function and a result of its own."""
+    """The branches are interleaved, and one has a custom Function and a result of its own."""
 
     def __init__(self):
         super().__init__()
@@ -97,7 +97,7 @@ def test_a_hook_put_on_a_leafs_node_after_a_step_has_replayed(register):
         return loss
 
     for _ in range(4):
-        before, loss = firstlight.stats().replays, step(torch.randn(2, 4))  # it holds the nodes
+        before, loss = firstlight.stats().replays, step(torch.randn(2, 4))  # keeps the nodes alive
     assert loss.requires_grad and firstlight.stats().replays == before + 1
     node = get_gradient_edge(net.bias).node
     handle = getattr(node, register)(lambda *_: calls.append(None))

@@ -1,4 +1,4 @@
-"""A long backward runs in stages."""
+"""A long backward runs in segments."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from firstlight.eager import segments
 
 
 @pytest.fixture
-def tiny_stages(monkeypatch):
+def tiny_segments(monkeypatch):
     monkeypatch.setattr(segments, "_STAGE_BYTES", 1)
     monkeypatch.setattr(segments, "_MANY_LEAVES", 1)
 
@@ -33,7 +33,7 @@ def test_late_layers_get_their_gradients_before_early_ones_are_computed():
     assert replays_so_far == [1, 1, 2, 2, 3, 3]
 
 
-def test_weights_that_a_loop_shares_start_no_stage():
+def test_weights_that_a_loop_shares_start_no_segment():
     layer = nn.Linear(1500, 1500)
 
     def loop(x):
@@ -68,7 +68,7 @@ def transformer():
 
 
 @pytest.mark.parametrize("memory_budget", [1.0, 0.3])
-def test_stages_give_eagers_gradients(tiny_stages, memory_budget):
+def test_segments_give_eagers_gradients(tiny_segments, memory_budget):
     def setup(compile):
         model = transformer()
         return training_step(compile(lambda x: model(x, x.flip(1))), model, 2, 3, 8)
@@ -80,7 +80,7 @@ def test_stages_give_eagers_gradients(tiny_stages, memory_budget):
 
 @pytest.mark.falls_back("EAGER_BACKWARD")
 @pytest.mark.filterwarnings("error", "ignore::firstlight.FallbackWarning")
-def test_a_second_gradient_passes_through_stages(tiny_stages):
+def test_a_second_gradient_passes_through_segments(tiny_segments):
     def setup(compile):
         layers = [f() for _ in range(4) for f in (lambda: nn.Linear(5, 5), nn.Tanh)]
         model = nn.Sequential(*layers)
@@ -97,5 +97,5 @@ def test_a_second_gradient_passes_through_stages(tiny_stages):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_programs_in_stages(tiny_stages):
+def test_random_programs_in_segments(tiny_segments):
     assert sum(fuzz.check(seed)["backwards"] for seed in range(1000, 1020)) >= 20

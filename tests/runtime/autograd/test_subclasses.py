@@ -75,7 +75,7 @@ def test_a_wrapped_parameter_and_a_plain_one(compile):
 
 @pytest.mark.falls_back("EAGER_BACKWARD")
 @as_in_eager
-def test_tangents_of_unforeseen_kinds(compile):
+def test_tangents_of_unexpected_kinds(compile):
     f = compile(lambda x: x.cos() * x)
 
     def step():

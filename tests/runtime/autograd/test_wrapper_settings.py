@@ -8,7 +8,7 @@ from side_by_side import as_in_eager, compare, failure_of, leaf
 
 
 def wrapper_class(unwrap):
-    """Each op on it, a detach too, runs on what `unwrap` makes of its inner tensor."""
+    """Each op on the wrapper, even a detach, runs on `unwrap` of its inner tensor."""
 
     class Weight(torch.Tensor):
         __torch_function__ = torch._C._disabled_torch_function_impl

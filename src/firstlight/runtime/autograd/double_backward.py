@@ -1,7 +1,7 @@
-"""Gradients that are differentiated in turn.
+"""The backward under ``create_graph=True``.
 
-They are computed in a private copy of eager's graph. A bridge node joins that copy to the
-program's own graph, so that each hook and custom Function there runs once, on its whole gradient.
+The gradients are computed in a private copy of eager's graph. A bridge node joins that copy to the
+program's graph, so that each hook and custom Function there runs once, on its total gradient.
 """
 
 from __future__ import annotations
@@ -12,24 +12,24 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.eager import segments, shape_only
-from firstlight.eager.segments import Segment
+from firstlight.eager import shape_only
+from firstlight.eager.segments import between
 from firstlight.ir.types import TensorType
 from firstlight.program.tensor_guards import Edge
 
 
 def propagate(
-    part: Segment, tangents: Sequence[Any], links: dict[Edge, torch.Tensor], run_node: Any = None
+    segment: Segment, tangents: Sequence[Any], links: dict[Edge, torch.Tensor], run_node: Any = None
 ) -> list[Any]:
-    """``links`` gives, for edges of the private graph, the tensors that stand there in the real."""
+    """``links`` maps edges of the private graph to the matching tensors of the program."""
     links, private = dict(links), []
     for tangent in tangents:
         if tangent is not None and tangent.requires_grad:
-            twin = tangent.detach().requires_grad_()
-            links[_edge(twin)] = tangent
-            tangent = twin
+            leaf = tangent.detach().requires_grad_()
+            links[_edge(leaf)] = tangent
+            tangent = leaf
         private.append(tangent)
-    gradients = part.propagate(private, run_node)
+    gradients = segment.propagate(private, run_node)
     flowing = [i for i, g in enumerate(gradients) if g is not None and g.requires_grad]
     if flowing:
         inner = [gradients[i] for i in flowing]
@@ -56,27 +56,16 @@ class Bridge(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Any) -> Any:
         ctx.saved_tensors  # noqa: B018  (raises if an earlier backward has freed this node)
         links = ctx.links
-        part = segments.between(list(map(_edge, ctx.gradients)), list(links))
+        segment = between(list(map(_edge, ctx.gradients)), list(links))
         if not _torch.keeps_graph():
             ctx.links = ctx.gradients = None
         if torch.is_grad_enabled():
-            return None, *propagate(part, tangents, links)
-        return None, *part.propagate(tangents)
-
-
-def with_history(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """Make these the results of a node that never runs."""
-    return _torch.apply_function(Earlier, torch.empty(0, device="cpu", requires_grad=True), tensors)
-
-
-class Earlier(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, tensors: list[torch.Tensor]) -> Any:
-        return tuple(tensors)
+            return None, *propagate(segment, tangents, links)
+        return None, *segment.propagate(tangents)
 
 
 def fence(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with no memory whose gradient goes to this one, as it is now."""
+    """Return a tensor without memory whose gradient flows to this tensor's current ``grad_fn``."""
     return _torch.apply_function(Fence, tensor)
 
 
@@ -84,10 +73,8 @@ class Fence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        strides = (0,) * tensor.dim()
-        return shape_only.empty(
-            TensorType(tensor.dtype, tensor.shape, strides, device=tensor.device)
-        )
+        type = TensorType(tensor.dtype, tensor.shape, (0,) * tensor.dim(), device=tensor.device)
+        return shape_only.empty(type)
 
     @staticmethod
     def backward(ctx: Any, tangent: Any) -> Any:

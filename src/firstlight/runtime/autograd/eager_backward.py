@@ -1,4 +1,4 @@
-"""Runs one part's backward on eager's own nodes."""
+"""Runs one segment's backward on eager's own nodes."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from firstlight.program import torch_state
 from firstlight.program.backward import BackwardGraph
 from firstlight.program.outputs import AttachSegment
 from firstlight.program.subclasses import PLAIN_TYPES, Wrapper
-from firstlight.program.tape import tensors_in
 from firstlight.runtime.autograd import double_backward
-from firstlight.runtime.autograd.eager_graph import Run, apart_from_the_backward
+from firstlight.runtime.autograd.eager_graph import Run, isolated
 from firstlight.runtime.autograd.saved_tensors import Saved, Wanted
+from firstlight.trees import leaves
 
 _MAX_VERDICTS = 256
 
@@ -32,19 +32,18 @@ class EagerBackward:
     def __init__(
         self, step: AttachSegment, backward: BackwardGraph, results: dict[int, int]
     ) -> None:
-        self._step = step
-        self._backward = backward
+        self._step, self._backward = step, backward
         self._names = [
-            f"Output {results[i]} of the compiled call" if i in results else "An inner value"
+            f"Output {results[i]} of the compiled call" if i in results else "An intermediate"
             for i in step.outputs
         ]
         self._is_as_recorded: dict[Any, bool] = {}  # by autocast and by which tangents are missing
 
-    def part(self, run: Run, saved: Saved, unpacked: Sequence[torch.Tensor]) -> Segment:
-        """Eager's nodes, holding what eager would have saved."""
+    def segment(self, run: Run, saved: Saved, unpacked: Sequence[torch.Tensor]) -> Segment:
+        """Return eager's nodes, filled with the tensors that eager would have saved."""
         step = self._step
-        eager = run.eager_part(step.number, len(step.outputs), len(step.inputs))
-        with apart_from_the_backward():
+        eager = run.eager_segment(step.number, len(step.outputs), len(step.inputs))
+        with isolated():
             if eager.unfilled:
                 owners, restore = self._restorer
                 sizes = [run.sizes] if self._backward.graph.sizes else []
@@ -57,7 +56,7 @@ class EagerBackward:
                     eager.owners[owner].data = original.detach()
         for number, tensor in zip(step.backward.unpacked, unpacked, strict=True):
             eager.packed[number].tensor = tensor
-        return eager.part
+        return eager.segment
 
     @functools.cached_property
     def _restorer(self) -> tuple[list[Node], Evaluator]:
@@ -65,22 +64,22 @@ class EagerBackward:
         return owners, Evaluator(graph)
 
     def propagate(
-        self, part: Segment, tangents: Sequence[Any], wanted: Wanted, real: Sequence[Any]
+        self, segment: Segment, tangents: Sequence[Any], wanted: Wanted, real: Sequence[Any]
     ) -> list[Any]:
-        """``real`` has the program's tensors at the part's exits and entries, where it has any."""
+        """``real`` has the program's tensor, or None, for each exit and then each entry."""
         recorded = self._step.backward
         unwanted = {i for i, mask in enumerate(recorded.masks) if not wanted.any_of(mask)}
         run_node = skipping(unwanted | recorded.skipped)
-        with self._naming_unforeseen(tangents):
+        with self._explaining_errors(tangents):
             if not torch.is_grad_enabled():
-                return part.propagate(tangents, run_node)
-            pairs = zip((*part.exits, *part.entries), real, strict=True)
+                return segment.propagate(tangents, run_node)
+            pairs = zip((*segment.exits, *segment.entries), real, strict=True)
             links = {edge: tensor for edge, tensor in pairs if tensor is not None}
-            return double_backward.propagate(part, tangents, links, run_node)
+            return double_backward.propagate(segment, tangents, links, run_node)
 
     @contextlib.contextmanager
-    def _naming_unforeseen(self, tangents: Sequence[Any]) -> Iterator[None]:
-        """If eager's nodes fail on a tangent of another class than its output, say so."""
+    def _explaining_errors(self, tangents: Sequence[Any]) -> Iterator[None]:
+        """If eager's nodes fail, name each tangent whose class differs from its output's."""
         try:
             yield
         except Exception as error:
@@ -88,33 +87,31 @@ class EagerBackward:
             for name, tree, tangent in zip(self._names, trees, tangents, strict=True):
                 kind = tree.kind if type(tree) is Wrapper else torch.Tensor
                 if tangent is not None and type(tangent) is not kind:
-                    found = type(tangent).__name__
-                    error.args = (
-                        f"{error}\n{name} expected a {kind.__name__} gradient, and got a {found}",
-                    )
+                    types = f"a {kind.__name__} gradient, and got a {type(tangent).__name__}"
+                    error.args = (f"{error}\n{name} expected {types}",)
             raise
 
     def is_as_recorded(
-        self, run: Run, saved: Saved, unpacked: Any, tangents: Sequence[Any], whole: Sequence[Any]
+        self, run: Run, saved: Saved, unpacked: Any, tangents: Sequence[Any], filled: Sequence[Any]
     ) -> bool:
         """Whether eager would now run the ops that were recorded with no autocast on.
 
-        ``whole`` has zeros for the missing tangents, as many of eager's nodes do themselves.
+        ``filled`` has zeros for the missing tangents, which the compiled graph would get.
         """
         autocast = torch_state.autocast_state()
         key = autocast, *[tangent is None for tangent in tangents]
         if key not in self._is_as_recorded:
             if len(self._is_as_recorded) >= _MAX_VERDICTS:
                 self._is_as_recorded.clear()
-            part = self.part(run, saved, unpacked)
-            now, recorded = self._trace(part, tangents, autocast), self._trace(part, whole, ())
-            self._is_as_recorded[key] = now is not None and now == recorded
+            segment = self.segment(run, saved, unpacked)
+            now = self._trace(segment, tangents, autocast)
+            self._is_as_recorded[key] = now is not None and now == self._trace(segment, filled, ())
         return self._is_as_recorded[key]
 
-    def _trace(self, part: Segment, tangents: Sequence[Any], autocast: torch_state.Autocast) -> Any:
+    def _trace(self, segment: Segment, tangents: Sequence[Any], autocast: Any) -> Any:
         with torch_state.restored(False, False, autocast), _Trace() as trace:
             try:
-                gradients = part.propagate(tangents, skipping(self._step.backward.skipped))
+                gradients = segment.propagate(tangents, skipping(self._step.backward.skipped))
             except (RuntimeError, shape_only.DataNeededError) as error:
                 reraise_if_asynchronous(error)
                 return None
@@ -134,5 +131,5 @@ class _Trace(_torch.DispatchMode):
             return NotImplemented
         result = self._run(func, args, kwargs or {})
         if not func.is_view and "zeros" not in aten_op(func).base_name:
-            self.ops.append((func, [tensor.dtype for tensor in tensors_in(result)]))
+            self.ops.append((func, [tensor.dtype for tensor in leaves(result, torch.Tensor)]))
         return result

@@ -1,4 +1,4 @@
-"""Eager's own autograd graph of a replayed call, for the backwards that no compiled graph serves.
+"""Rebuilds eager's autograd graph of a replayed call, for a backward that cannot run compiled.
 
 The forward is not computed again, as its inputs may have changed since. The nodes are made on
 shape-only tensors, which then get the values that eager would have saved.
@@ -15,57 +15,55 @@ import torch
 
 from firstlight import _torch
 from firstlight.eager import segments, shape_only
-from firstlight.interpreter.state.values import same_value
+from firstlight.eager.history import with_bases, with_history
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType, concrete
 from firstlight.program import torch_state
-from firstlight.program.outputs import with_bases
 from firstlight.program.recording import InputRecord, Rerun
 from firstlight.program.subclasses import Wrapper, rebuild
 from firstlight.program.tape import TensorId
 from firstlight.program.tensor_guards import edge_of
-from firstlight.runtime.autograd.double_backward import with_history
 from firstlight.runtime.autograd.saved_tensors import Saved
+from firstlight.trees import same_value
 
 
-class EagerPart(NamedTuple):
-    """One part's nodes, in a graph apart from the program's."""
+class EagerSegment(NamedTuple):
+    """Eager's nodes for one segment, in a graph that is separate from the program's."""
 
-    part: segments.Segment
+    segment: segments.Segment
     owners: dict[Node, torch.Tensor]  # the tensors whose memory its nodes have saved
-    unfilled: dict[Node, torch.Tensor]  # aliases of those that have no values yet
-    packed: weakref.WeakValueDictionary[int, Slot]  # by number, what its nodes hold under hooks
+    unfilled: dict[Node, torch.Tensor]  # aliases of the owners that have no values yet
+    packed: weakref.WeakValueDictionary[int, Unpacked]  # by the number of the pack hook's call
 
 
-class Slot:
-    """Where a node of eager's finds what the caller's hook has unpacked."""
+class Unpacked:
+    """Passes a tensor from the caller's unpack hook to one of eager's nodes."""
 
     tensor: torch.Tensor
 
 
 class Run:
-    """What the autograd nodes of one replayed call share."""
+    """The state that the autograd nodes of one replayed call share."""
 
-    __slots__ = ("_numbers", "_parts", "_rerun", "holders", "sizes", "wrappers")
+    __slots__ = ("_numbers", "_rerun", "_segments", "holders", "sizes", "wrappers")
 
     def __init__(self, rerun: Rerun, numbers: dict[TensorId, torch.Tensor], sizes: Any) -> None:
         self.holders: list[weakref.ref[Saved]] = []
         self.sizes = sizes
         # The attributes of each wrapper that eager saves, and their values in the forward.
         self.wrappers: dict[TensorId, tuple[dict[str, Any], tuple[Any, ...]]] = {}
-        self._rerun = rerun
-        self._numbers = numbers
-        self._parts: dict[int, EagerPart] = {}
+        self._rerun, self._numbers = rerun, numbers
+        self._segments: dict[int, EagerSegment] = {}
 
-    def eager_part(self, number: int, entries: int, exits: int) -> EagerPart:
+    def eager_segment(self, number: int, entries: int, exits: int) -> EagerSegment:
         from firstlight.runtime.autograd.shape_only_forward import DIFFERS
 
-        if number not in self._parts:
-            with apart_from_the_backward():
-                self._parts = self._make_parts() | self._parts
-        found = self._parts.get(number)
-        if found is None or (len(found.part.entries), len(found.part.exits)) != (entries, exits):
+        if number not in self._segments:
+            with isolated():
+                self._segments = self._make_segments() | self._segments
+        found = self._segments.get(number)
+        if not found or (len(found.segment.entries), len(found.segment.exits)) != (entries, exits):
             raise RuntimeError(DIFFERS)
         return found
 
@@ -73,95 +71,83 @@ class Run:
         return not all(same_value(tuple(now.values()), was) for now, was in self.wrappers.values())
 
     def free(self, number: int) -> None:
-        self._parts.pop(number, None)
+        self._segments.pop(number, None)
 
-    def _make_parts(self) -> dict[int, EagerPart]:
+    def _make_segments(self) -> dict[int, EagerSegment]:
         from firstlight.runtime.autograd.shape_only_forward import ShapeOnlyForward
 
         rerun = self._rerun
         forward = ShapeOnlyForward(rerun, self.sizes, {x for saved in rerun.saved for x in saved})
         with torch_state.restored(True, False, ()):
-            input_tensors = self._twins()
+            input_tensors = self._stand_ins()
         entries = set(filter(None, map(edge_of, input_tensors.values())))
-        outside = {id(t) for old in input_tensors.values() for t in (old, _torch.base_of(old))}
+        outside = {id(t) for x in input_tensors.values() for t in (x, _torch.base_of(x))}
         tensors = input_tensors | self._numbers
-        slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
-        with self._packing_into(slots):
+        unpacked: weakref.WeakValueDictionary[int, Unpacked] = weakref.WeakValueDictionary()
+        with self._packing_into(unpacked):
             customs = forward.run(tensors)
         for ref, (attributes, _) in self.wrappers.items():
             vars(input_tensors[ref]).update(attributes)
 
         shown = [tensors[ref] for ref in rerun.visible]
         visible = with_bases(shown, lambda tensor: id(tensor) in outside)
-        parts = segments.split(visible, customs, entries, rerun.segment_starts)
-        owners = {
-            rerun.input_tensors[ref].value: twin
-            for ref, twin in input_tensors.items()
-            if _is_plain(rerun.input_tensors[ref])
-        }
+        split = segments.split(visible, customs, entries, rerun.segment_starts)
+        records = rerun.input_tensors.items()
+        owners = {x.value: input_tensors[ref] for ref, x in records if _is_plain(x)}
         owners |= forward.owners
         blanks = {owner: tensor.data for owner, tensor in forward.owners.items()}
         return {
-            number: EagerPart(part, _among(owners, saved), _among(blanks, saved), slots)
-            for number, (part, saved) in enumerate(zip(parts, rerun.saved, strict=False))
+            number: EagerSegment(segment, _among(owners, saved), _among(blanks, saved), unpacked)
+            for number, (segment, saved) in enumerate(zip(split, rerun.saved, strict=False))
         }
 
-    def _packing_into(self, slots: Any) -> contextlib.AbstractContextManager[Any]:
+    def _packing_into(self, unpacked: Any) -> contextlib.AbstractContextManager[Any]:
         if self._rerun.packings is None:
             return contextlib.nullcontext()
         numbers = iter(self._rerun.packings)
         return torch.autograd.graph.saved_tensors_hooks(
-            lambda _: slots.setdefault(next(numbers), Slot()), lambda slot: slot.tensor
+            lambda _: unpacked.setdefault(next(numbers), Unpacked()), lambda x: x.tensor
         )
 
-    def _twins(self) -> dict[TensorId, torch.Tensor]:
-        """Stand-ins for the old tensors. Those that eager saves share the program's memory."""
+    def _stand_ins(self) -> dict[TensorId, torch.Tensor]:
+        """Make a stand-in for each input. If eager saves the input, the two share memory."""
         holders = [saved for holder in self.holders if (saved := holder()) is not None]
         kept = {x: t for saved in holders for x, t in saved.originals().items() if x.op is INPUT}
         kept |= {x: t for saved in holders for x, t in saved.input_aliases()}
-        input_tensors = self._rerun.input_tensors
-        plain = {
-            old.value: self._twin(old, kept.get(old.value))
-            for old in input_tensors.values()
-            if _is_plain(old)
-        }
-        return {
-            ref: _with_history(old, rebuild(old.value, plain.__getitem__))
-            for ref, old in input_tensors.items()
-        }
+        records = self._rerun.input_tensors
+        plain = filter(_is_plain, records.values())
+        find = {x.value: self._stand_in(x, kept.get(x.value)) for x in plain}.__getitem__
+        return {ref: _with_history(x, rebuild(x.value, find)) for ref, x in records.items()}
 
-    def _twin(self, old: InputRecord, kept: torch.Tensor | None) -> torch.Tensor:
-        type = concrete(old.value.tensor, self.sizes)
+    def _stand_in(self, record: InputRecord, kept: torch.Tensor | None) -> torch.Tensor:
+        type = concrete(record.value.tensor, self.sizes)
         if kept is not None and TensorType.of(kept) is type:
-            # `.data` has a version counter of its own, for the call's writes to raise.
-            return kept.data if old.is_written else kept.detach()
-        whole = TensorType(type.dtype, (old.storage_offset + type.span,), device=type.device)
-        return (
-            shape_only.empty(whole)
-            .as_strided(type.shape, type.strides, old.storage_offset)
-            .detach()
-        )
+            # `.data` has its own version counter, so repeating a write leaves the input's alone.
+            return kept.data if record.is_written else kept.detach()
+        offset = record.storage_offset
+        whole = shape_only.empty(TensorType(type.dtype, (offset + type.span,), device=type.device))
+        return whole.as_strided(type.shape, type.strides, offset).detach()
 
 
 def _among(tensors: dict[Node, torch.Tensor], owners: Iterable[Node]) -> dict[Node, torch.Tensor]:
     return {owner: tensors[owner] for owner in owners if owner in tensors}
 
 
-def _is_plain(old: InputRecord) -> bool:
-    return type(old.value) is not Wrapper
+def _is_plain(record: InputRecord) -> bool:
+    return type(record.value) is not Wrapper
 
 
-def _with_history(old: InputRecord, twin: torch.Tensor) -> torch.Tensor:
+def _with_history(record: InputRecord, tensor: torch.Tensor) -> torch.Tensor:
     # A wrapper's own dispatch would run for a detach, and may give a tensor of another class.
-    twin = twin if _is_plain(old) or twin.is_leaf else twin.detach()
-    if not old.has_history:
-        return twin.requires_grad_(old.requires_grad)
-    return with_history([twin])[0]
+    tensor = tensor if _is_plain(record) or tensor.is_leaf else tensor.detach()
+    if not record.has_history:
+        return tensor.requires_grad_(record.requires_grad)
+    return with_history([tensor])[0]
 
 
 @contextlib.contextmanager
-def apart_from_the_backward() -> Iterator[None]:
-    """Set aside all that watches or transforms the ops of the running backward."""
+def isolated() -> Iterator[None]:
+    """Suspend the modes, transforms and hooks of the running backward."""
     with (
         _torch.outside_transforms(),
         _torch.outside_batched_backward(),

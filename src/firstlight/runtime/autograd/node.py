@@ -1,10 +1,10 @@
-"""The autograd node that stands for one part of a compiled call's backward."""
+"""The autograd node that stands for one segment of a compiled call's backward."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,17 +28,20 @@ from firstlight.program import torch_state
 from firstlight.program.backward import BackwardGraph
 from firstlight.program.outputs import AttachSegment
 from firstlight.program.subclasses import Wrapper, rebuild
-from firstlight.runtime import build as building
 from firstlight.runtime.autograd import double_backward
 from firstlight.runtime.autograd.eager_graph import Run
 from firstlight.runtime.autograd.saved_tensors import Saved, SavePlan, Wanted
 from firstlight.runtime.autograd.tangents import tangent_unpacker
-from firstlight.runtime.build import Built, Compiler
+from firstlight.runtime.build import Built, Compiler, build_backward, exclusively
 
 _FREED = (
-    "Trying to backward through the graph a second time, with create_graph=True or an unforeseen "
+    "Trying to backward through the graph a second time, with create_graph=True or an unexpected "
     "kind of gradient. Specify retain_graph=True in the first backward."
 )
+
+
+class _NeedsEagerError(Exception):
+    """The compiled graph cannot run this backward. The message says why."""
 
 
 class CompiledSegment:
@@ -52,25 +55,22 @@ class CompiledSegment:
         phases: Phases,
         location: Location,
     ) -> None:
-        self.step = step
-        self._location = location
+        self.step, self._backward, self._results, self._location = step, backward, results, location
         self.program: Built | None = None  # built when it is first needed
-        self.eager_runs: collections.Counter[Refusal] = collections.Counter()
-        self._graph = backward.graph
+        self.eager_runs = Counter[Refusal]()
         self._views = [(i, type) for i, type in enumerate(backward.views) if type is not None]
         self._plan = SavePlan(step, backward, saved)
-        # A second gradient flows back into the outputs that eager saves.
+        # A double backward flows back into the outputs that eager saves.
         self._saved_outputs = [i for i, x in enumerate(step.outputs) if x in step.watched]
         self._unlinked = [None] * len(step.inputs)
-        self._make_eager = backward, results
-        self._build = functools.partial(building.build_backward, compiler, backward.graph, phases)
+        self._build = functools.partial(build_backward, compiler, backward.graph, phases)
         self._unpack = tangent_unpacker(step.backward.tangents) if step.backward.can_run else None
         self._is_flat = all(type(tree) is Node for tree in step.backward.gradients)
 
     def attach(self, values: list[Any], run: Run | None) -> None:
         step = self.step
         inputs = [values[i] for i in (*step.inputs, *step.dirty)]
-        # What a second gradient flows into. A fence lets the program drop or change the tensor.
+        # A double backward flows into these. A fence lets the program free or mutate the tensor.
         sources: list[Any] = self._unlinked
         if step.backward.saving_masks:
             sources = inputs[: len(step.inputs)]
@@ -80,7 +80,7 @@ class CompiledSegment:
         outputs = _torch.apply_function(Compiled, (self, values, run, sources), *inputs)
         for position, output in zip(step.outputs, outputs, strict=True):
             values[position] = output
-        # Only now have the outputs that were changed in place got their last versions.
+        # Outputs that were mutated in place have their final versions only now.
         saved = outputs[0].grad_fn.saved = Saved(self._plan, values)
         if run is not None:
             run.holders.append(weakref.ref(saved))
@@ -90,7 +90,7 @@ class CompiledSegment:
         ctx.sizes = values[-1]
         outputs = tuple([values[i] for i in self.step.outputs])
         if self._saved_outputs:
-            # Saving a wrapper would detach it, through its own Python.
+            # Saving a wrapper subclass would detach it, which runs its `__torch_dispatch__`.
             kept = [outputs[i] for i in self._saved_outputs]
             if Wrapper in map(type, self.step.backward.tangents):
                 ctx.weak_outputs = list(map(weakref.ref, kept))
@@ -116,23 +116,28 @@ class CompiledSegment:
         missing = [tangent is None for tangent in tangents]
         if all(missing):
             return self._unlinked
-        gradients = self._compiled_backward(ctx, unpacked, tangents, any(missing))
-        if not isinstance(gradients, str):
-            return gradients
+        try:
+            return self._compiled_backward(ctx, unpacked, tangents, any(missing))
+        except _NeedsEagerError as error:
+            detail = f"the backward runs eagerly, as {error}"
         if ctx.run is None:
             raise RuntimeError(_FREED)
-        self._note_eager_run(gradients)
-        part = self._eager.part(ctx.run, ctx.saved, unpacked)
-        return self._eager.propagate(part, tangents, wanted, (*ctx.sources, *self._outputs(ctx)))
+        refusal = Refusal(Reason.EAGER_BACKWARD, detail, self._location)
+        self.eager_runs[refusal] += 1
+        count_fallback(refusal)
+        if self.eager_runs[refusal] == 2:
+            warn_once(f"{self._location}: {detail}")
+        segment = self._eager.segment(ctx.run, ctx.saved, unpacked)
+        return self._eager.propagate(segment, tangents, wanted, (*ctx.sources, *self._outputs(ctx)))
 
     @functools.cached_property
     def _eager(self) -> Any:
         from firstlight.runtime.autograd.eager_backward import EagerBackward
 
-        return EagerBackward(self.step, *self._make_eager)
+        return EagerBackward(self.step, self._backward, self._results)
 
     def _outputs(self, ctx: Any) -> list[torch.Tensor | None]:
-        """The outputs that eager saves, while they still have this node."""
+        """Return the outputs that eager saves, if this node is still their ``grad_fn``."""
         outputs: list[torch.Tensor | None] = [None] * len(self.step.outputs)
         if self._saved_outputs and torch.is_grad_enabled():
             weak = getattr(ctx, "weak_outputs", None)
@@ -142,55 +147,41 @@ class CompiledSegment:
                     outputs[i] = output
         return outputs
 
-    def _note_eager_run(self, cause: str) -> None:
-        refusal = Refusal(
-            Reason.EAGER_BACKWARD, f"the backward runs eagerly, as {cause}", self._location
-        )
-        self.eager_runs[refusal] += 1
-        count_fallback(refusal)
-        if self.eager_runs[refusal] == 2:
-            warn_once(f"{refusal.location}: {refusal.detail}")
-
-    def _compiled_backward(
-        self, ctx: Any, unpacked: Any, tangents: Any, lacks_tangents: bool
-    ) -> Sequence[Any] | str:
-        """The gradients, or why the compiled graph does not serve."""
+    def _compiled_backward(self, ctx: Any, unpacked: Any, tangents: Any, has_none: bool) -> Any:
+        run, sizes, conditions = ctx.run, ctx.sizes, self.step.backward.conditions
         if torch.is_grad_enabled():
-            return "create_graph=True"
+            raise _NeedsEagerError("create_graph=True")
         if interception := torch_state.interception():
-            return f"{interception} is on"
-        conditions = self.step.backward.conditions
+            raise _NeedsEagerError(f"{interception} is on")
         if conditions and not all(holds() for holds in conditions):
-            return "something that a subclass's dispatch reads has changed"
-        if ctx.run is not None and ctx.run.wrappers and ctx.run.has_changed_wrapper():
-            return "an attribute of a saved wrapper has changed"
-        sizes = ctx.sizes
-        whole = self._with_zeros(tangents, sizes) if lacks_tangents else tangents
-        plain = self._unpack and self._unpack(sizes, *whole)
+            raise _NeedsEagerError("something that a subclass's dispatch reads has changed")
+        if run is not None and run.wrappers and run.has_changed_wrapper():
+            raise _NeedsEagerError("an attribute of a saved wrapper has changed")
+        filled = self._with_zeros(tangents, sizes) if has_none else tangents
+        plain = self._unpack and self._unpack(sizes, *filled)
         if plain is None:
-            return "a gradient is batched, or of an unforeseen kind"
+            raise _NeedsEagerError("a gradient is batched, or of an unexpected kind")
         inputs = ctx.saved.graph_inputs(unpacked)
         if inputs is None:
-            return "a saved tensor has got another size, dtype or memory"
-        may_differ = (lacks_tangents or _torch.is_any_autocast_enabled()) and ctx.run is not None
+            raise _NeedsEagerError("a saved tensor's size, dtype or storage has changed")
+        may_differ = (has_none or _torch.is_any_autocast_enabled()) and run is not None
         if may_differ and not self._eager.is_as_recorded(
-            ctx.run, ctx.saved, unpacked, tangents, whole
+            run, ctx.saved, unpacked, tangents, filled
         ):
-            return "autocast, or the lack of a gradient for some result of an op, changes its ops"
-        if self._graph.sizes:
+            raise _NeedsEagerError("autocast or an undefined gradient changes its ops")
+        if self._backward.graph.sizes:
             plain = (*plain, sizes)
         program = self.program or self.build()
         try:
             with _torch.DisableAutocast():
                 results = list(program(*inputs, *plain))
         except CheckFailedError:
-            return "its values lead another way"
+            raise _NeedsEagerError("a check on a tensor's values has failed") from None
         counters.replays += 1
         for i, type in self._views:
             type = concrete(type, sizes) if type.is_symbolic else type
-            results[i] = _torch.reinterpret_tensor(
-                results[i], type.shape, type.strides, type.offset
-            )
+            layout = type.shape, type.strides, type.offset
+            results[i] = _torch.reinterpret_tensor(results[i], *layout)
         if self._is_flat:
             return results
         supply = iter(results)
@@ -200,17 +191,14 @@ class CompiledSegment:
         ]
 
     def _with_zeros(self, tangents: Sequence[Any], sizes: Any) -> list[Any]:
-        pairs = zip(tangents, self.step.backward.tangents, strict=True)
-        return [
-            shape_only.zeros(concrete(tree.tensor, sizes))
-            if x is None and type(tree) is Node
-            else x
-            for x, tree in pairs
-        ]
+        filled = list(tangents)
+        for i, tree in enumerate(self.step.backward.tangents):
+            if filled[i] is None and type(tree) is Node:
+                filled[i] = shape_only.zeros(concrete(tree.tensor, sizes))
+        return filled
 
     def build(self) -> Built:
-        program: Built = building.exclusively(lambda: self.program or self._build())
-        self.program = program
+        self.program = program = exclusively(lambda: self.program or self._build())
         return program
 
 

@@ -1,7 +1,7 @@
 """What a compiled autograd node keeps for its backward, checked and freed as eager's nodes would.
 
-The node stands for many of eager's. A backward for some leaves runs only some of those, so each
-check applies to a mask of exits, and counts only if one of them is wanted.
+The node replaces many of eager's, and a backward for some leaves runs only some of those. So each
+check has a bit mask of exits (the node's outgoing edges), and applies if one of them is wanted.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.eager import shape_only
+from firstlight.eager.history import with_history
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import concrete
@@ -24,14 +25,13 @@ from firstlight.program.backward import BackwardGraph
 from firstlight.program.outputs import AttachSegment, PackSaved
 from firstlight.program.subclasses import Wrapper
 from firstlight.program.tensor_guards import Edge
-from firstlight.runtime.autograd.double_backward import with_history
 from firstlight.runtime.autograd.tangents import Conformer
 
 _storage_of, _bytes_in = torch.Tensor.untyped_storage, torch.UntypedStorage.nbytes
 
 
-class Packed:
-    """What a saved-tensor hook has made of a tensor. A replay fills it last of all."""
+class HookResult:
+    """Holds the result of a pack hook, which a replay calls after everything else."""
 
     __slots__ = ("unpack",)
     unpack: Callable[[], torch.Tensor]
@@ -53,8 +53,8 @@ def pack(packs: list[PackSaved], values: list[Any]) -> None:
             values[step.target].unpack = functools.partial(unpack, hook(tensor))
 
 
-def packing_later(packed: list[Packed]) -> contextlib.AbstractContextManager[Any]:
-    """A custom Function made inside this saves ``packed``, which ``pack`` fills in its turn."""
+def packing_later(packed: list[HookResult]) -> contextlib.AbstractContextManager[Any]:
+    """Make a custom Function save ``packed`` instead of its tensors. ``pack`` fills them later."""
     if not packed:
         return contextlib.nullcontext()
     supply = iter(packed)
@@ -62,13 +62,13 @@ def packing_later(packed: list[Packed]) -> contextlib.AbstractContextManager[Any
 
 
 class Wanted:
-    """Which of a node's exits the running backward wants. The engine is asked about few of them."""
+    """Which of a node's exits the running backward wants. Asking is slow, so it is done lazily."""
 
     __slots__ = ("_exits", "_unwanted", "_wanted")
 
     def __init__(self, exits: Sequence[Edge]) -> None:
         self._exits = exits
-        # The engine runs a node only for some exit, so with one exit there is no need to ask.
+        # The engine runs a node only if some exit is wanted.
         self._wanted = -1 if len(exits) == 1 or _torch.runs_all_nodes() else 0
         self._unwanted = 0
 
@@ -81,7 +81,7 @@ class Wanted:
             unknown = mask & ~self._unwanted
             if not unknown:
                 return False
-            number = unknown.bit_length() - 1  # the deepest exit lies behind most nodes
+            number = unknown.bit_length() - 1  # the deepest exit is in the most masks
             if _torch.is_wanted(self._exits[number][0]):
                 self._wanted |= 1 << number
             else:
@@ -98,7 +98,7 @@ class SavePlan:
 
     def __init__(self, step: AttachSegment, backward: BackwardGraph, saved: list[int]) -> None:
         self.recorded = recorded = step.backward
-        self.saved, self.packed = saved, step.packed  # the graph's first inputs, in this order
+        self.saved, self.packed = saved, step.packed  # the graph's first inputs
         self.shared, self.saved_views = backward.shared, step.saved_views
         inputs = backward.graph.inputs[: len(saved) + len(step.packed)]
         self.types = [node.tensor for node in inputs]
@@ -116,7 +116,9 @@ class SavePlan:
         originals = {
             x: i for x, i in self.shared.items() if x in recorded.saved and saved[i] not in outputs
         }
-        self.exposed = {x: i for x, i in originals.items() if x not in viewed}  # with no alias
+        self.exposed = {
+            x: i for x, i in originals.items() if x not in viewed
+        }  # kept without an alias
         self.doubled = {x: i for x, i in originals.items() if x in viewed}
         self.aliased = [i for x, i in self.shared.items() if x not in self.exposed]
         self.with_memory = [i for i in self.shared.values() if self.types[i].numel != 0]
@@ -125,7 +127,7 @@ class SavePlan:
 
 
 class Saved:
-    """The tensors of one node of one replay."""
+    """The saved tensors of one node of one replay."""
 
     __slots__ = (
         *("__weakref__", "_doubles", "_freed", "_packed", "_plan", "_sizes", "_versions"),
@@ -151,7 +153,7 @@ class Saved:
         return any(map(wanted.any_of, self._freed))
 
     def check(self, ctx: Any, wanted: Wanted) -> None:
-        """Raise what eager's nodes would."""
+        """Raise the errors that eager's nodes would."""
         for mask, failure in self._plan.recorded.failures.items():
             if wanted.any_of(mask):
                 raise copy.copy(failure)
@@ -168,7 +170,7 @@ class Saved:
                     )
 
     def free(self, wanted: Wanted) -> bool:
-        """After a backward that does not retain the graph. Says whether nothing is left."""
+        """Mark the nodes that this backward has run as freed. Return whether all are."""
         masks = self._plan.recorded.saving_masks
         if wanted.all_of(masks):
             self._freed = masks
@@ -180,7 +182,7 @@ class Saved:
         return True
 
     def unpack(self, wanted: Wanted) -> list[torch.Tensor]:
-        """What the hooks give back. Zeros stand in where no wanted gradient needs a tensor."""
+        """Call the unpack hooks. Zeros replace a tensor that no wanted gradient needs."""
         first = len(self._plan.saved)
         return [
             self._packed[i].unpack() if wanted.any_of(mask) else self._zeros(first + i)
@@ -188,7 +190,7 @@ class Saved:
         ]
 
     def graph_inputs(self, unpacked: list[torch.Tensor]) -> Sequence[torch.Tensor] | None:
-        """In the layouts that the kernels were built for, or None if some tensor has changed."""
+        """Return the saved tensors in the layouts that the kernels expect, or None."""
         inputs = self._checked() if self.tensors else self._saved_values()
         if inputs is None or not unpacked:
             return inputs
@@ -198,13 +200,13 @@ class Saved:
     def _checked(self) -> list[torch.Tensor] | None:
         plan, inputs = self._plan, self.tensors
         tensor_at = inputs.__getitem__
-        if plan.doubled and not all(
-            map(_is_same, map(tensor_at, plan.doubled.values()), self._doubles)
-        ):
-            return None
+        if plan.doubled:
+            aliases = map(tensor_at, plan.doubled.values())
+            if not all(map(_is_same, aliases, self._doubles)):
+                return None
         if self._views and not all(itertools.starmap(_is_same, self._views)):
             return None
-        # Sharding frees a weight's memory in place, and need not restore one that eager skips.
+        # FSDP frees a weight's storage in place, and may not restore one that eager does not read.
         if not all(map(_bytes_in, map(_storage_of, map(tensor_at, plan.with_memory)))):
             return None
         exposed = list(map(tensor_at, plan.exposed.values()))
@@ -223,10 +225,10 @@ class Saved:
     def _zeros(self, i: int) -> torch.Tensor:
         return shape_only.zeros(concrete(self._plan.types[i], self._sizes))
 
-    # For eager's own nodes
+    # The remaining methods fill eager's nodes.
 
     def as_saved(self) -> list[torch.Tensor]:
-        """The graph's saved inputs, without the originals, from which nothing is computed."""
+        """Return the saved inputs, with placeholders for originals, which nothing reads."""
         inputs = self._saved_values()
         for i in self._plan.exposed.values():
             inputs[i] = shape_only.empty(concrete(self._plan.types[i], self._sizes))
@@ -241,7 +243,7 @@ class Saved:
         return exposed | dict(views) | dict(zip(self._plan.doubled, self._doubles, strict=False))
 
     def input_aliases(self) -> Iterator[tuple[Node, torch.Tensor]]:
-        """Each has its input's version counter, which a second gradient checks."""
+        """Yield aliases that share the inputs' version counters, for a double backward to check."""
         plan = self._plan
         watched = dict(zip(plan.watched, self._watched, strict=False))
         for owner, i in plan.shared.items() if self.tensors else ():

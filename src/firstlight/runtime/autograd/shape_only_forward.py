@@ -1,4 +1,4 @@
-"""Makes a call's torch functions again without computing anything, for autograd's nodes alone."""
+"""Repeats a call's torch functions without computing anything, to rebuild its autograd nodes."""
 
 from __future__ import annotations
 
@@ -13,30 +13,31 @@ from firstlight.eager import dispatch_keys, shape_only
 from firstlight.eager.dispatch_keys import expand, expansion
 from firstlight.eager.segments import is_custom
 from firstlight.eager.shape_only import LAZY_ZEROS, is_on_meta
-from firstlight.ir.graph import Node, leaves
+from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, value_of
 from firstlight.ir.types import TensorType, concrete
 from firstlight.program import torch_state
 from firstlight.program.recording import Rerun
 from firstlight.program.subclasses import PLAIN_TYPES, Wrapper, plain_parts, rebuild
-from firstlight.program.tape import Dispatched, TensorId, TorchCall, mapped, tensors_in
+from firstlight.program.tape import Dispatched, TensorId, TorchCall
+from firstlight.trees import leaves, map_leaves
 
-DIFFERS = "firstlight: a call's second run differs from its first. Please report it"
+DIFFERS = "firstlight: the rebuilt autograd graph differs from the recorded one. Please report it"
 
 
 class ShapeOnlyForward(_torch.DispatchMode):
-    """Each op gives untouched memory in the layout that was recorded. Views are made for real."""
+    """Each op returns uninitialized memory in the recorded layout. View ops really run."""
 
     def __init__(self, rerun: Rerun, sizes: Any, wanted: Collection[Node]) -> None:
         super().__init__()
-        self.owners: dict[Node, torch.Tensor] = {}  # those of ``wanted``, for the caller to fill
+        self.owners: dict[Node, torch.Tensor] = {}  # the `wanted` tensors, for the caller to fill
         self._rerun, self._sizes, self._wanted = rerun, sizes, wanted
         self._next = self._end = 0
         self._caller: Any = None
 
     def run(self, tensors: dict[TensorId, torch.Tensor]) -> list[Any]:
-        """Add to ``tensors``, which starts with the old ones. Returns the custom nodes made."""
+        """Add each result to ``tensors``, which has the inputs. Return the custom nodes."""
         customs: dict[Any, None] = {}
         with torch_state.keeping_autocast_cache(), torch_state.choosing_as(self._rerun.state):
             for state, calls in itertools.groupby(self._rerun.calls, key=lambda call: call.state):
@@ -53,17 +54,17 @@ class ShapeOnlyForward(_torch.DispatchMode):
     def _make(self, call: TorchCall, tensors: dict[TensorId, torch.Tensor]) -> list[torch.Tensor]:
         def operand(value: TensorId | Sym) -> Any:
             if isinstance(value, Sym):
-                return value_of(self._rerun.resolved(value), self._sizes)
+                return value_of(value, self._sizes)
             if value in call.contents:
                 like = tensors[value]
                 return torch.tensor(call.contents[value], dtype=like.dtype, device=like.device)
             return tensors[value]
 
-        args, kwargs = mapped((call.args, call.kwargs), (TensorId, Sym), operand)
+        args, kwargs = map_leaves((call.args, call.kwargs), (TensorId, Sym), operand)
         self._next, self._end, self._caller = call.span.start, call.span.stop, call.function
         _torch.push_dispatch_mode(self)
         try:
-            return tensors_in(call.function(*args, **kwargs))
+            return leaves(call.function(*args, **kwargs), torch.Tensor)
         finally:
             _torch.pop_dispatch_mode(None)
 
@@ -85,11 +86,11 @@ class ShapeOnlyForward(_torch.DispatchMode):
         return self._results(op, bound, entry)
 
     def _wrapper_results(self, func: Any, args: Any) -> Any:
-        """As they were recorded, since by now the subclass's dispatch might run other ops."""
+        """Rebuild the recorded results, since the subclass's dispatch might now run other ops."""
         ahead = map(self._rerun.wrapper_ops.get, range(self._next, self._end))
         entry = next((x for x in ahead if x is not None and x.func is func), None)
         if entry is None:
-            return NotImplemented  # as with the recorder, its inner ops come back here
+            return NotImplemented  # the subclass runs, and its inner ops reach this mode
         self._next = entry.stop
         parts = [part for tensor in leaves(args, torch.Tensor) for part in plain_parts(tensor)]
         made = dict(zip(entry.operands, parts, strict=True))
@@ -104,7 +105,7 @@ class ShapeOnlyForward(_torch.DispatchMode):
                     made[node] = _same_memory(made[source], layout, window)
             return made[node]
 
-        return mapped(entry.results, (Node, Wrapper), lambda tree: rebuild(tree, blank))
+        return map_leaves(entry.results, (Node, Wrapper), lambda tree: rebuild(tree, blank))
 
     def _take(self, func: Any) -> Dispatched | None:
         log = self._rerun.log
@@ -118,30 +119,26 @@ class ShapeOnlyForward(_torch.DispatchMode):
         recorded = entry.node.args if entry.node.op.writes else entry.args
         known: dict[Node, torch.Tensor] = {}
         for position in op.writes:
-            targets = leaves([recorded[position]], Node)
-            for node, tensor in zip(targets, leaves([bound[position]], torch.Tensor), strict=True):
+            targets = leaves(recorded[position], Node)
+            for node, tensor in zip(targets, leaves(bound[position], torch.Tensor), strict=True):
                 layout = concrete(node.tensor, self._sizes)
                 if tensor.shape != layout.shape:  # `out=` resizes an empty tensor
                     tensor.resize_(layout.span).as_strided_(layout.shape, layout.strides)
                 known[node] = self._note(node, tensor)
 
-        def result(node: Any) -> Any:
-            if type(node) in (tuple, list):
-                return type(node)(map(result, node))
-            if type(node) is not Node:
-                return node
+        def result(node: Node) -> torch.Tensor:
             if node in known:
                 return known[node]
             return self._note(node, shape_only.empty(concrete(node.tensor, self._sizes)))
 
-        return result(entry.results)
+        return map_leaves(entry.results, Node, result)
 
     def _note(self, node: Node, tensor: torch.Tensor) -> torch.Tensor:
         owner = node.owner
         if owner in self._wanted and owner.op is not INPUT and owner not in self.owners:
             if node is owner:
                 self.owners[owner] = tensor
-            else:  # a constant, which the dispatcher has not made
+            else:  # the owner is a constant, which no op has produced
                 type, window = concrete((owner.tensor, node.tensor), self._sizes)
                 layout = type.shape, type.strides, -window.offset
                 self.owners[owner] = _torch.reinterpret_tensor(tensor, *layout)
@@ -149,7 +146,7 @@ class ShapeOnlyForward(_torch.DispatchMode):
 
 
 def _same_memory(tensor: torch.Tensor, layout: TensorType, window: TensorType) -> torch.Tensor:
-    """Another view of the owner of a tensor that has this layout."""
+    """Given a tensor that is the view ``layout`` of some owner, return the view ``window``."""
     start = (tensor.storage_offset() - layout.offset) * layout.dtype.itemsize
     offset = start // window.dtype.itemsize + window.offset
     view = torch.empty(0, dtype=window.dtype, device=window.device)
@@ -157,7 +154,7 @@ def _same_memory(tensor: torch.Tensor, layout: TensorType, window: TensorType) -
 
 
 def _computes_nothing(op: AtenOp, bound: list[Any]) -> bool:
-    """Such ops may be missing from the log."""
+    """Whether the op may be missing from the recorder's log."""
     if op.overload.is_view or op.changes_layout or op.name == _torch.WAIT:
         return True
     return is_on_meta(bound) or op.base_name in ("_unsafe_view", "_has_same_storage_numel")
