@@ -1,4 +1,4 @@
-"""Python that torch calls natively: a subclass's dispatch, and what a custom op's kernel calls."""
+"""Python that torch's C++ calls: a subclass's dispatch, and the kernel of a custom op."""
 
 import contextlib
 import contextvars
@@ -31,7 +31,7 @@ SCALE = 1.0
 
 
 def wrapper_class(scale):
-    """Its ops see the inner tensor times `scale(wrapper, op)`."""
+    """Return a wrapper subclass whose ops see the inner tensor times `scale(wrapper, op)`."""
 
     class Scaled(Tensor):
         __torch_function__ = torch._C._disabled_torch_function_impl
@@ -66,7 +66,7 @@ def causes(compiled):
 
 
 def compare(scenario, cause=None):
-    """`scenario(compile)` yields what it sees. Without a cause, it must compile whole."""
+    """Compare what `scenario(compile)` yields with eager. With no cause, no graph may break."""
     made = []
 
     def compile(function):
@@ -206,7 +206,7 @@ def test_state_that_no_guard_can_see(monkeypatch):
     compare(evaluating(lambda *_: np.random.rand(), float), "uses rand")
 
 
-def test_a_dispatch_that_reads_elements_unseen():
+def test_a_dispatch_that_reads_memory_directly():
     def scenario(compile):
         kind = wrapper_class(lambda wrapper, _: wrapper.inner.tolist()[0][0])
         f = compile(lambda x: torch.mm(x, x).cos())
@@ -320,7 +320,7 @@ def test_a_setting_that_only_the_backward_reads():
     config = Config()
 
     def scale(wrapper, op):
-        if wrapper.stride(0) == 1:  # only the backward transposes it
+        if wrapper.stride(0) == 1:  # Only the backward transposes the weight.
             return config.scale
         return 1.0
 
@@ -345,13 +345,13 @@ def test_a_tensor_or_an_unlisted_attribute_that_changes_before_the_backward():
 
 @pytest.mark.falls_back("EAGER_BACKWARD")
 @pytest.mark.parametrize("name", ["inner", "context"])
-@pytest.mark.parametrize("product", [torch.mm, torch.nn.functional.linear])
-def test_a_wrapper_that_changes_before_the_backward(product, name):
+@pytest.mark.parametrize("matmul", [torch.mm, torch.nn.functional.linear])
+def test_a_wrapper_that_changes_before_the_backward(matmul, name):
     """Eager saves the wrapper for `mm`, but a transposed one for `linear`."""
 
     def scenario(compile):
         kind = wrapper_class(lambda x, _: x.context)
-        f = compile(lambda x, weight: product(x, weight).cos())
+        f = compile(lambda x, weight: matmul(x, weight).cos())
         for step in range(5):
             weight = kind(torch.randn(4, 4), 1.0)
             out = f(x := torch.randn(2, 4, requires_grad=True), weight)
@@ -392,7 +392,7 @@ def calling(module):
 
 
 IMPURE = {
-    "a draw": "import random\ndef apply(x): return x + random.random()",
+    "a random number": "import random\ndef apply(x): return x + random.random()",
     "an import inside": "def apply(x):\n import random\n return x + random.random()",
     "a global": "n = 0\ndef apply(x):\n global n\n n += 1\n return x + n",
     "a default": "def apply(x, seen=[]):\n seen.append(1)\n return x + len(seen)",

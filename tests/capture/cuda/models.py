@@ -42,7 +42,7 @@ def _images(size, dtype, is_padded):
 
 
 MODELS = {"gpt2": (_gpt2, _text), "llama": (_llama, _text), "resnet": (_resnet, _images)}
-PRECISIONS = ("float32", "bfloat16", "autocast")  # the last with dropout
+PRECISIONS = ("float32", "bfloat16", "autocast")  # The last one also uses dropout.
 OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=0.01),
     "adamw": torch.optim.AdamW,
@@ -53,7 +53,7 @@ OPTIMIZERS = {
 
 
 def training(name, precision, compile):
-    """The step gives the loss, the gradients and the buffers."""
+    """The step returns the loss, the gradients and the buffers."""
     build, make_batch = MODELS[name]
     is_mixed = precision == "autocast"
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
@@ -72,7 +72,7 @@ def training(name, precision, compile):
 
 
 def optimizing(name, is_scaled, compile):
-    """A whole step in one call, with clipping and a changing rate. Scaled steps use float16."""
+    """One call runs a whole step, with clipping and an LR schedule. Scaled steps use float16."""
     layers = torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 4)
     model = torch.nn.Sequential(*layers).to(DEVICE)
     optimizer = OPTIMIZERS[name](model.parameters())

@@ -26,7 +26,7 @@ def randn(*shape, **options):
 
 
 def compare(setup, calls=((),) * 5, captures=1, breaks=(), eager_calls=0, **options):
-    """`setup(compile)` gives a step, and `calls` its arguments. `breaks` names what is eager."""
+    """`setup(compile)` returns a step to run on each of `calls`. `breaks` lists eager causes."""
     made = []
 
     def compile(target):
@@ -57,7 +57,7 @@ def compare(setup, calls=((),) * 5, captures=1, breaks=(), eager_calls=0, **opti
 
 
 def with_gradients(function, *make_inputs):
-    """The setup of a step that calls the function on new inputs, and runs its backward."""
+    """Return the setup for a step that calls the function on new inputs, then runs backward."""
 
     def setup(compile):
         compiled = compile(function)
@@ -167,7 +167,7 @@ def test_a_checkpoint_with_dropout(use_reentrant, options):
 
 
 @pytest.mark.falls_back("EAGER_BACKWARD")
-def test_a_second_derivative_draws_the_same_mask():
+def test_a_second_derivative_uses_the_same_dropout_mask():
     def setup(compile):
         compiled = compile(lambda x: F.dropout(x.sin()).square().sum())
 

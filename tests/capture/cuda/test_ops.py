@@ -1,4 +1,4 @@
-"""What we assume of the ops of GPUs, held against their schemas. This needs no GPU."""
+"""Checks our assumptions about GPU ops against their schemas. This needs no GPU."""
 
 import pytest
 import torch

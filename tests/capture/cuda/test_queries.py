@@ -1,4 +1,4 @@
-"""Calls on CPU tensors compile whole on any build of torch, with or without a driver."""
+"""Calls on CPU tensors have no graph break on any build of torch, with or without a driver."""
 
 import contextlib
 import warnings
@@ -153,7 +153,7 @@ def test_an_optimizer(name):
 
 
 def test_a_step_under_a_default_device():
-    """The default device is a function mode, which torch also tells of changes to grad mode."""
+    """The default device is a function mode, which also sees changes to grad mode."""
 
     def setup(compile):
         weight = leaf(8)
@@ -173,7 +173,7 @@ def test_a_step_under_a_default_device():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_step_with_autocast_and_a_gradient_scaler(device):
-    """Scripts name CUDA whether or not it is there. Torch then turns both off."""
+    """Programs ask for CUDA even without a GPU. Torch then disables autocast and the scaler."""
 
     def setup(compile):
         model = torch.nn.Linear(8, 8)

@@ -1,6 +1,6 @@
-"""What each rank runs: every scenario eagerly and then compiled.
+"""Each rank runs this file, which runs every scenario eagerly and then compiled.
 
-A scenario takes `compile` and gives a function of the step's number, whose results are compared.
+A scenario takes `compile` and returns a function of the step's number, whose results are compared.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ def local(tensor):
     return tensor.wait() if isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
 
 
-def unsettle_one_rank(number):
+def reset_one_rank(number):
     """In the middle of a run, rank 1 alone loses all its graphs."""
     if number == 2 and dist.get_rank() == 1:
         firstlight.reset()
@@ -168,10 +168,10 @@ def unused_parameters_inside(compile):
 
 
 def lopsided(model):
-    """Rank 1 alone meets a new shape, too."""
+    """Only rank 1 loses its graphs, and only it sees a new input shape."""
 
     def loss_of(number):
-        unsettle_one_rank(number)
+        reset_one_rank(number)
         return model(batch(number, 4 + (number == 1) * dist.get_rank())).square().mean()
 
     return training(model, loss_of)
@@ -274,7 +274,7 @@ def one_rank_recaptures_under_tensor_parallelism(compile):
     model = compile(tensor_parallel())
 
     def loss_of(number):
-        unsettle_one_rank(number)
+        reset_one_rank(number)
         return model(batch(number, is_shared=True)).square().mean()
 
     return training(model, loss_of)
@@ -303,7 +303,7 @@ def dtensor_tangents_with_other_placements(compile):
     function, devices = compile(lambda x: x.sin() * 2), mesh()
 
     def step(number):
-        unsettle_one_rank(number)
+        reset_one_rank(number)
         x = distributed(number, Shard(0), devices).requires_grad_()
         tangent = DTensor.from_local(batch(number), devices, [Partial()])
         if number % 2:
@@ -319,7 +319,7 @@ def dtensor_ops_that_communicate(compile):
     function, devices = compile(lambda x, w: ((x.cos() @ w).relu() + 1).softmax(0)), mesh()
 
     def step(number):
-        unsettle_one_rank(number)
+        reset_one_rank(number)
         x = distributed(number, Shard(1), devices).requires_grad_()
         w = distributed(100 + number, Shard(0), devices, 8).requires_grad_()
         y = function(x, w)
@@ -331,11 +331,11 @@ def dtensor_ops_that_communicate(compile):
 
 @scenario(replays=0, eager_calls=1)
 def a_dtensor_backward_that_alone_communicates(compile):
-    """It cannot be a graph, and finding that out must send nothing."""
+    """The backward cannot be compiled, and discovering that must not communicate."""
     function, devices = compile(lambda x, w: x.softmax(1) @ w), mesh()
 
     def step(number):
-        unsettle_one_rank(number)
+        reset_one_rank(number)
         x = distributed(number, Replicate(), devices).requires_grad_()
         w = distributed(100 + number, Shard(1), devices, 8).requires_grad_()
         function(x, w).backward(distributed(300 + number, Shard(1), devices))
@@ -369,11 +369,11 @@ def collectives_in_the_call(compile):
     def function(x):
         total = x.exp()
         dist.all_reduce(total)
-        dist.all_reduce(total.clone())  # unused, and still to be made
+        dist.all_reduce(total.clone())  # The result is unused, but the call must still run.
         return (total + pending_sum(x * 2)).sin() * dist.get_world_size() + dist.get_rank()
 
     def step(number):
-        unsettle_one_rank(number)
+        reset_one_rank(number)
         return local(function(batch(number)))
 
     return step

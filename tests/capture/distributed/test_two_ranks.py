@@ -1,4 +1,4 @@
-"""Two real processes, over gloo on loopback."""
+"""Runs the distributed scenarios in two real processes, over gloo on loopback."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):
-    """For each rank, what it says of each scenario, and all that it printed."""
+    """Return each rank's verdict on each scenario, and its output."""
     folder = tmp_path_factory.mktemp("ranks")
     path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     variables = os.environ | LOOPBACK | {"PYTHONPATH": path, "FIRSTLIGHT_CACHE_DIR": str(folder)}

@@ -1,4 +1,4 @@
-"""Custom ops, `__torch_function__`, transforms inside a call, and custom Functions' corners."""
+"""Custom ops, `__torch_function__`, transforms inside a call, and custom Functions."""
 
 import itertools
 import random
@@ -27,15 +27,15 @@ def differentiated(f, *shape, twice=False):
         x = torch.randn(shape or (4,), requires_grad=True)
         out = f(x)
         (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=twice)
-        return out.detach(), torch.autograd.grad(gradient.sum(), x)[
-            0
-        ].clone() if twice else gradient.clone()
+        if twice:
+            (gradient,) = torch.autograd.grad(gradient.sum(), x)
+        return out.detach(), gradient.clone()
 
     return stage
 
 
-def whole(compile, target):
-    """A stage may replay around a split, so this makes any split an error."""
+def fullgraph(compile, target):
+    """Make any graph break an error, since counting replays would not notice one."""
     return target if compile(abs) is abs else firstlight.compile(target, fullgraph=True)
 
 
@@ -53,19 +53,19 @@ def test_a_pure_op_stays_in_the_graph_with_its_derivative(compile):
     op.register_autograd(
         lambda ctx, g: (g * ctx.saved_tensors[0].cos() * ctx.scale, None), setup_context=set_up
     )
-    f = whole(compile, lambda x: op(x + 1) * op(x, scale=3.0))
+    f = fullgraph(compile, lambda x: op(x + 1) * op(x, scale=3.0))
     yield fed(f)
     yield differentiated(f)
     yield differentiated(f, twice=True)
 
 
 @like_eager()
-def test_an_op_that_draws_is_neither_merged_nor_dropped(compile):
+def test_a_random_op_is_neither_merged_nor_dropped(compile):
     name = next(_names)
     torch.library.define(name, "(Tensor x) -> Tensor")
     torch.library.impl(name, "cpu", lambda x: x + torch.rand(()))
     op = getattr(torch.ops.extensions, name.partition("::")[2])
-    yield fed(whole(compile, lambda x: (op(x), op(x) * torch.rand(()), op(x))[1:]))
+    yield fed(fullgraph(compile, lambda x: (op(x), op(x) * torch.rand(()), op(x))[1:]))
 
 
 @like_eager()
@@ -143,9 +143,9 @@ class Measured(Tensor):
 
 
 @like_eager()
-def test_a_subclass_hears_of_just_the_calls_that_eager_makes(compile):
+def test_a_subclass_sees_exactly_the_calls_that_eager_makes(compile):
     layer = nn.Linear(4, 4)
-    f = whole(compile, lambda x: functional.relu(layer(torch.sin(x) / x.shape[0]))[1:] ** 2)
+    f = fullgraph(compile, lambda x: functional.relu(layer(torch.sin(x) / x.shape[0]))[1:] ** 2)
 
     def stage(unit):
         layer.zero_grad()
@@ -161,7 +161,7 @@ def test_a_subclass_hears_of_just_the_calls_that_eager_makes(compile):
 
 
 @like_eager(1)
-def test_an_object_that_is_no_tensor_takes_over(compile):
+def test_an_object_that_is_not_a_tensor_overrides_a_function(compile):
     class Diagonal:
         values = torch.arange(4.0)
 
@@ -169,7 +169,7 @@ def test_an_object_that_is_no_tensor_takes_over(compile):
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             return cls.values * args[1] if function is torch.matmul else NotImplemented
 
-    yield fed(whole(compile, lambda x: torch.matmul(Diagonal(), x) + 1))
+    yield fed(fullgraph(compile, lambda x: torch.matmul(Diagonal(), x) + 1))
     add = compile(lambda x: torch.add(Diagonal(), x))
 
     def stage():
@@ -199,7 +199,7 @@ def test_modes_around_and_inside_the_call(compile):
             y = y + 1
         return torch.sin(y), mode.calls
 
-    f = whole(compile, lambda x: functional.relu(torch.sin(x) + x.shape[0]) / x.T.sum())
+    f = fullgraph(compile, lambda x: functional.relu(torch.sin(x) + x.shape[0]) / x.T.sum())
 
     def around(x, scale):
         with Scaling(scale) as mode, Scaling(2.0):
@@ -217,7 +217,7 @@ def test_default_devices(compile):
         with torch.device("cpu"):
             return x + torch.arange(4), torch.get_default_dtype()
 
-    f, g = whole(compile, program), whole(compile, lambda x: (x + 1, torch.ones(1).device))
+    f, g = fullgraph(compile, program), fullgraph(compile, lambda x: (x + 1, torch.ones(1).device))
     yield fed(g)
     try:
         torch.set_default_device("meta")
@@ -240,7 +240,7 @@ def test_transforms_inside_the_call(compile):
         func.grad(lambda x: curve(x).sum()),
         func.jacrev(curve),
     ):
-        f = whole(compile, transformed)
+        f = fullgraph(compile, transformed)
         yield differentiated(f)
         yield differentiated(f, twice=True)
 
@@ -250,7 +250,7 @@ def test_transforms_inside_the_call(compile):
 
     with torch.no_grad():
         for transformed in (dual, func.jacfwd(curve), func.hessian(lambda x: curve(x).sum())):
-            yield fed(whole(compile, transformed), 4)
+            yield fed(fullgraph(compile, transformed), 4)
 
 
 @like_eager()
@@ -261,12 +261,12 @@ def test_gradients_for_each_sample(compile):
     def loss(weights, x, label):
         return functional.cross_entropy(func.functional_call(net, weights, x[None]), label[None])
 
-    f = whole(compile, func.vmap(func.grad(loss), in_dims=(None, 0, 0)))
+    f = fullgraph(compile, func.vmap(func.grad(loss), in_dims=(None, 0, 0)))
     yield lambda: f(weights, torch.randn(3, 4), torch.randint(2, (3,)))
 
 
 @like_eager()
-def test_a_transform_with_a_split_inside_runs_whole(compile):
+def test_a_graph_break_inside_a_transform_runs_all_of_it_eagerly(compile):
     def chatty(row):
         print(end="")
         return row * 2
@@ -287,7 +287,7 @@ def test_higher_order_ops_and_batched_backwards(compile):
 
 
 @like_eager()
-def test_reentrant_checkpoints_draw_the_same_masks_again(compile):
+def test_reentrant_checkpoints_recompute_the_same_dropout_masks(compile):
     net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh())
 
     def program(x):
@@ -295,7 +295,7 @@ def test_reentrant_checkpoints_draw_the_same_masks_again(compile):
             x = checkpoint(net, x.sin(), use_reentrant=True)
         return x
 
-    f = whole(compile, program)
+    f = fullgraph(compile, program)
 
     def stage():
         net.zero_grad()
@@ -327,19 +327,22 @@ def test_a_function_that_marks_its_argument_dirty(compile):
         Exponentiate.apply(y)
         return y * view.sum()
 
-    f, g = whole(compile, on_a_new_tensor), whole(compile, lambda y: Exponentiate.apply(y).sin())
+    f, g = (
+        fullgraph(compile, on_a_new_tensor),
+        fullgraph(compile, lambda y: Exponentiate.apply(y).sin()),
+    )
 
-    def on_an_old_tensor(x):
+    def on_an_input(x):
         y = x / 4
         return g(y) + y * y._version
 
     yield differentiated(f)
     yield differentiated(f, twice=True)
-    yield differentiated(on_an_old_tensor)
+    yield differentiated(on_an_input)
 
 
 @like_eager()
-def test_a_sparse_tensor_splits_the_call_only_where_it_is_used(compile):
+def test_a_sparse_tensor_breaks_the_graph_only_where_it_is_used(compile):
     edges = torch.eye(4).to_sparse()
     f = compile(lambda x, edges: torch.sparse.mm(edges, x.sin()).cos())
     yield fed(lambda x: f(x, edges), 4, 4)

@@ -87,7 +87,7 @@ def test_a_traced_module(compile):
     yield fed(compile(lambda x: net(x) + 1), 3, 2, 4)
 
 
-def test_the_sizes_in_a_trace_stay_open():
+def test_the_sizes_in_a_trace_stay_symbolic():
     traced = torch.jit.trace(lambda x: x.view(x.size(0) * 2, -1) + x.size(0), torch.randn(2, 4))
     f = firstlight.compile(traced, fullgraph=True, backend="aten")
     for rows in range(3, 9):
@@ -97,7 +97,7 @@ def test_the_sizes_in_a_trace_stay_open():
 
 
 @like_eager()
-def test_a_script_that_cannot_be_followed_splits_the_call(compile):
+def test_an_untranslatable_script_breaks_the_graph(compile):
     @torch.jit.script
     def chatty(x):
         print("")

@@ -1,1 +1,1 @@
-"""Python that torch's C++ calls, which runs outside the interpreter."""
+"""Checks Python code that torch's C++ calls, and that the interpreter therefore cannot run."""

@@ -1,7 +1,7 @@
-"""The program's state that some natively running Python can reach, read through the ledger.
+"""Finds the state that natively running Python can reach, and reads it through the ledger.
 
-Containers and instances count whole. Of a class or a module, only the attributes count whose
-names the code has used, on whatever object.
+All of a container or an instance is reachable. Of a class or a module, only the attributes whose
+names the code has used are reachable. A *setting* is reachable data, as opposed to code.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.ledger import CONTAINERS, elements
 from firstlight.interpreter.state.values import (
@@ -24,12 +25,9 @@ from firstlight.interpreter.state.values import (
     is_constant,
     is_immutable_class,
     native_base,
-    same_value,
     slot_descriptors,
 )
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
+from firstlight.trees import same_value
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _REFERENT = weakref.ref.__call__
@@ -40,7 +38,7 @@ _PURE_MODULES = {"math", "cmath", "numbers", "operator", "itertools", "functools
 _PURE_MODULES |= {"typing", "types", "abc", "enum", "dataclasses", "collections", "copy"}
 _PURE_MODULES |= {"contextlib", "bisect", "heapq", "struct", "re", "string"}
 _IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "breakpoint", "globals", "__import__"}
-# The callables that hold others, and the fields in which they do.
+# These callables wrap other objects, which they hold in the given fields.
 _HOLDERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
@@ -69,22 +67,22 @@ class Reading(NamedTuple):
 class Reachable:
     def __init__(self, vm: Machine) -> None:
         """With a machine that is not recording, nothing is guarded."""
-        self.doubt: str | None = None  # something that no guard can cover
-        self.settings: list[str] = []  # the names of data, as opposed to code
-        self.mutables: list[str] = []  # those among them that can change in place
+        self.problem: str | None = None  # This describes the first thing that cannot be guarded.
+        # These five lists hold the names under which the values were found.
+        self.settings: list[str] = []
+        self.mutables: list[str] = []
         self.tensors: list[str] = []
         self.generators: list[str] = []
         self.caches: list[str] = []
-        self.readings: dict[tuple[int, Any], Reading] = {}  # by the owner's id, and a key
-        self.names: set[str] = set()  # of attributes
+        self.readings: dict[tuple[int, Any], Reading] = {}
+        self.names: set[str] = set()  # The code has used these attribute names.
         self.functions: dict[types.CodeType, list[Any]] = {}
-        self.objects: dict[int, Any] = {}  # by id
+        self.objects: dict[int, Any] = {}
         self._vm, self._ledger = vm, vm.ledger
-        self._owners: list[Any] = []  # classes and modules
+        self._namespaces: list[Any] = []  # These are the reachable classes and modules.
         self._pending: list[tuple[str, Any, bool]] = []
 
-    def changed(self) -> str | None:
-        """The name of something that is no longer as it was found."""
+    def changed_name(self) -> str | None:
         return next((x.name for x in self.readings.values() if not x.holds()), None)
 
     def add(self, name: str, value: Any, is_setting: bool = True) -> None:
@@ -101,18 +99,17 @@ class Reachable:
     def add_attributes(self, names: Iterable[str]) -> None:
         for name in [name for name in names if name not in self.names]:
             self.names.add(name)
-            for owner in list(self._owners):
+            for owner in list(self._namespaces):
                 self._attribute(owner, name)
         self._follow()
 
     def add_all_data(self) -> None:
-        """For code that computes the name of an attribute."""
-        owners = [x for owner in self._owners for x in getattr(owner, "__mro__", (owner,))]
+        """Add every data attribute, for code that computes an attribute's name."""
+        owners = [x for owner in self._namespaces for x in getattr(owner, "__mro__", (owner,))]
         items = [item for owner in owners if not _is_trusted(owner) for item in vars(owner).items()]
         self.add_attributes([k for k, v in items if not (_is_code(v) or k.startswith("__"))])
 
-    def add_variables(self, function: Any) -> None:
-        """The closure and the defaults of a function that runs."""
+    def add_closure_and_defaults(self, function: Any) -> None:
         code, ledger = function.__code__, self._ledger
         ledger.field(function, "__globals__")
         cells = ledger.field(function, "__closure__") or ()
@@ -129,23 +126,23 @@ class Reachable:
         self._follow()
 
     def _follow(self) -> None:
-        while self._pending and self.doubt is None:
+        while self._pending and self.problem is None:
             name, value, is_setting = self._pending.pop()
             self._vm.numbers.specialize(value)
             if value is not MISSING and not self._visit(name, value, is_setting):
-                self.doubt = f"uses {name}"
+                self.problem = f"uses {name}"
             if len(self.objects) > _MAX_OBJECTS:
-                self.doubt = f"reaches over {_MAX_OBJECTS:,} objects"
+                self.problem = f"reaches over {_MAX_OBJECTS:,} objects"
 
     def _visit(self, name: str, value: Any, is_setting: bool) -> bool:
-        """False if the value has effects, or state that cannot be seen."""
+        """Return False if the value has effects or hidden state."""
         kind = type(value)
         if issubclass(kind, tuple):
             self._pending += [(name, part, is_setting) for part in tuple.__iter__(value)]
             return True
         if is_setting and not _is_code(value):
             if not (issubclass(kind, (dict, set, frozenset)) and elements(value)):
-                self.settings.append(name)  # a table is one only if it holds some
+                self.settings.append(name)  # A nonempty dict or set counts only by its items.
             if not is_constant(value):
                 self.mutables.append(name)
         if kind is torch.Generator and value is not torch.default_generator:
@@ -154,7 +151,7 @@ class Reachable:
             return True
         self.objects[id(value)] = value
         if isinstance(value, (type, types.ModuleType)):
-            return self._visit_owner(value)
+            return self._visit_namespace(value)
         if kind is _CACHE and _package(value) not in TORCH_PACKAGES:
             self.caches.append(name)
         if kind in _HOLDERS and not is_constant(value):
@@ -172,22 +169,22 @@ class Reachable:
             self._visit_container(name, value, is_setting)
         elif kind is types.FunctionType:
             return self._visit_function(name, value)
-        elif issubclass(kind, torch.Tensor):  # the ledger has shown it to the recorder
+        elif issubclass(kind, torch.Tensor):  # The ledger has made it an input of the graph.
             self.tensors += [name] * is_setting
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 return True
         elif _is_torchs(value) or (callable(value) and native_base(kind) is not object):
-            self._pin(value)
+            self._guard_identity(value)
             return not _has_effects(value)
         elif native_base(kind) not in (object, types.SimpleNamespace):
-            return issubclass(kind, (int, float, str))  # the ledger guards those at once
+            return issubclass(kind, (int, float, str))  # The ledger guards these by value.
         return self._visit_instance(name, value, is_setting)
 
-    def _visit_owner(self, owner: Any) -> bool:
+    def _visit_namespace(self, owner: Any) -> bool:
         if _is_trusted(owner):
-            self._pin(owner)
+            self._guard_identity(owner)
             return not _has_effects(owner)
-        self._owners.append(owner)
+        self._namespaces.append(owner)
         for name in list(self.names):
             self._attribute(owner, name)
         return True
@@ -195,7 +192,7 @@ class Reachable:
     def _visit_function(self, name: str, function: Any) -> bool:
         code = self._ledger.field(function, "__code__")
         self.functions.setdefault(code, []).append(function)
-        if vars(function):  # `__wrapped__` is the way past a decorator that is not watched
+        if vars(function):  # `__wrapped__` leads past a decorator that is not traced.
             namespace = attributes.instance_dict(self._vm, function)
             for key in ["__wrapped__"] if _is_trusted(function) else list(namespace):
                 self._item(namespace, key)
@@ -241,7 +238,7 @@ class Reachable:
         reading = Reading(name, owner, read, args, read(owner, *args))
         self.readings.setdefault((id(owner), args), reading)
 
-    def _pin(self, value: Any) -> None:
+    def _guard_identity(self, value: Any) -> None:
         if self._ledger.is_old(value):
             self._ledger.location(value, id, id)
 
@@ -252,13 +249,12 @@ def _package(value: Any) -> str:
 
 
 def _is_trusted(owner: Any) -> bool:
-    """Whether a class, a function or a module is torch's or the standard library's."""
     package = _package(owner)
     return package in TORCH_PACKAGES or package in sys.stdlib_module_names
 
 
 def _is_torchs(value: Any) -> bool:
-    """Whether this is an operator or some such object, which holds nothing of the program's."""
+    """Return whether this is a torch object, such as an op, that holds no program state."""
     is_stateful = isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer))
     return _package(type(value)) in TORCH_PACKAGES and not is_stateful
 
@@ -277,7 +273,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _can_change(value: Any) -> bool:
-    """Whether a part of a tensor's metadata is an object that the program may share and change."""
+    """Return whether the program may share and mutate this part of a wrapper's metadata."""
     if isinstance(value, tuple):
         return any(map(_can_change, value))
     is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
@@ -293,4 +289,4 @@ def _field(owner: Any, descriptor: Any) -> Any:
     try:
         return descriptor.__get__(owner)
     except (AttributeError, ValueError):
-        return MISSING  # an unset slot, or an empty cell
+        return MISSING  # The slot is unset, or the cell is empty.

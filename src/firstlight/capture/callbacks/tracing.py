@@ -1,4 +1,4 @@
-"""Follows Python that runs natively, line by line, to find the state that it can reach."""
+"""Traces natively running Python line by line, to find the state that it can reach."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from firstlight.diagnostics import OWN_FILES
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.values import is_standard_library
 
-Instruction = tuple[str, Any]  # the opcode's name, and the name that it takes
+Instruction = tuple[str, Any]  # This is an opcode's name and its argument.
 
 _TRUSTED_FILES = (
     *(os.path.join(os.path.dirname(torch.__path__[0]), name, "") for name in TORCH_PACKAGES),
     OWN_FILES,
 )
 _LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "attrgetter"}
-# The instructions for `owner.a.b, "name"`, and perhaps a default, up to the call.
+# This matches the bytecode for the arguments of `getattr(owner.a.b, "name"[, default])`.
 _CONSTANT_NAME = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_\w+ )?(PRE)?CALL\b")
 _MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "add", "update", "setdefault"}
 _STORES_INTO = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
@@ -33,12 +33,12 @@ _STORES_INTO = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DEL
 
 @functools.lru_cache(maxsize=1024)
 def lines_of(code: types.CodeType) -> dict[int | None, list[Instruction]]:
-    """The instructions that name something, by line."""
+    """Return the instructions that use a name or store something, grouped by line."""
     lines: dict[int | None, list[Instruction]] = {}
     instructions = list(dis.get_instructions(code))
     for index, x in enumerate(instructions):
         if x.argval in ("getattr", "hasattr") and _has_constant_name(instructions[index + 1 :]):
-            continue  # the constant stands for the attribute
+            continue  # The constant name is followed like any other attribute.
         if type(x.argval) is str or x.opname.startswith(("STORE_", "DELETE_")):
             lines.setdefault(x.positions and x.positions.lineno, []).append((x.opname, x.argval))
     return lines
@@ -64,8 +64,8 @@ class Watch:
     def __init__(self, vm: Machine) -> None:
         self.state = Reachable(vm)
         self._started: set[types.CodeType] = set()
-        self._inner: set[types.CodeType] = set()  # their free variables belong to watched frames
-        self._opened: set[int] = set()  # the ids of the functions whose variables are known
+        self._inner: set[types.CodeType] = set()  # These are closures over watched frames.
+        self._opened: set[int] = set()  # The closures and defaults of these functions are known.
         self._followed: set[tuple[types.CodeType, int]] = set()
         self._import: types.FrameType | None = None
 
@@ -73,11 +73,11 @@ class Watch:
         code = frame.f_code
         if self._import is not None:
             return None
-        if code.co_name == "_find_and_load":  # a module's body runs once, in eager too
+        if code.co_name == "_find_and_load":  # An import is ignored, as it runs only once in eager.
             self._import = frame
             return self._on_import
         if not is_watched(code) or package_of(frame.f_globals) in TORCH_PACKAGES:
-            return None  # the second for generated code, such as a dataclass's
+            return None  # Generated code, such as a dataclass's, is recognized by its package.
         self._on_start(frame)
         return self._on_line
 
@@ -88,13 +88,13 @@ class Watch:
 
     def _on_start(self, frame: types.FrameType) -> None:
         code = frame.f_code
-        self.state.add_attributes([code.co_name])  # finds a method that an operator has called
+        self.state.add_attributes([code.co_name])  # This finds a method that an operator calls.
         self._open(code)
         if code.co_freevars and code not in self._inner and code not in self.state.functions:
             self._on_unknown_closure(frame)
 
     def _on_unknown_closure(self, frame: types.FrameType) -> None:
-        self._suspect(f"runs {frame.f_code.co_name}, whose variables are out of reach")
+        self._flag(f"runs {frame.f_code.co_name}, whose closure cannot be guarded")
 
     def _open(self, code: types.CodeType) -> None:
         if code not in self._started:
@@ -103,7 +103,7 @@ class Watch:
         for function in self.state.functions.get(code, ()):
             if id(function) not in self._opened:
                 self._opened.add(id(function))
-                self.state.add_variables(function)
+                self.state.add_closure_and_defaults(function)
 
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         code, line = frame.f_code, frame.f_lineno
@@ -115,7 +115,7 @@ class Watch:
         return self._on_line
 
     def _check_line(self, code: types.CodeType, instructions: Sequence[Instruction]) -> None:
-        """The line is about to run, and what it names has been followed."""
+        """Subclasses override this to check a line just before it runs."""
 
     def _follow(
         self,
@@ -131,22 +131,22 @@ class Watch:
                 self._follow_import(name, namespace.get("__package__"))
             elif action.endswith(("_ATTR", "_METHOD", "_CONST", "_FROM")) and name.isidentifier():
                 state.add_attributes([name])
-            if name in _LOOKUPS and self._looks_closely(namespace):
+            if name in _LOOKUPS and self._is_strict(namespace):
                 state.add_all_data()
 
-    def _looks_closely(self, namespace: dict[str, Any]) -> bool:
+    def _is_strict(self, namespace: dict[str, Any]) -> bool:
         return True
 
     def _follow_import(self, name: str, package: str | None) -> None:
-        """The statement may be relative, and gives the module or the top of its package."""
+        """An import may be relative, and may bind either the module or its top-level package."""
         found = {name, name.partition(".")[0], f"{package}.{name}".rstrip(".")} & sys.modules.keys()
         for module in sorted(found):
             self.state.add_global(sys.modules, module, {})
         if not found:
-            self._suspect(f"imports {name}")
+            self._flag(f"imports {name}")
 
-    def _suspect(self, doubt: str) -> None:
-        self.state.doubt = self.state.doubt or doubt
+    def _flag(self, problem: str) -> None:
+        self.state.problem = self.state.problem or problem
 
 
 def package_of(namespace: dict[str, Any]) -> str:

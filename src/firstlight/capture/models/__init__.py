@@ -1,1 +1,1 @@
-"""What each function of torch means to the interpreter."""
+"""Models of torch's functions. A model makes one call, and records its guards and effects."""

@@ -1,45 +1,30 @@
-"""Custom ``autograd.Function``s. The forward is recorded; the backward stays the user's node."""
+"""Custom ``autograd.Function``s. The forward is recorded, and the user's backward still runs."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture.models import torch_function
-from firstlight.capture.models.ops import host_of
+from firstlight.capture.autograd.notes import Application
+from firstlight.capture.models import ops, torch_function
+from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.protocols import attributes
 from firstlight.program.custom_functions import NodeFactory, Signature
-from firstlight.program.tape import tensors_in
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
+from firstlight.trees import leaves
 
 
-@dataclass
-class Application:
-    """One recorded ``apply``."""
-
-    signature: Signature
-    is_tensor: list[bool]  # by argument
-    outputs: list[Any]  # None where it was no tensor
-    saved: list[Any]
-    versions: list[int]  # of the saved tensors
-    packings: slice  # their numbers among what saved-tensor hooks have packed
-
-
-def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    host, cls = host_of(vm), args[0]
+def apply(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    context, cls = context_of(vm), args[0]
     if _torch.are_transforms_active() or _torch.is_forward_ad_active():
-        vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} has rules of its own for transforms")
+        vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} is applied under torch.func or forward AD")
         return vm.native(function, args, kwargs)
-    if torch_function.rejects(vm, (args, kwargs)):
+    if torch_function.refuse_unsupported(vm, (args, kwargs)):
         return vm.native(function, args, kwargs)
     forward, setup = (attributes.get(vm, cls, name) for name in ("forward", "setup_context"))
     has_setup = setup is not _torch.default_setup_context()
@@ -57,89 +42,78 @@ def apply(vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
             vm.call(setup, ctx, inputs, result)
         dirty = ctx.dirty_tensors or ()
         with _torch.DisableFunctions():
-            if any(_torch.base_of(tensor) is not None for tensor in tensors_in(dirty)):
+            if any(_torch.base_of(tensor) is not None for tensor in leaves(dirty, torch.Tensor)):
                 vm.refuse(Reason.AUTOGRAD, f"{cls.__name__} changes a view in place")
-        runs.append((ctx, result, list(ctx.to_save or ()), dirty, len(host.autograd.packed)))
+        runs.append((ctx, result, list(ctx.to_save or ()), dirty, len(context.autograd.packed)))
         return result
 
-    shim = vm.memo.get((NodeFactory, cls)) or vm.memo.setdefault(
-        (NodeFactory, cls), NodeFactory(cls)
-    )
-    changes = len(host.state_changes)
-    with host.inside_torch():
-        result = shim.apply(run_forward, args[1:])
-    if vm.is_recording and len(host.state_changes) > changes:
-        # Torch has put the grad mode back unseen, and a replay must not leave it as `forward` did.
+    if (NodeFactory, cls) not in vm.memo:
+        vm.memo[NodeFactory, cls] = NodeFactory(cls)
+    factory = vm.memo[NodeFactory, cls]
+    changes = len(context.state_changes)
+    with context.inside_torch():
+        result = factory.apply(run_forward, args[1:])
+    if vm.is_recording and len(context.state_changes) > changes:
+        # Torch restored the grad mode in C++, and a replay must also undo what `forward` set.
         vm.ledger.repeat(_torch.set_grad_enabled, torch.is_grad_enabled())
-        host.state_changes.append(vm.ledger.writes[-1])
+        context.state_changes.append(vm.ledger.writes[-1])
     if vm.is_recording:
         with _torch.DisableFunctions():
-            _note(vm, shim, args[1:], result, *runs.pop())
+            _record_apply(vm, factory, args[1:], result, runs.pop())
     return result
 
 
 def native_apply(function: Any) -> Model | None:
-    """From torch 2.14 ``apply`` is written in C, and comes bound to its class."""
+    """From torch 2.14 ``apply`` is written in C, and is bound to its class."""
     cls = getattr(function, "__self__", None)
     if function.__name__ != "apply" or not isinstance(cls, torch.autograd.function.FunctionMeta):
         return None
     return lambda vm, bound, args, kwargs: apply(vm, _torch.apply_function, (cls, *args), kwargs)
 
 
-def _bound_arguments(vm: Machine, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    bound = vm.call(
-        attributes.get(vm, vm.call(inspect.signature, forward), "bind"), *args, **kwargs
-    )
+def _bound_arguments(vm: Machine, forward: Any, args: Any, kwargs: Kwargs) -> Any:
+    signature = vm.call(inspect.signature, forward)
+    bound = vm.call(attributes.get(vm, signature, "bind"), *args, **kwargs)
     vm.call(attributes.get(vm, bound, "apply_defaults"))
     return None if bound.kwargs else bound.args
 
 
-def set_materialize_grads(
-    vm: Machine, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """Torch keeps this flag where it cannot be read back."""
+def set_materialize_grads(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> None:
+    """Remember the flag here, because torch offers no way to read it back."""
     function(*args, **kwargs)
     ctx, flag = (*args, *kwargs.values())
     vm.memo[apply, id(ctx)] = flag
 
 
-def _note(
-    vm: Machine,
-    shim: NodeFactory,
-    args: Any,
-    result: Any,
-    ctx: Any,
-    returned: Any,
-    saved: list[Any],
-    dirty: Any,
-    first_packing: int,
-) -> None:
-    host = host_of(vm)
+def _record_apply(vm: Machine, factory: NodeFactory, args: Args, result: Any, run: Any) -> None:
+    ctx, returned, saved, dirty, first_packing = run
+    context = context_of(vm)
     outputs, originals = (
         [item if isinstance(item, torch.Tensor) else None for item in _as_tuple(value)]
         for value in (result, returned)
     )
-    if any(None in host.nodes_of(tensor) for tensor in tensors_in([outputs, saved])):
-        vm.refuse(Reason.AUTOGRAD, "a custom Function gives a tensor of unknown origin")
+    if None in ops.nodes_in(vm, [outputs, saved]):
+        vm.refuse(Reason.AUTOGRAD, "a custom Function returns a tensor of unknown origin")
     flags = tuple(tensor is not None and tensor.grad_fn is ctx for tensor in outputs)
     changed = [i for i, tensor in enumerate(outputs) if any(tensor is other for other in dirty)]
-    old = tuple([i for i in changed if flags[i] and id(outputs[i]) in host.input_tensors])
-    for node in (n for tensor in tensors_in(dirty) for n in host.nodes_of(tensor) if n):
-        host.recorder.write_counts[node.owner] += 1  # marking it raises its version once more
-    signature = Signature(shim, flags, vm.memo[apply, id(ctx)], old)
+    inputs = [i for i in changed if flags[i] and id(outputs[i]) in context.input_tensors]
+    for node in filter(None, ops.nodes_in(vm, dirty)):
+        context.recorder.write_counts[node.owner] += 1  # `mark_dirty` bumps the version again.
+    signature = Signature(factory, flags, vm.memo[apply, id(ctx)], tuple(inputs))
     is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
-    versions = [_torch.version_of(tensor) for tensor in tensors_in(saved)]
-    packings = slice(first_packing, len(host.autograd.packed))
-    host.autograd.function_packings.update(range(packings.start, packings.stop))
-    application = Application(signature, is_tensor, outputs, saved, versions, packings)
+    versions = [_torch.version_of(tensor) for tensor in leaves(saved, torch.Tensor)]
+    packings = slice(first_packing, len(context.autograd.packed))
+    context.autograd.function_packings.update(range(packings.start, packings.stop))
     if any(flags):
-        host.autograd.functions[ctx] = application
+        application = Application(signature, is_tensor, outputs, saved, versions, packings)
+        context.autograd.functions[ctx] = application
     tensor_args = [arg if flag else None for arg, flag in zip(args, is_tensor, strict=True)]
     taped = dataclasses.replace(signature, dirty=tuple(changed))
-    host.tape.add(taped.outputs_of, (tensor_args, originals), {}, outputs)
-    for tensor in tensors_in(saved) if any(flags) else ():
-        if type(tensor) is not torch.Tensor and id(tensor) not in host.input_tensors:
-            vm.ledger.repeat(id, tensor)  # only the effects give a tensor its class and attributes
+    context.tape.add(taped.outputs_of, (tensor_args, originals), {}, outputs)
+    for tensor in leaves(saved, torch.Tensor) if any(flags) else ():
+        if type(tensor) is not torch.Tensor and id(tensor) not in context.input_tensors:
+            # A replay restores a tensor's class and attributes only if some effect refers to it.
+            vm.ledger.repeat(id, tensor)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

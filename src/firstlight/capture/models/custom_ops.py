@@ -1,32 +1,56 @@
-"""Ops that other libraries define. A pure one stays in the graph, as a call; any other splits."""
+"""Calls through ``torch.ops``. A pure custom op stays in the graph; any other is a graph break."""
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
 from firstlight.capture.callbacks.custom_kernels import KernelWatch
-from firstlight.capture.models import ops as tensor_calls
-from firstlight.capture.models.ops import host_of
+from firstlight.capture.models import ops, torch_function
+from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.eager import dispatch_keys
 from firstlight.eager.segments import is_custom
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.escapes import guard_identity
+from firstlight.interpreter.state.records import Write
+from firstlight.interpreter.state.values import describe
 from firstlight.ir.op import aten_op
 from firstlight.program import torch_state
-from firstlight.program.tape import tensors_in
-
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-_Args = tuple[Any, ...]
-_Kwargs = dict[str, Any]
+from firstlight.trees import leaves
 
 
-def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
+@torch_function.overridable
+def _call_operator(vm: Machine, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    operator, args = args[0], args[1:]
+    if (key := (_call_operator, id(operator))) not in vm.memo:
+        guard_identity(vm, operator)
+        vm.memo[key] = str(operator).partition(".")[0]
+    namespace = vm.memo[key]
+    if namespace == "profiler":
+        with vm.aside():
+            result = operator(*args, **kwargs)  # A profile shows a replay as a single event.
+        if result is not None:  # If the range is open at a graph break, each replay opens it.
+            vm.ledger.makers[id(result)] = Write(operator, args)
+            vm.memo[operator, id(result)] = result
+        return result
+    return (ops.call if namespace == "aten" else _call_custom)(vm, operator, args, kwargs)
+
+
+def _find_operator(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """``torch.ops`` creates each attribute on first use, and then caches it."""
+    with vm.aside(f"looking up {describe(args[1])} in torch.ops"):
+        value = function(*args, **kwargs)
+    vm.ledger.expect(value, getattr, *args)
+    vm.ledger.amend(attributes.instance_dict(vm, args[0]), args[1])
+    return value
+
+
+def _call_custom(vm: Machine, operator: Any, args: Args, kwargs: Kwargs) -> Any:
     is_packet = isinstance(operator, _torch.OpOverloadPacket)
     overloads = [getattr(operator, x) for x in operator.overloads()] if is_packet else [operator]
     pure = [overload for overload in overloads if _is_declared_pure(overload)]
@@ -34,7 +58,7 @@ def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
         vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} may do more than compute tensors")
         return vm.native(operator, args, kwargs)
     operands: list[torch.Tensor] = []
-    tensor_calls.gather(vm, (*args, *kwargs.values()), operands)
+    ops.guard_operands(vm, (*args, *kwargs.values()), operands)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if (detail := _obstacle(vm, pure, needs_grad)) is not None:
         vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} {detail}")
@@ -46,14 +70,14 @@ def call(vm: Machine, operator: Any, args: _Args, kwargs: _Kwargs) -> Any:
         if function is not None and fits:
             vm.ledger.expect(function, _differentiable_of, operator)
             return vm.call(attributes.get(vm, function, "apply"), *op.bind(args, kwargs))
-    return _watched_call(vm, operator, pure, args, kwargs)
+    return _call_watched(vm, operator, pure, args, kwargs)
 
 
-def _obstacle(vm: Machine, overloads: list[Any], needs_grad: bool) -> str | None:
-    ops = list(map(aten_op, overloads))
-    if needs_grad and not all(op.is_composite or dispatch_keys.has_derivative(op) for op in ops):
+def _obstacle(vm: Machine, pure: list[Any], needs_grad: bool) -> str | None:
+    differentiable = (x.is_composite or dispatch_keys.has_derivative(x) for x in map(aten_op, pure))
+    if needs_grad and not all(differentiable):
         return "leaves its derivative to the ops in its kernel"
-    if torch_state.snapshot().kernel_choices != host_of(vm).state.kernel_choices:
+    if torch_state.snapshot().kernel_choices != context_of(vm).state.kernel_choices:
         return "may depend on the call's choice of attention kernels"
     return None
 
@@ -64,30 +88,28 @@ def _is_declared_pure(overload: Any) -> bool:
         return False
     if _torch.declares_effects(overload):
         return False
-    # Under inference mode its parts would run inside the recorder, where no tripwire is.
+    # In inference mode it would decompose inside the recorder, where callbacks go undetected.
     if _torch.is_composite(overload) and torch.is_inference_mode_enabled():
         return False
     return not any("__torch__" in str(x.type) for x in (*schema.arguments, *schema.returns))
 
 
-def _watched_call(vm: Machine, operator: Any, pure: list[Any], args: _Args, kwargs: _Kwargs) -> Any:
-    """A schema says nothing of what a kernel written in Python does besides computing."""
-    host = host_of(vm)
-    recorder, usual = host.recorder, host.recorder.run
-    watch = KernelWatch()
+def _call_watched(vm: Machine, operator: Any, pure: list[Any], args: Args, kwargs: Kwargs) -> Any:
+    """Trace the op's kernel, because a schema does not declare the side effects of Python code."""
+    recorder, watch = context_of(vm).recorder, KernelWatch()
+    run = functools.partial(watch.run, recorder.hooks.run)
     recorder.vouched_for.update(map(str, pure))
-    recorder.run = functools.partial(watch.run, usual)
     try:
-        result = tensor_calls.call(vm, operator, args, kwargs)
+        with recorder.using(recorder.hooks._replace(run=run)):
+            result = ops.call(vm, operator, args, kwargs)
     finally:
-        recorder.run = usual
         recorder.vouched_for.clear()
-    if watch.doubt is not None:
-        vm.refuse(Reason.UNSUPPORTED_OP, f"{operator} may have effects: {watch.doubt}")
+    if watch.problem is not None:
+        vm.refuse(Reason.UNSUPPORTED_OP, f"{operator} may have effects: {watch.problem}")
     elif watch.could_read([write for write in vm.ledger.writes if not write.is_dropped]):
         vm.refuse(Reason.UNSUPPORTED_OP, f"{operator} may read what the call has changed")
-    elif any(is_custom(tensor.grad_fn) for tensor in tensors_in(result)):
-        vm.refuse(Reason.AUTOGRAD, f"the derivative of {operator} is out of reach")
+    elif any(is_custom(tensor.grad_fn) for tensor in leaves(result, torch.Tensor)):
+        vm.refuse(Reason.AUTOGRAD, f"the derivative of {operator} cannot be recorded")
     return result
 
 
@@ -107,13 +129,13 @@ def _differentiable(overload: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _function(overload: Any, set_up: Any, derivative: Any) -> Any:
-    """The op with its registered derivative, as a Function whose forward can be interpreted."""
+def _function(overload: Any, setup: Any, derivative: Any) -> Any:
+    """Wrap an op and its registered derivative in a Function whose forward can be interpreted."""
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = overload(*inputs)
-        if set_up is not None:
-            set_up(ctx=ctx, inputs=inputs, output=output)
+        if setup is not None:
+            setup(ctx=ctx, inputs=inputs, output=output)
         return output
 
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -123,3 +145,11 @@ def _function(overload: Any, set_up: Any, derivative: Any) -> Any:
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(str(overload).replace(".", "_"), (torch.autograd.Function,), members)
+
+
+_CALLABLE = ("OpOverload", "OpOverloadPacket", "TorchBindOpOverload")
+_NAMESPACES = ("OpOverloadPacket", "_OpNamespace", "_Ops")
+OVERRIDES: dict[tuple[str, str], Model] = {
+    **{("_ops.py", f"{cls}.__call__"): _call_operator for cls in _CALLABLE},
+    **{("_ops.py", f"{cls}.__getattr__"): _find_operator for cls in _NAMESPACES},
+}

@@ -1,7 +1,7 @@
-"""Questions about devices, streams and backends, as guarded reads.
+"""Records queries about devices, streams and backends as guarded reads.
 
-A guard asks only what the program has already asked in this process, so it never initializes a
-device that eager would have left alone.
+A guard only repeats a query that the program has already made in this process, so it never
+initializes a device that eager would have left alone.
 """
 
 from __future__ import annotations
@@ -9,27 +9,21 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import require_data
-from firstlight.interpreter.state.values import same_value
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.types import TensorType
+from firstlight.trees import same_value
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-
-_Args = tuple[Any, ...]
-_Kwargs = dict[str, Any]
-
-# No op changes the answers of these. Memory statistics are not among them, as every op does.
+# No op changes the results of these. Memory statistics are left out, as every op changes those.
 _QUERY = re.compile(
     r"_(cuda|xpu|mtia|accelerator)_("
     r"get(Accelerator|Device|DeviceCount|DeviceIndex|ArchFlags|CompiledVersion|AllocatorBackend)"
@@ -39,16 +33,15 @@ _QUERY = re.compile(
 )
 _DEVICE_SWITCH = re.compile(r"_(cuda|xpu|accelerator)_(exchange|maybeExchange)Device")
 _STREAM_FIELDS = ("stream_id", "device_index", "device_type")
-_NO_DEVICE = (RuntimeError, AssertionError)  # what torch raises without a driver, or in a CPU build
+_NO_DEVICE = (RuntimeError, AssertionError)  # Torch raises these if there is no usable device.
 
 
 def model_of(function: Any) -> Model | None:
-    """The model of one of torch's C functions, if it concerns devices."""
     name = function.__name__
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.Stream):
         return _STREAM_METHODS.get(name)
-    if not name:  # pybind11 gives the getter of a property none
+    if not name:  # pybind11's property getters have no name.
         return _read_property if function in _property_getters() else None
     if not (getattr(function, "__module__", None) or "").startswith("torch._C"):
         return None
@@ -59,8 +52,8 @@ def model_of(function: Any) -> Model | None:
     return _current_stream if name == "_accelerator_getStream" else None
 
 
-def query(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    """Without a driver most queries raise, and programs catch that. So the error is guarded too."""
+def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Errors are guarded too, since most queries raise without a driver and programs catch that."""
     values = require_data(vm, (*args, *kwargs.values()))
     guard = _guard_for(function, tuple(kwargs))
     try:
@@ -76,8 +69,8 @@ def query(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return answer
 
 
-def _expect(vm: Machine, answer: Any, guard: Any, values: _Args) -> None:
-    """Each layer of a model may ask the same, and one guard serves them all."""
+def _expect(vm: Machine, answer: Any, guard: Any, values: Args) -> None:
+    """Add the guard only once, although each layer of a model may repeat the query."""
     key = (guard, repr(values))
     if key not in vm.memo or not same_value(vm.memo[key], answer):
         vm.memo[key] = answer
@@ -93,7 +86,7 @@ def _guard_for(function: Any, keywords: tuple[str, ...]) -> Callable[..., Any]:
         except _NO_DEVICE as error:
             return _error_as_constant(error)
 
-    guard.__name__ = function.__name__  # for the reason of a recapture
+    guard.__name__ = function.__name__  # A failed guard is reported by this name.
     return guard
 
 
@@ -101,8 +94,8 @@ def _error_as_constant(error: Exception) -> tuple[type, str]:
     return type(error), str(error)
 
 
-def _switch_device(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    """``with torch.cuda.device(index)``. A switch to no device, or to this one, changes nothing."""
+def _switch_device(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Allow ``with torch.cuda.device(index)`` if the index is negative or already current."""
     if kwargs or len(args) != 1 or type(index := require_data(vm, args[0])) is not int:
         return vm.opaque(function, args, kwargs)
     if index < 0:
@@ -115,10 +108,10 @@ def _switch_device(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> 
         return relay(function, index)
 
 
-# Streams. An object only names one, and the same three numbers always name the same.
+# A Stream object is only a handle, so guards compare the three fields that identify its stream.
 
 
-def _current_stream(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _current_stream(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     query(vm, _current_stream_fields, args, kwargs)
     with vm.aside(function.__name__):
         return relay(function, *args, **kwargs)
@@ -133,7 +126,7 @@ def _fields_of(vm: Machine, stream: torch.Stream) -> tuple[int, ...]:
     return tuple([attributes.get(vm, stream, name) for name in _STREAM_FIELDS])
 
 
-def _new_stream(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _new_stream(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Without an id, a stream is taken from a pool, and the next call gets another."""
     if len(args) != 1 or not all(name in kwargs for name in _STREAM_FIELDS):
         return vm.opaque(function, args, kwargs)
@@ -141,14 +134,14 @@ def _new_stream(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any
     return vm.native(function, args, kwargs)
 
 
-def _of_fields(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _call_on_fields(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     for stream in args:
         if isinstance(stream, torch.Stream):
             _fields_of(vm, stream)
     return vm.native(function, args, kwargs)
 
 
-def _stream_is_capturing(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _stream_is_capturing(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if kwargs or len(args) != 1 or not isinstance(args[0], torch.Stream):
         return vm.opaque(function, args, kwargs)
     return query(vm, _is_capturing, _fields_of(vm, args[0]), {})
@@ -161,11 +154,8 @@ def _is_capturing(*fields: int) -> bool:
 _STREAM_METHODS: dict[str, Model] = {
     "__new__": _new_stream,
     "is_capturing": _stream_is_capturing,
-    **dict.fromkeys(("__eq__", "__ne__", "__hash__"), _of_fields),
+    **dict.fromkeys(("__eq__", "__ne__", "__hash__"), _call_on_fields),
 }
-
-
-# The properties of a device, which never change.
 
 
 @functools.cache
@@ -175,33 +165,31 @@ def _property_getters() -> set[Any]:
     return {getattr(getter, "__func__", getter) for getter in getters}
 
 
-def _read_property(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _read_property(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return vm.ledger.read(function, *args)
 
 
 def guard_cuda_state(vm: Machine, graph: Graph) -> None:
-    """Guard what decides which ops a call on CUDA runs. Only a graph break can change it."""
+    """Guard the state that selects a call's CUDA ops. Only a graph break can change it."""
     if not torch.cuda.is_initialized() or not any(map(_is_on_cuda, graph.nodes)):
         return
     for getter in (torch.cuda.current_device, attention_priority):
         vm.ledger.read(getter)
-    # Kernels are then noted and not run, so a dry backward or a check would find no values.
+    # Kernels do not run while a CUDA graph is captured, so checks would read garbage.
     if vm.ledger.read(torch.cuda.is_current_stream_capturing):
         vm.refuse(Reason.TORCH_STATE, "a CUDA graph is being captured")
 
 
 def _is_on_cuda(node: Node) -> bool:
-    return any(
-        isinstance(x.type, TensorType) and x.type.device.type == "cuda"
-        for x in (node, *node.inputs)
-    )
+    types = [x.type for x in (node, *node.inputs)]
+    return any(isinstance(x, TensorType) and x.device.type == "cuda" for x in types)
 
 
 def attention_priority() -> tuple[int, ...]:
     return tuple(_torch.attention_priority())
 
 
-# These load a library, search for a package or fill a cache, so each is guarded as a whole.
+# These load a library, search for a package or fill a cache, so only their results are guarded.
 OVERRIDES: dict[tuple[str, str], Model] = {
     **{
         (f"{package}/__init__.py", name): query

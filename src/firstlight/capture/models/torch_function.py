@@ -8,41 +8,38 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from firstlight import _torch
 from firstlight.capture.models import ops
+from firstlight.capture.models.ops import PURE
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Model, methods, rule, spelled_out_with_function
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
+from firstlight.interpreter.models.rules import methods, spelled_out_with_function
 from firstlight.interpreter.protocols import attributes, iteration
 from firstlight.interpreter.state.escapes import guard_contents, inspect
+from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.values import MISSING, describe
 from firstlight.program.subclasses import PLAIN_TYPES
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
-    from firstlight.interpreter.state.ledger import Write
-
-_Args = tuple[Any, ...]
-_Kwargs = dict[str, Any]
 _NEVER_OVERRIDE = {torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None)}
 _NEVER_OVERRIDE |= {torch.dtype, torch.device, torch.Size, slice}
 
 
 def overridable(model: Model) -> Model:
-    """Let modes and subclasses have a call of a C function before ``model`` does."""
+    """Wrap the model of a C function, so that modes and subclasses can override the call."""
 
-    def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        if rejects(vm, (args, kwargs)):
+    def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if refuse_unsupported(vm, (args, kwargs)):
             return vm.native(_as_callable(function, args), args, kwargs)
         if not is_overridden(vm, args, kwargs):
             return model(vm, function, args, kwargs)
         with vm.aside():
-            request = _ask_torch(function, args, kwargs)
+            request = _intercept(function, args, kwargs)
         if request is not None:
-            return _hand_over(vm, *request)
+            return _dispatch(vm, *request)
         with _torch.DisableFunctions():
             return model(vm, function, args, kwargs)
 
@@ -50,18 +47,18 @@ def overridable(model: Model) -> Model:
 
 
 def unless_overridden(model: Model) -> Model:
-    """The same for a function of torch's that is written in Python, and asks for itself."""
+    """Wrap the model of a Python function, which handles any override itself when interpreted."""
 
-    def call(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
-        if rejects(vm, args) or is_overridden(vm, args, kwargs):
+    def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if refuse_unsupported(vm, args) or is_overridden(vm, args, kwargs):
             return vm.interpret(function, args, kwargs)
         return model(vm, function, args, kwargs)
 
     return call
 
 
-def rejects(vm: Machine, arguments: Any) -> bool:
-    """Refuses if a tensor among them is of a kind that no graph can hold."""
+def refuse_unsupported(vm: Machine, arguments: Any) -> bool:
+    """Refuse, and return True, if an argument is a kind of tensor that graphs do not support."""
     unsupported = vm.untouchable
     pending = [arguments] if unsupported else []
     while pending:
@@ -74,7 +71,7 @@ def rejects(vm: Machine, arguments: Any) -> bool:
     return False
 
 
-def _as_callable(function: Any, args: _Args) -> Any:
+def _as_callable(function: Any, args: Args) -> Any:
     if type(function) is not types.GetSetDescriptorType:
         return function
     if len(args) == 1:
@@ -82,12 +79,22 @@ def _as_callable(function: Any, args: _Args) -> Any:
     return function.__set__ if args[1] is not MISSING else lambda x, _: function.__delete__(x)
 
 
-def is_overridden(vm: Machine, args: _Args, kwargs: _Kwargs) -> bool:
+def is_overridden(vm: Machine, args: Args, kwargs: Kwargs) -> bool:
     if _torch.is_function_mode_on():
         return True
     if not kwargs and _NEVER_OVERRIDE.issuperset(map(type, args)):
         return False
     return any(True for _ in _overriders(vm, (*args, *kwargs.values())))
+
+
+def has_torch_function(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    takes_sequence = function is _torch.torch_function_tests[0]
+    if takes_sequence and len(args) == 1:
+        args = (iteration.drain(vm, args[0]),)
+    for value in args[0] if takes_sequence and args else args:
+        if type(value) not in PLAIN_TYPES:
+            vm.lookup(type(value), "__torch_function__")
+    return vm.native(function, args, kwargs)
 
 
 def _overriders(vm: Machine, values: Any) -> Iterator[Any]:
@@ -101,35 +108,34 @@ def _overriders(vm: Machine, values: Any) -> Iterator[Any]:
                 yield value
 
 
-class _Asked(BaseException):
+class _Intercepted(BaseException):
     pass
 
 
-class _Listener:
+class _InterceptingMode:
     def __torch_function__(self, *request: Any) -> None:
-        raise _Asked(*request)
+        raise _Intercepted(*request)
 
 
-def _ask_torch(function: Any, args: _Args, kwargs: _Kwargs) -> _Args | None:
-    """What an override would get. Only torch knows that ``x / y`` arrives as ``Tensor.div``."""
+def _intercept(function: Any, args: Args, kwargs: Kwargs) -> Args | None:
+    """Ask torch what an override would receive: ``x / y``, for one, arrives as ``Tensor.div``."""
     function = _as_callable(function, args)
-    if function.__name__ == "__call__":  # of an operator
+    if function.__name__ == "__call__":  # The first argument is an op from `torch.ops`.
         function, args = args[0], args[1:]
-    listener = _Listener()
     try:
-        _torch.push_function_mode(listener)
+        _torch.push_function_mode(_InterceptingMode())
         function(*args, **kwargs)
-    except _Asked as asked:
-        return asked.args
+    except _Intercepted as intercepted:
+        return intercepted.args
     except TypeError:
-        pass  # the arguments are wrong, as the real call will say
+        pass  # The arguments are invalid, which the real call will report.
     finally:
         _torch.pop_function_mode()
     return None
 
 
-def _hand_over(vm: Machine, function: Any, kinds: Any, args: _Args, *kwargs: _Kwargs) -> Any:
-    function = vm.memo.setdefault((_hand_over, function), function)
+def _dispatch(vm: Machine, function: Any, kinds: Any, args: Args, *kwargs: Kwargs) -> Any:
+    function = vm.memo.setdefault((_dispatch, function), function)
     if type(function) is types.MethodWrapperType or type(function) is types.FunctionType:
         vm.ledger.add_constant(function)
 
@@ -139,18 +145,18 @@ def _hand_over(vm: Machine, function: Any, kinds: Any, args: _Args, *kwargs: _Kw
 
     result = _with_top_mode(vm, ask) if _torch.is_function_mode_on() else NotImplemented
     named = [value for mapping in kwargs for value in mapping.values()]
-    first_of_kind = {type(x): x for x in reversed(list(_overriders(vm, (*args, *named))))}
+    first_by_type = {type(x): x for x in reversed(list(_overriders(vm, (*args, *named))))}
     for kind in kinds:
-        if result is NotImplemented and kind in first_of_kind:
-            result = ask(first_of_kind[kind])
+        if result is NotImplemented and kind in first_by_type:
+            result = ask(first_by_type[kind])
     if result is NotImplemented:
         vm.refuse(Reason.UNSUPPORTED_OP, f"no __torch_function__ takes {describe(function)}")
-        return vm.native(function, args, *kwargs)  # which fails, in torch's words
+        return vm.native(function, args, *kwargs)  # This raises torch's own error.
     return result
 
 
 def _with_top_mode(vm: Machine, ask: Callable[[Any], Any]) -> Any:
-    """A mode is off the stack while it answers."""
+    """As in torch, a mode is popped while its handler runs."""
     depth = _torch.function_mode_count()
     mode = _torch.function_mode_at(depth - 1)
     try:
@@ -160,13 +166,13 @@ def _with_top_mode(vm: Machine, ask: Callable[[Any], Any]) -> Any:
         finally:
             _push_mode(vm, mode)
     except KeyboardInterrupt:
-        # It can strike in the pop or the push, and the program's `with` is about to pop the mode.
+        # Ctrl-C may interrupt the pop or the push, and the program's `with` will pop the mode.
         if _torch.function_mode_count() < depth:
             _torch.push_function_mode(mode)
         raise
 
 
-# The stack of modes. A push and a pop that undo each other leave no effect.
+# Changes to the mode stack are effects, except for a push and a pop that cancel each other.
 
 
 def _changes(vm: Machine) -> list[tuple[Any, Write]]:
@@ -225,10 +231,8 @@ def _leave_disabled(vm: Machine, function: Any, context: Any, *error: Any) -> No
     vm.lower_fence()
 
 
-# Making an instance of a subclass. In a replay it is plain, until the effects set its class.
-
-
 def _retyped(vm: Machine, op: Any, tensor: Any, kind: Any, requires_grad: Any = False) -> Any:
+    """Create a subclass instance. A replay computes a plain tensor, and then sets its class."""
     is_plain = isinstance(kind, type) and kind in PLAIN_TYPES and type(tensor) in PLAIN_TYPES
     if not is_plain or "__slots__" in vars(kind) or vm.lookup(kind, "__del__") is not MISSING:
         return MISSING
@@ -240,33 +244,36 @@ def _retyped(vm: Machine, op: Any, tensor: Any, kind: Any, requires_grad: Any = 
     return result
 
 
-def _maker(arrange: Any) -> Model:
-    def model(vm: Machine, function: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _constructor(arrange: Any) -> Model:
+    """``arrange`` maps a call's arguments to those of ``_retyped``, or to None if it cannot."""
+
+    def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         arranged = None if kwargs else arrange(*args)
-        result = MISSING if arranged is None or rejects(vm, args) else _retyped(vm, *arranged)
+        result = MISSING
+        if arranged is not None and not refuse_unsupported(vm, args):
+            result = _retyped(vm, *arranged)
         return vm.opaque(function, args, kwargs) if result is MISSING else result
 
     return model
 
 
 _ALIAS, _DETACH = torch.ops.aten.alias.default, torch.ops.aten.detach.default
-_PURE = rule(inspect)
+_DISABLERS = (_torch.DisableFunctions, _torch.DisableSubclassFunctions)
 
 MODELS: dict[Any, Model] = {
-    torch.Tensor.as_subclass: _maker(lambda *x: (_ALIAS, *x) if len(x) == 2 else None),
-    _torch.TensorBase.__new__: _maker(lambda *x: (_ALIAS, *x[::-1]) if len(x) == 2 else None),
-    _torch.make_subclass: _maker(
+    torch.Tensor.as_subclass: _constructor(lambda *x: (_ALIAS, *x) if len(x) == 2 else None),
+    _torch.TensorBase.__new__: _constructor(lambda *x: (_ALIAS, *x[::-1]) if len(x) == 2 else None),
+    _torch.make_subclass: _constructor(
         lambda *x: (_DETACH, x[1], x[0], *x[2:]) if len(x) in (2, 3) else None
     ),
     _torch.push_function_mode: lambda vm, _, args, kwargs: _push_mode(vm, *args),
     _torch.pop_function_mode: lambda vm, *_: _pop_mode(vm),
     _torch.function_mode_at: spelled_out_with_function(_mode_at),
-    **dict.fromkeys((_torch.function_mode_count, _torch.is_function_mode_on), _PURE),
-    **dict.fromkeys((_torch.is_torch_function_enabled, _torch.are_all_functions_disabled), _PURE),
+    **dict.fromkeys((_torch.function_mode_count, _torch.is_function_mode_on), PURE),
+    **dict.fromkeys((_torch.is_torch_function_enabled, _torch.are_all_functions_disabled), PURE),
     **methods(torch.device, "__enter__", spelled_out_with_function(_enter_device)),
     **methods(torch.device, "__exit__", spelled_out_with_function(_leave_device)),
+    **dict.fromkeys(_DISABLERS, PURE),
+    **methods(_DISABLERS, "__enter__", spelled_out_with_function(_enter_disabled)),
+    **methods(_DISABLERS, "__exit__", spelled_out_with_function(_leave_disabled)),
 }
-for _kind in (_torch.DisableFunctions, _torch.DisableSubclassFunctions):
-    MODELS[_kind] = _PURE
-    MODELS |= methods(_kind, "__enter__", spelled_out_with_function(_enter_disabled))
-    MODELS |= methods(_kind, "__exit__", spelled_out_with_function(_leave_disabled))

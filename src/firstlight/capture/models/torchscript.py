@@ -1,9 +1,9 @@
-"""Calls of TorchScript functions and methods, which are followed as the Python of their graphs."""
+"""Records a call of a TorchScript function or method by interpreting its graph as Python."""
 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,58 +11,56 @@ from firstlight import _torch
 from firstlight.capture.models import torch_function
 from firstlight.capture.models.torchscript_source import (
     UntranslatableError,
-    conditions_of,
+    comparisons_in,
     translate,
 )
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.models.rules import Model, spelled_out_with_function
+from firstlight.interpreter.machine import Kwargs, Machine, Model
+from firstlight.interpreter.models.rules import spelled_out_with_function
 from firstlight.interpreter.protocols import iteration
 from firstlight.interpreter.state.escapes import guard_contents, guard_identity, require_data
 from firstlight.interpreter.state.values import MISSING
 from firstlight.program import torch_state
 
-if TYPE_CHECKING:
-    from firstlight.interpreter.machine import Machine
 
-
-class _Script:
+class _ScriptInfo:
     def __init__(self, script: Any) -> None:
-        with _torch.outside_dispatch_modes():  # inlining compares the graph's constants
+        with _torch.outside_dispatch_modes():  # Inlining runs ops to compare tensor constants.
             self.graph = script.inlined_graph
-        self.conditions = conditions_of(self.graph, isinstance(script, _torch.ScriptMethod))
-        self.translations: dict[tuple[bool, ...], Any] = {}  # by the conditions' outcomes
+        self.comparisons = comparisons_in(script, self.graph)
+        self.translations: dict[tuple[bool, ...], Any] = {}
 
 
-_scripts: weakref.WeakKeyDictionary[Any, _Script] = weakref.WeakKeyDictionary()
+_scripts: weakref.WeakKeyDictionary[Any, _ScriptInfo] = weakref.WeakKeyDictionary()
 
 
-def _known(script: Any) -> _Script:
-    return _scripts.get(script) or _scripts.setdefault(script, _Script(script))
+def _script_info(script: Any) -> _ScriptInfo:
+    return _scripts.get(script) or _scripts.setdefault(script, _ScriptInfo(script))
 
 
 def _translation(script: Any, outcomes: tuple[bool, ...]) -> Any:
-    """A Python function that does the same, or what stands in the way of one."""
-    known = _known(script)
-    if outcomes not in known.translations:
-        decided = {c.value: outcome for c, outcome in zip(known.conditions, outcomes, strict=True)}
+    """Return an equivalent Python function, or a string that names the unsupported feature."""
+    info = _script_info(script)
+    if outcomes not in info.translations:
+        decided = {x.value: result for x, result in zip(info.comparisons, outcomes, strict=True)}
         try:
-            known.translations[outcomes] = translate(script, known.graph, decided)
+            info.translations[outcomes] = translate(script, info.graph, decided)
         except UntranslatableError as error:
-            known.translations[outcomes] = str(error)
-    return known.translations[outcomes]
+            info.translations[outcomes] = str(error)
+    return info.translations[outcomes]
 
 
 def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_script = type(script) in (_torch.ScriptFunction, _torch.ScriptMethod)
     if not (is_script and vm.ledger.is_old(script)):
         return vm.opaque(call, (script, *args), kwargs)
-    function: Any = "its own rules under autocast, modes and subclasses"
+    function: Any = "autocast, a mode or a subclass"
     if not torch_state.autocast_state() and not torch_function.is_overridden(vm, args, kwargs):
         guard_identity(vm, script)
         with vm.host.pause():
-            function, bound = "these arguments in its own way", _bound(vm, script, args, kwargs)
+            function, bound = "arguments that cannot be converted", _bound(vm, script, args, kwargs)
             if bound is not None:
-                tests = _known(script).conditions
+                tests = _script_info(script).comparisons
                 outcomes = [vm.numbers.apply(x.test, bound[x.position], x.constant) for x in tests]
                 function = vm.ledger.read(_translation, script, tuple(outcomes))
         if bound is not None and not isinstance(function, str):
@@ -71,7 +69,7 @@ def _call(vm: Machine, call: Any, script: Any, /, *args: Any, **kwargs: Any) -> 
     return vm.native(call, (script, *args), kwargs)
 
 
-def _bound(vm: Machine, script: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+def _bound(vm: Machine, script: Any, args: Any, kwargs: Kwargs) -> list[Any] | None:
     parameters = script.schema.arguments[isinstance(script, _torch.ScriptMethod) :]
     named = {parameter.name for parameter in parameters[len(args) :]}
     if len(args) > len(parameters) or not named.issuperset(kwargs):
@@ -89,7 +87,7 @@ _EXACT_TYPES |= {"NoneType": type(None), "DeviceObjType": torch.device}
 
 
 def _converted(vm: Machine, value: Any, declared: Any) -> Any:
-    """The value as the script gets it, or MISSING. Containers are copied."""
+    """Convert an argument as TorchScript does, which copies containers, or return MISSING."""
     name, kind = declared.kind(), type(value)
     if name == "OptionalType":
         return value if value is None else _converted(vm, value, declared.getElementType())
@@ -124,6 +122,7 @@ def _read(vm: Machine, function: Any, module: Any, name: Any, /) -> Any:
     return vm.memo[key]
 
 
-# Of any C++ object of torch's. A library may have wrapped a script's, and put it out of our reach.
+# This models `__call__` of any pybind11 class in torch. It is matched by name, because a library
+# may have replaced a script's `__call__` with a wrapper that hides the original.
 CALL = spelled_out_with_function(_call)
 MODELS: dict[Any, Model] = dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read))

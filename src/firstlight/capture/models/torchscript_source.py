@@ -1,7 +1,7 @@
-"""Writes the Python function that does what a TorchScript graph does.
+"""Translates a TorchScript graph into an equivalent Python function.
 
-The graph is used even where torch keeps a Python original, because the two can differ: a script
-has frozen the functions that it calls, converts its arguments, and has arithmetic of its own.
+The graph is used even if the Python original is available, because the two can differ: a script
+binds its callees when it is compiled, converts its arguments, and has different arithmetic.
 """
 
 from __future__ import annotations
@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from firstlight import _torch
+from firstlight.ir.loops import COMPARISONS
+from firstlight.pysource import FunctionWriter
 
-# What the dispatcher never sees, by "name" or by "name.overload".
-_SPELLINGS = {
+# These are templates for ops that bypass the dispatcher, keyed by "name" or "name.overload".
+_PYTHON = {
     **{f"aten::{x}": f"{{0}}.{x}()" for x in ("dim", "numel", "is_floating_point", "is_complex")},
     **{
         f"aten::{x}": f"{{0}}.{x}({{1}})" for x in ("type_as", "expand_as", "view_as", "reshape_as")
@@ -76,49 +78,56 @@ _CHANGE_LISTS = {"aten::append", "aten::_set_item"}
 
 
 class UntranslatableError(Exception):
-    """Names what the graph uses."""
+    """The message names the unsupported feature."""
 
 
-class Condition(NamedTuple):
-    """A comparison of an argument with a constant."""
+class IntComparison(NamedTuple):
+    """A comparison of an int argument with a constant, which can be decided before translating."""
 
-    value: int  # its number in the graph
+    value: int  # This is the unique number of the result in the graph.
     test: Callable[[Any, Any], bool]
     position: int
     constant: Any
 
 
-def conditions_of(graph: Any, is_method: bool) -> list[Condition]:
-    found = []
+def comparisons_in(script: Any, graph: Any) -> list[IntComparison]:
+    found, is_method = [], isinstance(script, _torch.ScriptMethod)
     for position, parameter in enumerate(list(graph.inputs())[is_method:]):
         for use in parameter.uses() if parameter.type().kind() == "IntType" else ():
             name = use.user.kind().removeprefix("aten::")
-            if name in ("eq", "ne", "lt", "le", "gt", "ge") and use.offset == 0:
+            if name in COMPARISONS and use.offset == 0:
                 constant, value = use.user.inputsAt(1).toIValue(), use.user.output().unique()
                 if type(constant) is int:
-                    found.append(Condition(value, getattr(operator, name), position, constant))
+                    found.append(IntComparison(value, getattr(operator, name), position, constant))
     return found
 
 
 def translate(script: Any, graph: Any, outcomes: dict[int, bool]) -> Any:
-    """The function takes all the script's arguments but ``self``, by position.
+    """Return a function that takes the script's arguments, except ``self``, by position.
 
-    It lacks the branches that the outcomes of the conditions rule out, which can be most of it.
+    Branches that the outcomes of the comparisons rule out are omitted. They can be most of a graph.
     """
-    writer, parameters = _Writer(outcomes), list(graph.inputs())
+    writer = FunctionWriter(
+        torch=torch,
+        warnings=warnings,
+        as_torch_raises=_as_torch_raises,
+        number_tensor=_number_tensor,
+        dtype_codes=_dtype_codes(),
+        read=_torch.script_readers[0],
+    )
+    translator, inputs = _Translator(writer.bind, outcomes), list(graph.inputs())
     if isinstance(script, _torch.ScriptMethod):
-        writer.name_module(parameters.pop(0), script.owner)
-    header = f"def script({', '.join(map(writer.define, parameters))}):"
-    body = writer.body(graph)
-    lines = [header, " try:", *[f"  {line}" for line in body], " except Exception as error:"]
-    lines.append("  raise as_torch_raises(error) from None")
+        translator.name_module(inputs.pop(0), script.owner)
+    parameters = list(map(translator.define, inputs))
+    with writer.block("try:"):
+        writer.add(*translator.body(graph))
+    with writer.block("except Exception as error:"):
+        writer.add("raise as_torch_raises(error) from None")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of `is` with a literal
-            code = compile("\n".join(lines), f"<TorchScript {script.name}>", "exec")
+        with warnings.catch_warnings(action="ignore"):  # Python warns about `is` with a literal.
+            return writer.source("script", parameters).build(f"<TorchScript {script.name}>")
     except SyntaxError as error:
         raise UntranslatableError("blocks that nest too deeply") from error
-    exec(code, writer.namespace)
-    return writer.namespace.pop("script")
 
 
 def _as_torch_raises(error: Exception) -> Exception:
@@ -138,7 +147,7 @@ def _dtype_codes() -> dict[torch.dtype, int]:
 
 
 def _inputs(node: Any) -> list[Any]:
-    """By index, as each of torch's iterators ends in a C++ exception, which is slow."""
+    """Indexing is faster than torch's iterators, each of which ends in a C++ exception."""
     return [node.inputsAt(i) for i in range(node.inputsSize())]
 
 
@@ -146,53 +155,42 @@ def _outputs(node: Any) -> list[Any]:
     return [node.outputsAt(i) for i in range(node.outputsSize())]
 
 
-class _Writer:
-    def __init__(self, outcomes: dict[int, bool]) -> None:
+class _Translator:
+    def __init__(self, bind: Callable[[Any], str], outcomes: dict[int, bool]) -> None:
+        self._bind = bind
         self._outcomes = outcomes
-        self.namespace: dict[str, Any] = {
-            "torch": torch,
-            "warnings": warnings,
-            "as_torch_raises": _as_torch_raises,
-            "number_tensor": _number_tensor,
-            "dtype_codes": _dtype_codes(),
-            "read": _torch.script_readers[0],
-        }
-        self._texts: dict[int, str] = {}  # of each value, by its number
-        # A trace keeps sizes and constants as tensors. Here they stay numbers where they can.
+        self._texts: dict[int, str] = {}  # This maps a value's number to its Python expression.
+        # A trace holds sizes and constants as tensors. Here they stay numbers where possible.
         self._numbers: dict[int, type] = {}
         self._modules: dict[int, Any] = {}
-        self._templates: dict[str, str] = {}  # by schema
-        self._last_use: dict[str, int] = {}  # the outermost node that reads each variable
+        self._templates: dict[str, str] = {}
+        self._last_use: dict[str, int] = {}  # This is the last top-level node to read a variable.
         self._position = 0
         self._reads_lists = self._changes_lists = False
 
     def name_module(self, value: Any, module: Any) -> None:
         self._modules[value.unique()] = module
-        self._texts[value.unique()] = self._global(module)
+        self._texts[value.unique()] = self._bind(module)
 
     def define(self, value: Any) -> str:
         name = self._texts[value.unique()] = f"v{value.unique()}"
         return name
 
     def body(self, graph: Any) -> list[str]:
-        """Tensors are let go after their last use, as in TorchScript."""
-        statements, own = [], set()
+        """Variables are deleted after their last use, so tensors are freed as in TorchScript."""
+        statements, assigned = [], set()
         for self._position, node in enumerate(graph.nodes()):
             statements.append(self._statement(node))
             if statements[-1]:
-                own.update([self._texts[value.unique()] for value in _outputs(node)])
+                assigned.update([self._texts[value.unique()] for value in _outputs(node)])
         self._position = len(statements)
         statements.append([f"return {self._listed(graph.outputs()) or None}"])
         if self._reads_lists and self._changes_lists:
-            raise UntranslatableError("a list that it may keep and change")
+            raise UntranslatableError("a list attribute that it may change")
         for name, position in self._last_use.items():
-            if name in own and position < self._position:
+            if name in assigned and position < self._position:
                 statements[position].append(f"del {name}")
         return [line for statement in statements for line in statement]
-
-    def _global(self, value: Any) -> str:
-        self.namespace[name := f"c{len(self.namespace)}"] = value
-        return name
 
     def _use(self, value: Any, takes_numbers: bool = False) -> str:
         text = self._texts[value.unique()]
@@ -225,19 +223,18 @@ class _Writer:
 
     def _block(self, block: Any, targets: list[str]) -> list[str]:
         lines = [line for node in block.nodes() for line in self._statement(node)]
-        lines.append(
-            f"{', '.join(targets)} = {self._listed(block.outputs())}" if targets else "pass"
-        )
+        results = self._listed(block.outputs())
+        lines.append(f"{', '.join(targets)} = {results}" if targets else "pass")
         return [f" {line}" for line in lines]
 
     def _loop(self, node: Any, targets: list[str]) -> list[str]:
         (block,) = node.blocks()
         limit, *initial = _inputs(node)
-        turn, *carried = map(self.define, block.inputs())
-        state = [f"go_{turn}", *carried]
+        index, *carried = map(self.define, block.inputs())
+        state = [f"go_{index}", *carried]
         return [
             f"{', '.join(state)} = {self._listed(initial)}",
-            f"for {turn} in range({self._use(limit)}):",
+            f"for {index} in range({self._use(limit)}):",
             f" if not {state[0]}: break",
             *self._block(block, state),
             *[f"{target} = {source}" for target, source in zip(targets, carried, strict=True)],
@@ -245,7 +242,7 @@ class _Writer:
 
     def _constant(self, value: Any) -> str:
         if value.type().kind() == "FunctionType":
-            return "None"  # its calls have been inlined
+            return "None"  # Calls of the function have been inlined.
         content = value.toIValue()
         if value.type().kind() == "TensorType" and isinstance(content, (int, float)):
             self._numbers[value.unique()] = type(content)
@@ -260,7 +257,7 @@ class _Writer:
             return f"[{parts}]" if kind is list else f"({parts})"
         if not isinstance(value, (float, complex, torch.device, torch.Tensor)):
             raise UntranslatableError(f"a constant {kind.__name__}")
-        return self._global(value)
+        return self._bind(value)
 
     def _expression(self, kind: str, node: Any) -> str:
         inputs = _inputs(node)
@@ -279,8 +276,8 @@ class _Writer:
             self._note_attribute(node)
             return f"read({operands[0]}, {node.s('name')!r})"
         self._changes_lists |= kind in _CHANGE_LISTS
-        if kind in _SPELLINGS:
-            return _SPELLINGS[kind].format(*operands)
+        if kind in _PYTHON:
+            return _PYTHON[kind].format(*operands)
         key = node.schema()
         if key == "(no schema)":
             raise UntranslatableError(kind)
@@ -303,14 +300,14 @@ class _Writer:
         value = None if owner is None else owner.getattr(node.s("name"))
         is_module = isinstance(value, _torch.ScriptObject)
         if owner is None or (node.output().type().kind() == "ClassType" and not is_module):
-            raise UntranslatableError("an object of its own")
+            raise UntranslatableError("an instance of a script class")
         if is_module:
             self._modules[node.output().unique()] = value
         self._reads_lists |= isinstance(value, (list, dict))
 
     def _template(self, kind: str, schema: Any) -> str:
-        if (spelling := _SPELLINGS.get(f"{kind}.{schema.overload_name}")) is not None:
-            return spelling
+        if (template := _PYTHON.get(f"{kind}.{schema.overload_name}")) is not None:
+            return template
         namespace, name = kind.split("::")
         try:
             packet = getattr(getattr(torch.ops, namespace), name)
@@ -325,4 +322,4 @@ class _Writer:
             for i, x in enumerate(schema.arguments)
         ]
         listed = "{every}" if "..." in str(schema) else ", ".join(arguments)
-        return f"{self._global(overload)}({listed})"
+        return f"{self._bind(overload)}({listed})"

@@ -188,7 +188,7 @@ class _Loops:
         is_last = block.pc + block.kc >= args.k
         next_rows = block.mc * args.rs_a - block.pc * size
         next_a = block.a + select(is_last, next_rows, block.kc * size)
-        self._set(
+        self._set_args(
             k=block.kc,
             sum_lines=args.sum_lines,
             rs_a=select(packs_a, size, args.rs_a),
@@ -223,7 +223,7 @@ class _Loops:
             with self._micro_panels(block.mc) as (index, row, rows):
                 packed = self._packed_a + self._packed_offset(index, block.kc)
                 ahead = next_a + (row + next_row) * args.rs_a
-                self._set(
+                self._set_args(
                     m=rows,
                     a=select(packs_a, packed, block.a + row * args.rs_a),
                     next_b=next_b + index.at_most(line - 1) * piece,
@@ -251,11 +251,10 @@ class _Loops:
         with function.if_then(n > 0):
             addend = block.addend + row * block.rs_addend + offset
             addend = function.select(block.addend > 0, addend, self._zeros)
-            self._set(n=n, b=b, addend=addend, c=block.c + row * self._args.rs_c + offset)
+            self._set_args(n=n, b=b, addend=addend, c=block.c + row * self._args.rs_c + offset)
             function.call_address(kernel, ("ptr", self._kernel_args))
 
-    def _set(self, **arguments: Integer) -> None:
-        """Store arguments for the following micro-kernel calls."""
+    def _set_args(self, **arguments: Integer) -> None:
         for name, value in arguments.items():
             index = MicrokernelArguments._fields.index(name)
             pointer = self._function.gep("i64", self._kernel_args, index)

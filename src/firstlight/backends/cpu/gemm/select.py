@@ -64,9 +64,6 @@ def launch_gemm(step: Multiply, target: Target) -> Launch:
     return (_blas(step) if prefers_blas else None) or _generated(step, target)
 
 
-launch_product = launch_gemm  # TEMPORARY
-
-
 def _suits_blas(step: Multiply, target: Target, narrow_m: int) -> bool:
     if not target.favours_blas or target.vector_bytes < 32:
         return target.favours_blas
@@ -215,7 +212,6 @@ def _matrix_packing(type: TensorType) -> Routine:
 
 
 def _packing(step: Multiply, nr: int) -> tuple[Any, list[Size]]:
-    """Return the routine that packs B, and its extra arguments."""
     type, im2col = step.right.type, step.patches
     if im2col is None:
         return 0 if step.is_packed else _matrix_packing(type), []

@@ -19,21 +19,17 @@ class Module:
     def __init__(self, target: Target, is_private: bool = False) -> None:
         self.target = target
         self.is_private = is_private  # It may hold the user's data, so it is not logged or cached.
-        self.imports: dict[str, int] = {}  # These are the addresses of external functions.
+        self.imports: dict[str, int] = {}  # These are symbol addresses.
         self.functions: dict[str, Function] = {}
-        self._declarations: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}
 
     def define(self, name: str, parameters: str, result: str = "void") -> Function:
         function = self.functions[name] = Function(self, f"{result} @{name}({parameters})")
         return function
 
-    def declare(self, name: str, result: str, parameters: Sequence[str]) -> None:
-        if name not in self._declarations and name not in self.functions:
-            self._declarations[name] = f"declare {result} @{name}({', '.join(parameters)})"
-
     def __str__(self) -> str:
         header = f'target triple = "{self.target.triple}"'
-        return "\n".join([header, *self._declarations.values(), *map(str, self.functions.values())])
+        return "\n".join([header, *self.declarations.values(), *map(str, self.functions.values())])
 
 
 def _operator(instruction: str) -> Callable[[Integer, Integer | int], Integer]:
@@ -83,8 +79,6 @@ class Loop:
 
     index: Integer
     carried: list[str]
-
-    position = property(lambda self: self.index.name)  # TEMPORARY
 
 
 class Function:
@@ -145,7 +139,9 @@ class Function:
 
     def call(self, name: str, result: str, *arguments: tuple[str, str]) -> str:
         """Call a function with (type, value) arguments, and declare it on first use."""
-        self.module.declare(name, result, [type for type, _ in arguments])
+        if name not in self.module.declarations and name not in self.module.functions:
+            types = ", ".join([type for type, _ in arguments])
+            self.module.declarations[name] = f"declare {result} @{name}({types})"
         text = f"call {result} @{name}({', '.join(map(' '.join, arguments))})"
         if result != "void":
             return self.value(text)
@@ -170,7 +166,6 @@ class Function:
         self.do(f"store {type} {value}, ptr {pointer}, align {align}")
 
     def word(self, type: str, table: str, index: Scalar) -> str:
-        """Load an entry of a table of 64-bit words."""
         return self.value(f"load {type}, ptr {self.gep('i64', table, index)}")
 
     def argument(self, index: int, volatile: bool = False) -> Integer:
@@ -211,9 +206,6 @@ class Function:
         if not self._has_returned():
             self.do(f"br label %{after}")
         self._start_block(after)
-
-    element, choose, least, early_value = gep, select, smin, entry_value  # TEMPORARY
-    when = lambda self, condition, leaves=False: self.if_then(condition)  # TEMPORARY # noqa: E731
 
     @contextlib.contextmanager
     def if_then_phi(self, condition: str, type: str, values: Sequence[str]) -> Iterator[list[str]]:

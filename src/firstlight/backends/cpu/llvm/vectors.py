@@ -73,7 +73,7 @@ class Vectors:
         return self.splat("i32", self.function.value(f"trunc i64 {number} to i32"))
 
     def lane_mask(self, count: Integer) -> str:
-        """Return a mask that selects the first ``count`` lanes."""
+        """Select the first ``count`` lanes."""
         return self.apply("lt", I32, self.step_vector(1, "i32"), self.splat_i32(count))
 
     def extract(self, dtype: torch.dtype, value: str, lane: Scalar = 0) -> str:

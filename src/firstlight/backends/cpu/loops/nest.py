@@ -116,7 +116,6 @@ class _Writer:
         return self._extent(axis).ceil_div(step) if step > 1 else self._extent(axis)
 
     def _entered(self, scope: Scope, axis: int, iteration: str) -> Scope:
-        """Return the scope for one iteration of the loop along an axis."""
         function, v, plan = self._function, self._vectors, self._plan
         if axis != plan.vector_axis:
             return scope.inside({axis: iteration})

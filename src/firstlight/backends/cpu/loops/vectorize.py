@@ -67,8 +67,6 @@ class Version(NamedTuple):
     threads: Size
     needs: Sequence[Size]  # The version is valid when none of these is negative.
 
-    tiling = property(lambda self: self.plan)  # TEMPORARY
-
 
 class _Assumption(NamedTuple):
     """The extents that a version is tuned for."""
@@ -87,9 +85,6 @@ def vectorize(kernel: Kernel, target: Target) -> list[Version]:
             return [*(x for x in versions.values() if x.plan != version.plan), version]
         versions.setdefault(version.plan, version)
     raise AssertionError("the narrowest version is valid for any extents")
-
-
-tile, Tiled = vectorize, Version  # TEMPORARY
 
 
 def _assumptions(kernel: Kernel, target: Target) -> Iterator[_Assumption]:

@@ -1,0 +1,65 @@
+"""Grad mode, inference mode, autocast and the attention flags.
+
+A call may read this state freely, because it is guarded on entry. A change to it is an effect.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from firstlight import _torch
+from firstlight.capture.models import torch_function
+from firstlight.capture.models.ops import PURE, context_of
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
+from firstlight.interpreter.protocols import iteration
+
+
+def _set_state(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = PURE(vm, function, args, kwargs)
+    if vm.is_recording:
+        vm.ledger.repeat(functools.partial(function, **kwargs), *args)
+        context_of(vm).state_changes.append(vm.ledger.writes[-1])
+        if any(function is setter for _, setter in _torch.attention_flags):
+            context_of(vm).tape.add(function, args, kwargs, None)
+    return result
+
+
+def _clear_autocast_cache(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> None:
+    function(*args, **kwargs)
+    context_of(vm).tape.add(function, (), {}, None)
+
+
+def _enter_inference_mode(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """No graph break may fall inside, as leaving restores the recorder's dispatch key too."""
+    vm.raise_fence()
+    return vm.native(function, (iteration.require_new(vm, args[0]),))
+
+
+def _leave_inference_mode(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    iteration.require_new(vm, args[0])
+    vm.lower_fence()
+    return context_of(vm).call(function, args, kwargs)
+
+
+_GETTERS = [
+    *(torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled),
+    *(torch.get_default_dtype, _torch.is_any_autocast_enabled),
+    *(getter for getter, _ in _torch.attention_flags),
+]
+_SETTERS = [
+    *(torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled),
+    *(torch.autocast_increment_nesting, torch.autocast_decrement_nesting),
+    *(setter for _, setter in _torch.attention_flags),
+]
+MODELS: dict[Any, Model] = {
+    **dict.fromkeys(_GETTERS, PURE),
+    **dict.fromkeys(_SETTERS, _set_state),
+    _torch.set_grad_enabled: torch_function.overridable(_set_state),
+    torch.clear_autocast_cache: _clear_autocast_cache,
+    _torch.InferenceMode: PURE,
+    _torch.InferenceMode.__enter__.__func__: _enter_inference_mode,
+    _torch.InferenceMode.__exit__.__func__: _leave_inference_mode,
+}
