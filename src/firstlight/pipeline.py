@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from firstlight.backends import Executable
 from firstlight.backends.aten import AtenExecutable
@@ -26,18 +25,6 @@ SIMPLIFICATIONS = (
 
 
 class Pipeline(Compiler):
-    def __init__(self, backend: Any, *args: Any, **kwargs: Any) -> None:  # TEMPORARY
-        from firstlight.backends.aten import AtenBackend
-        from firstlight.backends.cpu.backend import CpuBackend
-
-        if isinstance(backend, str):
-            backend = AtenBackend() if backend == "aten" else CpuBackend()
-        elif callable(backend):
-            from firstlight.backends.fx import FxBackend
-
-            backend = FxBackend(backend)
-        super().__init__(backend, *args, **kwargs)
-
     def split(self, recording: Recording, phases: Phases) -> tuple[Graph, list[BackwardGraph]]:
         graph = recording.graph
         self._observe(graph, "recorded", functional=False)

@@ -196,7 +196,7 @@ class _FxWriter:
         if not type.is_dense or type.numel != length:
             layout = list(type.shape), list(type.strides), type.offset
             return self._call(aten.as_strided.default, memory, *layout)
-        # Backends fuse through these two, and seldom through as_strided.
+        # Backends fuse through view and permute, but seldom through as_strided.
         order = _outermost_first(type)
         ordered = self._call(aten.view.default, memory, [type.shape[axis] for axis in order])
         return self._call(aten.permute.default, ordered, list(map(order.index, range(len(order)))))

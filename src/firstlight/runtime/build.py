@@ -67,12 +67,6 @@ class Compiler(abc.ABC):
     def on_aten(self, graph: Graph) -> Executable: ...
 
 
-def other_devices(graph: Graph) -> set[str]:  # TEMPORARY
-    from firstlight.backends.cpu import backend
-
-    return backend.other_devices(graph)
-
-
 _lock = threading.RLock()
 
 

@@ -84,7 +84,7 @@ def write_launcher(module: Module, name: str) -> None:
     module.imports.update(found)
     threads, has_pool = Integer(function, "1"), MAY_USE_OPENMP and found == pool
     if has_pool:
-        # The first call on a thread also gives that thread torch's setting.
+        # The first call on a thread also applies torch's thread count to that thread.
         setting = function.entry_value("alloca i32")
         function.call("torch_get_num_threads", "i32", ("ptr", setting))
         count = function.value(f"zext i32 {function.value(f'load i32, ptr {setting}')} to i64")

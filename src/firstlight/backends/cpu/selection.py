@@ -15,7 +15,7 @@ from firstlight.backends.cpu.target import Target
 from firstlight.backends.host.writer import HostStep, KernelId
 from firstlight.ir.loops import Kernel, format_kernel
 from firstlight.ir.sizes import smallest
-from firstlight.schedule.steps import Call, Deferred, Launch, Multiply, Pack, Require, Step
+from firstlight.schedule.steps import Deferred, Launch, LoopNest, Multiply, Pack, Step
 
 
 class KernelSelector:
@@ -24,8 +24,8 @@ class KernelSelector:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._ids: dict[Routine, KernelId] = {}
-        self._versions: dict[Kernel, list[Launch]] = {}  # launches that lack their pointers
-        self._matmuls: dict[Hashable, Launch] = {}
+        self._versions: dict[Kernel, list[Launch[KernelId]]] = {}  # without their pointers
+        self._matmuls: dict[Hashable, Launch[KernelId]] = {}
 
     @property
     def specs(self) -> list[Routine]:
@@ -34,8 +34,10 @@ class KernelSelector:
     def select(self, fused: Iterable[Step]) -> list[HostStep]:
         steps: list[HostStep] = []
         for step in fused:
-            if isinstance(step, (Call, Require)):
-                steps.append(step)
+            if isinstance(step, LoopNest):
+                for version in self._versions_of(step.kernel):
+                    args, work = [*version.args, *step.args], (version.items, version.threads)
+                    steps.append(Launch(version.code, args, step.writes, *work))
             elif isinstance(step, Multiply):
                 if (signature := step.signature) not in self._matmuls:
                     self._matmuls[signature] = self._numbered(launch_gemm(step, self._target))
@@ -43,14 +45,7 @@ class KernelSelector:
             elif isinstance(step, Pack):
                 steps.append(self._numbered(launch_packing(step)))
             else:
-                steps += [
-                    Launch(
-                        each.code, [*each.args, *step.args], step.writes, each.items, each.threads
-                    )
-                    for each in self._versions_of(
-                        getattr(step, "kernel", None) or step.code
-                    )  # TEMPORARY
-                ]
+                steps.append(step)
         return steps
 
     def describe(self) -> str:
@@ -59,14 +54,14 @@ class KernelSelector:
             for kernel, versions in self._versions.items()
         )
 
-    def _versions_of(self, kernel: Kernel) -> list[Launch]:
+    def _versions_of(self, kernel: Kernel) -> list[Launch[KernelId]]:
         versions = self._versions.get(kernel)
         if versions is None:
             versions = list(map(self._numbered, _launches(vectorize(kernel, self._target))))
             self._versions[kernel] = versions
         return versions
 
-    def _numbered(self, launch: Launch) -> Launch:
+    def _numbered(self, launch: Launch[Any]) -> Launch[KernelId]:
         code, *args = map(self._with_ids, (launch.code, *launch.args))
         return dataclasses.replace(launch, code=code, args=args)
 
@@ -78,7 +73,7 @@ class KernelSelector:
         return word
 
 
-def _launches(versions: Sequence[Version]) -> list[Launch]:
+def _launches(versions: Sequence[Version]) -> list[Launch[Routine]]:
     """Launch every version of a kernel. In each run, all but one get no threads and are skipped."""
     threads: list[Any] = [version.threads for version in versions]
     if len(versions) > 1:

@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
     @property
     def sleef_suffix(self) -> str | None:
-        """How SLEEF names this instruction set, where its vectors are passed in registers."""
+        """SLEEF's name for this instruction set, if the ABI passes its vectors in registers."""
         if "windows" in self.triple:
             return None
         if self.triple.startswith("x86_64"):

@@ -139,7 +139,3 @@ def _comparer() -> Callable[[tuple[torch.Tensor, ...], Any, int], int] | None:
     # A call through PYFUNCTYPE keeps the GIL, so no other thread changes the table meanwhile.
     signature = (ctypes.c_int64, ctypes.py_object, ctypes.c_void_p, ctypes.c_int64)
     return jit.load_function(module, "compare", ctypes.PYFUNCTYPE(*signature))
-
-
-def in_bulk(check: TensorCheck, examples: Sequence[Any]) -> Callable[[Any], bool]:  # TEMPORARY
-    return native_guard(check, examples) or check

@@ -40,7 +40,7 @@ class KernelId(NamedTuple):
         return f"{self.kind}{self.number}"
 
 
-DeviceStep = Launch | Require
+DeviceStep = Launch[KernelId] | Require
 HostStep = Call | DeviceStep
 
 
