@@ -156,8 +156,8 @@ def _has_cached_cast(recorder: Recorder, tensor: torch.Tensor) -> bool:
     """Return whether autocast passed the op its cached cast of this weight."""
     if not (torch_state.autocast_state() and tensor.requires_grad):
         return False
-    casts = (x for x in recorder.reached if getattr(x.op, "base_name", None) == "_to_copy")
-    return any(x.args[0] is recorder.value_of(tensor) for x in casts)
+    node = recorder.value_of(tensor)
+    return any(x.op.base_name == "_to_copy" and x.args[0] is node for x in recorder.reached)
 
 
 def _check_result(vm: Machine, function: Any, result: Any, tensors: list[Any], start: int) -> None:
@@ -189,12 +189,8 @@ def _check_result(vm: Machine, function: Any, result: Any, tensors: list[Any], s
 
 def _uses_unwritten_memory(recorder: Recorder, function: Any, made: Any, returned: Any) -> bool:
     """If C++ fills an ``empty`` tensor directly, the graph uses it though no op wrote to it."""
-    unwritten = {
-        node
-        for node in made
-        if getattr(node.op, "base_name", "").startswith("empty")
-        if node.tensor.numel and not recorder.write_counts[node]
-    }
+    empties = [node for node in made if node.op.base_name.startswith("empty")]
+    unwritten = {x for x in empties if x.tensor.numel and not recorder.write_counts[x]}
     if not unwritten:
         return False
     is_factory = isinstance(function, type) or _MAKES_EMPTY.search(function.__name__)

@@ -23,6 +23,7 @@ from firstlight.ir.expressions import HALF_TYPES, Buffer
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves
 from firstlight.ir.types import Size, TensorType
+from firstlight.ops.table import Kind, record_of
 from firstlight.schedule.steps import Deferred, Launch, Multiply, Pack, Ref
 
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
@@ -54,11 +55,11 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
     if node.inputs[0].tensor.dtype in HALF_TYPES and target.multiplies_halves:
         return True
     if target.favours_blas and target.vector_bytes < 32:  # im2col needs fast masked loads.
-        return "convolution" in node.op.name or torch_symbol("sgemm_") is None
+        return record_of(node.op).kind is Kind.CONVOLUTION or torch_symbol("sgemm_") is None
     return False
 
 
-def launch_gemm(step: Multiply, target: Target) -> Launch:
+def launch_gemm(step: Multiply, target: Target) -> Launch[Routine]:
     """Return a launch for any matmul with this signature. ``placed`` fills in its pointers."""
     prefers_blas = not step.is_packed and _suits_blas(step, target, _NARROW)
     return (_blas(step) if prefers_blas else None) or _generated(step, target)
@@ -87,7 +88,7 @@ def packing_for(step: Multiply, target: Target) -> Pack | None:
     return Pack(step.right, Ref(buffer, TensorType(type.dtype, type.shape, strides)))
 
 
-def launch_packing(step: Pack) -> Launch:
+def launch_packing(step: Pack) -> Launch[Routine]:
     type, (nr, padded_k) = step.source.type, step.result.type.strides[-2:]
     (k, n), (rs_b, cs_b) = type.shape[-2:], _byte_strides(step.source)[-2:]
     args = loops.Arguments._make([0] * len(loops.Arguments._fields))
@@ -98,7 +99,7 @@ def launch_packing(step: Pack) -> Launch:
     return Launch(Routine(loops.write_prepacking, type.dtype), args, step.writes, panels, panels)
 
 
-def placed(launch: Launch, step: Multiply) -> Launch:
+def placed(launch: Launch[Any], step: Multiply) -> Launch[Any]:
     args = list(launch.args)
     args[_POINTERS : _POINTERS + 4] = [matrix.pointer if matrix else 0 for matrix in step.matrices]
     return dataclasses.replace(launch, args=args, writes=step.writes)
@@ -127,7 +128,7 @@ def _arguments(step: Multiply, routine: Any, **blocking: Any) -> list[Any]:
     return [*loops.Arguments(*given, **blocking), *step.batch[1:], *batch_strides]
 
 
-def _generated(step: Multiply, target: Target) -> Launch:
+def _generated(step: Multiply, target: Target) -> Launch[Routine]:
     dtype = step.result.type.dtype
     nr = microkernel.panel_columns(target, dtype)
     kr = packing.KR if step.patches is None else math.prod(step.patches.window)
@@ -251,7 +252,7 @@ def _fortran_layout(matrix: Ref) -> tuple[int, Size]:
     return ord("T"), largest(cs, rows)
 
 
-def _blas(step: Multiply) -> Launch | None:
+def _blas(step: Multiply) -> Launch[Routine] | None:
     name, code = _BLAS[step.result.type.dtype]
     routine = torch_symbol(name)
     if routine is None or step.patches is not None:
