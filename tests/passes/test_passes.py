@@ -18,7 +18,7 @@ from firstlight.passes.min_cut import SINK, SOURCE, Network
 
 
 def names(graph):
-    return [getattr(node.op, "base_name", node.op.name) for node in graph.nodes]
+    return [node.op.base_name for node in graph.nodes]
 
 
 def test_equal_expressions_are_computed_once():
@@ -32,7 +32,7 @@ def test_scalars_that_are_only_equal_stay_apart():
     assert names(trace(program, torch.ones(3, dtype=torch.bool))).count("mul") == 5
 
 
-def test_dead_code_goes_but_draws_and_checks_stay():
+def test_dead_code_goes_but_random_ops_and_checks_stay():
     def program(x, rows):
         x.exp(), torch.rand(3), torch.rand(3), x[rows]
         return x.neg()

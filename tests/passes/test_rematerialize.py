@@ -22,7 +22,7 @@ def transformer(layers=4):
 
 
 def saved_tensors(out):
-    """What the graph behind a tensor holds, in eager's nodes and in ours."""
+    """Find what a tensor's autograd graph has saved, in eager's nodes and in compiled ones."""
     pending, seen = [out.grad_fn], {None, out.grad_fn}
     for node in pending:
         yield from node.saved.tensors if hasattr(node, "saved") else saved_by(node)
@@ -32,7 +32,7 @@ def saved_tensors(out):
 
 
 def saved_bytes(fn, model, x):
-    """Of the distinct storages that a call saves, weights aside."""
+    """Add up the distinct storages that a call saves, other than the weights."""
     out = fn(x)
     sizes = {
         t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved_tensors(out)

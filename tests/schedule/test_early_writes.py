@@ -1,4 +1,4 @@
-"""A write to a little of a large input copies none of it, and is undone if the run fails."""
+"""A write to part of a large input copies none of it, and is undone if the run fails."""
 
 import pytest
 import torch

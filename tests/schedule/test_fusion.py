@@ -43,7 +43,7 @@ def test_a_gather_fuses_with_what_reads_it():
         return functional.layer_norm(functional.embedding(ids, table), (64,))
 
     program = check(fn, torch.randn(100, 64), torch.randint(100, (8, 32)))
-    assert program.launches == 2  # the other checks the indices
+    assert program.launches == 2  # one of the two checks the indices
     assert program.arena_bytes < 8 * 32 * 64
 
 

@@ -79,7 +79,7 @@ class Value:
         cost = weight(op)
         for operand in operands:
             cost += operand.cost
-        self.cost: int = min(cost, _MAX_COST)  # of computing one element from memory
+        self.cost: int = min(cost, _MAX_COST)  # the work to compute one element from memory
 
     @property
     def numel(self) -> Size:

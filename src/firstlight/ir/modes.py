@@ -16,7 +16,7 @@ from firstlight.trees import leaves
 
 _NEVER_OVERRIDE = {torch.Tensor, torch.nn.Parameter}
 
-Autocast = tuple[tuple[str, torch.dtype], ...]  # the devices for which it is on, and their dtypes
+Autocast = tuple[tuple[str, torch.dtype], ...]  # each device with autocast on, and its dtype
 
 
 class Modes(NamedTuple):

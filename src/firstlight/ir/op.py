@@ -92,7 +92,7 @@ def _default(argument: Any) -> Any:
     return value
 
 
-_aten_ops: dict[int, AtenOp] = {}  # by id, as an overload hashes itself in Python
+_aten_ops: dict[int, AtenOp] = {}  # keyed by id, as an overload's hash is slow Python
 
 
 def aten_op(overload: _torch.OpOverload) -> AtenOp:

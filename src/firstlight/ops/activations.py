@@ -17,7 +17,7 @@ from firstlight.ops.table import OpContext, define, lowers, shapes
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
-_LONGEST_VECTOR_STEP = 64  # of ATen's loops, in elements: two AVX-512 vectors of a half type
+_LONGEST_VECTOR_STEP = 64  # ATen's loops take up to two AVX-512 vectors of halves at a time
 
 
 @lowers("relu")

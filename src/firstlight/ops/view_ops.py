@@ -14,7 +14,7 @@ from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.shapes import NoRuleError, at_least, same, with_size, wrapped
 from firstlight.ops.table import shapes
 
-OPEN_END = 1 << 62  # torch passes an end past this for a slice that has none
+OPEN_END = 1 << 62  # torch gives an open-ended slice an end above this
 
 
 def _view(

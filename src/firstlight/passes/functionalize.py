@@ -46,7 +46,7 @@ class Functionalizer:
 
     def visit(self, node: Node) -> None:
         if node.op is VIEW:
-            return  # a view is made where it is read, of the contents at that time
+            return  # a view is made when it is read, so that it sees all earlier writes
         if node.op.writes:
             self._visit_writer(node)
         elif node.op is PICK and node.args[0].op.writes:

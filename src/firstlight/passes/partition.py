@@ -60,7 +60,7 @@ def partition(
         body = _functional_backward(joint, backward)
         made = {*body.inputs, *body.nodes}
         operands = (*(x for node in body.nodes for x in node.inputs), *body.outputs)
-        operands += tuple(map(joint.read, backward.reads))  # eager's own nodes may have to run
+        operands += tuple(map(joint.read, backward.reads))  # for a fallback to eager
         needed = {node.owner: None for node in operands if node.owner not in made}
         bodies.append(body)
         savers.append(Saver(needed, free, to_repeat, caps))

@@ -54,7 +54,7 @@ class Saver:
     """The cut for one backward. The collections hold nodes that own their memory, never views."""
 
     needed: Collection[Node]  # read by the backward
-    free: Collection[Node]  # kept whatever we choose
+    free: Collection[Node]  # alive in any case, so saving them costs nothing
     checkpointed: Collection[Node]
     caps: Capabilities
 

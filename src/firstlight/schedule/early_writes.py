@@ -75,7 +75,7 @@ class _Search:
         self.in_place: set[Node] = set()
         self._outputs = set(graph.outputs)
         self._places = {node: place for place, node in enumerate(graph.nodes)}
-        self._readers: dict[Node, list[Node]] = defaultdict(list)  # of an owner's memory
+        self._readers: dict[Node, list[Node]] = defaultdict(list)  # by the owner of what they read
         self._updates: dict[tuple[Any, ...], Node] = {}
         self._viewed = {node.args[0] for node in graph.nodes if node.op is VIEW}
         for node in graph.nodes:
@@ -101,7 +101,7 @@ class _Search:
             self.in_place.update(steps)
             done.append(write)
             if update is None and target is not owner:
-                break  # nothing reads the whole again
+                break  # no node holds the whole input after this write
             state, aliases = steps[-1], [steps[-1], *scatters[-1:]]
         return done
 

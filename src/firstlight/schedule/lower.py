@@ -60,14 +60,14 @@ class Lowering:
     def __init__(
         self, graph: Graph, caps: Capabilities, declined: set[Node], in_place: set[Node]
     ) -> None:
-        """``declined`` nodes stay library calls, and those ``in_place`` write to an input early."""
+        """Nodes in ``declined`` are left to ATen. Those in ``in_place`` write an input early."""
         self._graph = graph
         self._declined, self._in_place = declined, in_place
         self._outputs = set(graph.outputs)
         self._caps = caps
         self._plan = Plan()
         self._emit = self._plan.sequence.append
-        self._location = UNKNOWN_LOCATION  # of the node that is being lowered
+        self._location = UNKNOWN_LOCATION  # the source line of the current node
         self._values: dict[Node, Value] = {}
         self._refs: dict[Node, Ref] = {}
         self._variables: dict[Node, Variable] = {}

@@ -16,9 +16,9 @@ from firstlight.schedule.steps import Step
 class MemoryPlan(NamedTuple):
     """The arena holds the buffers of constant size, and then a row of slots for the others."""
 
-    size: int  # of the first part
+    size: int  # the bytes before the slots
     offsets: dict[Buffer, int]
-    slot_sizes: list[list[Size]]  # a slot has the largest of its sizes
+    slot_sizes: list[list[Size]]  # each slot takes the largest size in its list
     slots: dict[Buffer, int]
     last_use: dict[Buffer, int]  # the number of the last step that touches each buffer
 

@@ -115,7 +115,7 @@ def _chains(graph: Graph, caps: Capabilities) -> list[_Chain]:
         if node.op is WRITE:
             target, value = node.args[:2]
             belongs = target.op is INPUT and target not in viewed and readers[target] <= most
-            # A write to a part is better done early.
+            # A write to part of an input is left for ``early_writes`` to do in place.
             belongs = belongs and len(node.args) == 2 and not changes_a_part(value)
             if belongs:
                 leader[target] = target  # its readers must be in the chain that writes it

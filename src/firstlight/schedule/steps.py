@@ -136,7 +136,7 @@ class Require:
 
     flag: Buffer
     location: Location
-    op_to_decline: Op | None = None  # if given, the run would be right with this op left to ATen
+    op_to_decline: Op | None = None  # if given, the run can be retried with this op left to ATen
     writes: Sequence[Buffer] = ()
 
     @property

@@ -13,7 +13,7 @@ from firstlight.schedule.steps import LoopNest, Plan, Pointer, Ref, Require
 APPLY = Op("apply")
 """``apply(template, length, operands)``: run a template. It may write to its operands."""
 
-LENGTH = 65_537  # stands for any length above 1
+LENGTH = 65_537  # a placeholder for any length above 1
 
 
 class Template:
