@@ -67,9 +67,7 @@ class BreakHandler(Protocol):
     """The machine's view of ``breaks.regions.Breaker``."""
 
     cache_misses: Counter[int]
-    breaks: Any  # TEMPORARY
 
-    def outermost_place(self) -> Place: ...  # TEMPORARY
     def mark(self, code: Code) -> Code: ...
     def can_break_now(self) -> bool: ...
     def suspend(self, cause: Refusal | None) -> Pause: ...
@@ -86,15 +84,6 @@ class LifetimeChecks(Protocol):
     def before_watching(self, referent: Any, callback: Any) -> None: ...
 
 
-def idle_machine() -> Any:  # TEMPORARY
-    from firstlight.interpreter.calls import Interpreter
-
-    return Interpreter(None)
-
-
-SUPPORTED_VERSIONS = {(3, 11), (3, 12), (3, 13)}  # TEMPORARY
-
-
 class Machine(ABC):
     """Interprets one call. ``calls.Interpreter`` implements the abstract methods.
 
@@ -102,11 +91,6 @@ class Machine(ABC):
     """
 
     lifetimes: LifetimeChecks
-
-    def __new__(cls, host: Any) -> Any:  # TEMPORARY
-        from firstlight.interpreter.calls import Interpreter
-
-        return object.__new__(Interpreter if cls is Machine else cls)
 
     def __init__(self, host: Host | None) -> None:
         """With no host, the machine records nothing and only finishes frames that are open."""

@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstlight.interpreter import decoding
-from firstlight.interpreter.frame import Code, Frame, place_of
-from firstlight.interpreter.frame import Place as Place  # TEMPORARY
-from firstlight.interpreter.frame import chain_of as chain_of  # TEMPORARY
+from firstlight.interpreter.frame import Code, Frame, Place, place_of
 from firstlight.interpreter.protocols.iteration import followed_source
 
 Key = tuple[int, ...]

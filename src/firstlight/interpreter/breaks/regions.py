@@ -111,8 +111,6 @@ class Breaker:
         _stop_after_this(chain[-1])
         return self._run(chain, error)
 
-    throw = step  # TEMPORARY
-
     def step_to(self, end: Place | None, state: Any) -> Any:
         """Step natively until the graph break at ``end``, for a limited number of steps."""
         for _ in range(_MAX_NATIVE_STEPS):
@@ -123,9 +121,6 @@ class Breaker:
                 state.is_before_break = True
                 break
         return state
-
-    def outermost_place(self) -> Place:  # TEMPORARY
-        return self._vm.outermost_place()
 
     def can_suspend(self) -> bool:
         vm = self._vm
@@ -245,7 +240,7 @@ def _after_break(vm: Machine, frame: Frame, original: Any) -> Any:
 class Resumption:
     """The rest of a call, as a function of its frames' values. Calling it runs it eagerly."""
 
-    def __init__(self, place: Place, *_: Any) -> None:  # TEMPORARY: the second argument
+    def __init__(self, place: Place) -> None:
         self.place = place
 
     def __call__(self, *values: Any) -> Any:
