@@ -1,4 +1,4 @@
-"""What lives across a split: text that changes, generators, iterators and open states."""
+"""What lives across a graph break: text that changes, generators, iterators and open states."""
 
 import collections
 import contextlib
@@ -143,7 +143,7 @@ def test_it_settles(program):
     compare(feeding(program), calls=8)
 
 
-def test_a_tensor_that_nothing_reads_after_a_split_is_not_stored():
+def test_a_tensor_that_nothing_reads_after_a_graph_break_is_not_stored():
     def program(x):
         unread, view, in_handler, in_loop = x.exp(), x[1:], x.sin(), x.cos()
         y = unread + view.sum()
@@ -151,7 +151,7 @@ def test_a_tensor_that_nothing_reads_after_a_split_is_not_stored():
             y = y + in_loop
             print(end="")
         try:
-            x.add_(1)  # a view that lived on would share its memory
+            x.add_(1)  # A view that was still alive would share its memory.
             raise KeyError
         except KeyError:
             return y * in_handler
@@ -159,7 +159,7 @@ def test_a_tensor_that_nothing_reads_after_a_split_is_not_stored():
     compare(feeding(program))
 
 
-def test_a_line_for_a_log_needs_no_split():
+def test_a_line_for_a_log_needs_no_graph_break():
     log, steps = [], [0]
 
     def program(x):
@@ -198,7 +198,7 @@ def test_a_progress_bar_runs_whole():
     compare(feeding(program))
 
 
-def test_a_use_of_a_value_that_never_settles_becomes_a_split():
+def test_a_use_of_a_value_that_never_settles_becomes_a_graph_break():
     def setup(compile):
         history = {}
 

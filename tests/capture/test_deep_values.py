@@ -1,4 +1,4 @@
-"""Values that nest deeply, or share their parts, cost what their distinct parts cost."""
+"""The work for a deeply nested or shared value is linear in its distinct parts."""
 
 import os
 
@@ -119,7 +119,7 @@ def test_polynomial_of_a_size_stops_growing():
     assert kernel_replays(f) == 1
 
 
-def test_rest_of_the_call_compiles_after_a_split_that_raises(tmp_path):
+def test_rest_of_the_call_compiles_after_a_graph_break_that_raises(tmp_path):
     def exists(path):
         try:
             return bool((lambda: os.stat(path))())

@@ -159,14 +159,14 @@ def test_a_module_made_inside_once_dynamo_watches_them_all():
 
 
 def test_an_error_of_an_op_that_the_program_catches_is_no_fault_of_ours():
-    def draw(weights):
+    def sample(weights):
         try:
             return torch.multinomial(weights, 1) + 1
         except RuntimeError:
             return weights.sum()
 
     def setup(compile):
-        f, signs = compile(draw), iter([1, 1, -1, -1, -1, 1])
+        f, signs = compile(sample), iter([1, 1, -1, -1, -1, 1])
         return lambda: f(next(signs) * torch.rand(3))
 
     before = firstlight.stats().replays

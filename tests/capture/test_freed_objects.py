@@ -1,4 +1,4 @@
-"""An old object that a call drops is freed when eager frees it, wherever that can be seen."""
+"""An existing object that a call drops is freed when eager frees it, if that is observable."""
 
 import types
 import weakref
@@ -103,7 +103,7 @@ def test_weak_reference_to_a_gradient():
     assert kernel_replays(f) > 0
 
 
-def test_variable_that_is_deleted_after_a_split():
+def test_variable_that_is_deleted_after_a_graph_break():
     @firstlight.compile
     def f(x):
         owner = Owner()
@@ -148,7 +148,7 @@ def test_emptying_an_old_list_takes_linear_work():
         f = firstlight.compile(lambda x: x * len([items.pop() for _ in range(length)]))
         return count_work(lambda: f(torch.ones(1)))
 
-    work(1)  # which imports and decodes
+    work(1)  # The first call also imports and decodes.
     assert work(200) < 2.1 * work(100)
 
 

@@ -124,7 +124,7 @@ def test_logging_costs_nothing_until_it_is_on(compile):
 
     yield fed(f)
     logger.setLevel(logging.DEBUG)
-    logger._cache.clear()  # the logger is in no manager's care
+    logger._cache.clear()  # No manager clears this logger's cache.
     yield fed(f)
     yield lines
 
@@ -178,7 +178,7 @@ def test_random_streams(compile):
 
     @compile
     def f(x):
-        torch.rand(2)  # unused, but drawn
+        torch.rand(2)  # The result is unused, but the op advances the generator.
         return nn.functional.dropout(x, 0.5) + torch.randn(4, generator=generator)
 
     yield fed(f)

@@ -42,7 +42,7 @@ def test_regions_agree_with_eager(batch, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
-def test_written_programs_split_at_every_other_read(monkeypatch):
+def test_written_programs_break_at_every_other_read(monkeypatch):
     monkeypatch.setattr(world, "ONES", torch.ones(2), raising=False)
     reads, replayed = itertools.cycle(["(os.getppid() and w).", "w."]), 0
     for body in PROGRAMS:
@@ -53,7 +53,7 @@ def test_written_programs_split_at_every_other_read(monkeypatch):
             actual, expected = (observe(listed(f), disturbance) for f in (compiled, program))
             assert actual == expected, f"after `{disturbance}`:\n{body}"
         replayed += firstlight.stats().replays > replays
-    assert replayed >= 0.9 * len(PROGRAMS)  # a generator that is alive at a split prevents it
+    assert replayed >= 0.9 * len(PROGRAMS)  # A live generator can prevent a replay.
 
 
 def listed(function):

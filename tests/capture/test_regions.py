@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::firstlight.FallbackWarning")
 
 
 def compare(setup, calls=6, compiled_ops=None, eager_calls=0):
-    """Once settled, each call replays graphs with this many ops in all, and captures nothing."""
+    """After warm-up, each call replays graphs with this many ops in all, and captures nothing."""
 
     def run(compile):
         torch.manual_seed(0)
@@ -91,7 +91,7 @@ def in_with_and_try(x):
         return y @ y, x, torch.is_grad_enabled()
 
 
-def caught_from_a_break(x):
+def caught_from_a_graph_break(x):
     try:
         x = x + 1
         np.linalg.inv(np.zeros((2, 2)))
@@ -159,7 +159,7 @@ def with_closures_and_keywords(x):
         (in_loops, None),
         (in_a_list_that_grows, None),
         (in_with_and_try, None),
-        (caught_from_a_break, None),
+        (caught_from_a_graph_break, None),
         (through_numpy, 3),
         (with_python_random, None),
         (with_logging, 2),
@@ -168,7 +168,7 @@ def with_closures_and_keywords(x):
         (with_closures_and_keywords, None),
     ],
 )
-def test_the_code_around_a_break_is_compiled(program, ops):
+def test_the_code_around_a_graph_break_is_compiled(program, ops):
     compare(feeding(program), calls=8, compiled_ops=ops)
     assert variable.get() == 1.0
 
@@ -229,7 +229,7 @@ def test_a_loop_until_convergence_reuses_one_region():
     assert len(firstlight.explain(compiled).graphs) <= 5
 
 
-def test_an_error_at_a_break_has_the_users_traceback_and_state():
+def test_an_error_at_a_graph_break_has_the_users_traceback_and_state():
     def program(x):
         with torch.no_grad():
             x.add_(1)
@@ -245,7 +245,7 @@ def test_an_error_at_a_break_has_the_users_traceback_and_state():
 
 
 @pytest.mark.filterwarnings("default::firstlight.FallbackWarning")
-def test_a_call_that_is_all_breaks_is_left_whole():
+def test_a_call_that_is_all_graph_breaks_is_left_whole():
     def program(x):
         for _ in range(200):
             x = x + random.random()

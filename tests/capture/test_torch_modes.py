@@ -26,7 +26,7 @@ def custom_op(kernel):
 
 
 def plain_op(kernel):
-    """It has no kernel for autograd."""
+    """This op has no autograd kernel."""
     name = next(_names)
     torch.library.define(name, "(Tensor x) -> Tensor")
     torch.library.impl(name, "cpu", kernel)
@@ -70,7 +70,7 @@ def programs():
         "pinv": lambda x: torch.linalg.pinv(x),
         "bilinear": lambda x: bilinear(x, x),
         "custom op": lambda x: op(x) + 1,
-        # A rule for the outer op keeps it out of these.
+        # The outer op's autocast rule turns autocast off inside these.
         "pinverse": lambda x: x.pinverse(),
         "cdist": lambda x: torch.cdist(x, weight, compute_mode="use_mm_for_euclid_dist"),
         # These reach a dispatch mode whole under inference mode.
@@ -247,8 +247,8 @@ def test_an_op_whose_derivative_comes_from_its_inner_ops():
     for x in randoms(4):
         (gradient,) = torch.autograd.grad(compiled(x.requires_grad_()).sum(), x)
         torch.testing.assert_close(gradient, 6 * (2 * x).cos())
-    splits = [graph.split.detail for graph in firstlight.explain(compiled).graphs if graph.split]
-    assert "leaves its derivative to the ops in its kernel" in splits[0]
+    causes = [graph.split.detail for graph in firstlight.explain(compiled).graphs if graph.split]
+    assert "leaves its derivative to the ops in its kernel" in causes[0]
 
 
 def warnings_of(function, inputs):

@@ -68,8 +68,11 @@ def capture(
     outcome = Capture()
     context = CaptureContext(table.model_of, table.OVERRIDES, options.overrides)
     vm, state, recorder = context.vm, context.state, context.recorder
-    _allow_variation(context, options)
-    breaks = options.breaks
+    history, variation, breaks = options.history, options.variation, options.breaks
+    if history is not None and variation.numbers:
+        vm.numbers.history, vm.numbers.varies_at_once = history.numbers, variation.at_once
+    if history is not None and variation.sizes:
+        context.sizes.allow(history.sizes, variation.at_once)
     breaker = vm.breaker = Breaker(vm, breaks, context.can_suspend) if breaks else None
     context.on_input_tensor = _SetUpWatch(context) if options.skips_set_up else None
     hooks = recorder.hooks._replace(
@@ -163,15 +166,6 @@ def _watching_signals(context: CaptureContext, signals: Signals | None) -> Itera
         signals.has_struck = context.vm.was_interrupted
         if release in context.on_stop:
             context.on_stop.remove(release)
-
-
-def _allow_variation(context: CaptureContext, options: Options) -> None:
-    history, variation = options.history, options.variation
-    if history is not None and variation.numbers:
-        context.vm.numbers.history = history.numbers
-        context.vm.numbers.varies_at_once = variation.at_once
-    if history is not None and variation.sizes:
-        context.sizes.allow(history.sizes, variation.at_once)
 
 
 class _SetUpWatch:

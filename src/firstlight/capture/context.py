@@ -30,12 +30,8 @@ from firstlight.program.tensor_guards import InputTensor, edge_of
 
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 # C++ calls into these files to create an op's Python object, to dispatch, and to warn.
-_TRUSTED_FILES = (
-    os.path.join(_TORCH_FILES, "_ops.py"),
-    os.path.join(_TORCH_FILES, "_library", "simple_registry.py"),
-    os.path.join(_TORCH_FILES, "_library", "autograd.py"),
-    warnings.__file__,
-)
+_TRUSTED = ("_ops.py", "_library/simple_registry.py", "_library/autograd.py")
+_TRUSTED_FILES = {_TORCH_FILES + x.replace("/", os.sep) for x in _TRUSTED} | {warnings.__file__}
 
 trees.VALUE_TYPES.update((torch.Size, torch.device, torch.finfo, torch.iinfo))
 IDENTITY_TYPES.update((torch.dtype, torch.layout, torch.memory_format, torch.qscheme))

@@ -15,9 +15,9 @@ from firstlight.capture.models.saved_tensor_hooks import has_effects_since_packi
 from firstlight.capture.outputs import Planner
 from firstlight.capture.recorder import sizes_by_data
 from firstlight.diagnostics import UNKNOWN_LOCATION, Reason, UnsupportedError, log
-from firstlight.eager import leaf_order, segments
+from firstlight.eager import leaf_order
 from firstlight.eager.history import with_bases
-from firstlight.eager.segments import NotReplayableError, Segment
+from firstlight.eager.segments import NotReplayableError, Segment, split
 from firstlight.eager.shape_only import DataNeededError
 from firstlight.interpreter.breaks.frames import with_recipes
 from firstlight.interpreter.state.effects import Effects, NotRebuildableError
@@ -128,9 +128,9 @@ def _record(
 
     planner = Planner(context, visible)
     with context.phases.timing("dry backward"):
-        split, backwards = _record_backward(context, visible)
+        segments, backwards = _record_backward(context, visible)
     with context.phases.timing("sizes"):
-        edge_shapes = context.sizes.finish_retrace(escaping, split, backwards)
+        edge_shapes = context.sizes.finish_retrace(escaping, segments, backwards)
         program.conditions.size_guard = context.sizes.apply(graph, backwards.values(), position)
     program.sizes_by_data = any(sizes_by_data(node.op, node.args) for node in graph.nodes)
     planner.take_sizes(edge_shapes, graph.sizes is not None)
@@ -144,11 +144,11 @@ def _record(
     for inp in mutated:
         if inp.has_new_history:
             planner.copy_before_writes(inp)
-    planner.attach(split, backwards)
+    planner.attach(segments, backwards)
     plan = planner.plan
     plan.computed = [planner.position(value) for value in effects.computed]
-    rerun = _rerun(context, planner, escaping, mutated, len(split)) if needs_rerun else None
-    for segment in split:  # This call's leaves get their gradients in the same order as a replay's.
+    rerun = _rerun(context, planner, escaping, mutated, len(segments)) if needs_rerun else None
+    for segment in segments:  # This call then accumulates in the same order as its replays.
         leaf_order.impose(segment.exits, segment.leaf_order)
     graph.outputs = list(plan.owners)
     plain = [inp.tensor for inp in inputs.values() if inp.node is not None]
@@ -221,14 +221,14 @@ def _record_backward(
     if any(edge_of(tensor) != edge for tensor, edge in notes.hooked):
         raise NotReplayableError("a tensor changes in place after it has got a hook")
     entries = {inp.edge for inp in context.input_tensors.values() if inp.edge is not None}
-    split = segments.split(visible, notes.functions, entries, starts=None)
+    segments = split(visible, notes.functions, entries, starts=None)
     if context.state.is_hooked:  # The caller's hooks must get exactly eager's tensors.
         if not all(type(p.value) is Node and p.is_the_callers for p in notes.packed):
             raise NotReplayableError("saved-tensor hooks are on around a checkpoint or a subclass")
         if notes.packed and has_effects_since_packing(context):
             raise NotReplayableError("the call has effects after a saved-tensor hook has run")
     with context.recording_ops():
-        return split, DryRun(context, visible).record(split) if split else {}
+        return segments, DryRun(context, visible).record(segments) if segments else {}
 
 
 def _makes_inference_tensors(

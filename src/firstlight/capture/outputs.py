@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,17 +71,13 @@ class Planner:
 
     def _read(self, number: Any) -> int:
         if type(number) is int:
-            size = self._context.sizes.numbers.size_of(number)
-            self._add(steps.ComputeSize(position := self._new(), size))
-            return position
-        source = self.position_of_node(self._context.scalars.node_of(number))
-        self._add(steps.ReadNumber(position := self._new(), source))
-        return position
+            return self._emit(steps.ComputeSize, self._context.sizes.numbers.size_of(number))
+        node = self._context.scalars.node_of(number)
+        return self._emit(steps.ReadNumber, self.position_of_node(node))
 
     def _make(self, tensor: torch.Tensor) -> int:
-        base = _torch.base_of(tensor)
+        base, node = _torch.base_of(tensor), self._recorder.value_of(tensor)
         if type(tensor) in PLAIN_TYPES:
-            node = self._recorder.value_of(tensor)
             if node is None:
                 raise NotReplayableError("a tensor of unknown origin outlives the call")
             if base is not None and self._recorder.value_of(base) is not None:
@@ -90,7 +87,8 @@ class Planner:
             if base is not None and self._is_reachable(base):
                 raise NotReplayableError("a view of a tensor subclass outlives the call")
             position, base = self._wrap(tensor), None
-        if base is None and _torch.version_of(tensor) and not self._shares_input_counter(tensor):
+        has_own_counter = base is None and not (node and self._counter_of(node).op is INPUT)
+        if has_own_counter and _torch.version_of(tensor):
             self._add(steps.SetVersion(position, _torch.version_of(tensor)))
         is_new_leaf = tensor.requires_grad and edge_of(tensor) is None
         if is_new_leaf and (base is None or not base.requires_grad):
@@ -98,10 +96,6 @@ class Planner:
                 raise NotReplayableError("a new leaf outlives the call with its gradient")
             self._add(steps.RequireGrad(position))
         return position
-
-    def _shares_input_counter(self, tensor: torch.Tensor) -> bool:
-        node = self._recorder.value_of(tensor)
-        return node is not None and self._counter_of(node).op is INPUT
 
     def _counter_of(self, node: Node) -> Node:
         """Find the node that created this node's version counter."""
@@ -120,8 +114,7 @@ class Planner:
         parts = tuple([self.position(getattr(tensor, name)) for name in names])
         layout = tensor.shape, tensor.stride()
         wrapper = Wrapper(type(tensor), names, metadata, others, *layout, parts)
-        self._add(steps.MakeWrapper(position := self._new(), wrapper))
-        return position
+        return self._emit(steps.MakeWrapper, wrapper)
 
     def position_of_node(self, node: Node) -> int:
         chain, link = [], node
@@ -133,11 +126,10 @@ class Planner:
         position, unseen = self._by_node[link], self._before_detach(chain)
         for view in reversed(chain):
             call, which = self._recorder.views[view]
-            parent, position = position, self._new()
+            position = self._emit(steps.MakeView, position, call, which)
             self._check_parent(call, needs_history=view not in unseen)
             if view not in unseen:
                 self._by_node[view] = position
-            self._add(steps.MakeView(position, parent, call, which))
         return position
 
     def _before_detach(self, chain: list[Node]) -> set[Node]:
@@ -162,6 +154,10 @@ class Planner:
     def _new(self) -> int:
         self.plan.size += 1
         return self.plan.size - 1
+
+    def _emit(self, step: Callable[..., Any], *fields: Any) -> int:
+        self._add(step(target := self._new(), *fields))
+        return target
 
     def attach(self, segments: list[Segment], backwards: dict[Segment, Backward]) -> None:
         """Create autograd nodes in eager's order, since the engine runs the newest first."""
@@ -231,12 +227,15 @@ class Planner:
         for slot, tensor in enumerate(application.outputs):
             if application.signature.is_differentiable[slot]:
                 outputs.append(self._output((node, slot)))
+            elif tensor is None:
+                outputs.append(None)
             else:
-                outputs.append(tensor if tensor is None else self._placeholder(self._type(tensor)))
+                known = self._recorder.value_of(tensor)
+                outputs.append(self._placeholder(known.tensor if known else TensorType.of(tensor)))
         kept = [None if tensor is None else self.position(tensor) for tensor in application.saved]
-        ctx = self._by_identity[id(node)] = self._new()
         packed = self._packed[application.packings]
-        self._add(steps.AttachFunction(ctx, application.signature, args, outputs, kept, packed))
+        fields = application.signature, args, outputs, kept, packed
+        self._by_identity[id(node)] = self._emit(steps.AttachFunction, *fields)
 
     def _output(self, edge: Edge) -> int:
         tensor = self._tensor_at.get(edge)
@@ -265,13 +264,9 @@ class Planner:
 
     def _placeholder(self, type: TensorType) -> int:
         blank = TensorType(type.dtype, type.shape, (0,) * len(type.shape), device=type.device)
-        self._add(steps.MakePlaceholder(position := self._new(), blank))
+        position = self._emit(steps.MakePlaceholder, blank)
         self._placeholders.add(position)
         return position
-
-    def _type(self, tensor: torch.Tensor) -> TensorType:
-        node = self._recorder.value_of(tensor)
-        return TensorType.of(tensor) if node is None else node.tensor
 
     def _type_at(self, edge: Edge) -> TensorType:
         slot = _torch.gradient_slots(edge[0])[edge[1]]

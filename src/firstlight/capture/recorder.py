@@ -51,7 +51,8 @@ _UNDECLARED |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "fro
 
 
 class _RefusedError(Exception):
-    """Its arguments are a Reason and a message."""
+    def __init__(self, detail: str, reason: Reason = Reason.UNSUPPORTED_OP) -> None:
+        super().__init__(reason, detail)
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -74,7 +75,7 @@ class RecorderHooks(NamedTuple):
 class Recorder(_torch.DispatchMode):
     """Runs each op for real and adds it to ``graph``. It keeps no tensor alive.
 
-    The owner of a node, in the comments below, is the node that allocated its memory.
+    A node's owner is the node that allocated its memory.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class Recorder(_torch.DispatchMode):
         self.is_active = True
         self.open_ops = 0
         self.caller: Any = None  # the running torch function, if known
-        self.reached: set[Node] = set()  # operands seen since a user last cleared the set
+        self.reached: set[Node] = set()  # operands read since this was last cleared
         self.write_counts: Counter[Node] = Counter()  # by owner
         self.change_counts: Counter[Node] = Counter()  # only the writes that bump a version
         self.views: dict[Node, tuple[ViewCall, int | None]] = {}  # with the result's index
@@ -280,7 +281,7 @@ class Recorder(_torch.DispatchMode):
             if node is None:
                 # C++ wraps some Python numbers in tensors without dispatching.
                 if arg.dim() or arg.requires_grad:
-                    raise _RefusedError(Reason.UNSUPPORTED_TENSOR, "a tensor of unknown origin")
+                    raise _RefusedError("a tensor of unknown origin", Reason.UNSUPPORTED_TENSOR)
                 node = self._add_constant(arg)
             self.reached.add(node)
             return node
@@ -290,12 +291,12 @@ class Recorder(_torch.DispatchMode):
 
     def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
         if not _is_recordable(op) and op.name not in self.vouched_for:
-            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} may do more than compute tensors")
+            raise _RefusedError(f"{op} may do more than compute tensors")
         if (size := len(self.graph.nodes)) >= self._next_review:
             self._next_review = size + MAX_NODES // _REVIEWS
             if self.hooks.final_size(size) > MAX_NODES:
                 detail = f"the call would run over {MAX_NODES:,} ops"
-                raise _RefusedError(Reason.TOO_MANY_OPS, detail)
+                raise _RefusedError(detail, Reason.TOO_MANY_OPS)
         if op.changes_layout:
             self._record_layout_change(op, bound[0], args)
             return
@@ -307,16 +308,16 @@ class Recorder(_torch.DispatchMode):
         tensors = leaves(results, torch.Tensor)
         for tensor in tensors if op.overload is not LAZY_ZEROS else ():
             if (fault := unsupported_kind(tensor)) is not None:
-                raise _RefusedError(Reason.UNSUPPORTED_TENSOR, f"{op} gives {fault}")
+                raise _RefusedError(f"{op} gives {fault}", Reason.UNSUPPORTED_TENSOR)
             if op.is_custom and tensor.requires_grad:
-                raise _RefusedError(Reason.AUTOGRAD, f"the kernel of {op} gives its result history")
+                raise _RefusedError(f"the kernel of {op} gives its result history", Reason.AUTOGRAD)
         operands = leaves(bound, torch.Tensor)
         may_view = op.overload.is_view if op.is_custom else not op.writes
         if tensors and may_view and operands and _torch.is_alias_of(tensors[0], operands[0]):
             self._record_views(op, args, results, is_list=not isinstance(returned, torch.Tensor))
             return
         if any(_torch.is_alias_of(result, operand) for result in tensors for operand in operands):
-            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} returns the memory of an argument")
+            raise _RefusedError(f"{op} returns the memory of an argument")
         if op.writes:
             args = self._note_writes(op, bound, args)
         nodes = self.graph.add_with_results(op, args, list(map(_type_of, results)), self.locate())
@@ -342,7 +343,7 @@ class Recorder(_torch.DispatchMode):
                 if owner.op is INPUT and args[3] is not None:
                     self.offset_dependent.add(owner)
             if misfit:
-                raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} reaches outside its tensor")
+                raise _RefusedError(f"{op} reaches outside its tensor")
             node = self.add(VIEW, (owner,), type)
             self.views[node] = (call, index if is_list else None)
             self._bind(view, node)
@@ -354,7 +355,7 @@ class Recorder(_torch.DispatchMode):
         elif op.base_name in ("resize_", "resize_as_"):
             self._resized(op, tensor, target)
         else:
-            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} changes a tensor's layout in place")
+            raise _RefusedError(f"{op} changes a tensor's layout in place")
 
     def _resized(self, op: AtenOp, tensor: torch.Tensor, target: Node) -> Node:
         """Return the node of a tensor that ``op`` may have resized, such as an empty ``out=``."""
@@ -362,7 +363,7 @@ class Recorder(_torch.DispatchMode):
             return target
         type = TensorType.of(tensor, target.tensor.offset)
         if target.op in (INPUT, VIEW) or target.tensor.numel:
-            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} resizes a tensor in place")
+            raise _RefusedError(f"{op} resizes a tensor in place")
         args = (type.shape, type.strides, type.dtype, None, type.device, None)
         node = self.add(aten_op(_aten.empty_strided.default), args, type)
         self._bind_owner(tensor, node)
@@ -370,7 +371,7 @@ class Recorder(_torch.DispatchMode):
 
     def _note_writes(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
         if _resizes_by_data(op):
-            raise _RefusedError(Reason.UNSUPPORTED_OP, f"{op} sizes its argument by the data")
+            raise _RefusedError(f"{op} sizes its argument by the data")
         updated = list(args)
         for position in op.writes:
             if isinstance(bound[position], torch.Tensor):
@@ -379,7 +380,7 @@ class Recorder(_torch.DispatchMode):
         for target in targets:
             owner = target.owner.tensor
             if owner.may_overlap or target.tensor.may_overlap or target.tensor.dtype != owner.dtype:
-                raise _RefusedError(Reason.ALIASED_WRITE, f"{op} writes to overlapping elements")
+                raise _RefusedError(f"{op} writes to overlapping elements", Reason.ALIASED_WRITE)
             self.write_counts[target.owner] += 1
             self.change_counts[target.owner] += op.overload not in _UNTRACKED_WRITERS
         if len(targets) == 1:
@@ -387,16 +388,16 @@ class Recorder(_torch.DispatchMode):
             others = (x for x in leaves(updated, Node) if x.owner is target.owner)
             # The result would depend on the order in which eager's kernel visits the elements.
             if any(x.type is not target.type and _share_elements(x, target) for x in others):
-                raise _RefusedError(Reason.ALIASED_WRITE, f"{op} reads elements that it writes")
+                raise _RefusedError(f"{op} reads elements that it writes", Reason.ALIASED_WRITE)
         elif len(targets) > 1:
             uses = Counter(node.owner for node in leaves(updated, Node))
             if any(uses[target.owner] > 1 for target in targets):
-                raise _RefusedError(Reason.ALIASED_WRITE, f"the arguments of {op} share memory")
+                raise _RefusedError(f"the arguments of {op} share memory", Reason.ALIASED_WRITE)
         return tuple(updated)
 
     def _add_constant(self, tensor: torch.Tensor) -> Node:
         if (fault := unsupported_kind(tensor)) is not None:
-            raise _RefusedError(Reason.UNSUPPORTED_TENSOR, fault)
+            raise _RefusedError(fault, Reason.UNSUPPORTED_TENSOR)
         with torch.inference_mode(False), torch.no_grad():
             private = tensor.clone()  # The program may change the original later.
         node = self.add(CONSTANT, (private,), TensorType.of(private))
@@ -434,7 +435,7 @@ def _is_recordable(op: AtenOp) -> bool:
 
 
 def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:
-    """Whether the size of a result depends on the values of operands."""
+    """Whether a result's size depends on the operands' values."""
     if torch.Tag.dynamic_output_shape not in getattr(op, "tags", ()):
         return False
     masks = (x.tensor.dtype in (torch.bool, torch.uint8) for x in leaves(args[1:], Node))
@@ -454,7 +455,7 @@ def _as_it_behaves(op: AtenOp, bound: list[Any], autocast: Autocast) -> AtenOp:
         modes = Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
         return in_modes(op.overload, modes)
     if op.base_name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
-        return in_modes(op.overload, Modes(grad_mode=True))  # It needs this for its workspace.
+        return in_modes(op.overload, Modes(grad_mode=True))  # Only grad mode fills its workspace.
     # In training, batch norm updates its statistics. Only the `legit` schema declares that.
     if op.overload is _BATCH_NORM and bound[5] and bound[3] is not None:
         return aten_op(_BATCH_NORM_LEGIT)

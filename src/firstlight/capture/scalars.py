@@ -58,6 +58,8 @@ def _is_exact(integer: int) -> bool:
 
 
 class Scalars:
+    """Implements the interpreter's ``Calculator``."""
+
     def __init__(self, vm: Machine, tape: Tape, sizes: SizeTracker) -> None:
         self.input = Node(INPUT, (), _NUMBER)  # `close_input` sets its length.
         self.values: list[Any] = []  # the elements of the input
@@ -119,8 +121,6 @@ class Scalars:
             tensor = self._tensors[id(number), dtype] = self._recorder.scalar_for(node, number)
             self.stand_ins[self._tape.ref(tensor)] = node
         return tensor
-
-    # The Calculator protocol
 
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
         sizes = self._sizes.numbers

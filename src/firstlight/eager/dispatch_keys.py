@@ -134,7 +134,6 @@ def has_derivative(op: AtenOp) -> bool:
 
 @functools.cache
 def _casts_arguments(function: str, device: str) -> bool:
-    """Whether autocast has a rule for the ATen function of this name."""
     schemas = _torch.schemas_named(f"aten::{function}") if function else ()
     names = [f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas]
     return any(_has_autocast_rule(name, device) for name in names)

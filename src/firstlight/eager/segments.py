@@ -35,7 +35,7 @@ class NotReplayableError(Exception):
     """A replay could not reproduce the call's autograd graph or its outputs."""
 
 
-_RunNode = Callable[[int, Any, list[Any]], Any]  # takes a node's number, the node and its tangents
+_RunNode = Callable[[int, Any, list[Any]], Any]  # takes an index, a node and tangents
 
 
 def skipping(numbers: Collection[int]) -> _RunNode:
@@ -147,7 +147,7 @@ def split(
     Given None, it chooses the cuts itself.
     """
     slots: dict[Any, dict[int, None]] = defaultdict(dict, {node: {} for node in customs})
-    views: dict[Edge, Edge] = {}
+    viewed: list[Edge] = []
     for tensor in visible:
         edge = edge_of(tensor)
         if edge is None and _is_invalid_view(tensor):
@@ -156,10 +156,9 @@ def split(
             if is_root(tensor):
                 slots[edge[0]][edge[1]] = None
             else:
-                views[edge] = edge
+                viewed.append(edge)
     roots = set(slots)
-    for edge in views:
-        views[edge] = _viewed(edge, slots, entries)
+    views = {edge: _viewed(edge, slots, entries) for edge in viewed}
 
     def following(node: Any) -> Iterable[tuple[Edge, Any]]:
         for edge in node.next_functions:
@@ -239,7 +238,6 @@ def _cuts_by_size(edges: dict[Any, _Leading]) -> Iterator[int]:
 
 
 def between(entries: list[Edge], exits: list[Edge]) -> Segment:
-    """Collect the nodes between these edges into one segment."""
     stops = set(exits)
 
     def inside(edges: Iterable[Edge]) -> _Leading:

@@ -22,6 +22,7 @@ from firstlight.trees import leaves, map_leaves
 
 _MAX_MEMO_ENTRIES = 50_000
 _memo: dict[Hashable, Any] = {}
+_DATA_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _aten = torch.ops.aten
 LAZY_ZEROS = _aten._efficientzerotensor.default  # Torch handles ops on these above dispatch modes.
 
@@ -53,8 +54,8 @@ class DryRunner:
 
     def __call__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         strategy = _strategy(func)
-        if strategy is _index and not any(map(self._is_blank, leaves(args[1:], torch.Tensor))):
-            strategy = _index_for_real  # A saved mask has real values.
+        if strategy is _index and any(map(self._is_blank, leaves(args[1:], torch.Tensor))):
+            args = args[0], [_zero_index(index) for index in args[1]]
         if strategy is not None:
             result = strategy(func, args, kwargs)
             return self.adopt(empty(result)) if type(result) is TensorType else result
@@ -101,31 +102,16 @@ def _strategy(func: Any) -> Callable[..., Any] | None:
         return _RULES[func]
     is_collective = "c10d" in func.namespace  # It cannot run, as other ranks may not be capturing.
     if is_collective or op.is_random or not op.tags.isdisjoint(_DATA_TAGS):
-        return _needs_data
-    if op.changes_layout or func.is_view or func in (_aten._unsafe_view.default, LAZY_ZEROS):
-        return _for_real
-    return _in_place if op.writes else None
-
-
-_DATA_TAGS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-
-
-def _for_real(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
-
-
-def _needs_data(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    raise DataNeededError(str(func))
-
-
-def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    op = aten_op(func)
-    if op.writes != (0,) or any(op.fresh_results):
         raise DataNeededError(str(func))
-    return args[0]
+    if op.changes_layout or func.is_view or func in (_aten._unsafe_view.default, LAZY_ZEROS):
+        return lambda func, args, kwargs: func(*args, **kwargs)
+    if op.writes and (op.writes != (0,) or any(op.fresh_results)):
+        raise DataNeededError(str(func))
+    return (lambda func, args, kwargs: args[0]) if op.writes else None
 
 
 def _matmul(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
+    """Running a matmul even once would cost too much."""
     left, right = args[-2:]
     if any(operand.dtype != right.dtype for operand in args):
         return TensorType.of(func(*args, **kwargs))  # This raises eager's error.
@@ -133,18 +119,16 @@ def _matmul(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
 
 
 def _index(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
-    indices = leaves(args[1:], torch.Tensor)
-    if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
-        raise DataNeededError(str(func))
-    zeros = [None if index is None else torch.zeros_like(index) for index in args[1]]
-    return TensorType.of(func(args[0], zeros))
-
-
-def _index_for_real(func: Any, args: Any, kwargs: dict[str, Any]) -> TensorType:
+    """This is not memoized, because the values of a saved mask decide the result's size."""
     return TensorType.of(func(*args))
 
 
-# These ops have rules because running them even once would cost too much.
+def _zero_index(index: torch.Tensor | None) -> torch.Tensor | None:
+    if index is not None and index.dtype in (torch.bool, torch.uint8):
+        raise DataNeededError(str(_aten.index.Tensor))
+    return None if index is None else torch.zeros_like(index)
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((_aten.mm.default, _aten.bmm.default, _aten.addmm.default), _matmul),
     _aten.index.Tensor: _index,

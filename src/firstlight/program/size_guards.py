@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from firstlight.diagnostics import UNKNOWN_LOCATION
 from firstlight.interpreter.state.records import Slot
@@ -14,42 +13,33 @@ from firstlight.ir.types import TensorType
 from firstlight.pysource import FunctionWriter
 
 
-class NumberSource(NamedTuple):
-    slot: Slot
-    sign: int  # The symbol is the number's absolute value.
-
-
-@dataclass
-class Sources:
-    """The inputs from which a call's symbols are read."""
-
-    tensors: dict[int, TensorType] = field(default_factory=dict)  # by input position
-    numbers: dict[Symbol, NumberSource] = field(default_factory=dict)
-
-
 class SizeGuard:
+    """Symbols are read from ``tensors``, by input position, and from ``numbers``, with a sign."""
+
     def __init__(
         self,
         symbols: Sequence[Symbol],
-        sources: Sources,
+        tensors: dict[int, TensorType],
+        numbers: dict[Symbol, tuple[Slot, int]],
         conditions: Sequence[Condition],
         position: Callable[[Slot], int],
     ) -> None:
-        self._sources, self._conditions = sources, conditions
+        self._numbers = numbers
+        self._conditions = sorted(conditions, key=lambda x: len(repr(x.size)))
         self._slots: dict[Symbol, tuple[int | Slot, str]] = {}
         writer, tests = FunctionWriter(), []
-        for index, type in sources.tensors.items():
+        for index, type in tensors.items():
             for call, sizes in (("shape", type.shape), ("stride()", type.strides)):
                 names = [self._target(size, index, f".{call}[{d}]") for d, size in enumerate(sizes)]
                 if set(names) != {"_"}:
                     writer.add(f"{', '.join(names)}, = tensors[{index}].{call}")
             strides = "".join(f"{text_of(stride, _local)}, " for stride in type.strides)
             tests.append(f"tensors[{index}].stride() == ({strides})")
-        for symbol, (slot, sign) in sources.numbers.items():
+        for symbol, (slot, sign) in numbers.items():
             self._slots[symbol] = slot, ""
             writer.add(f"{_local(symbol)} = {'-' if sign < 0 else ''}found[{position(slot)}]")
         values = f"[{', '.join('None' if s.is_unbacked else _local(s) for s in symbols)}]"
-        tests[:0] = [condition.text(_local) for condition in sorted(conditions, key=_complexity)]
+        tests[:0] = [condition.text(_local) for condition in self._conditions]
         writer.add(f"return {values} if not checks or {' and '.join(tests) or True} else None")
         self._bind = writer.source("sizes", ("found", "tensors", "checks=True")).build()
 
@@ -67,13 +57,13 @@ class SizeGuard:
             owner, suffix = self._slots[symbol]
             return name(owner) + suffix
 
-        for condition in sorted(self._conditions, key=_complexity):
+        for condition in self._conditions:
             if not condition.holds(sizes):
                 symbols = sorted(condition.size.symbols, key=lambda symbol: symbol.number)
                 now = ", ".join(f"{named(symbol)} is {sizes[symbol.number]}" for symbol in symbols)
                 location = condition.location
                 where = "" if location == UNKNOWN_LOCATION else f" at {location}"
-                if numbers := [symbol for symbol in symbols if symbol in self._sources.numbers]:
+                if numbers := [symbol for symbol in symbols if symbol in self._numbers]:
                     # The value is not shown, since it may have been read from a tensor.
                     return f"{named(numbers[0])} is not as the capture assumed{where}"
                 return f"{now}, but the capture assumed{where} that {condition.text(named)}"
@@ -89,7 +79,3 @@ class SizeGuard:
 
 def _local(symbol: Symbol) -> str:
     return f"s{symbol.number}"
-
-
-def _complexity(condition: Condition) -> int:
-    return len(repr(condition.size))

@@ -103,7 +103,7 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 class Flattens:
-    """A guard on the result of ``__tensor_flatten__``."""
+    """A guard on ``__tensor_flatten__``."""
 
     __name__ = "has_the_same_structure"
 

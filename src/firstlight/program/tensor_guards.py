@@ -123,11 +123,9 @@ def _layout_guard(tensors: list[torch.Tensor], types: list[TensorType | None]) -
     """Symbolic sizes and strides are left to the SizeGuard."""
     sizes = strides = None
     if any(types):
-        known = [type or tensor for type, tensor in zip(types, tensors, strict=True)]
-        sizes = [_constants(x.shape) for x in known]
-        strides = [
-            _constants(x.strides if isinstance(x, TensorType) else x.stride()) for x in known
-        ]
+        pairs = list(zip(types, tensors, strict=True))
+        sizes = [_constants((type or x).shape) for type, x in pairs]
+        strides = [_constants(type.strides if type else x.stride()) for type, x in pairs]
     return _torch.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 

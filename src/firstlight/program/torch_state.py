@@ -19,11 +19,7 @@ Autocast = tuple[tuple[str, torch.dtype, bool], ...]  # device, dtype, and wheth
 
 
 class Hooks(enum.Enum):
-    """Which saved-tensor hooks are on."""
-
-    NONE = enum.auto()
-    CHECKPOINT = enum.auto()
-    OTHER = enum.auto()
+    NONE, CHECKPOINT, OTHER = range(1, 4)
 
 
 class TorchState(NamedTuple):

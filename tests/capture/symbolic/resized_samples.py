@@ -21,20 +21,20 @@ import firstlight
 
 
 def resized(arguments, growth, stray=None, dtype=None):
-    """Each size that is a key of `growth` grows, in shapes and in lists. `stray` grows alone."""
+    """Grow each size that is a key of `growth`, in shapes and lists. `stray` grows alone."""
     tensors = {}
 
     def convert(value):
         if not torch.is_tensor(value):
             return value
         if id(value) not in tensors:
-            twin = value.detach()
+            copy = value.detach()
             for dim, size in enumerate(value.shape):
                 new = size + growth.get(size, 0) + (stray == (len(tensors), dim))
-                twin = twin.index_select(dim, torch.arange(new) % size) if new != size else twin
-            if twin.is_floating_point():  # or its repeated rows would make a matrix singular
-                twin = (twin * (1 - torch.rand(twin.shape) / 2).to(twin.dtype)).to(dtype)
-            tensors[id(value)] = twin.clone().requires_grad_(value.requires_grad)
+                copy = copy.index_select(dim, torch.arange(new) % size) if new != size else copy
+            if copy.is_floating_point():  # Repeated rows would make a matrix singular.
+                copy = (copy * (1 - torch.rand(copy.shape) / 2).to(copy.dtype)).to(dtype)
+            tensors[id(value)] = copy.clone().requires_grad_(value.requires_grad)
         return tensors[id(value)]
 
     def is_shape(value):
@@ -108,7 +108,7 @@ def verdict(name, op, count, backend="native"):
             found.append(check_sample(*case, rng, backend))
             if len(found) - found.count(None) == count:
                 break
-    return "symbolic" if any(found) else "pinned" if False in found else None
+    return "symbolic" if any(found) else "specialized" if False in found else None
 
 
 def ops():

@@ -129,7 +129,7 @@ def test_a_branch_on_a_size_takes_a_capture_for_each_way():
     assert f"test_programs.py:{f.__code__.co_firstlineno + 1}" in cause
 
 
-def test_a_loop_over_a_size_pins_that_size_alone():
+def test_a_loop_over_a_size_specializes_that_size_alone():
     sizes = [(2, 3), (3, 4), (3, 9), (2, 5), (2, 7)]
     compare(lambda x: sum(x[i] * i for i in range(len(x))), matrix, sizes, captures=3)
 
@@ -266,7 +266,7 @@ def test_under_other_states_of_torch(context):
     assert (counts.captures, counts.eager_calls) == (2, 0)
 
 
-def test_sizes_cross_a_split():
+def test_sizes_cross_a_graph_break():
     def f(x):
         shape, rows = x.shape, len(x)
         y = x.flatten().sin()
@@ -289,7 +289,7 @@ LSTM = nn.LSTM(4, 4, batch_first=True)
     ],
     ids=["lstm", "linspace", "text"],
 )
-def test_what_keeps_pinning_a_size_becomes_a_split(middle):
+def test_what_keeps_specializing_a_size_becomes_a_graph_break(middle):
     def f(x):
         return middle(x.sin()).cos().mean(1)
 
@@ -326,7 +326,7 @@ def test_a_checkpoint_around_the_call():
 
 
 class Scaled(torch.Tensor):
-    """As a quantized weight does, it gives plain results."""
+    """Like a quantized weight, this wrapper gives plain results."""
 
     def __new__(cls, values, scale):
         return cls._make_wrapper_subclass(cls, values.shape, values.stride(), dtype=scale.dtype)
@@ -355,7 +355,7 @@ def test_a_wrapped_weight_leaves_the_batch_symbolic():
     compare(lambda x: F.linear(x, weight).relu(), lambda *n: torch.randn(*n, 4, requires_grad=True))
 
 
-def test_a_wrapper_whose_own_size_changes_is_pinned():
+def test_a_wrapper_whose_own_size_changes_is_specialized():
     def make(rows):
         return Scaled(torch.ones(rows, 4), torch.tensor(0.5)), torch.randn(rows, 4)
 

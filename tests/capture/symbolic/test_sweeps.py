@@ -20,13 +20,13 @@ def test_random_programs_at_other_sizes():
 
 def test_samples_of_ops_at_other_sizes():
     ops = resized_samples.ops()
-    names = [name for name in ops if random.Random(name).random() < 0.06]  # in any torch alike
+    names = [name for name in ops if random.Random(name).random() < 0.06]  # stable across versions
     verdicts = Counter(resized_samples.verdict(name, ops[name], 1) for name in names)
-    assert verdicts["symbolic"] >= 3 * verdicts["pinned"] and verdicts["symbolic"] >= 20
+    assert verdicts["symbolic"] >= 3 * verdicts["specialized"] and verdicts["symbolic"] >= 20
 
 
 def test_each_op_with_a_lowering_has_a_shape_rule():
-    """Without one it would pin its sizes."""
+    """An op without a shape rule would specialize its sizes."""
     names = {
         name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "aten" in name
     }

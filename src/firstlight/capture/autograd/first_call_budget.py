@@ -87,8 +87,7 @@ class Forgetter:
         self._random_ops.give_back()
 
     def recompute(self) -> None:
-        handles, self._handles = self._handles, None
-        context = self._context
+        context, handles, self._handles = self._context, self._handles, None
         if handles:
             with context.pause(), torch_state.restored(False, False, ()):
                 with evaluator.restored_generators(self._random_ops.unshared_seeds()):

@@ -81,16 +81,13 @@ class Matcher(_torch.DispatchMode):
         return tensor
 
     def _lay_out(self, tensor: torch.Tensor, type: TensorType) -> None:
-        blank = _torch.make_wrapper(_Blank, *self._layout(type), type.dtype, type.device)
+        layout = type.shape, type.strides, type.offset
+        if type.is_symbolic:
+            layout = map_sizes(layout, functools.partial(to_torch, self._assumptions))
+        blank = _torch.make_wrapper(_Blank, *layout, type.dtype, type.device)
         with _torch.DisableDispatch():
             tensor.data = blank
         vars(tensor)["symbolic"] = type
-
-    def _layout(self, type: TensorType) -> tuple[Any, Any, Any]:
-        if not type.is_symbolic:
-            return type.shape, type.strides, type.offset
-        convert = functools.partial(to_torch, self._assumptions)
-        return [*map(convert, type.shape)], [*map(convert, type.strides)], convert(type.offset)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -243,8 +240,8 @@ def _is_same_constant(real: torch.Tensor, other: Any) -> bool:
 def _with_unused_strides(type: TensorType, real: TensorType) -> TensorType:
     """A shape rule may differ from torch in strides that no element uses."""
     strides = [
-        stride if (size == 1 or real.numel == 0) and hint(ours) != stride else ours
-        for size, stride, ours in zip(real.shape, real.strides, type.strides, strict=True)
+        stride if (size == 1 or real.numel == 0) and hint(ruled) != stride else ruled
+        for size, stride, ruled in zip(real.shape, real.strides, type.strides, strict=True)
     ]
     return TensorType(type.dtype, type.shape, strides, type.offset, type.device)
 

@@ -96,9 +96,8 @@ class SizeNumbers:
         """Note a ratio, so that ``int(n * 0.5)`` and ``ceil(n / 3)`` become sizes again."""
         if len(operands) != 2:
             return
-        size, other = (
-            operands[::-1] if function is operator.mul and operands[1] in self else operands
-        )
+        is_swapped = function is operator.mul and operands[1] in self
+        size, other = operands[::-1] if is_swapped else operands
         if size not in self or id(other) in self._vm.numbers.varying or not 0 < other < LIMIT:
             return
         top, bottom = other.as_integer_ratio()

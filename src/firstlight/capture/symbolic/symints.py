@@ -36,8 +36,7 @@ def from_torch(value: Any) -> Any:
 class _Node:
     """Implements torch's SymNode interface."""
 
-    def __init__(self, assumptions: Assumptions) -> None:
-        self.assumptions = assumptions
+    assumptions: Assumptions
 
     def is_int(self) -> bool:
         return type(self) is _Integer
@@ -91,10 +90,9 @@ def _arithmetic(function: Callable[[Any, Any], Size]) -> Callable[[_Integer, _In
 
 def _division(function: Callable[[Any, Any], Size]) -> Callable[[_Integer, _Integer], _Integer]:
     def divide(self: _Integer, other: _Integer) -> _Integer:
-        assumptions = self.assumptions
-        assumptions.equal(other.size, 0)
-        operands = map(assumptions.resolved, (self.size, other.size))
-        return _Integer(assumptions, function(*operands))
+        self.assumptions.equal(other.size, 0)
+        operands = map(self.assumptions.resolved, (self.size, other.size))
+        return _Integer(self.assumptions, function(*operands))
 
     return divide
 

@@ -25,11 +25,11 @@ from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.records import Slot, path_of, root_of
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import INPUT, VIEW
-from firstlight.ir.sizes import Sym, hint
+from firstlight.ir.sizes import Sym, Symbol, hint
 from firstlight.ir.types import Shape, Size, TensorType, map_sizes
 from firstlight.program.backward import Backward
 from firstlight.program.recording import Specialization
-from firstlight.program.size_guards import NumberSource, SizeGuard, Sources
+from firstlight.program.size_guards import SizeGuard
 from firstlight.program.tape import TorchCall
 from firstlight.program.tensor_guards import Edge, InputTensor
 from firstlight.program.torch_state import TorchState
@@ -79,7 +79,9 @@ class SizeTracker:
         self.first_argument = 0  # the slot of `args`, which that of `kwargs` follows
         self._vm, self._tape, self._recorder = vm, tape, tape.recorder
         self._state, self._packed = state, packed
-        self._sources, self._history = Sources(), SizeHistory()
+        self._history = SizeHistory()
+        self._tensors: dict[int, TensorType] = {}
+        self._numbers: dict[Symbol, tuple[Slot, int]] = {}
         self._is_allowed = self._at_once = self._is_in_op = False
 
     def allow(self, history: SizeHistory, at_once: bool) -> None:
@@ -138,7 +140,7 @@ class SizeTracker:
             return None
         sign, symbol = -1 if number < 0 else 1, self._symbol(abs(number), 0)
         self.assumptions.at_least(LIMIT, symbol)
-        self._sources.numbers[symbol.symbol] = NumberSource(slot, sign)
+        self._numbers[symbol.symbol] = slot, sign
         return sign * symbol
 
     def add_input(self, inp: InputTensor, position: int) -> None:
@@ -156,7 +158,7 @@ class SizeTracker:
         shape = tuple(self._size(n, dim in sizes) for dim, n in enumerate(real.shape))
         type = TensorType(real.dtype, shape, self._strides(real, shape, strides), 0, real.device)
         if type.is_symbolic:
-            self._sources.tensors[position] = inp.symbolic = type
+            self._tensors[position] = inp.symbolic = type
             self.annotations.assign(inp.node, type)
 
     def _size(self, value: int, varies: bool) -> Size:
@@ -226,7 +228,7 @@ class SizeTracker:
         if annotations.unbacked or any(node.is_symbolic for node in nodes):
             graph.inputs.append(Node(INPUT, (), list))
         backed = [x for x in conditions if not x.size.is_unbacked]
-        return SizeGuard(assumptions.algebra.symbols, self._sources, backed, position)
+        return SizeGuard(assumptions.algebra.symbols, self._tensors, self._numbers, backed, position)
 
     def resolved_calls(self) -> list[TorchCall]:
         """Return the tape with eliminated symbols replaced, since a replay does not bind those."""
