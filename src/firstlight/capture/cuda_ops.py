@@ -1,4 +1,4 @@
-"""GPU ops whose schemas omit a write."""
+"""Declares the write that the schema of cuDNN's batch norm omits."""
 
 from __future__ import annotations
 
@@ -11,9 +11,6 @@ from firstlight import _torch
 from firstlight.ir.op import AtenOp
 
 BATCH_NORM = torch.ops.aten.cudnn_batch_norm.default
-# These update running statistics or cuDNN's dropout state, so they are never recorded.
-UNDECLARED_WRITERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
-UNDECLARED_WRITERS |= {"miopen_batch_norm", "_cudnn_rnn", "miopen_rnn"}
 
 
 @functools.cache
@@ -30,3 +27,7 @@ def batch_norm_as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
     given = dict(zip(op.parameters, bound, strict=True))
     updates = given["training"] and given["running_mean"] is not None
     return _UpdatingStatistics(op.overload) if updates else op
+
+
+UNDECLARED_WRITERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}  # TEMPORARY
+UNDECLARED_WRITERS |= {"miopen_batch_norm", "_cudnn_rnn", "miopen_rnn"}

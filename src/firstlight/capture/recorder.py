@@ -27,6 +27,7 @@ from firstlight.ir.graph import Graph, Node
 from firstlight.ir.modes import Autocast, Modes, in_modes, with_overrides
 from firstlight.ir.op import CHECK, CONSTANT, CONTENTS, INPUT, VIEW, AtenOp, Op, aten_op
 from firstlight.ir.types import TensorType
+from firstlight.ops.table import record_of
 from firstlight.program.outputs import ViewCall
 from firstlight.program.subclasses import PLAIN_TYPES, plain_parts, unsupported_kind
 from firstlight.program.tape import Dispatched, WrapperOp
@@ -44,10 +45,6 @@ _PLAIN_ARGUMENTS = {int, float, bool, str, type(None)}
 _ARRAY_CODES = {torch.float32: "f", torch.float64: "d"}
 _AS_STRIDED = (_aten.as_strided.default, _aten.as_strided_.default)
 _LAYOUT_CHANGES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"}
-# These ops read or change more than their schemas declare.
-_UNDECLARED = {"batch_norm_update_stats", "_print", *cuda_ops.UNDECLARED_WRITERS}
-_UNDECLARED |= {"set_", "is_set_to", "is_pinned", "_pin_memory", "record_stream", "_lazy_clone"}
-_UNDECLARED |= {"as_strided_copy", "as_strided_scatter", "_resize_output_", "from_file"}
 
 
 class _RefusedError(Exception):
@@ -290,7 +287,7 @@ class Recorder(_torch.DispatchMode):
         return arg
 
     def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
-        if not _is_recordable(op) and op.name not in self.vouched_for:
+        if (op.is_custom or not record_of(op).is_recordable) and op.name not in self.vouched_for:
             raise _RefusedError(f"{op} may do more than compute tensors")
         if (size := len(self.graph.nodes)) >= self._next_review:
             self._next_review = size + MAX_NODES // _REVIEWS
@@ -427,11 +424,6 @@ def _type_of(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
         return TensorType.of(result)
     return None if result is None else type(result)
-
-
-@functools.cache
-def _is_recordable(op: AtenOp) -> bool:
-    return op.name.startswith("aten.") and op.base_name not in _UNDECLARED
 
 
 def sizes_by_data(op: Any, args: Sequence[Any]) -> bool:

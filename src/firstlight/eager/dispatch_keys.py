@@ -15,7 +15,7 @@ import torch
 from firstlight import _torch
 from firstlight.ir.modes import Autocast
 from firstlight.ir.op import AtenOp
-from firstlight.ops import has_lowering
+from firstlight.ops.table import record_of
 from firstlight.program import torch_state
 
 _LAZY = _torch.key_set("Conjugate", "Negative", "ZeroTensor")
@@ -98,7 +98,7 @@ def _calls_no_op(op: AtenOp) -> bool:
 def _may_call_autocast_ops(op: AtenOp) -> bool:
     if op.is_custom or op.is_composite:
         return True
-    return not (_calls_no_op(op) or has_lowering(op) or op.base_name in _PARTS_OF_CDIST)
+    return not (_calls_no_op(op) or record_of(op).lowering or op.base_name in _PARTS_OF_CDIST)
 
 
 def _enable(autocast: Autocast) -> None:

@@ -17,6 +17,7 @@ import torch
 from firstlight import _torch
 from firstlight.ir.op import aten_op
 from firstlight.ir.types import CPU, TensorType
+from firstlight.ops.table import Kind, record_of
 from firstlight.program.subclasses import unsupported_kind
 from firstlight.trees import leaves, map_leaves
 
@@ -98,8 +99,10 @@ def _signature(arg: Any) -> Any:
 @functools.cache
 def _strategy(func: Any) -> Callable[..., Any] | None:
     op = aten_op(func)
-    if func in _RULES:
-        return _RULES[func]
+    if record_of(op).kind is Kind.MATMUL and not op.writes:
+        return _matmul
+    if func is _aten.index.Tensor:
+        return _index
     is_collective = "c10d" in func.namespace  # It cannot run, as other ranks may not be capturing.
     if is_collective or op.is_random or not op.tags.isdisjoint(_DATA_TAGS):
         raise DataNeededError(str(func))
@@ -127,12 +130,6 @@ def _zero_index(index: torch.Tensor | None) -> torch.Tensor | None:
     if index is not None and index.dtype in (torch.bool, torch.uint8):
         raise DataNeededError(str(_aten.index.Tensor))
     return None if index is None else torch.zeros_like(index)
-
-
-_RULES: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((_aten.mm.default, _aten.bmm.default, _aten.addmm.default), _matmul),
-    _aten.index.Tensor: _index,
-}
 
 
 def is_on_meta(bound: list[Any]) -> bool:

@@ -8,8 +8,7 @@ import torch
 from capture.symbolic import resized_programs, resized_samples
 
 from firstlight.ir.op import aten_op
-from firstlight.ops import has_lowering
-from firstlight.ops.shapes import table
+from firstlight.ops.table import record_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -34,7 +33,7 @@ def test_each_op_with_a_lowering_has_a_shape_rule():
     for name in names:
         base, _, overload = name.partition(".")
         op = aten_op(getattr(getattr(torch.ops.aten, base), overload or "default"))
-        if has_lowering(op) and not op.is_composite:
+        if record_of(op).lowering and not op.is_composite:
             lowered += 1
-            missing += [name] if table._rule_for(op) is table._no_rule else []
+            missing += [name] if record_of(op).shape is None else []
     assert lowered > 200 and not missing

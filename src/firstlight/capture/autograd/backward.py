@@ -75,7 +75,7 @@ class DryRun:
                 if gradient is not None:
                     self._tangent_types[edge] = structure(gradient, _dense)
         for node in backward.nodes:
-            for target in leaves([node.args[i] for i in node.op.writes], Node):
+            for target in node.written:
                 if target.owner.op is INPUT or target.owner in self._forward:
                     raise NotReplayableError(f"{node.op} in the backward writes to an operand")
         return backward

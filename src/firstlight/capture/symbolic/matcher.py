@@ -19,8 +19,8 @@ from firstlight.ir.graph import Node
 from firstlight.ir.op import CONSTANT, VIEW, AtenOp, aten_op
 from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import TensorType, is_symbolic, map_sizes
-from firstlight.ops import has_lowering
-from firstlight.ops.shapes import NoRuleError, results_of
+from firstlight.ops.shapes import NoRuleError
+from firstlight.ops.table import record_of, result_shapes
 from firstlight.program.subclasses import is_wrapper_type
 from firstlight.program.tape import Dispatched
 from firstlight.trees import leaves, map_leaves
@@ -30,7 +30,6 @@ _DETACH = _aten.detach.default
 # C++ code that does not support SymInts reads sizes through these ops.
 _CONCRETE_READS = {_aten.size.default: "shape", _aten.stride.default: "strides"}
 _CONCRETE_READS |= {_aten.numel.default: "numel", _aten.storage_offset.default: "offset"}
-_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 class _Blank(torch.Tensor):
@@ -102,7 +101,7 @@ class Matcher(_torch.DispatchMode):
         if func is _aten.lift_fresh.default and type_of(args[0]) is None:
             return self.tensor(TensorType.of(args[0]))
         bound = op.bind(args, kwargs)
-        if func.is_view or op.changes_layout or op.base_name in _UNMARKED_VIEWS:
+        if record_of(op).is_view:
             return self._view(op, bound)
         self._skip_views()
         if self._next == self._end or self._log[self._next].func is not func:
@@ -146,7 +145,7 @@ class Matcher(_torch.DispatchMode):
 
     def _view(self, op: AtenOp, bound: list[Any]) -> Any:
         annotations = self._annotations
-        types = results_of(self._assumptions, op, self._symbolic(bound))
+        types = result_shapes(self._assumptions, op, self._symbolic(bound))
         if op.overload is not _DETACH:
             self._skip_views(only_detaches=True)
             entry = self._log[self._next] if self._next < self._end else None
@@ -193,9 +192,9 @@ class Matcher(_torch.DispatchMode):
         outs = [args[i] for i in op.writes if i > 0 and not fresh and 0 not in op.writes]
         try:
             operands = [None if outs and i in op.writes else arg for i, arg in enumerate(args)]
-            found = results_of(assumptions, op, operands)
+            found = result_shapes(assumptions, op, operands)
         except NoRuleError:
-            if has_lowering(op) or outs:  # A kernel or an `out=` would not check the sizes.
+            if record_of(op).lowering or outs:  # A kernel or an `out=` would not check the sizes.
                 raise
             found = [(None,) * len(node.tensor.shape) for node in fresh]
         else:

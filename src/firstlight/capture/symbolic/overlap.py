@@ -7,13 +7,12 @@ from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
-from firstlight.trees import leaves
 
 
 def assume_safe_write(annotations: Annotations, node: Node) -> None:
     """Assume that no element is written twice, or both written and read through another view."""
     assumptions = annotations.assumptions
-    for target in leaves([node.args[position] for position in node.op.writes], Node):
+    for target in node.written:
         type = annotations.type_of(target)
         assume_no_overlap(assumptions, type)
         assume_no_overlap(assumptions, annotations.type_of(target.owner))

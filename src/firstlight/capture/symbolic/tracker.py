@@ -97,7 +97,7 @@ class SizeTracker:
 
     def _start(self) -> None:
         if self.retracer is None:
-            from firstlight.capture.symbolic.retrace import Retracer  # Its imports are slow.
+            from firstlight.capture.symbolic.retrace import Retracer  # Few programs need it.
 
             unbacked = self._at_once or self._history.data_sizes_vary
             self.retracer = Retracer(
@@ -227,8 +227,9 @@ class SizeTracker:
         nodes = (*graph.inputs, *graph.nodes, *(x for b in backwards for x in b.nodes))
         if annotations.unbacked or any(node.is_symbolic for node in nodes):
             graph.inputs.append(Node(INPUT, (), list))
+        symbols = assumptions.algebra.symbols
         backed = [x for x in conditions if not x.size.is_unbacked]
-        return SizeGuard(assumptions.algebra.symbols, self._tensors, self._numbers, backed, position)
+        return SizeGuard(symbols, self._tensors, self._numbers, backed, position)
 
     def resolved_calls(self) -> list[TorchCall]:
         """Return the tape with eliminated symbols replaced, since a replay does not bind those."""
