@@ -106,7 +106,7 @@ def conform(node: Node, result: Any, type: Any, sizes: Any = None) -> Any:
         raise _unexpected(node, TensorType.of(result))
     if result.stride() == type.strides:
         return result
-    if getattr(node.op, "is_custom", False) and type.numel:
+    if node.op.is_custom and type.numel:
         # Its strides may depend on values, and eager hands them on to the ops that follow.
         dims = zip(type.shape, type.strides, result.stride(), strict=True)
         if any(size > 1 and recorded != found for size, recorded, found in dims):

@@ -13,7 +13,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.eager import shape_only
-from firstlight.eager.segments import between
+from firstlight.eager.segments import Segment, between
 from firstlight.ir.types import TensorType
 from firstlight.program.tensor_guards import Edge
 
