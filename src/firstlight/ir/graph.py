@@ -19,14 +19,14 @@ values. An unbacked symbol is None there until the op that determines it has run
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from firstlight import trees
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.ir.op import PICK, VIEW, Op
 from firstlight.ir.types import TensorType, ValueType, is_symbolic
+from firstlight.trees import leaves, map_leaves
 
 
 class Node:
@@ -44,7 +44,7 @@ class Node:
         self.args = args
         self.type = type
         self.location = location
-        self.inputs: tuple[Node, ...] = tuple(trees.leaves(args, Node))
+        self.inputs: tuple[Node, ...] = tuple(leaves(args, Node))
 
     @property
     def tensor(self) -> TensorType:
@@ -57,7 +57,7 @@ class Node:
 
     @property
     def written(self) -> list[Node]:
-        return trees.leaves([self.args[position] for position in self.op.writes], Node)
+        return leaves([self.args[position] for position in self.op.writes], Node)
 
     @property
     def owner(self) -> Node:
@@ -80,7 +80,7 @@ class Node:
         """Return this node with some inputs replaced, or itself if none is."""
         if all(replacements.get(node, node) is node for node in self.inputs):
             return self
-        args = trees.map_leaves(self.args, Node, lambda node: replacements.get(node, node))
+        args = map_leaves(self.args, Node, lambda node: replacements.get(node, node))
         return Node(self.op, args, self.type, self.location)
 
     def __repr__(self) -> str:
@@ -113,11 +113,3 @@ class Graph:
             return [self.add(op, args, types[0], location)]
         node = self.add(op, args, tuple(types), location)
         return [self.add(PICK, (node, i), type, location) for i, type in enumerate(types)]
-
-
-def leaves(args: Iterable[Any], kind: type) -> list[Any]:  # TEMPORARY
-    return trees.leaves(list(args), kind)
-
-
-def map_nodes(args: Iterable[Any], convert: Callable[[Node], Any]) -> tuple[Any, ...]:  # TEMPORARY
-    return trees.map_leaves(tuple(args), Node, convert)

@@ -17,4 +17,3 @@ from firstlight.ops import (  # noqa: F401
     unrecordable,
     view_ops,
 )
-from firstlight.ops.table import has_lowering as has_lowering  # TEMPORARY

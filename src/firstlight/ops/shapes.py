@@ -68,9 +68,3 @@ def with_size(shape: Sequence[Size], dim: int, *sizes: Size) -> Shape:
     """Replace one dimension by any number of others."""
     dim = wrapped(dim, len(shape))
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
-
-
-def results_of(a: Assumptions, op: Any, args: Any) -> Any:  # TEMPORARY
-    from firstlight.ops.table import result_shapes
-
-    return result_shapes(a, op, args)

@@ -219,7 +219,3 @@ def lower_op(
     except UndecidedError:
         return None
     return [results] if isinstance(results, (Value, Concatenation)) else results
-
-
-def has_lowering(op: AtenOp) -> bool:  # TEMPORARY
-    return record_of(op).lowering is not None
