@@ -56,7 +56,6 @@ class CaptureContext(Host):
         self.vm = vm = Interpreter(self)
         vm.trusted.add(_torch.start_cuda.__code__)  # The first op on a GPU calls this.
         self.recorder = Recorder(self.location, vm.refuse)
-        self.nodes_of = self.recorder.nodes_of  # TEMPORARY
         self.checks: list[Any] = []  # the place and outcome of each check on tensor values
         self.state_changes: list[Write] = []  # dropped if the call restores torch's state
         self.is_differentiable = False  # whether any result requires grad
@@ -211,6 +210,3 @@ def _fault(tensor: torch.Tensor) -> str | None:
     if _torch.is_functorch_wrapper(tensor):
         return "a tensor that torch.func has wrapped"
     return subclasses.unsupported_kind(tensor)
-
-
-TorchHost = CaptureContext  # TEMPORARY

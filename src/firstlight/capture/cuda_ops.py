@@ -27,7 +27,3 @@ def batch_norm_as_it_behaves(op: AtenOp, bound: list[Any]) -> AtenOp:
     given = dict(zip(op.parameters, bound, strict=True))
     updates = given["training"] and given["running_mean"] is not None
     return _UpdatingStatistics(op.overload) if updates else op
-
-
-UNDECLARED_WRITERS = {"batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}  # TEMPORARY
-UNDECLARED_WRITERS |= {"miopen_batch_norm", "_cudnn_rnn", "miopen_rnn"}

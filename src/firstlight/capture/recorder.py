@@ -95,18 +95,10 @@ class Recorder(_torch.DispatchMode):
         self.saved_wrappers: set[int] = set()  # ids of input wrappers that the backward reads
         self.awaited: set[Node] = set()  # owners that a collective writes
         self.vouched_for: set[str] = set()  # non-ATen ops that may be recorded
-        self._is_stopped = self.ignores_meta = False
+        self._is_stopped = self._ignores_meta = False
         self._next_review = MAX_NODES // _REVIEWS
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
         self._storage_offsets: dict[Node, int] = {}  # by owner, in bytes
-
-    @property
-    def run(self) -> Any:  # TEMPORARY
-        return self.hooks.run
-
-    @run.setter
-    def run(self, run: Any) -> None:
-        self.hooks = self.hooks._replace(run=run)
 
     @contextlib.contextmanager
     def using(self, hooks: RecorderHooks) -> Iterator[None]:
@@ -132,7 +124,7 @@ class Recorder(_torch.DispatchMode):
 
     def ignore_meta_ops(self) -> None:
         """Forward-mode AD computes the shapes of zero tangents on the meta device."""
-        self.ignores_meta = True
+        self._ignores_meta = True
 
     def add(self, op: Op, args: tuple[Any, ...], type: Any) -> Node:
         return self.graph.add(op, args, type, self.locate())
@@ -229,7 +221,7 @@ class Recorder(_torch.DispatchMode):
             return expand(self, op, self.caller, args, kwargs)
 
         bound = op.bind(args, kwargs)
-        if self.ignores_meta and (func is _SAME_STORAGE_SIZE or is_on_meta(bound)):
+        if self._ignores_meta and (func is _SAME_STORAGE_SIZE or is_on_meta(bound)):
             return func(*args, **kwargs)
         try:
             if func is _LIFT and self.value_of(args[0]) is None:

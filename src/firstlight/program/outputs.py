@@ -9,15 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
-from firstlight import _torch
 from firstlight.ir.graph import Node
 from firstlight.ir.op import AtenOp
 from firstlight.ir.types import Size, TensorType
 from firstlight.program.backward import Backward
 from firstlight.program.custom_functions import Signature
-from firstlight.program.subclasses import Wrapper, is_wrapper_type
+from firstlight.program.subclasses import Wrapper
 
 
 class ViewCall(NamedTuple):
@@ -115,11 +112,3 @@ class OutputPlan:
     @property
     def segments(self) -> list[AttachSegment]:
         return [step for step in self.steps if type(step) is AttachSegment]
-
-
-# TEMPORARY
-def with_bases(tensors: list[torch.Tensor], is_old: Any) -> list[torch.Tensor]:
-    """Whoever sees a view sees its base too. Bases come first."""
-    plain = [tensor for tensor in tensors if not is_wrapper_type(type(tensor))]
-    bases = [base for base in map(_torch.base_of, plain) if base is not None and not is_old(base)]
-    return list({id(tensor): tensor for tensor in (*bases, *tensors)}.values())

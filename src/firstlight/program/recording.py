@@ -102,9 +102,6 @@ class Rerun:
     visible: list[TensorId]
     segment_starts: set[int]
 
-    def resolved(self, size: Any) -> Any:  # TEMPORARY
-        return size
-
     @functools.cached_property
     def saved_wrappers(self) -> list[tuple[int, TensorId]]:
         inputs = enumerate(self.input_tensors.items())
@@ -166,9 +163,6 @@ class Capture:
     @property
     def recording(self) -> Recording | None:
         return self.program.recording if self.program else None
-
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY
-        return self.program and getattr(self.program, name)
 
 
 class Variation(NamedTuple):

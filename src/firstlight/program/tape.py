@@ -9,9 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
-from firstlight import trees
 from firstlight.ir.graph import Node
 from firstlight.program import torch_state
 
@@ -32,13 +29,6 @@ class TorchCall(NamedTuple):
     span: range  # its ops in the recorder's log
     has_history: bool  # whether an operand or a result requires grad
     contents: dict[TensorId, Any]  # the values of operands that it reads without dispatching
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:  # TEMPORARY
-    return trees.leaves(value, torch.Tensor)
-
-
-mapped = trees.map_leaves  # TEMPORARY
 
 
 class Dispatched(NamedTuple):

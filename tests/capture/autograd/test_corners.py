@@ -32,7 +32,7 @@ def test_a_tensor_that_torch_fills_unseen():
     f = firstlight.compile(loss)
     for x in torch.randn(4, 4, 1, 3):
         torch.testing.assert_close(f(x), loss(x))
-    with pytest.raises(firstlight.CaptureError, match="fills a tensor unseen"):
+    with pytest.raises(firstlight.CaptureError, match="fills a tensor's memory directly"):
         firstlight.compile(loss, fullgraph=True)(x)
 
 

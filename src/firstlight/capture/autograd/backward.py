@@ -12,6 +12,7 @@ import torch
 from firstlight import _torch
 from firstlight.capture import dtensor
 from firstlight.capture.context import CaptureContext
+from firstlight.capture.recorder import Recorder
 from firstlight.diagnostics import Reason
 from firstlight.eager import shape_only
 from firstlight.eager.segments import NotReplayableError, Segment, is_custom
@@ -172,18 +173,16 @@ def saved_by(node: Any) -> Iterator[Any]:
 _saved_fields: Callable[[Any], list[str]] = functools.cache(_torch.saved_field_names)
 
 
-def values_of(recorder: Any, saved: list[Any]) -> list[Node]:
-    recorder = getattr(recorder, "recorder", recorder)  # TEMPORARY
+def values_of(recorder: Recorder, saved: list[Any]) -> list[Node]:
     tensors = [item for item in saved if isinstance(item, torch.Tensor)]
     return leaves([recorder.nodes_of(tensor) for tensor in tensors], Node)
 
 
-def are_integers_dispatched(recorder: Any, saved: list[Node], first_op: int) -> bool:
+def are_integers_dispatched(recorder: Recorder, saved: list[Node], first_op: int) -> bool:
     """Whether each saved integer tensor has gone into an op since ``first_op``.
 
     C++ may read lengths or offsets through a pointer, and a recording would keep their values.
     """
-    recorder = getattr(recorder, "recorder", recorder)  # TEMPORARY
     unseen = {x.owner for x in saved if x.tensor.dtype in _INDEX_DTYPES and x.tensor.numel}
     for entry in recorder.log[first_op:] if unseen else ():
         if entry.node.op is not VIEW:
