@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from firstlight.backends.cpu import jit, profile
+from firstlight.backends.cpu import jit
+from firstlight.backends.cpu.executable import loop_nest, summary
 from firstlight.backends.cpu.gemm import loops
 from firstlight.backends.cpu.gemm.microkernel import panel_columns
 from firstlight.backends.cpu.launcher import Entry, table_of
@@ -22,8 +23,8 @@ from firstlight.backends.cpu.llvm.vectors import F32, Vectors
 from firstlight.runtime import build
 
 STEPS = 9
-CHAINS = 12  # of multiply-adds that do not wait for each other
-TURNS = 1_000_000
+CHAINS = 12  # independent chains of multiply-adds, enough to hide their latency
+ITERATIONS = 1_000_000
 
 
 def least_seconds(work: Callable[[], Any], runs: int) -> float:
@@ -36,7 +37,7 @@ def least_seconds(work: Callable[[], Any], runs: int) -> float:
 
 @functools.cache
 def multiply_adds_per_second() -> float:
-    """In float32, on all threads, with nothing but registers."""
+    """The peak rate in float32, on all threads, with all operands in registers."""
     module, threads = Module(jit.host_target()), torch.get_num_threads()
     function = module.define("peak", KERNEL_PARAMETERS)
     v, memory = Vectors(function, module.target.lanes), function.argument(0)
@@ -45,34 +46,35 @@ def multiply_adds_per_second() -> float:
         loop.carried = [v.apply("fma", F32, factor, factor, x) for x in loop.carried]
     for i, total in enumerate(loop.carried):
         v.store(F32, total, memory + 64 * i)
-    function.do("ret void")
     (code,) = jit.load(module, ["peak"])
     zeros = torch.zeros(16 * (CHAINS + 1))
-    table = table_of([Entry(code.address, (0, TURNS * threads, 0, threads, 0, zeros.data_ptr()))])
+    table = table_of(
+        [Entry(code.address, (0, ITERATIONS * threads, 0, threads, 0, zeros.data_ptr()))]
+    )
     seconds = least_seconds(lambda: jit.launcher()(table, struct.pack("q", 0)), 50)
-    return TURNS * threads * CHAINS * v.lanes / seconds
+    return ITERATIONS * threads * CHAINS * v.lanes / seconds
 
 
 @functools.cache
 def copy_seconds(moved: int) -> float:
-    """Of a copy that reads and writes this many bytes in all, with the caches warm."""
+    """The time of a copy that reads and writes `moved` bytes in all, with warm caches."""
     source, target = torch.zeros(2, max(moved // 8, 1))
     return least_seconds(lambda: target.copy_(source), 20)
 
 
-def product_work(routine: jit.Routine, items: int, *words: int) -> tuple[str, float]:
+def matmul_work(spec: jit.Routine, items: int, *words: int) -> tuple[str, float]:
     args = loops.Arguments(*words[: len(loops.Arguments._fields)])
     batch = items
-    if routine.kind == "product":
-        panels = -(-args.columns // panel_columns(jit.host_target(), routine.options))
-        batch //= panels * -(-args.rows // args.block_rows)
-    sizes = [*[batch] * (batch > 1), args.rows, args.columns, args.depth]
-    return f"product {'x'.join(map(str, sizes))}", math.prod(sizes) / multiply_adds_per_second()
+    if spec.kind == "gemm":
+        panels = -(-args.n // panel_columns(jit.host_target(), spec.options))
+        batch //= panels * -(-args.m // args.mc)
+    sizes = [*[batch] * (batch > 1), args.m, args.n, args.k]
+    return f"matmul {'x'.join(map(str, sizes))}", math.prod(sizes) / multiply_adds_per_second()
 
 
-def bytes_moved(routine: jit.Routine, extents: Sequence[int]) -> int:
+def bytes_moved(spec: jit.Routine, extents: Sequence[int]) -> int:
     reached: dict[tuple[str, int], int] = defaultdict(int)
-    for op, dtype, _, at, pointer, _ in profile.loop_nest(routine).body:
+    for op, dtype, _, at, pointer, _ in loop_nest(spec).body:
         if op in ("load", "store"):
             count = math.prod(n for n, stride in zip(extents, at.strides, strict=False) if stride)
             reached[op, pointer] = max(reached[op, pointer], count * dtype.itemsize)
@@ -91,7 +93,7 @@ def measure(step: Callable[[], Any]) -> list[dict[str, Any]]:
             seconds = time.perf_counter() - start
             runs[-1].append((built.program, address, words, seconds))
 
-        return profile.run_launches(built.program, inputs, timing)
+        return built.program.run_launches(inputs, timing)
 
     build.watcher = watcher
     for _ in range(STEPS):
@@ -102,12 +104,12 @@ def measure(step: Callable[[], Any]) -> list[dict[str, Any]]:
     rows: dict[str, dict[str, Any]] = {}
     for launches in zip(*runs, strict=True):
         program, address, words, _ = launches[0]
-        routine = program.routines[address]
-        if profile.loop_nest(routine) is None:
-            name, limit = product_work(routine, *words)
+        spec = program.specs[address]
+        if loop_nest(spec) is None:
+            name, limit = matmul_work(spec, *words)
         else:
-            name = f"loop {profile.summary(routine)}"
-            limit = copy_seconds(bytes_moved(routine, words[1:]))
+            name = f"loop {summary(spec)}"
+            limit = copy_seconds(bytes_moved(spec, words[1:]))
         row = rows.setdefault(name, {"name": name, "count": 0, "seconds": 0, "limit": 0})
         row["count"] += 1
         row["seconds"] += min(launch[-1] for launch in launches)

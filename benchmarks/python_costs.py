@@ -1,6 +1,6 @@
-"""What splits, TorchScript and guards cost. Each is measured beside its peer.
+"""What graph breaks, TorchScript and guards cost. Each is measured beside its peer.
 
-Name the measurements to run, or none for all. docs/python.md has the last results.
+Name the measurements to run, or none for all. docs/performance.md has the results.
 """
 
 from __future__ import annotations
@@ -33,16 +33,16 @@ def measurement(function: Callable[[], None]) -> Callable[[], None]:
 
 
 def side_by_side(ours: Callable[[], Any], peer: Callable[[], Any], seconds: float = 4) -> Any:
-    """The seconds of each call, and their ratio: medians over short turns, in changing order."""
+    """The seconds of each call, and their ratio: medians over short rounds in ABBA order."""
     number = max(1, int(0.0005 / (timeit.timeit(peer, number=5) / 5)))
-    turns, end = [], time.perf_counter() + seconds
+    rounds, end = [], time.perf_counter() + seconds
     while time.perf_counter() < end:
         first, second, third, fourth = (
             timeit.timeit(f, number=number) for f in (ours, peer, peer, ours)
         )
-        turns.append(((first + fourth) / number / 2, (second + third) / number / 2))
-    ratio = statistics.median(a / b for a, b in turns)
-    return *map(statistics.median, zip(*turns, strict=True)), ratio
+        rounds.append(((first + fourth) / number / 2, (second + third) / number / 2))
+    ratio = statistics.median(a / b for a, b in rounds)
+    return *map(statistics.median, zip(*rounds, strict=True)), ratio
 
 
 def report(what: str, ours: float, peer: float, ratio: float) -> None:
@@ -89,7 +89,7 @@ def _in_new_process(target: Any, args: Any) -> float:
 
 @measurement
 def torchscript() -> None:
-    """It comes first, so that the processes that it forks have compiled nothing."""
+    """This must run first, so that the processes that it forks have compiled nothing yet."""
     from e3nn.o3._spherical_harmonics import _spherical_harmonics as harmonics
 
     few, points = torch.randn(13), torch.randn(3, 4096).unbind()
@@ -98,8 +98,8 @@ def torchscript() -> None:
         "Traced diamonds": (torch.jit.trace(_diamonds, few, check_trace=False), _diamonds, (few,)),
     }
     for name, (script, plain, args) in pairs.items():
-        turns = [[_in_new_process(f, args) for f in (script, plain)] for _ in range(5)]
-        ours, peer = map(statistics.median, zip(*turns, strict=True))
+        rounds = [[_in_new_process(f, args) for f in (script, plain)] for _ in range(5)]
+        ours, peer = map(statistics.median, zip(*rounds, strict=True))
         report(f"{name}, first two calls; the plain function", ours, peer, ours / peer)
     for name, (script, plain, args) in pairs.items():
         f, g = settled(script, *args), settled(plain, *args)

@@ -33,8 +33,8 @@ HERE = Path(__file__).resolve().parent
 ROUNDS = 7
 SCALING_OPS = (900, 9000)
 SCALING_RUNS = 3
-OUR_TIMEOUT = 600  # for eager and firstlight, which only a fault would reach
-PEER_TIMEOUTS = {"diamonds": 30}  # Inductor has not been seen to finish it
+OUR_TIMEOUT = 600  # for eager and firstlight, which only a hang would reach
+PEER_TIMEOUTS = {"diamonds": 30}  # Inductor does not finish it, so do not wait long
 MAIN_ENGINES = ("firstlight", "inductor")
 # These workloads also run with frozen weights, with symbolic sizes, and a kernel at a time.
 FROZEN = ("bert", "resnet")
@@ -87,7 +87,7 @@ def measure(name: str, timeouts: dict[str, float], also_warm: bool) -> dict[str,
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
         def launched(engines: list[str]) -> dict[str, Worker]:
-            """They load together, and then wait."""
+            """Start a worker for each engine, and wait until all have loaded the workload."""
             workers = {engine: Worker(name, engine, Path(scratch, engine)) for engine in engines}
             for worker in workers.values():
                 stack.callback(worker.close)
@@ -112,7 +112,7 @@ def measure(name: str, timeouts: dict[str, float], also_warm: bool) -> dict[str,
                 is_late = isinstance(error, TimeoutError)
                 figures[engine] = {"timeout": timeouts[engine]} if is_late else {"failed": True}
 
-        # In turns, so that a busy machine slows all alike.
+        # The engines alternate, so that a busy machine slows all alike.
         rounds = [{engine: w.ask("burst") for engine, w in workers.items()} for _ in range(ROUNDS)]
         steps = {engine: statistics.median(r[engine]["step"] for r in rounds) for engine in workers}
         kernels = workers["firstlight"].ask("kernels") if name in IN_DETAIL else {}
@@ -156,7 +156,7 @@ def error_of(actual_file: Path, expected_file: Path) -> float:
     actual, expected = torch.load(actual_file), torch.load(expected_file)
     sizes = torch.stack([tensor.abs().max() for tensor in expected])
     differences = torch.stack([(a - e).abs().max() for a, e in zip(actual, expected, strict=True)])
-    # A gradient that is zero in exact arithmetic has no size of its own to be compared with.
+    # A gradient that is zero in exact arithmetic is all rounding, so give its size a floor.
     return float((differences / sizes.clamp(min=sizes.max() / 1000)).max())
 
 

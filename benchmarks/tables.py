@@ -12,7 +12,7 @@ from workloads import WORKLOADS
 
 Results = dict[str, Any]
 
-# Beyond this, a row's speed means nothing, and the table says so.
+# With a larger error than this, a row's ratios read "invalid".
 MAX_ERROR = 1e-4
 KERNELS_SHOWN = 6
 PICTURE = "docs/compile-time.svg"
@@ -39,7 +39,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _rows(results: Results) -> list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]]:
-    """The name, and the figures of eager, the peer and us."""
+    """The name, and the figures of eager, the peer and firstlight."""
     found = results["workloads"]
     return [
         (name, found[name]["eager"], found[name].get("inductor", {}), found[name]["firstlight"])

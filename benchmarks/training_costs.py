@@ -1,6 +1,7 @@
-"""The costs of training that a whole step hides. Each is measured beside its peer, in one process.
+"""Costs of training that are too small to see in a whole step, each beside its peer.
 
-Name the measurements to run, or none for all. docs/training.md has the last results.
+Name the measurements to run, or none for all. The results are in docs/performance.md and
+docs/internals/backward.md.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from firstlight.eager import shape_only
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
 from firstlight.ir.types import TensorType
-from firstlight.program.subclasses import map_leaves, structure
+from firstlight.program.subclasses import map_parts, structure
 from firstlight.runtime.autograd.tangents import tangent_unpacker
 
 MEASUREMENTS: dict[str, Callable[[], None]] = {}
@@ -36,8 +37,8 @@ def measurement(function: Callable[[], None]) -> Callable[[], None]:
     return function
 
 
-def in_turns(number: int, **functions: Callable[[], Any]) -> dict[str, float]:
-    """The median seconds of a call. They take turns, so that a busy machine slows all alike."""
+def alternating(number: int, **functions: Callable[[], Any]) -> dict[str, float]:
+    """The median seconds of each function. They alternate, so a busy machine slows all alike."""
     rounds = [[timeit.timeit(f, number=number) for f in functions.values()] for _ in range(9)]
     columns = zip(functions, zip(*rounds, strict=True), strict=True)
     return {name: statistics.median(times) / number for name, times in columns}
@@ -84,7 +85,7 @@ def per_op() -> None:
 
     uncached = FakeTensorMode()
     uncached.cache_enabled = False
-    times = in_turns(
+    times = alternating(
         2,
         real=chain(contextlib.nullcontext()),
         meta=chain(contextlib.nullcontext(), "meta"),
@@ -151,7 +152,7 @@ def equal_layers() -> None:
 
 
 def saved_tensors(out: torch.Tensor) -> Iterator[torch.Tensor]:
-    """What the graph behind a tensor holds. Saved-tensor hooks would change that."""
+    """The tensors that `out`'s autograd graph holds. Saved-tensor hooks would change the set."""
     pending, seen = [out.grad_fn], {None, out.grad_fn}
     for node in pending:
         yield from node.saved.tensors if hasattr(node, "saved") else saved_by(node)
@@ -192,6 +193,7 @@ def saved_bytes() -> None:
 @measurement
 def tangent() -> None:
     """Unpacking one tangent that is a pair of pairs."""
+    import torch._dynamo  # the next import is circular unless this one comes first
     from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
     from torch.testing._internal.two_tensor import TwoTensor
 
@@ -202,10 +204,12 @@ def tangent() -> None:
     with mock.patch.object(AOTDispatchAutograd, "process_runtime_tangent", wraps=theirs) as spy:
         torch.compile(torch.sin, backend="aot_eager")(nested().requires_grad_()).backward(value)
     description = spy.call_args_list[0].args[1]
-    tree = map_leaves(structure(value, TensorType.of), lambda type: Node(INPUT, (), type))
+    tree = map_parts(structure(value, TensorType.of), lambda type: Node(INPUT, (), type))
     ours = tangent_unpacker([tree])
     assert len(ours(None, value)) == len(theirs(value, description)[1]) == 4
-    times = in_turns(2000, torch=lambda: theirs(value, description), ours=lambda: ours(None, value))
+    times = alternating(
+        2000, torch=lambda: theirs(value, description), ours=lambda: ours(None, value)
+    )
     print(f"torch {times['torch'] * 1e6:.1f} us, firstlight {times['ours'] * 1e6:.2f} us")
     print(f"ratio: {times['torch'] / times['ours']:.1f}")
 
@@ -223,7 +227,7 @@ def large_adam() -> None:
     fused, compiled = optimizer(fused=True).step, firstlight.compile(optimizer().step)
     for _ in range(3):
         fused(), compiled()
-    times = in_turns(2, fused=fused, ours=compiled)
+    times = alternating(2, fused=fused, ours=compiled)
     print(f"fused=True {times['fused'] * 1e3:.1f} ms, firstlight {times['ours'] * 1e3:.1f} ms")
 
 

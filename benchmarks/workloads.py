@@ -102,7 +102,7 @@ def gpt2_training() -> Program:
     """GPT-2 of 12 layers, width 256, 4x128 tokens, forward and backward"""
     import transformers
 
-    # Inductor's dropout draws other numbers than eager's, and could not be checked.
+    # No dropout: Inductor's random numbers differ from eager's, so results would not compare.
     sizes = {"n_embd": 256, "n_head": 4, "vocab_size": 4096, "bos_token_id": 0, "eos_token_id": 0}
     no_dropout = {f"{kind}_pdrop": 0.0 for kind in ("resid", "embd", "attn")}
     config = transformers.GPT2Config(**sizes, **no_dropout, use_cache=False)
@@ -221,8 +221,8 @@ def adam() -> Program:
 
 def distinct_ops(count: int) -> Program:
     """A chain of ops in which no two constants are alike, so that no work can be shared."""
-    draw = random.Random(0).uniform
-    constants = [(draw(0.9, 1.1), draw(-0.1, 0.1), draw(1, 2)) for _ in range(count // 3)]
+    uniform = random.Random(0).uniform
+    constants = [(uniform(0.9, 1.1), uniform(-0.1, 0.1), uniform(1, 2)) for _ in range(count // 3)]
 
     def chain(x: Tensor) -> Tensor:
         for scale, shift, limit in constants:
