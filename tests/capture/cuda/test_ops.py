@@ -5,6 +5,7 @@ import torch
 
 from firstlight.capture import cuda_ops
 from firstlight.ir.op import aten_op
+from firstlight.ops.table import record_of
 
 
 def overloads():
@@ -27,12 +28,12 @@ def test_every_op_that_takes_running_statistics_is_accounted_for():
     undeclared = {
         op.base_name
         for op in map(aten_op, overloads())
-        if "running_mean" in op.parameters and not op.is_composite
+        if "running_mean" in op.parameters and not op.is_composite and record_of(op).is_recordable
         if op.parameters.index("running_mean") not in op.writes
         if not any(word in op.base_name for word in ("backward", "functional", "no_"))
     }
     with_twins = {"native_batch_norm", "cudnn_batch_norm"}
-    assert undeclared - cuda_ops.UNDECLARED_WRITERS == with_twins | {"batch_norm_update_stats"}
+    assert undeclared == with_twins
 
 
 @pytest.mark.parametrize("has_statistics", [False, True])
