@@ -7,10 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from firstlight.interpreter.machine import Args as Args  # TEMPORARY
-from firstlight.interpreter.machine import Kwargs as Kwargs
-from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.machine import Model as Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.state.values import C_METHOD_TYPES
 
 Mode = Callable[[Machine, Any], Any]

@@ -80,7 +80,6 @@ class Effects:
             self._fill(self._unfilled.pop())
         writer.add(*self._fill_attributes, *self._fill_items, *writes, returned)
         self.function = writer.source("effects", ("old", "new"))
-        self.source, self.build = self.function.text, self.function.build  # TEMPORARY
 
     def _write(self, write: Write) -> str:
         update = write.update

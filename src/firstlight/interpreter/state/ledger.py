@@ -18,17 +18,13 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from firstlight.interpreter.native.faults import gate, relay
-from firstlight.interpreter.state.records import Lvalue
+from firstlight.interpreter.state.records import Expect, Lvalue, Read, Slot, Write, path_of
 from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
 from firstlight.interpreter.state.shared import SharedContainers
 from firstlight.interpreter.state.updates import Update, apply_update, compare_and_swap
 from firstlight.interpreter.state.values import MISSING, SCALAR_TYPES, is_constant
 from firstlight.trees import VALUE_TYPES, same_value
 
-# TEMPORARY: until the other layers import these from records.py.
-from firstlight.interpreter.state.records import Expect as Expect, Read as Read, Slot as Slot, Write as Write, path_of as path_of, root_of as root_of  # noqa: E501 # fmt: skip # isort: skip
-
-Part = Lvalue  # TEMPORARY
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
 _NUMBERS = {int, float}

@@ -10,9 +10,7 @@ import sys
 import types
 from typing import Any, Final
 
-from firstlight.trees import HEAP_TYPE, is_number_type
-from firstlight.trees import VALUE_TYPES as VALUE_TYPES  # TEMPORARY
-from firstlight.trees import same_value as same_value  # TEMPORARY
+from firstlight.trees import HEAP_TYPE, VALUE_TYPES, is_number_type
 
 _IMMUTABLE_TYPE = 1 << 8
 _MAX_CONSTANT_DEPTH, _MAX_REPEATS = 8, 256
