@@ -22,3 +22,20 @@ def test_autocast_stays_on_inside_it(op):
         return step
 
     compare(setup)
+
+
+@torch.library.custom_op("namesakes::noisy", mutates_args=())
+def noisy(x: torch.Tensor, dropout_p: float) -> torch.Tensor:
+    return torch.nn.functional.dropout(x, dropout_p) + torch.rand_like(x)
+
+
+def test_its_dropout_rate_says_nothing_of_its_random_numbers():
+    def branch(x):
+        y = noisy(x, 0.0)
+        return y + 1 if x.sum() > 0 else y * 2
+
+    def setup(compile):
+        fn = compile(branch)
+        return lambda: [fn(sign * torch.rand(8)) for sign in (1, -1)]
+
+    compare(setup)

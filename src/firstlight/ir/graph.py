@@ -71,10 +71,10 @@ class Node:
     @property
     def uses_rng(self) -> bool:
         """Whether this call may consume random numbers. Attention does so only for dropout."""
-        if not self.op.is_random:
-            return False
-        names = self.op.parameters
-        return "dropout_p" not in names or self.args[names.index("dropout_p")] != 0
+        op = self.op
+        if op.is_custom or not op.is_random or "dropout_p" not in op.parameters:
+            return op.is_random
+        return self.args[op.parameters.index("dropout_p")] != 0
 
     def rewired(self, replacements: Mapping[Node, Node]) -> Node:
         """Return this node with some inputs replaced, or itself if none is."""
