@@ -11,7 +11,6 @@ from public import ROOT, python
 
 from firstlight import _torch
 from firstlight.capture.models import table
-from firstlight.runtime import functions  # noqa: F401  (it adds overrides)
 
 SOURCE = ROOT / "src" / "firstlight"
 
@@ -25,9 +24,10 @@ def qualified_names(code):
 
 def test_each_python_function_that_is_overridden_exists():
     folder, missing = Path(torch.__file__).parent, []
-    for path in {path for path, _ in table.OVERRIDES}:
+    overridden = [*table.OVERRIDES, *_torch.DISABLING_WRAPPERS]
+    for path in {path for path, _ in overridden}:
         names = set(qualified_names(compile((folder / path).read_text(), path, "exec")))
-        missing += [key for key in table.OVERRIDES if key[0] == path and key[1] not in names]
+        missing += [key for key in overridden if key[0] == path and key[1] not in names]
     is_in_c = isinstance(torch.autograd.Function.apply, types.BuiltinMethodType)  # from 2.14 on
     assert table.OVERRIDES and missing == [("autograd/function.py", "Function.apply")] * is_in_c
 
