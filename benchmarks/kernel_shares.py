@@ -17,7 +17,7 @@ from firstlight.backends.cpu import jit
 from firstlight.backends.cpu.executable import loop_nest, summary
 from firstlight.backends.cpu.gemm import loops
 from firstlight.backends.cpu.gemm.microkernel import panel_columns
-from firstlight.backends.cpu.launcher import Entry, table_of
+from firstlight.backends.cpu.launcher import TableEntry, table_of
 from firstlight.backends.cpu.llvm.builder import KERNEL_PARAMETERS, Module
 from firstlight.backends.cpu.llvm.vectors import F32, Vectors
 from firstlight.runtime import build
@@ -49,7 +49,7 @@ def multiply_adds_per_second() -> float:
     (code,) = jit.load(module, ["peak"])
     zeros = torch.zeros(16 * (CHAINS + 1))
     table = table_of(
-        [Entry(code.address, (0, ITERATIONS * threads, 0, threads, 0, zeros.data_ptr()))]
+        [TableEntry(code.address, (0, ITERATIONS * threads, 0, threads, 0, zeros.data_ptr()))]
     )
     seconds = least_seconds(lambda: jit.launcher()(table, struct.pack("q", 0)), 50)
     return ITERATIONS * threads * CHAINS * v.lanes / seconds
@@ -62,7 +62,7 @@ def copy_seconds(moved: int) -> float:
     return least_seconds(lambda: target.copy_(source), 20)
 
 
-def matmul_work(spec: jit.Routine, items: int, *words: int) -> tuple[str, float]:
+def matmul_work(spec: jit.KernelSpec, items: int, *words: int) -> tuple[str, float]:
     args = loops.Arguments(*words[: len(loops.Arguments._fields)])
     batch = items
     if spec.kind == "gemm":
@@ -72,7 +72,7 @@ def matmul_work(spec: jit.Routine, items: int, *words: int) -> tuple[str, float]
     return f"matmul {'x'.join(map(str, sizes))}", math.prod(sizes) / multiply_adds_per_second()
 
 
-def bytes_moved(spec: jit.Routine, extents: Sequence[int]) -> int:
+def bytes_moved(spec: jit.KernelSpec, extents: Sequence[int]) -> int:
     reached: dict[tuple[str, int], int] = defaultdict(int)
     for op, dtype, _, at, pointer, _ in loop_nest(spec).body:
         if op in ("load", "store"):

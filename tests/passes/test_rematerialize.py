@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firstlight
 from firstlight.capture.autograd.backward import saved_by
-from firstlight.capture.autograd.first_call_budget import Forgetter
+from firstlight.capture.autograd.first_call_budget import ActivationDropper
 
 
 def transformer(layers=4):
@@ -146,7 +146,7 @@ def test_the_first_call_on_a_budget_keeps_no_activation_meanwhile():
         return x
 
     alive = []
-    original = Forgetter.pack
+    original = ActivationDropper.pack
 
     def watching_pack(self, tensor):
         storages.append(weakref.ref(tensor.untyped_storage()))
@@ -154,7 +154,7 @@ def test_the_first_call_on_a_budget_keeps_no_activation_meanwhile():
         return original(self, tensor)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Forgetter, "pack", watching_pack)
+        patch.setattr(ActivationDropper, "pack", watching_pack)
         firstlight.compile(deep, fullgraph=True, memory_budget=0.5)(leaf())
     assert len(alive) == 40
     assert max(alive) <= 3

@@ -13,7 +13,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import firstlight
-from firstlight.backends.cpu.jit import Code
+from firstlight.backends.cpu.jit import LoadedKernel
 
 
 @contextlib.contextmanager
@@ -96,7 +96,7 @@ def test_a_kept_loss_holds_no_input_after_its_backward():
 
 def live_code():
     gc.collect()
-    return sum(type(value) is Code for value in gc.get_objects())
+    return sum(type(value) is LoadedKernel for value in gc.get_objects())
 
 
 @pytest.mark.parametrize("calls", [1, 4])

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from firstlight import _torch, gc_pause
-from firstlight.capture.autograd.first_call_budget import Forgetter
+from firstlight.capture.autograd.first_call_budget import ActivationDropper
 from firstlight.capture.callbacks.subclass_dispatch import SubclassWatch
 from firstlight.capture.context import CaptureContext
 from firstlight.capture.finish import finish
@@ -83,7 +83,7 @@ def capture(
     dropper = packing = None
     can_drop = state.grad_mode and not state.is_hooked and _torch.are_saved_tensor_hooks_allowed()
     if options.spares_memory and can_drop:
-        dropper = Forgetter(context)
+        dropper = ActivationDropper(context)
         hooks = hooks._replace(run=dropper.run, before_op=dropper.before_op)
         packing = dropper.pack, dropper.unpack
     torch.clear_autocast_cache()  # A cached cast would have no node in the graph.
@@ -110,7 +110,7 @@ def capture(
             vm.breaker = None
             vm.finish()
         if breaker is not None:
-            outcome.graph_break, outcome.spoiled_at = breaker.cause, breaker.spoiled_at
+            outcome.graph_break, outcome.refused_at = breaker.cause, breaker.refused_at
             outcome.end = outcome.result.place if outcome.graph_break else None
         if not vm.is_recording and vm.refusal is None:
             outcome.was_set_up = True

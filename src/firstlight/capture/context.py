@@ -162,7 +162,7 @@ class CaptureContext(Host):
             fault = _fault(value)
             if fault is not None:
                 ledger.expect(fault, _fault, value)
-                self.vm.untouchable[id(value)] = fault
+                self.vm.unsupported_objects[id(value)] = fault
                 return
             node = self.recorder.add_input(value) if kind in subclasses.PLAIN_TYPES else None
             inp = self.input_tensors[id(value)] = InputTensor(

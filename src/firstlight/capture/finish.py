@@ -8,7 +8,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import dtensor
-from firstlight.capture.autograd.backward import DryRun
+from firstlight.capture.autograd.backward import DryBackward
 from firstlight.capture.context import CaptureContext
 from firstlight.capture.models import devices
 from firstlight.capture.models.saved_tensor_hooks import has_effects_since_packing
@@ -19,7 +19,7 @@ from firstlight.eager import leaf_order
 from firstlight.eager.history import with_bases
 from firstlight.eager.segments import NotReplayableError, Segment, split
 from firstlight.eager.shape_only import DataNeededError
-from firstlight.interpreter.breaks.frames import with_recipes
+from firstlight.interpreter.breaks.frames import with_saved_iterators
 from firstlight.interpreter.state.effects import Effects, NotRebuildableError
 from firstlight.interpreter.state.guards import Guards
 from firstlight.interpreter.state.records import Slot
@@ -82,7 +82,7 @@ def finish(
     try:
         program.recording = _record(context, program, outcome.result, mutated)
     except NotRebuildableError as error:
-        outcome.spoiled_at = vm.birthplaces.get(error.culprit)
+        outcome.refused_at = vm.created_at.get(error.culprit)
         vm.refuse(Reason.ESCAPING_OBJECT, f"{error} outlives the call")
     except DataNeededError as error:
         vm.refuse(Reason.AUTOGRAD, f"{error} in the backward depends on values")
@@ -107,7 +107,7 @@ def _record(
     inputs, position = context.input_tensors, program.conditions.guards.position
     with context.phases.timing("guards"):
         if program.graph_break is not None:
-            result = with_recipes(result, vm.ledger.is_old)
+            result = with_saved_iterators(result, vm.ledger.is_old)
         effects = Effects(
             vm.ledger,
             (result, *notes.functions),
@@ -223,12 +223,12 @@ def _record_backward(
     entries = {inp.edge for inp in context.input_tensors.values() if inp.edge is not None}
     segments = split(visible, notes.functions, entries, starts=None)
     if context.state.is_hooked:  # The caller's hooks must get exactly eager's tensors.
-        if not all(type(p.value) is Node and p.is_the_callers for p in notes.packed):
+        if not all(type(p.value) is Node and p.is_outer_hook for p in notes.packed):
             raise NotReplayableError("saved-tensor hooks are on around a checkpoint or a subclass")
         if notes.packed and has_effects_since_packing(context):
             raise NotReplayableError("the call has effects after a saved-tensor hook has run")
     with context.recording_ops():
-        return segments, DryRun(context, visible).record(segments) if segments else {}
+        return segments, DryBackward(context, visible).record(segments) if segments else {}
 
 
 def _makes_inference_tensors(

@@ -26,7 +26,7 @@ from firstlight.program.subclasses import is_wrapper_type
 from firstlight.program.tensor_guards import Edge, edge_of
 
 _Leading = list[tuple[Edge, Any]]  # edges, each with its target inside the call, or None
-_STAGE_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
+_SEGMENT_BYTES = 8 << 20  # of finished gradients: a third of a bucket of DistributedDataParallel
 _MANY_LEAVES = 32  # After this many leaves, a segment ends even where the graph is wide.
 _SAFE_DEPTH = 100  # in nodes, for a thread with a small stack
 
@@ -225,7 +225,7 @@ def _cuts_by_size(edges: dict[Any, _Leading]) -> Iterator[int]:
     size = count = 0
     for number, (node, leading) in enumerate(edges.items()):
         pending.discard(node)
-        if size >= _STAGE_BYTES and len(leading) > 1 and (not pending or count >= _MANY_LEAVES):
+        if size >= _SEGMENT_BYTES and len(leading) > 1 and (not pending or count >= _MANY_LEAVES):
             yield number
             size = count = 0
         for (following, _), target in leading:

@@ -15,7 +15,7 @@ from firstlight.interpreter.models import table, warning
 from firstlight.interpreter.native import signals, tracebacks
 from firstlight.interpreter.native.callbacks import CallbackDetector
 from firstlight.interpreter.native.catch_warnings import catching_warnings
-from firstlight.interpreter.native.faults import RehearsalFailed, fail, relay
+from firstlight.interpreter.native.faults import DryRunFailed, fail, relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.ledger import CONTAINERS
 from firstlight.interpreter.state.lifetimes import Lifetimes
@@ -90,7 +90,7 @@ class Interpreter(Machine):
                 return catching_warnings(caught, self._callbacks.call, function, args, kwargs or {})
             finally:
                 for text, category in caught:
-                    warning.pass_on(self, text, category)
+                    warning.reissue(self, text, category)
         if signals.pending:
             self._run_signal_handlers()  # The native call may block, so they cannot wait.
         if self.frame is None:
@@ -152,7 +152,7 @@ class Interpreter(Machine):
             # A dry run may fill in a cached hash, as that happens only once.
             value = part.peek() if part else MISSING
             if (is_old and not part) or not (value is MISSING or value is None):
-                raise RehearsalFailed
+                raise DryRunFailed
         elif is_old and part is not None:
             self.lifetimes.before_overwrite(part, self.ledger.is_known(part))
         elif is_old and not issubclass(type(owner), CONTAINERS):

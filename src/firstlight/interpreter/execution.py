@@ -70,7 +70,7 @@ def run(
                 return vm.breaker.suspend(*request.args)
             except faults.Retry:
                 frame.stack[:] = operands
-            except faults.RehearsalFailed:
+            except faults.DryRunFailed:
                 raise
             except BaseException as raised:
                 error, is_reraised = raised, False
@@ -135,7 +135,7 @@ def _unwind(
         vm.depth -= 1
 
 
-@faults.gate  # The program may throw into a generator that has not started.
+@faults.raises_for_program  # The program may throw into a generator that has not started.
 def generate(vm: Machine, frame: Frame, pause: Pause | None = None) -> Generator[Any, Any, Any]:
     """Wrap an interpreted frame in a real generator, so that native code can use it too."""
     thrown: list[BaseException] = []

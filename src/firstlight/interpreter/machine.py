@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from firstlight.diagnostics import OWN_FILES, UNKNOWN_LOCATION, Location, Reason, Refusal
 from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of, place_of
 from firstlight.interpreter.native import signals
-from firstlight.interpreter.native.faults import BreakRequest, RehearsalFailed
+from firstlight.interpreter.native.faults import BreakRequest, DryRunFailed
 from firstlight.interpreter.state.ledger import Ledger
 from firstlight.interpreter.state.records import Lvalue, Slot
 from firstlight.interpreter.state.values import (
@@ -107,7 +107,7 @@ class Machine(ABC):
         self.addresses: dict[int, Any] = {}  # The program holds these ids, so far unguarded.
         self.trusted: set[types.CodeType] = set()  # C may call these, as their reads are guarded.
         self.trusts_library = 0  # While it is positive, C may call the host's Python too.
-        self.untouchable: dict[int, str] = {}  # These old objects may only be passed on.
+        self.unsupported_objects: dict[int, str] = {}  # These old objects may only be passed on.
         self.has_weak_references = False
         self.hashed: list[Any] | None = None  # A dry run of a key's method has used these ids.
         self.was_interrupted = False  # If so, the refusal says nothing about later calls.
@@ -116,7 +116,7 @@ class Machine(ABC):
         self.models: dict[Any, Model] = {}
         self.attribute_cache: dict[tuple[int, str], Any] = {}
         self.unfinished: set[Frame] = set()  # These generators wait in a `try` or `with`.
-        self.birthplaces: dict[int, Place] = {}
+        self.created_at: dict[int, Place] = {}
         self.raised_at: dict[int, Place] = {}  # The keys are ids of exceptions being handled.
         self.unbreakable_since: list[Place] = []  # No region can start in these states.
         self.depth = self.nesting = 0  # These count open frames and nested run loops.
@@ -146,21 +146,21 @@ class Machine(ABC):
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
         if self.is_recording and self.hashed is not None:
-            raise RehearsalFailed
+            raise DryRunFailed
         if self.is_recording and self.breaker is not None and self.breaker.can_break_now():
             raise BreakRequest(Refusal(reason, detail, location or self.location()))
 
     def outermost_place(self) -> Place:
         return place_of(chain_of(self.outer_frame or self.frame))
 
-    def raise_fence(self, outside_library: bool = False) -> None:
+    def enter_unbreakable(self, outside_library: bool = False) -> None:
         """Enter a state in which no region can start, so a graph break must go before it."""
         place = self.outermost_place()
         while outside_library and place and self.is_library(place[-1][0].co_filename):
             place = place[:-1]
         self.unbreakable_since.append(place)
 
-    def lower_fence(self) -> None:
+    def leave_unbreakable(self) -> None:
         if self.unbreakable_since:
             self.unbreakable_since.pop()
         else:
@@ -189,7 +189,7 @@ class Machine(ABC):
         """Refuse the call if it returns in a state that a replay could not reproduce."""
         if self.unbreakable_since:
             self.refuse(Reason.TORCH_STATE, "the call does not leave a state that it has entered")
-        if self.ledger.published.has_changed():
+        if self.ledger.shared.has_changed():
             self.refuse(Reason.ESCAPING_OBJECT, "another thread changes what the call has stored")
         for frame in list(self.unfinished):
             location = Location(frame.code.source.co_filename, frame.line)
@@ -281,7 +281,7 @@ class Machine(ABC):
         return self.native(function, args, kwargs)
 
     @contextlib.contextmanager
-    def aside(self, what: str | None = None) -> Iterator[None]:
+    def unrecorded(self, what: str | None = None) -> Iterator[None]:
         """Run one-time work that no replay repeats, such as filling a cache.
 
         If ``what`` names the work, its failure refuses the call, because no guard predicts that.
@@ -296,7 +296,7 @@ class Machine(ABC):
             raise
 
     @contextlib.contextmanager
-    def sparing_writes(self, what: str) -> Iterator[None]:
+    def protecting_writes(self, what: str) -> Iterator[None]:
         """Refuse if unrecorded code in the block changes a value that the call has stored."""
         has_overwritten = self.ledger.watch_writes()
         yield

@@ -57,11 +57,11 @@ class BackwardGraph:
     sources: set[Node]  # the shared values from which others may be recomputed
     is_on_budget: bool
     _cut: list[Node]
-    _eagers: dict[Node, Node]  # the values that eager saves, by recorded owner
+    _eager_values: dict[Node, Node]  # the values that eager saves, by recorded owner
 
-    def eagers_saved(self) -> tuple[list[Node], Graph]:
+    def recompute_eager_saved(self) -> tuple[list[Node], Graph]:
         """Return the non-input owners that eager saves, and a graph that recomputes them."""
-        owners = [owner for owner in self._eagers if owner.op is not INPUT]
-        graph, _ = extract(self._cut, Graph([], [], [self._eagers[x] for x in owners]), False)
+        owners = [owner for owner in self._eager_values if owner.op is not INPUT]
+        graph, _ = extract(self._cut, Graph([], [], [self._eager_values[x] for x in owners]), False)
         graph.inputs += filter(None, [self.graph.sizes])
         return owners, graph

@@ -33,7 +33,7 @@ class NodeFactory:
 class Signature:
     """What a replay needs, besides tensors, to recreate the node of one ``apply``."""
 
-    shim: NodeFactory
+    factory: NodeFactory
     is_differentiable: tuple[bool, ...]  # by output
     materializes_grads: bool
     dirty: tuple[int, ...]  # the outputs that are inputs changed in place
@@ -52,9 +52,9 @@ class Signature:
             return tuple(outputs)
 
         if self.dirty:  # Torch 2.14 warns, since the dirty output is not the argument itself.
-            results = catching_warnings([], self.shim.apply, forward, args)
+            results = catching_warnings([], self.factory.apply, forward, args)
         else:
-            results = self.shim.apply(forward, args)
+            results = self.factory.apply(forward, args)
         return nodes.pop(), results
 
     def outputs_of(self, args: Sequence[Any], outputs: Sequence[Any]) -> Any:

@@ -72,7 +72,7 @@ class AttachSegment(NamedTuple):
     backward: Backward
     outputs: list[int]
     inputs: list[int]  # by exit
-    shown_inputs: list[int]  # indices of the inputs that are not placeholders
+    visible_inputs: list[int]  # indices of the inputs that are not placeholders
     leaf_order: list[int]  # indices of exits
     watched: dict[int, int]  # saved tensors, with the mask of the nodes that check their version
     saved_views: dict[Node, int]  # saved views that the program can reach

@@ -155,7 +155,7 @@ class Capture:
     refusal: Refusal | None = None
     graph_break: Refusal | None = None
     end: Place | None = None
-    spoiled_at: Place | None = None  # A graph break here would have avoided the refusal.
+    refused_at: Place | None = None  # A graph break here would have avoided the refusal.
     was_set_up: bool = False  # The call only created state, so its recording was dropped.
     is_undone: bool = False  # The call was rolled back, and must be made again.
     fault: Exception | None = None  # a bug in firstlight

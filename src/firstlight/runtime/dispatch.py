@@ -25,12 +25,11 @@ from firstlight.diagnostics import (
     is_strict,
     log,
 )
-from firstlight.interpreter.breaks.frames import Suspension, key_of, revive
+from firstlight.interpreter.breaks.frames import Suspension, key_of, restore_iterators
 from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.decoding import SUPPORTED_VERSIONS
-from firstlight.interpreter.machine import Model
-from firstlight.interpreter.models.rules import Args, Kwargs
+from firstlight.interpreter.machine import Args, Kwargs, Model
 from firstlight.interpreter.native import faults, signals, tracebacks
 from firstlight.interpreter.native.catch_warnings import catching_warnings
 from firstlight.ir import rng
@@ -109,8 +108,8 @@ class Dispatcher:
         credit = policy.FREE_REGIONS * policy.OPS_PER_REGION
         captures_before, ran_ops = counters.captures, False
         while type(result) is Suspension:
-            if result.has_recipes:
-                revive(result)
+            if result.has_saved_iterators:
+                restore_iterators(result)
             if interrupts.is_pending:
                 result = _deliver_signals(stepper, result, interrupts)
                 continue
@@ -215,7 +214,7 @@ class Dispatcher:
         conditions, timing = entry.program.conditions, entry.program.phases.timing
         if entry.calls == _CALLS_UNTIL_HOT and len(conditions.guards) <= _FEW_GUARDS:
             with timing("guards"):
-                conditions.guards.straighten()
+                conditions.guards.generate_check()
         # With `background=True`, no call may wait for LLVM.
         if entry.calls == 1 and len(tensors) >= _MANY_TENSORS and not self.compiler.background:
             with timing("guards"):

@@ -12,8 +12,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Reason
-from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.models.rules import Args, Kwargs
+from firstlight.interpreter.machine import Args, Kwargs, Machine
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.values import describe
 from firstlight.runtime.build import Compiler

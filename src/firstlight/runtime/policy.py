@@ -67,7 +67,7 @@ def break_at_refusal(breaks: Breaks, outcome: Capture) -> bool:
     refusal, graph_break = outcome.refusal, outcome.graph_break
     if refusal is None:
         return False
-    if outcome.spoiled_at is not None and breaks.learn(outcome.spoiled_at, refusal):
+    if outcome.refused_at is not None and breaks.learn(outcome.refused_at, refusal):
         return True
     if graph_break and outcome.end and refusal.reason is Reason.ESCAPING_OBJECT:
         # The open frames cannot be saved, so the whole innermost call must run natively.

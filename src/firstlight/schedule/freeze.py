@@ -11,7 +11,7 @@ from firstlight.ir.expressions import Buffer
 from firstlight.ir.op import AtenOp
 from firstlight.ir.types import is_symbolic
 from firstlight.ops.table import record_of
-from firstlight.schedule.steps import Call, LoopNest, Multiply, Pack, Plan, Ref, Step
+from firstlight.schedule.steps import Call, Gemm, LoopNest, Pack, Plan, Ref, Step
 
 
 class Hoisted(NamedTuple):
@@ -26,7 +26,7 @@ def hoist(
     plan: Plan,
     steps: Sequence[Step],
     frozen: Collection[int],
-    packing: Callable[[Multiply], Pack | None],
+    packing: Callable[[Gemm], Pack | None],
 ) -> Hoisted:
     """``frozen`` has positions among the inputs. ``packing`` says how a right operand is packed."""
     writers = Counter(buffer for step in steps for buffer in set(_results(step)))
@@ -43,7 +43,7 @@ def hoist(
             early.append(step)
             fixed.update(results)
             continue
-        if isinstance(step, Multiply) and step.right.buffer in fixed and (pack := packing(step)):
+        if isinstance(step, Gemm) and step.right.buffer in fixed and (pack := packing(step)):
             if packs.setdefault(step.right, pack) is pack:
                 early.append(pack)
             step = dataclasses.replace(step, right=packs[step.right].result, is_packed=True)
@@ -72,7 +72,7 @@ def _is_repeatable(step: Step) -> bool:
         places = [statement.at for statement in step.kernel.body if statement.at]
         numbers = [(at.offset, *at.strides) for at in places]
         return not is_symbolic([step.kernel.extents, numbers, [x.offset for x in step.args]])
-    if isinstance(step, Multiply):
+    if isinstance(step, Gemm):
         return not is_symbolic([ref and ref.type for ref in step.matrices])
     if not isinstance(step, Call) or not isinstance(step.node.op, AtenOp):
         return False

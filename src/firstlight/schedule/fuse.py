@@ -18,7 +18,7 @@ from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType, contiguous_strides
 from firstlight.schedule.domain import Site
 from firstlight.schedule.group import Element, Group, Recipe, dim_order
-from firstlight.schedule.steps import Fused, Multiply, Plan, Store
+from firstlight.schedule.steps import Fused, Gemm, Plan, Store
 
 
 class _Overwrite(NamedTuple):
@@ -61,7 +61,7 @@ class _Fusion:
                 self._value(item)
             elif isinstance(item, Store):
                 self._store(item)
-            elif not isinstance(item, Multiply) or self._is_needed(item.result.buffer):
+            elif not isinstance(item, Gemm) or self._is_needed(item.result.buffer):
                 rank = len(self._steps)
                 self._steps.append(item)
                 self._first_read.update(dict.fromkeys(item.buffers, rank))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from firstlight.ir.expressions import Buffer, Matmul, Value, Window, copied, expanded, memory_of
 from firstlight.ir.sizes import proves
 from firstlight.ir.types import Shape, TensorType
-from firstlight.schedule.steps import Multiply, Ref
+from firstlight.schedule.steps import Gemm, Ref
 
 _BATCH_DIMS = 3
 
@@ -16,7 +16,7 @@ _BATCH_DIMS = 3
 Store: TypeAlias = Callable[[Value], tuple[Buffer, Window]]
 
 
-def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Multiply:
+def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Gemm:
     left, right, addend, im2col = matmul
     dtype, (rows, columns) = result.type.dtype, result.type.shape[-2:]
 
@@ -48,7 +48,7 @@ def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Multiply:
 
     # The addend may be an earlier matmul, which should not wait for this one's operands.
     terms = row_or_matrix(addend) if addend else None
-    return Multiply(
+    return Gemm(
         matrix(left),
         image(right) if im2col else matrix(right),
         terms,

@@ -148,14 +148,14 @@ class Require:
 
 
 @dataclass
-class Multiply:
+class Gemm:
     """A GEMM. Each matrix has three batch dimensions, and contiguous rows or columns."""
 
     left: Ref
     right: Ref
     addend: Ref | None
     result: Ref
-    patches: Im2col | None
+    im2col: Im2col | None
     is_packed: bool = False  # whether ``right`` is the result of a Pack
 
     @property
@@ -174,7 +174,7 @@ class Multiply:
     @property
     def signature(self) -> Hashable:
         """Return all that describes this GEMM apart from its buffers."""
-        return *[ref and ref.type for ref in self.matrices], self.patches, self.is_packed
+        return *[ref and ref.type for ref in self.matrices], self.im2col, self.is_packed
 
     @property
     def writes(self) -> Sequence[Buffer]:
@@ -184,9 +184,9 @@ class Multiply:
     def buffers(self) -> list[Buffer]:
         return [ref.buffer for ref in self.matrices if ref]
 
-    def moved(self, places: Places) -> Multiply:
+    def moved(self, places: Places) -> Gemm:
         left, right, addend, result = _moved(self.matrices, places)
-        return Multiply(left, right, addend, result, self.patches, self.is_packed)
+        return Gemm(left, right, addend, result, self.im2col, self.is_packed)
 
 
 @dataclass
@@ -208,7 +208,7 @@ class Pack:
         return [self.source.buffer, self.result.buffer]
 
 
-Fused: TypeAlias = Call | LoopNest | Multiply | Require
+Fused: TypeAlias = Call | LoopNest | Gemm | Require
 Step: TypeAlias = Fused | Launch[Any] | Pack
 
 

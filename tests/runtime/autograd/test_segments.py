@@ -13,7 +13,7 @@ from firstlight.eager import segments
 
 @pytest.fixture
 def tiny_segments(monkeypatch):
-    monkeypatch.setattr(segments, "_STAGE_BYTES", 1)
+    monkeypatch.setattr(segments, "_SEGMENT_BYTES", 1)
     monkeypatch.setattr(segments, "_MANY_LEAVES", 1)
 
 

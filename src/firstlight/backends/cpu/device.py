@@ -13,7 +13,7 @@ from firstlight import _torch
 from firstlight.backends.cpu import jit
 from firstlight.backends.cpu.addresses import address_appender
 from firstlight.backends.cpu.capabilities import CAPABILITIES
-from firstlight.backends.cpu.launcher import Entry, table_of
+from firstlight.backends.cpu.launcher import TableEntry, table_of
 from firstlight.backends.host.writer import DeviceStep, HostStep, HostWriter, KernelId
 from firstlight.ir.expressions import Buffer
 from firstlight.ir.sizes import Sym
@@ -25,7 +25,7 @@ _MANY_TENSORS = 500  # in one table; for fewer, a native loop over them would no
 class CpuDevice:
     capabilities = CAPABILITIES
 
-    def __init__(self, kernels: Sequence[jit.Code]) -> None:
+    def __init__(self, kernels: Sequence[jit.LoadedKernel]) -> None:
         self.allocate = _torch.empty_strided_cpu
         self._kernels = kernels
 
@@ -55,7 +55,9 @@ class CpuDevice:
         count = len(bases.numbers) + len(bases.tensors)
         for _, pairs in rows:
             pairs[::2] = [base % count for base in pairs[::2]]
-        table = host.code.bind(table_of([Entry(*row) for row in rows], workspace_bytes), "table")
+        table = host.code.bind(
+            table_of([TableEntry(*row) for row in rows], workspace_bytes), "table"
+        )
         # The function holds the kernels so that they stay loaded.
         host.code.objects.update(launch=jit.launcher(), kernels=self._kernels)
         return f"launch({table}, {bases.packed()})", list(bases.tensors)

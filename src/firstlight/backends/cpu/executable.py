@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from firstlight.backends import Executable, KernelHook, KernelInfo
-from firstlight.backends.cpu.jit import Routine
+from firstlight.backends.cpu.jit import KernelSpec
 from firstlight.backends.cpu.launcher import split_table
 from firstlight.backends.cpu.tensor_guard import native_guard
 from firstlight.ir.loops import Kernel
@@ -27,7 +27,7 @@ class CpuExecutable(Executable):
     run: Callable[..., Sequence[torch.Tensor]]
     source: str
     arena_bytes: int
-    specs: dict[int, Routine]  # by address, in the order of the kernels' numbers
+    specs: dict[int, KernelSpec]  # by address, in the order of the kernels' numbers
     blocks: Collection[Block]  # kept alive so that other graphs can share their lowering
     kernels: int = 0
     launches: int = 0
@@ -70,11 +70,11 @@ class CpuExecutable(Executable):
         return types.FunctionType(self.run.__code__, namespace | {"launch": launch})(*inputs)
 
 
-def loop_nest(spec: Routine) -> Kernel | None:
+def loop_nest(spec: KernelSpec) -> Kernel | None:
     return getattr(spec.options, "kernel", None)
 
 
-def summary(spec: Routine) -> str:
+def summary(spec: KernelSpec) -> str:
     """The first few ops of a loop kernel, for its name."""
     kernel = loop_nest(spec)
     if kernel is None:

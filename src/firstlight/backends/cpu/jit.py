@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from firstlight.backends import disk_cache
-from firstlight.backends.cpu.launcher import Entry, table_of, write_launcher
+from firstlight.backends.cpu.launcher import TableEntry, table_of, write_launcher
 from firstlight.backends.cpu.llvm.builder import Module
 from firstlight.backends.cpu.resources import has_memory, on_large_stack
 from firstlight.backends.cpu.target import Target
@@ -57,10 +57,12 @@ _BYTES_PER_CHARACTER = 32  # of a module's text
 
 _LIBRARIES_PER_LINKER = 64
 _library_numbers = itertools.count()
-_built: weakref.WeakValueDictionary[tuple[Target, Routine], Code] = weakref.WeakValueDictionary()
+_built: weakref.WeakValueDictionary[tuple[Target, KernelSpec], LoadedKernel] = (
+    weakref.WeakValueDictionary()
+)
 
 
-class Routine(NamedTuple):
+class KernelSpec(NamedTuple):
     """A kernel that is not built yet: ``write(module, name, options)`` defines it."""
 
     write: Callable[[Module, str, Any], None]
@@ -78,7 +80,7 @@ class _Library:
         weakref.finalize(self, lambda _: tracker.close(), linker).atexit = False
 
 
-class Code:
+class LoadedKernel:
     """A native function. Its library is unloaded when none of its functions is referenced."""
 
     __slots__ = ("__weakref__", "_library", "address", "workspace_bytes")
@@ -182,7 +184,7 @@ def _object_code(module: Module, kernels: int) -> bytes:
     return code
 
 
-def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
+def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[LoadedKernel]:
     builder = _llvm().JITLibraryBuilder().add_object_img(_object_code(module, kernels))
     builder.add_current_process()
     for name, address in module.imports.items():
@@ -202,7 +204,7 @@ def load(module: Module, names: Iterable[str], kernels: int = 0) -> list[Code]:
             library = on_large_stack(link)
     except RuntimeError as error:
         raise _unusable(f"it does not link ({error})") from error
-    return [Code(library, name, module.functions[name].workspace_bytes) for name in names]
+    return [LoadedKernel(library, name, module.functions[name].workspace_bytes) for name in names]
 
 
 def load_function(module: Module, name: str, prototype: Any) -> Callable[..., Any]:
@@ -214,8 +216,8 @@ def load_function(module: Module, name: str, prototype: Any) -> Callable[..., An
 
 
 def prepare(
-    specs: Sequence[Routine], target: Target, phases: Phases, is_private: bool = False
-) -> Callable[[], list[Code]]:
+    specs: Sequence[KernelSpec], target: Target, phases: Phases, is_private: bool = False
+) -> Callable[[], list[LoadedKernel]]:
     """Write the kernels that are not loaded yet into one module, and return LLVM's job.
 
     Any thread may run the job. It returns the loaded kernel for each of ``specs``.
@@ -227,7 +229,7 @@ def prepare(
         for name, i in missing.items():
             specs[i].write(module, name, specs[i].options)
 
-    def finish() -> list[Code]:
+    def finish() -> list[LoadedKernel]:
         if missing:
             with _lock, phases.timing("llvm"):
                 loaded = load(module, missing, len(missing))
@@ -259,7 +261,7 @@ def launcher() -> Callable[[bytes, bytes], int]:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
     launch = load_function(module, "launch", prototype)
     flags = ctypes.create_string_buffer(b"\0\1")
-    two_checks = table_of([Entry(0, (0, 1, 0, 1, 1, offset)) for offset in range(2)])
+    two_checks = table_of([TableEntry(0, (0, 1, 0, 1, 1, offset)) for offset in range(2)])
     if launch(two_checks, struct.pack("2q", 0, ctypes.addressof(flags))) != 2:
         raise _unusable("the JIT failed its self-test")
     return launch

@@ -51,12 +51,12 @@ _WORKSPACES, _WORKSPACE_COUNT = 1, 2  # among the bases
 _ITEMS, _MAX_THREADS, _ARGUMENTS = range(3)  # among a step's pairs
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     function: int
     pairs: Sequence[int]  # bases and offsets alternate
 
 
-def table_of(entries: Sequence[Entry], workspace_bytes: int = 0) -> bytes:
+def table_of(entries: Sequence[TableEntry], workspace_bytes: int = 0) -> bytes:
     words = array("q", (len(entries), workspace_bytes))
     for function, pairs in entries:
         words.extend((function, len(pairs) // 2, *pairs))
@@ -71,7 +71,7 @@ def split_table(table: bytes, bases: bytes) -> Iterator[tuple[bytes, int, list[i
         start += 2 + 2 * count
         pairs = words[start - 2 * count : start]
         resolved = [values[base] + n for base, n in zip(pairs[::2], pairs[1::2], strict=True)]
-        yield table_of([Entry(function, pairs)], words[_WORKSPACE_BYTES]), function, resolved
+        yield table_of([TableEntry(function, pairs)], words[_WORKSPACE_BYTES]), function, resolved
 
 
 def write_launcher(module: Module, name: str) -> None:

@@ -8,14 +8,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from firstlight.backends.cpu.gemm.select import launch_gemm, launch_packing, placed
-from firstlight.backends.cpu.jit import Routine
+from firstlight.backends.cpu.jit import KernelSpec
 from firstlight.backends.cpu.loops.nest import write_kernel
 from firstlight.backends.cpu.loops.vectorize import Version, vectorize
 from firstlight.backends.cpu.target import Target
 from firstlight.backends.host.writer import HostStep, KernelId
 from firstlight.ir.loops import Kernel, format_kernel
 from firstlight.ir.sizes import smallest
-from firstlight.schedule.steps import Deferred, Launch, LoopNest, Multiply, Pack, Step
+from firstlight.schedule.steps import Deferred, Gemm, Launch, LoopNest, Pack, Step
 
 
 class KernelSelector:
@@ -23,12 +23,12 @@ class KernelSelector:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._ids: dict[Routine, KernelId] = {}
+        self._ids: dict[KernelSpec, KernelId] = {}
         self._versions: dict[Kernel, list[Launch[KernelId]]] = {}  # without their pointers
         self._matmuls: dict[Hashable, Launch[KernelId]] = {}
 
     @property
-    def specs(self) -> list[Routine]:
+    def specs(self) -> list[KernelSpec]:
         return list(self._ids)
 
     def select(self, fused: Iterable[Step]) -> list[HostStep]:
@@ -38,7 +38,7 @@ class KernelSelector:
                 for version in self._versions_of(step.kernel):
                     args, work = [*version.args, *step.args], (version.items, version.threads)
                     steps.append(Launch(version.code, args, step.writes, *work))
-            elif isinstance(step, Multiply):
+            elif isinstance(step, Gemm):
                 if (signature := step.signature) not in self._matmuls:
                     self._matmuls[signature] = self._numbered(launch_gemm(step, self._target))
                 steps.append(placed(self._matmuls[signature], step))
@@ -66,21 +66,21 @@ class KernelSelector:
         return dataclasses.replace(launch, code=code, args=args)
 
     def _with_ids(self, word: Any) -> Any:
-        if isinstance(word, Routine):
+        if isinstance(word, KernelSpec):
             return self._ids.setdefault(word, KernelId(len(self._ids), word.kind))
         if isinstance(word, Deferred):
             return Deferred(word.function, tuple(map(self._with_ids, word.args)), word.index)
         return word
 
 
-def _launches(versions: Sequence[Version]) -> list[Launch[Routine]]:
+def _launches(versions: Sequence[Version]) -> list[Launch[KernelSpec]]:
     """Launch every version of a kernel. In each run, all but one get no threads and are skipped."""
     threads: list[Any] = [version.threads for version in versions]
     if len(versions) > 1:
         slack = [functools.reduce(smallest, version.needs or [0]) for version in versions]
         threads = [Deferred(_first_valid, (*threads, *slack), i) for i in range(len(versions))]
     return [
-        Launch(Routine(write_kernel, version.plan), version.numbers, (), version.items, count)
+        Launch(KernelSpec(write_kernel, version.plan), version.numbers, (), version.items, count)
         for version, count in zip(versions, threads, strict=True)
     ]
 

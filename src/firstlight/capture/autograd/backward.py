@@ -31,7 +31,7 @@ _CERTAIN_FAILURES = ("backward through the graph a second time", "modified by an
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-class DryRun:
+class DryBackward:
     def __init__(self, context: CaptureContext, visible: list[torch.Tensor]) -> None:
         self._recorder, self._notes = context.recorder, context.autograd
         self._is_hooked = context.state.is_hooked

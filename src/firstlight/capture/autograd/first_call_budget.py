@@ -33,7 +33,7 @@ class _Handle:
         self.content, self.version = tensor.detach(), _torch.version_of(tensor)
 
 
-class Forgetter:
+class ActivationDropper:
     def __init__(self, context: CaptureContext) -> None:
         self._context = context
         self._handles: list[_Handle] | None = []  # None once dropping has stopped

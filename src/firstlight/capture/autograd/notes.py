@@ -22,7 +22,7 @@ class Packed(NamedTuple):
     value: Any  # a node, or a Wrapper of nodes
     writes: int  # to its memory before it was packed
     requires_grad: bool
-    is_the_callers: bool  # whether the hook was installed outside the call
+    is_outer_hook: bool  # whether the hook was installed outside the call
     version: tuple[torch.Tensor, int] | None  # set if eager has no hook and checks the version
 
     def has_changed(self, recorder: Recorder) -> bool:

@@ -11,7 +11,7 @@ from firstlight.capture.models import custom_functions, ops, torch_function
 from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
-from firstlight.interpreter.models.rules import rule, spelled_out_with_function, unseen
+from firstlight.interpreter.models.rules import emulate_with_callee, rule, unread
 from firstlight.program.tensor_guards import edge_of
 from firstlight.trees import leaves
 
@@ -31,7 +31,7 @@ def _register_hook(vm: Machine, function: Any, self: Any, hook: Any) -> Any:
 
 def _register(vm: Machine, function: Any, effect: Any, owner: Any, hook: Any) -> Any:
     """Register a hook now, and have each replay register it through ``effect``."""
-    with vm.aside("register_hook"):
+    with vm.unrecorded("register_hook"):
         handle = function(owner, hook)
     vm.ledger.repeat(effect, owner, hook)
     vm.memo[_register, id(handle)] = handle
@@ -59,7 +59,7 @@ def _hook_node(vm: Machine, function: Any, node: Any, hook: Any, /) -> Any:
 def node_method(function: Any) -> Model | None:
     """``grad_fn.name()`` needs no guard, as it follows from the node's type, which is guarded."""
     is_node = hasattr(getattr(function, "__objclass__", None), "next_functions")
-    return rule(unseen) if function.__name__ == "name" and is_node else None
+    return rule(unread) if function.__name__ == "name" and is_node else None
 
 
 def _pack_padded(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -72,14 +72,14 @@ def _pack_padded(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 MODELS: dict[Any, Model] = {
-    torch.Tensor.retain_grad: spelled_out_with_function(_retain_grad),
+    torch.Tensor.retain_grad: emulate_with_callee(_retain_grad),
     _torch.variable_functions._pack_padded_sequence: _pack_padded,
-    _torch.FunctionBase.register_hook: spelled_out_with_function(_hook_node),
-    _torch.FunctionBase.register_prehook: spelled_out_with_function(_hook_node),
+    _torch.FunctionBase.register_hook: emulate_with_callee(_hook_node),
+    _torch.FunctionBase.register_prehook: emulate_with_callee(_hook_node),
 }
 OVERRIDES: dict[tuple[str, str], Model] = {
     ("_tensor.py", "Tensor.register_hook"): torch_function.unless_overridden(
-        spelled_out_with_function(_register_hook)
+        emulate_with_callee(_register_hook)
     ),
     ("utils/hooks.py", "RemovableHandle.remove"): _remove_hook,
     ("autograd/function.py", "Function.apply"): custom_functions.apply,

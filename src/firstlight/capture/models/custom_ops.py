@@ -32,7 +32,7 @@ def _call_operator(vm: Machine, _: Any, args: Args, kwargs: Kwargs) -> Any:
         vm.memo[key] = str(operator).partition(".")[0]
     namespace = vm.memo[key]
     if namespace == "profiler":
-        with vm.aside():
+        with vm.unrecorded():
             result = operator(*args, **kwargs)  # A profile shows a replay as a single event.
         if result is not None:  # If the range is open at a graph break, each replay opens it.
             vm.ledger.makers[id(result)] = Write(operator, args)
@@ -43,10 +43,10 @@ def _call_operator(vm: Machine, _: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _find_operator(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """``torch.ops`` creates each attribute on first use, and then caches it."""
-    with vm.aside(f"looking up {describe(args[1])} in torch.ops"):
+    with vm.unrecorded(f"looking up {describe(args[1])} in torch.ops"):
         value = function(*args, **kwargs)
     vm.ledger.expect(value, getattr, *args)
-    vm.ledger.amend(attributes.instance_dict(vm, args[0]), args[1])
+    vm.ledger.forget_absence(attributes.instance_dict(vm, args[0]), args[1])
     return value
 
 

@@ -57,7 +57,7 @@ def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     values = require_data(vm, (*args, *kwargs.values()))
     guard = _guard_for(function, tuple(kwargs))
     try:
-        with vm.aside():
+        with vm.unrecorded():
             answer = relay(function, *args, **kwargs)
     except _NO_DEVICE as error:
         _expect(vm, _error_as_constant(error), guard, values)
@@ -104,7 +104,7 @@ def _switch_device(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> An
     current = module.current_device_index if module is torch.accelerator else module.current_device
     if query(vm, current, (), {}) != index:
         return vm.opaque(function, args, kwargs)
-    with vm.aside(function.__name__):
+    with vm.unrecorded(function.__name__):
         return relay(function, index)
 
 
@@ -113,7 +113,7 @@ def _switch_device(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> An
 
 def _current_stream(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     query(vm, _current_stream_fields, args, kwargs)
-    with vm.aside(function.__name__):
+    with vm.unrecorded(function.__name__):
         return relay(function, *args, **kwargs)
 
 

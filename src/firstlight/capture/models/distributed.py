@@ -19,7 +19,7 @@ def _query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     group = [*args, *kwargs.values()]
     if set(kwargs) - {"group"} or not all(x is None or vm.ledger.is_old(x) for x in group):
         return vm.opaque(function, args, kwargs)
-    with vm.aside(function.__name__):
+    with vm.unrecorded(function.__name__):
         return vm.ledger.read(function, *group)
 
 

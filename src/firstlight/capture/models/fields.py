@@ -14,7 +14,7 @@ from firstlight.capture.models.ops import context_of
 from firstlight.capture.symbolic import size_reads
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
-from firstlight.interpreter.models.rules import spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee
 from firstlight.interpreter.state.values import MISSING
 
 _GUARDED = re.compile(r"shape|dtype|layout|device|ndim|nbytes|itemsize|is_(?!leaf)\w+")
@@ -102,4 +102,4 @@ _AUTOGRAD_FIELDS: dict[str, Model] = {
     **dict.fromkeys(("grad", "_grad"), access_grad),
     **dict.fromkeys(("is_leaf", "grad_fn", "output_nr", "grad_dtype"), _history),
 }
-MODELS = {torch.Tensor.requires_grad_: spelled_out_with_function(_set_requires_grad)}
+MODELS = {torch.Tensor.requires_grad_: emulate_with_callee(_set_requires_grad)}

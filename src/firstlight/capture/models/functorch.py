@@ -32,14 +32,14 @@ def _taped(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _enter(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     level = _taped(vm, function, args, kwargs)
-    vm.raise_fence(outside_library=True)
+    vm.enter_unbreakable(outside_library=True)
     vm.trusts_library += 1  # Some of torch's batching and forward AD rules are written in Python.
     context_of(vm).recorder.ignore_meta_ops()
     return level
 
 
 def _leave(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    vm.lower_fence()
+    vm.leave_unbreakable()
     vm.trusts_library -= 1
     return _taped(vm, function, args, kwargs)
 
@@ -47,13 +47,13 @@ def _leave(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
 def _forbid_hooks(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     # The active hooks may be the capture's own, which a refusal removes.
     if _torch.saved_tensor_hooks(False) is not None:
-        vm.raise_fence(outside_library=True)
+        vm.enter_unbreakable(outside_library=True)
         vm.refuse(Reason.AUTOGRAD, "torch.func allows no saved-tensor hooks")
     return _taped(vm, function, args, kwargs)
 
 
 def _unrecorded(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    with vm.aside():
+    with vm.unrecorded():
         return function(*args, **kwargs)
 
 

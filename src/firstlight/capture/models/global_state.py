@@ -34,13 +34,13 @@ def _clear_autocast_cache(vm: Machine, function: Any, args: Args, kwargs: Kwargs
 
 def _enter_inference_mode(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """No graph break may fall inside, as leaving restores the recorder's dispatch key too."""
-    vm.raise_fence()
+    vm.enter_unbreakable()
     return vm.native(function, (iteration.require_new(vm, args[0]),))
 
 
 def _leave_inference_mode(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     iteration.require_new(vm, args[0])
-    vm.lower_fence()
+    vm.leave_unbreakable()
     return context_of(vm).call(function, args, kwargs)
 
 

@@ -18,7 +18,7 @@ from firstlight.capture.models import ops
 from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
-from firstlight.interpreter.models.rules import spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
@@ -29,14 +29,14 @@ from firstlight.program.torch_state import Hooks
 
 @contextlib.contextmanager
 def watching_hooks(
-    context: CaptureContext, is_the_callers: bool, hooks: Any = None
+    context: CaptureContext, is_outer_hook: bool, hooks: Any = None
 ) -> Iterator[None]:
     """Record what the active hooks pack, so that a dry run need not call them."""
     hooks = hooks or _torch.saved_tensor_hooks(False)
     if hooks is None:
         yield
         return
-    pack = functools.partial(_pack, context, hooks[0], is_the_callers)
+    pack = functools.partial(_pack, context, hooks[0], is_outer_hook)
     watch = torch.autograd.graph.saved_tensors_hooks(
         pack, functools.partial(_unpack, context.autograd, hooks[1])
     )
@@ -54,19 +54,19 @@ def watching_hooks(
         leave()
 
 
-def _pack(context: CaptureContext, pack: Any, is_the_callers: bool, tensor: torch.Tensor) -> Any:
+def _pack(context: CaptureContext, pack: Any, is_outer_hook: bool, tensor: torch.Tensor) -> Any:
     notes, recorder = context.autograd, context.recorder
     number = len(notes.packed)
-    with context.vm.aside("a saved-tensor hook"), _torch.DisableFunctions():
+    with context.vm.unrecorded("a saved-tensor hook"), _torch.DisableFunctions():
         if context.vm.is_recording:
             nodes = recorder.nodes_of(tensor)
             if None in nodes:
                 context.vm.refuse(Reason.AUTOGRAD, "a tensor of unknown origin is saved")
             writes = sum(recorder.change_counts[node.owner] for node in nodes if node)
             value = structure(tensor, recorder.value_of)
-            is_ours = is_the_callers and context.state.saved_tensor_hooks is Hooks.NONE
+            is_ours = is_outer_hook and context.state.saved_tensor_hooks is Hooks.NONE
             version = _version_counter(tensor) if is_ours and type(value) is Node else None
-            packed = Packed(value, writes, tensor.requires_grad, is_the_callers, version)
+            packed = Packed(value, writes, tensor.requires_grad, is_outer_hook, version)
             notes.packed.append(packed)
             if context.state.saved_tensor_hooks is Hooks.CHECKPOINT:
                 notes.effects_when_packed = _effect_count(context)
@@ -123,7 +123,7 @@ def _checkpoint(vm: Machine, checkpoint: Any, args: Args, kwargs: Kwargs) -> Any
         rng_varies = not kwargs.get("preserve_rng_state", True)
         return _checkpointed(pending.pop(), function, inner_args, inner_kwargs, rng_varies)
 
-    with vm.aside():
+    with vm.unrecorded():
         return checkpoint(body, *args[1:], **kwargs)
 
 
@@ -133,7 +133,7 @@ def _checkpointed(vm: Machine, function: Any, args: Args, kwargs: Kwargs, rng_va
     first_node, before = len(recorder.graph.nodes), _effect_count(context)
     recorder.is_active = vm.is_recording
     try:
-        with watching_hooks(context, is_the_callers=False):
+        with watching_hooks(context, is_outer_hook=False):
             result = vm.call(function, *args, **kwargs)
     finally:
         recorder.is_active = False
@@ -157,7 +157,7 @@ def _generator_state_op() -> Any:
 
 
 def _generator_state(vm: Machine, function: Any, device: torch.device = CPU) -> Any:
-    with vm.aside():
+    with vm.unrecorded():
         op = _generator_state_op()
     context_of(vm).recorder.vouched_for.add(str(op))
     with _torch.DisableFunctions():
@@ -172,6 +172,6 @@ def _cuda_generator_state(vm: Machine, function: Any, device: Any = "cuda") -> A
 
 OVERRIDES: dict[tuple[str, str], Model] = {
     ("utils/checkpoint.py", "checkpoint"): _checkpoint,
-    ("cuda/random.py", "get_rng_state"): spelled_out_with_function(_cuda_generator_state),
-    ("random.py", "get_rng_state"): spelled_out_with_function(_generator_state),
+    ("cuda/random.py", "get_rng_state"): emulate_with_callee(_cuda_generator_state),
+    ("random.py", "get_rng_state"): emulate_with_callee(_generator_state),
 }

@@ -31,7 +31,7 @@ def _one_hot(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     is_plain = args and type(args[0]) in PLAIN_TYPES and type(classes) is int
     if not is_plain or vm.numbers.apply(operator.le, classes, 0):
         return ops.call(vm, function, args, kwargs)
-    with vm.aside("one_hot"):
+    with vm.unrecorded("one_hot"):
         function(*args, **kwargs)  # This raises eager's error for bad indices.
     index = ops.call(vm, torch.Tensor.unsqueeze, (args[0], -1), {})
     shape = (*ops.read_metadata(vm, torch.Tensor.size, args[:1], {}), classes)

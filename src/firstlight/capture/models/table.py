@@ -29,7 +29,7 @@ from firstlight.capture.models import (
 from firstlight.capture.symbolic import size_reads
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Model
-from firstlight.interpreter.models.rules import rule, unseen
+from firstlight.interpreter.models.rules import rule, unread
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.protocols import attributes
 
@@ -54,7 +54,7 @@ _MODELS: dict[Any, Model] = {
     _torch.group_by_device_and_dtype: _READS_METADATA,
     _torch.parse_to: _READS_METADATA,
     _torch.dispatch_mode_count: lambda *_: 0,  # This hides the recorder from the program.
-    _torch.unwrap_if_dead: rule(unseen),
+    _torch.unwrap_if_dead: rule(unread),
     _torch.log_api_usage: lambda *_: None,
 }
 

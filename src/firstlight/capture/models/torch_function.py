@@ -17,7 +17,7 @@ from firstlight.capture.models import ops
 from firstlight.capture.models.ops import PURE
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
-from firstlight.interpreter.models.rules import methods, spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee, methods
 from firstlight.interpreter.protocols import attributes, iteration
 from firstlight.interpreter.state.escapes import guard_contents, inspect
 from firstlight.interpreter.state.records import Write
@@ -36,7 +36,7 @@ def overridable(model: Model) -> Model:
             return vm.native(_as_callable(function, args), args, kwargs)
         if not is_overridden(vm, args, kwargs):
             return model(vm, function, args, kwargs)
-        with vm.aside():
+        with vm.unrecorded():
             request = _intercept(function, args, kwargs)
         if request is not None:
             return _dispatch(vm, *request)
@@ -59,7 +59,7 @@ def unless_overridden(model: Model) -> Model:
 
 def refuse_unsupported(vm: Machine, arguments: Any) -> bool:
     """Refuse, and return True, if an argument is a kind of tensor that graphs do not support."""
-    unsupported = vm.untouchable
+    unsupported = vm.unsupported_objects
     pending = [arguments] if unsupported else []
     while pending:
         value = pending.pop()
@@ -211,7 +211,7 @@ def _mode_at(vm: Machine, function: Any, level: Any) -> Any:
 
 
 def _enter_device(vm: Machine, _: Any, device: Any) -> Any:
-    with vm.aside():
+    with vm.unrecorded():
         mode_class = _torch.device_mode_class()
     _push_mode(vm, vm.call(mode_class, device))
     return device
@@ -223,12 +223,12 @@ def _leave_device(vm: Machine, *_: Any) -> None:
 
 def _enter_disabled(vm: Machine, function: Any, context: Any) -> None:
     vm.native(function, (iteration.require_new(vm, context),))
-    vm.raise_fence(outside_library=True)
+    vm.enter_unbreakable(outside_library=True)
 
 
 def _leave_disabled(vm: Machine, function: Any, context: Any, *error: Any) -> None:
     vm.native(function, (iteration.require_new(vm, context), *error))
-    vm.lower_fence()
+    vm.leave_unbreakable()
 
 
 def _retyped(vm: Machine, op: Any, tensor: Any, kind: Any, requires_grad: Any = False) -> Any:
@@ -268,12 +268,12 @@ MODELS: dict[Any, Model] = {
     ),
     _torch.push_function_mode: lambda vm, _, args, kwargs: _push_mode(vm, *args),
     _torch.pop_function_mode: lambda vm, *_: _pop_mode(vm),
-    _torch.function_mode_at: spelled_out_with_function(_mode_at),
+    _torch.function_mode_at: emulate_with_callee(_mode_at),
     **dict.fromkeys((_torch.function_mode_count, _torch.is_function_mode_on), PURE),
     **dict.fromkeys((_torch.is_torch_function_enabled, _torch.are_all_functions_disabled), PURE),
-    **methods(torch.device, "__enter__", spelled_out_with_function(_enter_device)),
-    **methods(torch.device, "__exit__", spelled_out_with_function(_leave_device)),
+    **methods(torch.device, "__enter__", emulate_with_callee(_enter_device)),
+    **methods(torch.device, "__exit__", emulate_with_callee(_leave_device)),
     **dict.fromkeys(_DISABLERS, PURE),
-    **methods(_DISABLERS, "__enter__", spelled_out_with_function(_enter_disabled)),
-    **methods(_DISABLERS, "__exit__", spelled_out_with_function(_leave_disabled)),
+    **methods(_DISABLERS, "__enter__", emulate_with_callee(_enter_disabled)),
+    **methods(_DISABLERS, "__exit__", emulate_with_callee(_leave_disabled)),
 }

@@ -16,7 +16,7 @@ from firstlight.capture.models.torchscript_source import (
 )
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Kwargs, Machine, Model
-from firstlight.interpreter.models.rules import spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee
 from firstlight.interpreter.protocols import iteration
 from firstlight.interpreter.state.escapes import guard_contents, guard_identity, require_data
 from firstlight.interpreter.state.values import MISSING
@@ -124,5 +124,5 @@ def _read(vm: Machine, function: Any, module: Any, name: Any, /) -> Any:
 
 # This models `__call__` of any pybind11 class in torch. It is matched by name, because a library
 # may have replaced a script's `__call__` with a wrapper that hides the original.
-CALL = spelled_out_with_function(_call)
-MODELS: dict[Any, Model] = dict.fromkeys(_torch.script_readers, spelled_out_with_function(_read))
+CALL = emulate_with_callee(_call)
+MODELS: dict[Any, Model] = dict.fromkeys(_torch.script_readers, emulate_with_callee(_read))

@@ -10,7 +10,7 @@ import torch
 
 from firstlight.capture.symbolic.tracker import SizeTracker
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import methods, rule, unseen
+from firstlight.interpreter.models.rules import methods, rule, unread
 from firstlight.interpreter.protocols import iteration
 from firstlight.interpreter.state.escapes import inspect
 from firstlight.ir.types import TensorType
@@ -64,7 +64,7 @@ def _count(vm: Machine, function: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 MODELS: dict[Any, Model] = {
     torch.Size: rule(_integers),
-    **methods(torch.Size, "__getitem__ __mul__ __rmul__", rule(unseen, inspect)),
-    **methods(torch.Size, "__add__ __radd__", rule(unseen, _joined)),
+    **methods(torch.Size, "__getitem__ __mul__ __rmul__", rule(unread, inspect)),
+    **methods(torch.Size, "__add__ __radd__", rule(unread, _joined)),
     **methods(torch.Size, "numel", _count),
 }

@@ -20,13 +20,13 @@ _Marker = Callable[[Code], Code]
 class Suspension:
     """A call that has stopped between two instructions."""
 
-    __slots__ = ("has_recipes", "is_before_break", "originals", "place", "values")
+    __slots__ = ("has_saved_iterators", "is_before_break", "originals", "place", "values")
 
     def __init__(self, place: Place, values: tuple[Any, ...], is_before_break: bool) -> None:
         self.place = place
         self.values = values
         self.is_before_break = is_before_break  # If so, the next instruction must run natively.
-        self.has_recipes = False
+        self.has_saved_iterators = False
         self.originals: dict[int, Any] | None = None  # The keys are the ids of copies.
 
     def drop_copies(self) -> None:
@@ -145,14 +145,14 @@ class IteratorSaver:
         return None
 
 
-def with_recipes(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspension:
+def with_saved_iterators(suspension: Suspension, is_old: Callable[[Any], bool]) -> Suspension:
     saver = IteratorSaver(is_old)
     result = Suspension(suspension.place, tuple(map(saver.convert, suspension.values)), True)
-    result.has_recipes = bool(saver.made)
+    result.has_saved_iterators = bool(saver.made)
     return result
 
 
-def revive(suspension: Suspension) -> None:
+def restore_iterators(suspension: Suspension) -> None:
     made: dict[int, Any] = {}
 
     def convert(value: Any) -> Any:
@@ -162,5 +162,8 @@ def revive(suspension: Suspension) -> None:
             made[id(value)] = _MAKERS[value.make](*map(convert, value.args))
         return made[id(value)]
 
-    suspension.values, suspension.has_recipes = tuple(map(convert, suspension.values)), False
+    suspension.values, suspension.has_saved_iterators = (
+        tuple(map(convert, suspension.values)),
+        False,
+    )
     made.clear()

@@ -75,7 +75,7 @@ def _recreate(pause: Pause | None, holder: _Placeholder, *names: str) -> Any:
 
 def _fill_frame(holder: _Placeholder, generator: Any) -> None:
     state = holder.state
-    frames.revive(state)
+    frames.restore_iterators(state)
     (frame,) = frames.resume(state.place, state.values)
     for name in Frame.__slots__:
         setattr(holder.frame, name, getattr(frame, name))

@@ -78,7 +78,7 @@ class Breaker:
     def __init__(self, vm: Interpreter, breaks: Breaks, can_suspend: Callable[[], bool]) -> None:
         self.breaks, self.mark, self.cache_misses = breaks, breaks.mark, breaks.cache_misses
         self.cause: Refusal | None = None  # This is why the region ended, if it ended cleanly.
-        self.spoiled_at: Place | None = None
+        self.refused_at: Place | None = None
         self._vm = vm
         self._can_suspend = can_suspend
         self._suspension: Suspension | None = None
@@ -150,7 +150,7 @@ class Breaker:
         """If effects cannot recreate this object, a graph break will go where it was made."""
         kind: Any = type(value)
         if _may_be_unrebuildable(kind, self._vm.host.computed_types):
-            self._vm.birthplaces[id(value)] = self._vm.outermost_place()
+            self._vm.created_at[id(value)] = self._vm.outermost_place()
 
     def note_unwinding(self, frame: Frame, caller: Frame) -> None:
         """If the frame that was to stop ends in an exception, its caller stops instead."""
@@ -172,7 +172,7 @@ class Breaker:
         place = entered[0] if entered else here
         depth = 0 if refusal.reason in _NO_BREAK_HELPS else self.breaks.depth_for(place)
         if depth:
-            self.spoiled_at = place[:depth]
+            self.refused_at = place[:depth]
         if depth and place is here:
             _stop_after_this(chain_of(vm.outer_frame or vm.frame)[depth - 1])
 

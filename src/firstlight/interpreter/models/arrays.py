@@ -9,7 +9,7 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Machine, Model
-from firstlight.interpreter.models.rules import spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.escapes import guard_identity, is_data
@@ -65,9 +65,9 @@ def as_python_number(vm: Machine, value: Any) -> Any:
 def family_model(callee: Any) -> Model | None:
     members = vars(getattr(callee, "__objclass__", object))
     if callee.__name__ in ("__call__", "reduce") and {"nin", "nout", "reduce"} <= members.keys():
-        return spelled_out_with_function(_universal)
+        return emulate_with_callee(_universal)
     if callee.__name__ == "__call__" and "_implementation" in members:
-        return spelled_out_with_function(_overridable)
+        return emulate_with_callee(_overridable)
     return None
 
 

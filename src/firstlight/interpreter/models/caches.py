@@ -20,7 +20,7 @@ from typing import Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Machine, Model
 from firstlight.interpreter.models.comparisons import dry_run_equality
-from firstlight.interpreter.models.rules import methods, rule, spelled_out_with_function, unseen
+from firstlight.interpreter.models.rules import emulate_with_callee, methods, rule, unread
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, operators
@@ -132,7 +132,7 @@ def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: An
             ledger.expect(MISSING, cached_result, *operands)
             vm.break_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
     what = "a function under lru_cache"
-    with vm.sparing_writes(what) if is_miss else contextlib.nullcontext(), vm.aside(what):
+    with vm.protecting_writes(what) if is_miss else contextlib.nullcontext(), vm.unrecorded(what):
         result = relay(cache, *args, **kwargs)
     if vm.memo.get((_call_cached, entry), MISSING) is not result:
         vm.memo[_call_cached, entry] = result
@@ -144,19 +144,19 @@ def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: An
 
 def _compile_pattern(vm: Machine, function: Any, pattern: Any, flags: Any) -> Any:
     inspect(vm, (pattern, flags))
-    with vm.aside():
+    with vm.unrecorded():
         return function(pattern, flags)
 
 
 def _make_alias(vm: Machine, function: Any, *args: Any) -> Any:
     """Make ``Callable[...]``, a constant that the annotations of nested functions often use."""
     inspect(vm, args)
-    with vm.aside("a type alias"):
+    with vm.unrecorded("a type alias"):
         return function(*args)
 
 
 def _is_level_enabled(vm: Machine, function: Any, logger: Any, level: Any) -> Any:
-    with vm.aside("a logger"):
+    with vm.unrecorded("a logger"):
         function(logger, level)
     return vm.interpret(function, (logger, level), {})
 
@@ -174,14 +174,14 @@ def _get_once(vm: Machine, function: Any, descriptor: Any, obj: Any, owner: Any 
     return value
 
 
-MODELS: dict[Any, Model] = methods(_CACHE, "__get__", rule(unseen))
+MODELS: dict[Any, Model] = methods(_CACHE, "__get__", rule(unread))
 if _has_known_layout():
-    MODELS |= methods(_CACHE, "__call__", spelled_out_with_function(_call_cached))
+    MODELS |= methods(_CACHE, "__call__", emulate_with_callee(_call_cached))
 OVERRIDES: dict[types.CodeType, Model] = {
-    vars(re)["_compile"].__code__: spelled_out_with_function(_compile_pattern),
-    _CALLABLE_ALIAS.__new__.__code__: spelled_out_with_function(_make_alias),
+    vars(re)["_compile"].__code__: emulate_with_callee(_compile_pattern),
+    _CALLABLE_ALIAS.__new__.__code__: emulate_with_callee(_make_alias),
     logging.getLogger.__code__: query,
-    logging.Logger.isEnabledFor.__code__: spelled_out_with_function(_is_level_enabled),
+    logging.Logger.isEnabledFor.__code__: emulate_with_callee(_is_level_enabled),
 }
 if sys.version_info < (3, 12):
-    OVERRIDES[functools.cached_property.__get__.__code__] = spelled_out_with_function(_get_once)
+    OVERRIDES[functools.cached_property.__get__.__code__] = emulate_with_callee(_get_once)

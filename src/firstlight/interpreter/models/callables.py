@@ -11,10 +11,10 @@ from typing import Any
 from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.rules import (
     emulate,
+    emulate_with_callee,
     methods,
     rule,
-    spelled_out_with_function,
-    unseen,
+    unread,
 )
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
@@ -111,21 +111,21 @@ _DESCRIPTORS = (property, staticmethod, classmethod)
 _C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
 
 MODELS: dict[Any, Model] = {
-    functools.partial: rule(_to_flatten, unseen),
-    functools.partial.__new__: rule(unseen, _to_flatten, unseen),
+    functools.partial: rule(_to_flatten, unread),
+    functools.partial.__new__: rule(unread, _to_flatten, unread),
     functools.partial.__call__: emulate(_call_partial),
     operator.call: _CALL,
-    **dict.fromkeys(_GETTERS, rule(unseen)),
+    **dict.fromkeys(_GETTERS, rule(unread)),
     **methods(_DESCRIPTORS, "__init__", rule(iteration.require_new, _wrapped)),
     operator.methodcaller.__call__: emulate(_call_method),
     operator.itemgetter.__call__: emulate(_get_items),
     operator.attrgetter.__call__: emulate(_get_attributes),
     **methods((types.FunctionType, types.BuiltinFunctionType, types.MethodType), "__call__", _CALL),
     **methods(_C_FUNCTIONS, "__eq__ __ne__ __hash__", rule(inspect)),
-    **methods(types.MethodType, "__eq__ __ne__", spelled_out_with_function(_same_method)),
+    **methods(types.MethodType, "__eq__ __ne__", emulate_with_callee(_same_method)),
     staticmethod.__call__: emulate(_call_wrapped),
     **methods(attributes.INSTANCE_METHOD, "__get__", emulate(_bind_instance_method)),
-    weakref.ref: spelled_out_with_function(_new_reference),
-    **methods(weakref.ref, "__call__", spelled_out_with_function(_dereference)),
+    weakref.ref: emulate_with_callee(_new_reference),
+    **methods(weakref.ref, "__call__", emulate_with_callee(_dereference)),
     **methods(weakref.ref, "__eq__ __ne__", rule(as_key)),
 }

@@ -13,10 +13,10 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.rules import (
     emulate,
+    emulate_with_callee,
     methods,
     rule,
-    spelled_out_with_function,
-    unseen,
+    unread,
 )
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.native.faults import fail, relay
@@ -24,7 +24,7 @@ from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import as_key, guard_identity, inspect, require_data
 from firstlight.interpreter.state.values import MISSING, is_constant, is_installed
 
-_STORES = rule(unseen)
+_STORES = rule(unread)
 # Their `__new__` makes an empty instance, and looks at no argument.
 _EMPTY_AT_FIRST = {object, list, dict, set, collections.deque, types.SimpleNamespace}
 _EMPTY_AT_FIRST |= {property, staticmethod, classmethod}
@@ -121,7 +121,7 @@ def _asked_once(vm: Machine, function: Any, cls: type, other: Any, /) -> bool:
     """The registry and its caches are private to C, so the guard asks the same question."""
     key = (function, id(cls), id(other))
     if key not in vm.memo:
-        with vm.aside():
+        with vm.unrecorded():
             vm.memo[key] = relay(function, cls, other), cls, other
         vm.ledger.expect(vm.memo[key][0], function, cls, other)
     return vm.memo[key][0]
@@ -205,13 +205,13 @@ _BINDING_TYPES = (types.FunctionType, types.MethodDescriptorType, types.WrapperD
 
 MODELS: dict[Any, Model] = {
     type: _type,
-    **dict.fromkeys((isinstance, issubclass), spelled_out_with_function(_check_class)),
+    **dict.fromkeys((isinstance, issubclass), emulate_with_callee(_check_class)),
     vars(type)["__instancecheck__"]: emulate(_is_plain_instance),
     vars(type)["__subclasscheck__"]: emulate(_is_plain_subclass),
     vars(type)["mro"]: emulate(lambda vm, cls, /: list(vm.ancestry(cls))),
     **methods(type, "__repr__ __or__ __ror__", rule(inspect)),
     _abc._abc_instancecheck: emulate(_is_abstract_instance),
-    _abc._abc_subclasscheck: spelled_out_with_function(_asked_once),
+    _abc._abc_subclasscheck: emulate_with_callee(_asked_once),
     callable: emulate(lambda vm, obj, /: vm.lookup(type(obj), "__call__") is not MISSING),
     getattr: emulate(_getattr),
     hasattr: emulate(lambda vm, obj, n, /: attributes.find(vm, obj, _name(vm, n)) is not MISSING),
@@ -219,8 +219,8 @@ MODELS: dict[Any, Model] = {
     delattr: emulate(lambda vm, obj, n, /: attributes.assign(vm, obj, _name(vm, n), MISSING)),
     id: emulate(_id),
     hash: emulate(_hash),
-    object.__hash__: spelled_out_with_function(_hash_by_address),
-    **methods((tuple, frozenset), "__hash__", spelled_out_with_function(_hash_parts)),
+    object.__hash__: emulate_with_callee(_hash_by_address),
+    **methods((tuple, frozenset), "__hash__", emulate_with_callee(_hash_parts)),
     object.__eq__: emulate(lambda vm, a, b, /: operators.identical(vm, a, b) or NotImplemented),
     object.__ne__: emulate(_not_equal),
     **methods(object, "__init__ __lt__ __le__ __gt__ __ge__", _STORES),
@@ -229,7 +229,7 @@ MODELS: dict[Any, Model] = {
     **methods(types.ClassMethodDescriptorType, "__get__", _STORES),
     staticmethod.__get__: emulate(lambda vm, method, *_: vm.ledger.field(method, "__func__")),
     classmethod.__get__: emulate(_bind_class),
-    **methods(property, "__get__ __set__ __delete__", spelled_out_with_function(_use_property)),
+    **methods(property, "__get__ __set__ __delete__", emulate_with_callee(_use_property)),
     types.MethodType: _STORES,
     types.CellType: _STORES,
 }

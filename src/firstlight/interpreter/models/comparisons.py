@@ -10,7 +10,7 @@ from collections import OrderedDict, deque
 from typing import Any
 
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import methods, rule, spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee, methods, rule
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import iteration, operators
 from firstlight.interpreter.state.escapes import (
@@ -151,12 +151,12 @@ _COMPARISONS = " ".join(_BY_METHOD)
 _KeyWrapper = type(functools.cmp_to_key(operator.sub))
 
 MODELS: dict[Any, Model] = {
-    functools.cmp_to_key: spelled_out_with_function(_key_from),
-    **methods(_KeyWrapper, "__call__", spelled_out_with_function(_call_key)),
+    functools.cmp_to_key: emulate_with_callee(_key_from),
+    **methods(_KeyWrapper, "__call__", emulate_with_callee(_call_key)),
     **methods(_KeyWrapper, _COMPARISONS, rule(iteration.require_new)),
-    **methods(SEQUENCES, "__contains__", spelled_out_with_function(_contains)),
-    **methods(SEQUENCES, "count", spelled_out_with_function(_count)),
-    **methods(SEQUENCES, "index", spelled_out_with_function(find)),
-    **methods(SEQUENCES, _COMPARISONS, spelled_out_with_function(_compare_sequences)),
-    **methods((dict, OrderedDict), "__eq__ __ne__", spelled_out_with_function(_compare_dicts)),
+    **methods(SEQUENCES, "__contains__", emulate_with_callee(_contains)),
+    **methods(SEQUENCES, "count", emulate_with_callee(_count)),
+    **methods(SEQUENCES, "index", emulate_with_callee(find)),
+    **methods(SEQUENCES, _COMPARISONS, emulate_with_callee(_compare_sequences)),
+    **methods((dict, OrderedDict), "__eq__ __ne__", emulate_with_callee(_compare_dicts)),
 }

@@ -18,10 +18,10 @@ from firstlight.interpreter.models.comparisons import SEQUENCES, items, sort, st
 from firstlight.interpreter.models.rules import (
     Mode,
     emulate,
+    emulate_with_callee,
     methods,
     rule,
-    spelled_out_with_function,
-    unseen,
+    unread,
 )
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import iteration, operators
@@ -71,7 +71,7 @@ def _get_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> Any:
     return relay(function, guard_contents(vm, sequence), key)
 
 
-_store_item = rule(guard_contents, _position, unseen, writes=True)
+_store_item = rule(guard_contents, _position, unread, writes=True)
 
 
 def _set_item(vm: Machine, function: Any, sequence: Any, key: Any, value: Any, /) -> None:
@@ -208,12 +208,12 @@ def _algebra(mode: Mode) -> Model:
     return model
 
 
-def _changes_set(first: Mode, others: Mode = unseen) -> Model:
+def _changes_set(first: Mode, others: Mode = unread) -> Model:
     def change(vm: Machine, function: Any, container: Any, /, *args: Any) -> Any:
         container = first(vm, container)
         return set_order.change(vm, function, container, *[others(vm, arg) for arg in args])
 
-    return spelled_out_with_function(change)
+    return emulate_with_callee(change)
 
 
 def _note_insertions(vm: Machine, members: Any, keys: Iterable[Any]) -> Any:
@@ -222,7 +222,7 @@ def _note_insertions(vm: Machine, members: Any, keys: Iterable[Any]) -> Any:
     return members
 
 
-_ADDS = rule(unseen, writes=True)
+_ADDS = rule(unread, writes=True)
 _ORDERS = rule(inspect, writes=True)
 _EXTENDERS = " ".join(_ADDERS)
 _SET_READERS = "union intersection difference symmetric_difference issubset issuperset isdisjoint"
@@ -234,33 +234,33 @@ MODELS: dict[Any, Model] = {
     list: rule(iteration.drain),
     set: emulate(_new_set),
     frozenset: emulate(_new_frozen_set),
-    tuple.__new__: rule(unseen, iteration.drain, keywords=unseen),
-    frozenset.__new__: rule(unseen, _keys, keywords=unseen),
+    tuple.__new__: rule(unread, iteration.drain, keywords=unread),
+    frozenset.__new__: rule(unread, _keys, keywords=unread),
     vars(tuple)["__getnewargs__"]: _READS,
     **dict.fromkeys((bisect.bisect_left, bisect.bisect_right), rule(inspect)),
     **dict.fromkeys((heapq.heapify, heapq.heappop, heapq.heappush), _ORDERS),
     **dict.fromkeys((heapq.heapreplace, heapq.heappushpop, bisect.insort), _ORDERS),
     list.sort: emulate(_sort_list),
-    list.__init__: rule(unseen, iteration.drain, writes=True, keywords=unseen),
-    set.__init__: _changes_set(unseen, _keys),
-    _deque.__init__: rule(unseen, iteration.drain, inspect, writes=True, iterable=iteration.drain),
-    **methods(set, "add discard remove", spelled_out_with_function(_change_member)),
-    set.clear: _changes_set(unseen),
+    list.__init__: rule(unread, iteration.drain, writes=True, keywords=unread),
+    set.__init__: _changes_set(unread, _keys),
+    _deque.__init__: rule(unread, iteration.drain, inspect, writes=True, iterable=iteration.drain),
+    **methods(set, "add discard remove", emulate_with_callee(_change_member)),
+    set.clear: _changes_set(unread),
     set.pop: _changes_set(guard_order),
     **methods(set, _SET_UPDATERS, _changes_set(guard_contents, _keys)),
     **methods(set, "__ior__ __iand__ __isub__ __ixor__", _changes_set(guard_contents, _members)),
-    types.SimpleNamespace.__init__: rule(iteration.require_new, guard_contents, unseen),
-    **methods(SEQUENCES + _SETS, "__len__", spelled_out_with_function(length)),
-    **methods(SEQUENCES, "__getitem__", spelled_out_with_function(_get_item)),
-    **methods(SEQUENCES, "__setitem__", spelled_out_with_function(_set_item)),
-    **methods((list, _deque, set), _EXTENDERS, spelled_out_with_function(_extend)),
+    types.SimpleNamespace.__init__: rule(iteration.require_new, guard_contents, unread),
+    **methods(SEQUENCES + _SETS, "__len__", emulate_with_callee(length)),
+    **methods(SEQUENCES, "__getitem__", emulate_with_callee(_get_item)),
+    **methods(SEQUENCES, "__setitem__", emulate_with_callee(_set_item)),
+    **methods((list, _deque, set), _EXTENDERS, emulate_with_callee(_extend)),
     **methods(SEQUENCES, "__iter__ __reversed__ __add__ copy __copy__", _READS),
     **methods(SEQUENCES, "__mul__ __rmul__", rule(guard_contents, _position)),
     **methods(SEQUENCES, "append appendleft clear reverse", _ADDS),
-    **methods(SEQUENCES, "__delitem__", spelled_out_with_function(_delete_item)),
+    **methods(SEQUENCES, "__delitem__", emulate_with_callee(_delete_item)),
     **methods(SEQUENCES, "pop popleft __imul__ rotate insert", _store_item),
-    **methods(SEQUENCES, "remove", spelled_out_with_function(_remove)),
-    **methods(_SETS, "__contains__", spelled_out_with_function(_set_contains)),
+    **methods(SEQUENCES, "remove", emulate_with_callee(_remove)),
+    **methods(_SETS, "__contains__", emulate_with_callee(_set_contains)),
     **methods(_SETS, "__iter__", rule(guard_order)),
     **methods(_SETS, "copy", _algebra(guard_contents)),
     **methods(_SETS, _SET_READERS, _algebra(_keys)),

@@ -8,7 +8,7 @@ from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate, emulate_with_callee, methods, rule
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.values import MISSING, native_base, slot_descriptors
@@ -59,7 +59,7 @@ def _container(vm: Machine, container: Any) -> Any:
 
 
 MODELS: dict[Any, Model] = {
-    object.__reduce_ex__: spelled_out_with_function(_reduce),
+    object.__reduce_ex__: emulate_with_callee(_reduce),
     object.__getstate__: emulate(_state),
     **methods((set, frozenset, types.SimpleNamespace), "__reduce__", rule(_container)),
     **methods((deque, OrderedDict, defaultdict), "__reduce__", rule(_container)),

@@ -14,10 +14,10 @@ from firstlight.interpreter.models.comparisons import sort
 from firstlight.interpreter.models.rules import (
     Mode,
     emulate,
+    emulate_with_callee,
     methods,
     rule,
-    spelled_out_with_function,
-    unseen,
+    unread,
 )
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
@@ -138,7 +138,7 @@ def _reduce(vm: Machine, function: Any, values: Any, /, *initial: Any) -> Any:
     return relay(functools.reduce, _function(vm, function), native_iterator(vm, values), *initial)
 
 
-_STREAMS = rule(native_iterator, strict=inspect, fillvalue=unseen)
+_STREAMS = rule(native_iterator, strict=inspect, fillvalue=unread)
 _STREAM_AND_DATA = rule(native_iterator, inspect, iterable=native_iterator)
 _POOL_AND_DATA = rule(iteration.drain, inspect, iterable=iteration.drain)
 _FILTERS = (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
@@ -147,9 +147,9 @@ MODELS: dict[Any, Model] = {
     iter: emulate(_iter),
     next: emulate(_next),
     reversed: emulate(_reversed),
-    **dict.fromkeys((any, all), spelled_out_with_function(_truths)),
+    **dict.fromkeys((any, all), emulate_with_callee(_truths)),
     sum: emulate(_sum),
-    **dict.fromkeys((min, max), spelled_out_with_function(_extreme)),
+    **dict.fromkeys((min, max), emulate_with_callee(_extreme)),
     sorted: emulate(_sorted),
     functools.reduce: emulate(_reduce),
     map: rule(_function, native_iterator),
@@ -165,7 +165,7 @@ MODELS: dict[Any, Model] = {
     itertools.compress: rule(native_iterator, _each(operators.truth)),
     itertools.accumulate: emulate(_accumulate),
     itertools.groupby: emulate(_group),
-    itertools.repeat: rule(unseen, inspect, object=unseen),
+    itertools.repeat: rule(unread, inspect, object=unread),
     itertools.count: rule(inspect),
     **methods(types.GeneratorType, "send throw close", step),
 }

@@ -12,10 +12,10 @@ from firstlight.interpreter.models.comparisons import stored_key
 from firstlight.interpreter.models.containers import hashable_items, length
 from firstlight.interpreter.models.rules import (
     emulate,
+    emulate_with_callee,
     methods,
     rule,
-    spelled_out_with_function,
-    unseen,
+    unread,
 )
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
@@ -157,23 +157,23 @@ MODELS: dict[Any, Model] = {
     **methods(_DICTS, "__getitem__", emulate(_get_item)),
     **methods(_DICTS, "get", emulate(_get)),
     **methods(_DICTS, "__contains__", emulate(_contains)),
-    **methods(_DICTS, "__len__", spelled_out_with_function(length)),
-    **methods(_DICTS, "__setitem__", spelled_out_with_function(_set_item)),
-    **methods(_DICTS, "__delitem__ pop", spelled_out_with_function(_remove)),
-    **methods(_DICTS, "setdefault", spelled_out_with_function(_set_default)),
-    **methods(_DICTS, "__init__ update __ior__", spelled_out_with_function(_update)),
+    **methods(_DICTS, "__len__", emulate_with_callee(length)),
+    **methods(_DICTS, "__setitem__", emulate_with_callee(_set_item)),
+    **methods(_DICTS, "__delitem__ pop", emulate_with_callee(_remove)),
+    **methods(_DICTS, "setdefault", emulate_with_callee(_set_default)),
+    **methods(_DICTS, "__init__ update __ior__", emulate_with_callee(_update)),
     **methods(_DICTS, "__iter__ __reversed__ keys values items", rule(guard_contents)),
     **methods(_DICTS, "copy __copy__ __or__ __ror__", rule(_to_copy)),
     **methods(_DICTS, "clear popitem move_to_end", rule(guard_contents, as_key, writes=True)),
     vars(collections)["_count_elements"]: emulate(_count_elements),
-    dict.fromkeys: rule(hashable_items, unseen),
-    _Ordered.fromkeys: rule(hashable_items, unseen),
-    types.MappingProxyType: rule(unseen),
+    dict.fromkeys: rule(hashable_items, unread),
+    _Ordered.fromkeys: rule(hashable_items, unread),
+    types.MappingProxyType: rule(unread),
     **methods(
         types.MappingProxyType,
         "__getitem__ __contains__ __len__ __iter__ __reversed__ __eq__ __ne__ __or__ "
         "get keys values items copy",
-        spelled_out_with_function(_forward),
+        emulate_with_callee(_forward),
     ),
     _Default.__init__: emulate(_initialize_default),
     _Default.__missing__: emulate(_fill_missing),

@@ -14,7 +14,7 @@ Mode = Callable[[Machine, Any], Any]
 """Guards what a function can learn from one argument, and returns what to pass to it."""
 
 
-def unseen(vm: Machine, value: Any) -> Any:
+def unread(vm: Machine, value: Any) -> Any:
     """This is the mode of an argument that the function may store but never looks into."""
     return value
 
@@ -38,7 +38,7 @@ def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **nam
         vm.lifetimes.before_change(args[0], function.__name__)
         must_note = vm.ledger.before_change(args[0])
         result = vm.native(function, args, kwargs)
-        vm.ledger.published.after_change(args[0], args[1:])
+        vm.ledger.shared.after_change(args[0], args[1:])
         if must_note:
             vm.ledger.change(args[0], functools.partial(function, **kwargs), *args)
         return result
@@ -46,7 +46,7 @@ def rule(*modes: Mode, writes: bool = False, keywords: Mode | None = None, **nam
     return model
 
 
-def spelled_out_with_function(implementation: Callable[..., Any]) -> Model:
+def emulate_with_callee(implementation: Callable[..., Any]) -> Model:
     """Like ``emulate``, but the implementation also gets the C function, after ``vm``."""
     return emulate(implementation, with_function=True)
 

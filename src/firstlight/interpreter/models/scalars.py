@@ -14,10 +14,10 @@ from typing import Any
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.rules import (
     emulate,
+    emulate_with_callee,
     methods,
     rule,
-    spelled_out_with_function,
-    unseen,
+    unread,
 )
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import inspect, require_data
@@ -117,11 +117,11 @@ MODELS: dict[Any, Model] = {
     operator.delitem: emulate(operators.delete_item),
     operator.contains: emulate(iteration.contains),
     len: emulate(operators.varying_length),
-    pow: spelled_out_with_function(_power),
+    pow: emulate_with_callee(_power),
     **dict.fromkeys((round, math.floor, math.ceil, math.trunc), _round),
     bool: emulate(lambda vm, value=False, /: operators.truth(vm, value)),
     **dict.fromkeys((int, float), _convert),
-    slice: rule(unseen),
+    slice: rule(unread),
     bytes.join: rule(inspect, _drained_data),
     **methods(slice, "indices __eq__ __ne__", PURE),
 }

@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
-from firstlight.interpreter.models.rules import emulate, spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate, emulate_with_callee
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import imports
 from firstlight.interpreter.state.escapes import require_data
@@ -28,7 +28,7 @@ def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return vm.opaque(function, args, kwargs)
     require_data(vm, args)
     key = (function, repr(args))
-    with vm.aside(function.__name__):
+    with vm.unrecorded(function.__name__):
         value = relay(function, *args)
     if vm.memo.get(key, MISSING) is not value:
         vm.memo[key] = value
@@ -91,11 +91,11 @@ def _import_module(vm: Machine, function: Any, name: Any, package: Any = None) -
 
 MODELS: dict[Any, Model] = {
     _Variable.get: emulate(_get),
-    _Variable.set: spelled_out_with_function(_set),
-    _Variable.reset: spelled_out_with_function(_reset),
-    **dict.fromkeys((sys.exception, sys.exc_info), spelled_out_with_function(_handled_exception)),
+    _Variable.set: emulate_with_callee(_set),
+    _Variable.reset: emulate_with_callee(_reset),
+    **dict.fromkeys((sys.exception, sys.exc_info), emulate_with_callee(_handled_exception)),
     **dict.fromkeys((threading.get_ident, os.getpid, os.cpu_count, sys.getrecursionlimit), query),
 }
 OVERRIDES: dict[types.CodeType, Model] = {
-    importlib.import_module.__code__: spelled_out_with_function(_import_module),
+    importlib.import_module.__code__: emulate_with_callee(_import_module),
 }

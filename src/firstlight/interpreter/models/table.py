@@ -23,7 +23,7 @@ from firstlight.interpreter.models import (
     warning,
 )
 from firstlight.interpreter.models.frames import frame_reader as frame_reader
-from firstlight.interpreter.models.rules import rule, unseen
+from firstlight.interpreter.models.rules import rule, unread
 from firstlight.interpreter.protocols import attributes
 from firstlight.interpreter.state.scalars import NUMBER_TYPES
 from firstlight.interpreter.state.values import (
@@ -103,7 +103,7 @@ def _family_model(callee: Any) -> Model | None:
         if name == "__call__" and issubclass(owner, type):
             return _call_class
         if name == "__iter__" and hasattr(owner, "__next__"):
-            return rule(unseen)
+            return rule(unread)
     return (
         text.family_model(callee)
         or scalars.family_model(callee)

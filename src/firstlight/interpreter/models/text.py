@@ -7,7 +7,7 @@ from typing import Any
 
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.comparisons import items
-from firstlight.interpreter.models.rules import emulate, methods, rule, spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate, emulate_with_callee, methods, rule
 from firstlight.interpreter.models.scalars import PRINTS, PURE
 from firstlight.interpreter.native.faults import fail
 from firstlight.interpreter.protocols import attributes, iteration, operators
@@ -163,10 +163,10 @@ MODELS: dict[Any, Model] = {
     format: emulate(_format),
     object.__format__: emulate(_format_object),
     str.__add__: _formatting(PURE),
-    str.join: spelled_out_with_function(_join),
+    str.join: emulate_with_callee(_join),
     str.__mod__: _formatting(rule(inspect, _operands), template=0),
     str.format: _formatting(rule(inspect, _field), template=0),
     str.format_map: rule(inspect, _field),
-    **methods((tuple, list, dict), "__repr__", spelled_out_with_function(_container_repr)),
+    **methods((tuple, list, dict), "__repr__", emulate_with_callee(_container_repr)),
     **methods((set, frozenset, deque, OrderedDict, *VIEWS), "__repr__", PRINTS),
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine, Model
-from firstlight.interpreter.models.rules import spelled_out_with_function
+from firstlight.interpreter.models.rules import emulate_with_callee
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.protocols import operators
 from firstlight.interpreter.state.escapes import is_data
@@ -18,7 +18,7 @@ from firstlight.interpreter.state.values import is_constant
 _warned_texts: set[str] = set()
 
 
-def pass_on(vm: Machine, text: str, category: type) -> None:
+def reissue(vm: Machine, text: str, category: type) -> None:
     """Issue a warning from C code. Some come once a process, so a new one forces a recapture."""
     if text not in _warned_texts:
         _warned_texts.add(text)
@@ -45,7 +45,7 @@ def _warn(vm: Machine, warn: Any, message: Any, category: Any = None, stacklevel
     if frame is not None:
         place = (tracebacks.position(frame), frame.globals)
         call = (tracebacks.call_at, *place, warn, (message, category), {})
-    with vm.aside("a warning"):
+    with vm.unrecorded("a warning"):
         call[0](*call[1:])
     vm.ledger.repeat(*call)
 
@@ -70,4 +70,4 @@ def _can_raise(category: type) -> bool:
     return any(action == "error" and issubclass(category, kind) for action, _, kind, *_ in filters)
 
 
-MODELS: dict[Any, Model] = {warnings.warn: spelled_out_with_function(_warn)}
+MODELS: dict[Any, Model] = {warnings.warn: emulate_with_callee(_warn)}

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from firstlight.interpreter.native.faults import INTERPRETER_FILES, gate
+from firstlight.interpreter.native.faults import INTERPRETER_FILES, raises_for_program
 
 _Report = Callable[[types.FrameType], None]
 
@@ -20,7 +20,7 @@ class Tracing:
     def __init__(self, report: _Report) -> None:
         self._report: _Report | None = report
 
-    @gate
+    @raises_for_program
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         previous = sys.gettrace()
         try:
@@ -52,7 +52,7 @@ class Monitoring(Tracing):
         self._leave = weakref.finalize(self, _stop_listening, id(self))
         _update_events()
 
-    @gate
+    @raises_for_program
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         previous = _thread.detector
         try:

@@ -1,7 +1,7 @@
 """Tells the program's exceptions from the interpreter's own bugs.
 
 An exception that starts in the interpreter is the program's only if it comes from a ``raise``
-statement or from a function marked with ``@gate``. Any other is a bug.
+statement or from a function marked with ``@raises_for_program``. Any other is a bug.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class BreakRequest(BaseException):
     """Abandons an instruction that has done nothing yet, so that the region can end before it."""
 
 
-class RehearsalFailed(BaseException):
+class DryRunFailed(BaseException):
     """Abandons the dry run of a key's ``__hash__`` or ``__eq__`` before it has an effect."""
 
 
@@ -35,13 +35,13 @@ class Retry(BaseException):
     """Abandons a refused instruction that has done nothing yet, so all of it runs natively."""
 
 
-def gate(function: _Function) -> _Function:
+def raises_for_program(function: _Function) -> _Function:
     """Declare that every error which starts in this function's own frame is the program's."""
     _raising_for_program.add(function.__code__)
     return function
 
 
-@gate
+@raises_for_program
 def relay(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call C code that may reject the program's values."""
     return function(*args, **kwargs)

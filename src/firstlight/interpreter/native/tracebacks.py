@@ -12,13 +12,13 @@ from typing import Any
 
 from firstlight.diagnostics import OWN_FILES
 from firstlight.interpreter.frame import Frame
-from firstlight.interpreter.native.faults import gate
+from firstlight.interpreter.native.faults import raises_for_program
 
 _FUTURE = __future__.annotations.compiler_flag  # `exec` inherits it from its caller.
 _CALLERS_SHOWN = 6
 _LONG_LOCATION = 0x80 | 14 << 3  # It starts a one-instruction entry with lines and columns.
 # This must stay on one line, so that `co_firstlineno` sets the line of all of it.
-CALL = gate(lambda function, args, kwargs, /: function(*args, **kwargs)).__code__
+CALL = raises_for_program(lambda function, args, kwargs, /: function(*args, **kwargs)).__code__
 # A generator's frame has no caller, so a traceback that holds it keeps nothing else alive.
 _BLANK = (lambda: (yield)).__code__
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
-from firstlight.interpreter.native.faults import fail, gate, is_fault, relay
+from firstlight.interpreter.native.faults import fail, is_fault, raises_for_program, relay
 from firstlight.interpreter.state.values import (
     C_METHOD_TYPES,
     MISSING,
@@ -280,7 +280,7 @@ def _host_model(vm: Machine, descriptor: Any) -> Model | None:
     return None if descriptor.__objclass__ in _PLAIN_FIELD_OWNERS else vm.host.model_of(descriptor)
 
 
-@gate
+@raises_for_program
 def _field_or_missing(obj: Any, descriptor: Any) -> Any:
     try:
         return descriptor.__get__(obj)

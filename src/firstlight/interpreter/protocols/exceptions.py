@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.frame import Code
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.native.faults import gate
+from firstlight.interpreter.native.faults import raises_for_program
 from firstlight.interpreter.state.values import MISSING
 
 # Setting the thread's real state keeps `__context__` and native `sys.exc_info()` correct.
@@ -28,7 +28,7 @@ def swap_handled(error: BaseException | None) -> BaseException | None:
     return previous
 
 
-@gate
+@raises_for_program
 def propagate(error: BaseException) -> NoReturn:
     """Raise an exception again without chaining it to the one being handled."""
     context = error.__context__
@@ -47,7 +47,7 @@ def to_reraise(vm: Machine) -> BaseException:
     return handled
 
 
-@gate
+@raises_for_program
 def raise_statement(vm: Machine, error: Any, cause: Any = MISSING) -> NoReturn:
     _require_new(vm, error)
     try:

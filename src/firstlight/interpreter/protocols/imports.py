@@ -20,7 +20,10 @@ def load(vm: Machine, importer: Callable[..., Any], name: str, *args: Any) -> An
     vm.ledger.add_constant(sys.modules)
     is_first = name not in sys.modules
     try:
-        with vm.sparing_writes("an import") if is_first else contextlib.nullcontext(), vm.aside():
+        with (
+            vm.protecting_writes("an import") if is_first else contextlib.nullcontext(),
+            vm.unrecorded(),
+        ):
             module = relay(importer, name, *args)
     except Exception as error:
         missing = error.name if type(error) is ModuleNotFoundError else None
@@ -57,7 +60,7 @@ def _guard_absence(vm: Machine, name: str) -> None:
     if not all(code is None or is_installed(code) for code in codes):
         vm.refuse(Reason.OPAQUE_CALL, "an import has failed, and asks the program's own finder")
     elif vm.ledger.item(sys.modules, name) is MISSING:
-        with vm.aside():
+        with vm.unrecorded():
             search = _search_path()
             is_absent = is_missing(name, search)
         if is_absent:

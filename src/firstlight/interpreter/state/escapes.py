@@ -11,7 +11,7 @@ from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.native.faults import RehearsalFailed, Retry, relay
+from firstlight.interpreter.native.faults import DryRunFailed, Retry, relay
 from firstlight.interpreter.state.ledger import CONTAINERS, elements
 from firstlight.interpreter.state.values import (
     IDENTITY_TYPES,
@@ -135,7 +135,7 @@ def dry_run(vm: Machine, function: Callable[..., Any], *args: Any) -> tuple[Any,
     vm.hashed = hashed = list[Any]()
     try:
         return function(*args), hashed
-    except RehearsalFailed:
+    except DryRunFailed:
         pass
     finally:
         vm.hashed, (vm.ledger.actions, vm.actions_before) = None, actions

@@ -83,7 +83,7 @@ class Guards:
             return False
         return True
 
-    def straighten(self) -> None:
+    def generate_check(self) -> None:
         """Replace ``check`` with generated Python, which is slower to build and faster to run."""
         self.check = self._write_check()  # type: ignore[method-assign]
 

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from firstlight.interpreter.native.faults import gate, relay
+from firstlight.interpreter.native.faults import raises_for_program, relay
 from firstlight.interpreter.state.records import Expect, Lvalue, Read, Slot, Write, path_of
 from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
 from firstlight.interpreter.state.shared import SharedContainers
@@ -72,7 +72,7 @@ class Ledger:
         self.sources: list[types.CodeType] = []  # This code has been interpreted.
         self.is_open = True
         self.numbers = Numbers(self, self.makers)
-        self.published = SharedContainers(self.is_old)
+        self.shared = SharedContainers(self.is_old)
         self.actions = 0  # This counts visible actions, which must not be repeated.
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
@@ -91,7 +91,7 @@ class Ledger:
         self._written_keys.clear()
         self.cache_hits.clear()
         self.insertions.clear()
-        self.published.clear()
+        self.shared.clear()
 
     def slot_of(self, value: Any) -> Slot | None:
         contents = self._olds.get(id(value))
@@ -229,7 +229,7 @@ class Ledger:
             else:
                 self.require(part, tuple.__getitem__, copy, index)
 
-    @gate
+    @raises_for_program
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
         """Read the part of ``owner`` called ``key``, as ``function(owner, *args)``."""
         value = function(owner, *args)
@@ -285,7 +285,7 @@ class Ledger:
         self.whole(container)
         return bool(container)
 
-    def amend(self, mapping: dict[Any, Any], key: Hashable) -> None:
+    def forget_absence(self, mapping: dict[Any, Any], key: Hashable) -> None:
         """Drop the guard that found a key absent, as unrecorded code has now cached it for good."""
         contents = self._olds.get(id(mapping))
         if contents is not None and contents.read.get(key) is MISSING:
@@ -384,10 +384,10 @@ class Ledger:
         self.actions += 1
         contents = self._olds.get(id(owner))
         if contents is None:
-            self.published.before_change(owner)
+            self.shared.before_change(owner)
             return False
         if (write := contents.written.get(key)) is not None:
-            self.published.withdraw(write.args[-1])
+            self.shared.withdraw(write.args[-1])
         self._written_keys[contents.slot.kind].add(key)
         contents.growth = None
         if contents.original is None and issubclass(type(owner), CONTAINERS):
@@ -408,7 +408,7 @@ class Ledger:
         is_number = must_note and type(args[-1]) in _NUMBERS
         update = self._update(target, function, args) if target and is_number else None
         result = None if update and update.steps else relay(function, *args)
-        self.published.after_change(owner, args[-1:])
+        self.shared.after_change(owner, args[-1:])
         if not must_note or not self.is_open:
             return result
         contents = self._olds[id(owner)]
@@ -462,7 +462,7 @@ class Ledger:
         if index is None:
             self.before_change(items)
             items.append(value)
-            self.published.after_change(items, (value,))
+            self.shared.after_change(items, (value,))
             self.repeat(list.append, items, value)
         else:
             self.store(items, index, list.__setitem__, items, index, value)
@@ -478,7 +478,7 @@ class Ledger:
         """Call ``function(*args)``, which removes a part of ``owner`` that has been read."""
         must_note = self.before_change(owner, key, Lvalue.of(owner, key, args))
         result = relay(function, *args)
-        self.published.after_change(owner, ())
+        self.shared.after_change(owner, ())
         if must_note and self.is_open:
             contents = self._olds[id(owner)]
             if key not in contents.written:
@@ -490,10 +490,10 @@ class Ledger:
 
     def watch_writes(self) -> Callable[[], bool]:
         """Return a function that tells whether the values stored so far have changed since."""
-        published = SharedContainers(self.is_old)
-        published.watch(arg for write in self.writes for arg in write.args)
+        shared = SharedContainers(self.is_old)
+        shared.watch(arg for write in self.writes for arg in write.args)
         stored = [(write.target, write.target.peek()) for write in self.writes if write.target]
-        return lambda: published.has_changed() or any(p.peek() is not was for p, was in stored)
+        return lambda: shared.has_changed() or any(p.peek() is not was for p, was in stored)
 
     def pending_store(self, owner: Any, key: Hashable) -> Write | None:
         contents = self._olds.get(id(owner))
@@ -559,7 +559,7 @@ class Ledger:
                 self.read(tuple.__getitem__, inner, index)
 
 
-@gate
+@raises_for_program
 def elements(container: Any) -> tuple[Any, ...]:
     """List the elements or keys of a built-in container, whatever a subclass overrides."""
     if type(container) in EXACT_CONTAINERS:

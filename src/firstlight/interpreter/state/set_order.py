@@ -33,7 +33,7 @@ def change(vm: Machine, function: Any, container: Any, *operands: Any) -> Any:
     kept = [_for_an_effect(vm, function, operand) for operand in operands if is_old]
     ledger.before_change(container)
     result = vm.native(function, (container, *operands))
-    ledger.published.after_change(container, ())
+    ledger.shared.after_change(container, ())
     ledger.change(container, function, container, *kept)
     ledger.makers.pop(id(container), None)
     if maker is not None:

@@ -60,7 +60,7 @@ class EagerBackward:
 
     @functools.cached_property
     def _restorer(self) -> tuple[list[Node], Evaluator]:
-        owners, graph = self._backward.eagers_saved()
+        owners, graph = self._backward.recompute_eager_saved()
         return owners, Evaluator(graph)
 
     def propagate(

@@ -74,7 +74,7 @@ class CompiledSegment:
         sources: list[Any] = self._unlinked
         if step.backward.saving_masks:
             sources = inputs[: len(step.inputs)]
-            for i in step.shown_inputs:
+            for i in step.visible_inputs:
                 if not sources[i].is_leaf:
                     sources[i] = double_backward.fence(sources[i])
         outputs = _torch.apply_function(Compiled, (self, values, run, sources), *inputs)

@@ -16,7 +16,7 @@ import torch
 
 from firstlight.backends.cpu.gemm import loops, microkernel, packing
 from firstlight.backends.cpu.gemm.blas import write_blas_bridge
-from firstlight.backends.cpu.jit import Routine
+from firstlight.backends.cpu.jit import KernelSpec
 from firstlight.backends.cpu.target import Target, torch_symbol
 from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.expressions import HALF_TYPES, Buffer
@@ -24,7 +24,7 @@ from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves
 from firstlight.ir.types import Size, TensorType
 from firstlight.ops.table import Kind, record_of
-from firstlight.schedule.steps import Deferred, Launch, Multiply, Pack, Ref
+from firstlight.schedule.steps import Deferred, Gemm, Launch, Pack, Ref
 
 _BLAS = {torch.float32: ("sgemm_", "f"), torch.float64: ("dgemm_", "d")}
 _MAX_BLAS_INTEGER = 2**31 - 1
@@ -59,13 +59,13 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
     return False
 
 
-def launch_gemm(step: Multiply, target: Target) -> Launch[Routine]:
+def launch_gemm(step: Gemm, target: Target) -> Launch[KernelSpec]:
     """Return a launch for any matmul with this signature. ``placed`` fills in its pointers."""
     prefers_blas = not step.is_packed and _suits_blas(step, target, _NARROW)
     return (_blas(step) if prefers_blas else None) or _generated(step, target)
 
 
-def _suits_blas(step: Multiply, target: Target, narrow_m: int) -> bool:
+def _suits_blas(step: Gemm, target: Target, narrow_m: int) -> bool:
     if not target.favours_blas or target.vector_bytes < 32:
         return target.favours_blas
     m, n, _ = step.sizes
@@ -74,10 +74,10 @@ def _suits_blas(step: Multiply, target: Target, narrow_m: int) -> bool:
     return not is_narrow and hint(math.prod(step.sizes)) >= _SMALL
 
 
-def packing_for(step: Multiply, target: Target) -> Pack | None:
+def packing_for(step: Gemm, target: Target) -> Pack | None:
     """Return the step that prepacks a frozen B, or None if B is better left as it is."""
     type = step.right.type
-    if step.patches or type.is_symbolic or any(type.strides[:-2]):
+    if step.im2col or type.is_symbolic or any(type.strides[:-2]):
         return None
     if _suits_blas(step, target, _NARROW_IF_PACKED):
         return None
@@ -88,7 +88,7 @@ def packing_for(step: Multiply, target: Target) -> Pack | None:
     return Pack(step.right, Ref(buffer, TensorType(type.dtype, type.shape, strides)))
 
 
-def launch_packing(step: Pack) -> Launch[Routine]:
+def launch_packing(step: Pack) -> Launch[KernelSpec]:
     type, (nr, padded_k) = step.source.type, step.result.type.strides[-2:]
     (k, n), (rs_b, cs_b) = type.shape[-2:], _byte_strides(step.source)[-2:]
     args = loops.Arguments._make([0] * len(loops.Arguments._fields))
@@ -96,10 +96,10 @@ def launch_packing(step: Pack) -> Launch[Routine]:
     rs_c = nr * padded_k * type.dtype.itemsize
     args = args._replace(c=step.result.pointer, rs_c=rs_c, routine=_matrix_packing(type))
     panels = _ceil_div(n, nr)
-    return Launch(Routine(loops.write_prepacking, type.dtype), args, step.writes, panels, panels)
+    return Launch(KernelSpec(loops.write_prepacking, type.dtype), args, step.writes, panels, panels)
 
 
-def placed(launch: Launch[Any], step: Multiply) -> Launch[Any]:
+def placed(launch: Launch[Any], step: Gemm) -> Launch[Any]:
     args = list(launch.args)
     args[_POINTERS : _POINTERS + 4] = [matrix.pointer if matrix else 0 for matrix in step.matrices]
     return dataclasses.replace(launch, args=args, writes=step.writes)
@@ -118,28 +118,28 @@ def _byte_strides(matrix: Ref | None) -> list[Size]:
     return [stride * matrix.type.dtype.itemsize for stride in matrix.type.strides]
 
 
-def _arguments(step: Multiply, routine: Any, **blocking: Any) -> list[Any]:
+def _arguments(step: Gemm, routine: Any, **blocking: Any) -> list[Any]:
     a, b, addend, c = strides = [_byte_strides(matrix) for matrix in step.matrices]
-    if step.patches is not None:
+    if step.im2col is not None:
         # With im2col, B's strides only guide prefetching, which treats the image as a matrix.
-        b = [b[-4] // math.prod(step.patches.window), step.right.type.dtype.itemsize]
+        b = [b[-4] // math.prod(step.im2col.window), step.right.type.dtype.itemsize]
     given: list[Any] = [*step.sizes, 0, 0, 0, 0, *a[-2:], *b[-2:], addend[-2], c[-2], routine]
     batch_strides = [stride for each in strides for stride in each[: loops.BATCH_DIMS]]
     return [*loops.Arguments(*given, **blocking), *step.batch[1:], *batch_strides]
 
 
-def _generated(step: Multiply, target: Target) -> Launch[Routine]:
+def _generated(step: Gemm, target: Target) -> Launch[KernelSpec]:
     dtype = step.result.type.dtype
     nr = microkernel.panel_columns(target, dtype)
-    kr = packing.KR if step.patches is None else math.prod(step.patches.window)
+    kr = packing.KR if step.im2col is None else math.prod(step.im2col.window)
     max_kc = max(loops.panel_bytes(target) // (nr * dtype.itemsize * kr), 1) * kr
-    is_b_row_major = step.patches is None and step.right.type.strides[-1] == 1
+    is_b_row_major = step.im2col is None and step.right.type.strides[-1] == 1
     constants = (nr, kr, max_kc, dtype.itemsize, is_b_row_major, torch.get_num_threads())
     batch = math.prod(step.batch)
     mc, kc, sum_lines, items, threads = _chosen(_blocking, 5, *step.sizes, batch, *constants)
     pack, extra = _packing(step, nr)
     args = _arguments(step, pack, mc=mc, kc=kc, sum_lines=sum_lines, **_microkernels(step, target))
-    return Launch(Routine(loops.write_gemm, dtype), [*args, *extra], (), items, threads)
+    return Launch(KernelSpec(loops.write_gemm, dtype), [*args, *extra], (), items, threads)
 
 
 @functools.lru_cache(1024)
@@ -172,14 +172,14 @@ def _blocking(
     return mc, kc, sum_lines, items, _ceil_div(items, _ceil_div(_WORK_FOR_A_THREAD, mc * nr * k))
 
 
-def _microkernels(step: Multiply, target: Target) -> dict[str, Any]:
+def _microkernels(step: Gemm, target: Target) -> dict[str, Any]:
     """Return the micro-kernels that a GEMM needs, by their field names in ``Arguments``."""
     dtype, (_, n, k) = step.result.type.dtype, step.sizes
     lanes, nr = target.vector_bytes // dtype.itemsize, microkernel.panel_columns(target, dtype)
     suits_dot = hint(k) >= _MIN_DOT_VECTORS * lanes and step.left.type.strides[-1] == 1
-    dot_kernel = Routine(microkernel.write_dot_kernel, dtype) if suits_dot else 0
+    dot_kernel = KernelSpec(microkernel.write_dot_kernel, dtype) if suits_dot else 0
     kernels = [
-        Routine(microkernel.write_microkernel, microkernel.MicrokernelShape(dtype, mr, vectors))
+        KernelSpec(microkernel.write_microkernel, microkernel.MicrokernelShape(dtype, mr, vectors))
         for vectors in range(1, nr // lanes + 1)
         for mr in (microkernel.MR, microkernel.SHORT_MR)
     ]
@@ -207,13 +207,13 @@ def _round_up(number: int, multiple: int) -> int:
     return _ceil_div(number, multiple) * multiple
 
 
-def _matrix_packing(type: TensorType) -> Routine:
+def _matrix_packing(type: TensorType) -> KernelSpec:
     write = packing.write_row_packing if type.strides[-1] == 1 else packing.write_column_packing
-    return Routine(write, type.dtype)
+    return KernelSpec(write, type.dtype)
 
 
-def _packing(step: Multiply, nr: int) -> tuple[Any, list[Size]]:
-    type, im2col = step.right.type, step.patches
+def _packing(step: Gemm, nr: int) -> tuple[Any, list[Size]]:
+    type, im2col = step.right.type, step.im2col
     if im2col is None:
         return 0 if step.is_packed else _matrix_packing(type), []
     images, (image, row, column) = type.shape[-3], type.strides[-3:]
@@ -232,7 +232,7 @@ def _packing(step: Multiply, nr: int) -> tuple[Any, list[Size]]:
 
     runs = [(nr >> i, x_step) for i in range((nr // _MIN_IM2COL_RUN).bit_length())]
     options = [packing.Im2colOptions(type.dtype, *run) for run in (*runs, (0, 0))]
-    routines = [Routine(packing.write_im2col, option) for option in options]
+    routines = [KernelSpec(packing.write_im2col, option) for option in options]
     (routine,) = _chosen(_im2col_for, 1, length, nr, *routines)
     geometry = packing.Im2colArguments(type.shape[-2:], type.strides[-4:-2], (row, column), *im2col)
     return routine, [n for pair in geometry for n in pair]
@@ -252,10 +252,10 @@ def _fortran_layout(matrix: Ref) -> tuple[int, Size]:
     return ord("T"), largest(cs, rows)
 
 
-def _blas(step: Multiply) -> Launch[Routine] | None:
+def _blas(step: Gemm) -> Launch[KernelSpec] | None:
     name, code = _BLAS[step.result.type.dtype]
     routine = torch_symbol(name)
-    if routine is None or step.patches is not None:
+    if routine is None or step.im2col is not None:
         return None
     a, b, c = map(_fortran_layout, (step.right, step.left, step.result))
     m, n, k = step.sizes
@@ -270,7 +270,7 @@ def _blas(step: Multiply) -> Launch[Routine] | None:
     # With fewer matmuls than threads, BLAS parallelizes each one itself.
     is_threaded = hint(items) < torch.get_num_threads() and hint(work) > _WORK_FOR_A_THREAD
     (threads,) = _chosen(_blas_threads, 1, 1 if is_threaded else items * work, *numbers)
-    bridge = Routine(write_blas_bridge, step.result.type.dtype)
+    bridge = KernelSpec(write_blas_bridge, step.result.type.dtype)
     return Launch(bridge, args, (), items, threads, has_own_threads=is_threaded)
 
 
