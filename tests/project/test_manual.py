@@ -125,11 +125,8 @@ def test_the_names_in_the_internals_are_in_the_code_or_in_torch():
 def test_the_architecture_has_every_layer_in_the_order_of_the_import_contract():
     headings = re.findall(r"(?m)^## .*", (DOCS / "internals/architecture.md").read_text())
     sections = re.findall(r"`(\w+)", "".join(headings))
-    layers = {path.stem for path in SOURCE.iterdir() if path.suffix in ("", ".py")}
-    assert set(sections) == {name for name in layers if not name.startswith("__")}
-
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     contract = settings["tool"]["importlinter"]["contracts"][0]["layers"]
     depths = {name: i for i, layer in enumerate(contract) for name in re.findall(r"\w+", layer)}
-    order = [depths[name] for name in sections if name in depths]
-    assert order == sorted(order)
+    assert sorted(sections) == sorted(depths)
+    assert sections == sorted(sections, key=depths.get)
