@@ -496,3 +496,9 @@ DISABLING_WRAPPERS = (
         "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper",
     ),
 )
+
+
+# `Module.__call__` calls a module's attribute of this name, if it is set, in place of `_call_impl`.
+CALL_OVERRIDE = "_compiled_call_impl"
+MODULE_CALL = "nn/modules/module.py", "Module._wrapped_call_impl"
+call_impl = operator.attrgetter("_call_impl")

@@ -35,14 +35,21 @@ class Settings:
     route: Callable[[Dispatcher], Caller] | None  # builds a replacement for `Dispatcher.call`
 
 
-def compiled_function(target: Any, settings: Settings) -> Any:
+def caller_of(target: Any, settings: Settings) -> tuple[Dispatcher, Caller]:
+    """Make a dispatcher, and the function that calls through it. Neither holds the target."""
     dispatcher = Dispatcher(settings.compiler, settings.fullgraph, *_name_and_origin(target))
     for observe in observers:
         observe(dispatcher)
-    call = dispatcher.call if settings.route is None else settings.route(dispatcher)
+    return dispatcher, dispatcher.call if settings.route is None else settings.route(dispatcher)
+
+
+def compiled_function(
+    target: Any, settings: Settings, around: Callable[[Caller], Caller] = lambda call: call
+) -> Any:
+    dispatcher, call = caller_of(target, settings)
     # TorchScript rejects a method in the attribute where `Module.compile` stores the result.
     is_method = type(target) is types.MethodType and not _is_module_call(target)
-    compiled = _calling(call, target.__func__ if is_method else target)
+    compiled = _calling(around(call), target.__func__ if is_method else target)
     setattr(compiled, _DISPATCHER, dispatcher)
     # Return a bound method, so that copying or pickling its object binds it to the copy.
     return types.MethodType(compiled, target.__self__) if is_method else compiled
@@ -58,7 +65,7 @@ def _calling(call: Caller, target: Any) -> Any:
             return target(*args, **kwargs)
         return call(target, args, kwargs)
 
-    OVERRIDES[compiled.__code__] = _inline
+    OVERRIDES[compiled.__code__] = inline
     return _wraps(target, compiled)
 
 
@@ -90,7 +97,7 @@ def _declared(target: Any, name: str, kind: type) -> Any:
     return value if isinstance(value, kind) else None
 
 
-def _inline(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def inline(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """A compiled function that is called during a capture is inlined."""
     return vm.dispatch(_free_variable(vm, function, "target"), args, kwargs)
 

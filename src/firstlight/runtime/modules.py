@@ -1,19 +1,22 @@
 """A compiled module, which behaves as the original.
 
 It is an instance of a subclass that shares the original's ``__dict__``. So its inherited methods
-see all of the original's state, and reach compiled code when they call ``self``.
+see all of the original's state. `runtime/methods.py` says how they reach compiled code.
 """
 
 from __future__ import annotations
 
 import copy
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from firstlight.runtime.dispatch import Dispatcher
+from firstlight.runtime.methods import Methods, is_own_method
 from firstlight.runtime.functions import Settings, compiled_function, dispatcher_of, scriptable
 from firstlight.runtime.stances import is_traced
+from firstlight.runtime.submodules import whole_module
 
 _STATE = "_firstlight_state"
 
@@ -22,7 +25,8 @@ class _State:
     def __init__(self, original: Any, settings: Settings, again: Callable[[Any], Any]) -> None:
         self.original = original
         self.compile_again = again
-        self.call = compiled_function(original, settings)
+        self.call = compiled_function(original, settings, whole_module)
+        self.methods = Methods(settings)
         self.compiled_forward: Any = None
         self._settings = settings
         self._plain_forward: Any = None
@@ -32,7 +36,7 @@ class _State:
         if is_traced():
             return current
         if current != self._plain_forward:
-            self.compiled_forward = compiled_function(current, self._settings)
+            self.compiled_forward = compiled_function(current, self._settings, whole_module)
             self._plain_forward = current
         return self.compiled_forward
 
@@ -47,12 +51,13 @@ def compiled_module(module: Any, settings: Settings, again: Callable[[Any], Any]
 
 
 def dispatchers_of(compiled: Any) -> list[Dispatcher]:
-    functions = [compiled]
+    functions, others = [compiled], []
     if isinstance(compiled, _CompiledModule):
-        functions = [_state(compiled).call, _state(compiled).compiled_forward]
+        state = _state(compiled)
+        functions, others = [state.call, state.compiled_forward], state.methods.dispatchers
     elif hasattr(compiled, "_compiled_call_impl"):  # set by `Module.compile`
         functions = [compiled._compiled_call_impl, vars(compiled).get("forward")]
-    return list(filter(None, map(dispatcher_of, functions)))
+    return [*filter(None, map(dispatcher_of, functions)), *others]
 
 
 def _state(module: Any) -> _State:
@@ -68,6 +73,19 @@ class _Forward:
 
     def __set__(self, module: Any, value: Any) -> None:
         _state(module).original.forward = value
+
+
+class _Method:
+    """Looks the method up on each use, as the original's class may be patched."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None:
+            return getattr(owner.__bases__[1], self._name)
+        inherited = getattr(super(_CompiledModule, module), self._name)
+        return _state(module).methods.compiled(self._name, inherited)
 
 
 class _CompiledModule:
@@ -93,7 +111,9 @@ class _CompiledModule:
         return type(_state(self).original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_state(self).original, name)
+        state = _state(self)
+        value = getattr(state.original, name)  # a wrapper may give a method of what it wraps
+        return state.methods.compiled(name, value) if type(value) is types.MethodType else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_state(self).original, name, value)
@@ -132,6 +152,8 @@ def _compiled_class(cls: type) -> type:
     if compiled is None:
         namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
         namespace["__slots__"] = (_STATE,)
+        attributes = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
+        namespace |= {name: _Method(name) for name, x in attributes.items() if is_own_method(name, x)}
         # Bypass the metaclass, which may register or rewrite the class.
         compiled = type.__new__(type(cls), cls.__name__, (_CompiledModule, cls), namespace)
         _classes[cls] = compiled

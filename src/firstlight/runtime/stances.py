@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from firstlight import _torch
+
+
+class _Thread(threading.local):
+    may_capture: Callable[[], bool] | None = None  # a limit that a caller has set for its call
+
+
+thread = _Thread()
 
 
 def is_traced() -> bool:
@@ -31,4 +39,4 @@ def may_capture(name: str, cause: Callable[[], object]) -> bool:
             f"{name} needs a recompile under the stance 'fail_on_recompile': "
             f"{cause() or 'this is its first call'}"
         )
-    return stance != "eager_on_recompile"
+    return stance != "eager_on_recompile" and (thread.may_capture is None or thread.may_capture())

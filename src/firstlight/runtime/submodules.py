@@ -1,0 +1,156 @@
+"""Compiles the calls of submodules that a method makes while it runs as plain Python.
+
+Meanwhile each submodule has an override of its call, in the attribute that ``Module.compile`` uses.
+The override asks the thread what to do, so for every other thread the modules stay eager.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from firstlight import _torch
+from firstlight.interpreter.machine import Args, Kwargs, Machine
+from firstlight.runtime.call_sites import WHOLE_MODULE, CallSites
+from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
+from firstlight.runtime.functions import Caller, Settings, caller_of
+from firstlight.runtime.stances import must_call_original
+
+
+class Driver:
+    """One call of a method that runs as plain Python."""
+
+    def __init__(self, submodules: Submodules, sites: CallSites | None) -> None:
+        self.submodules, self.sites, self.outer = submodules, sites, thread.driver
+        self.has_called = False
+
+    def note_call(self, callee: object) -> bool:
+        """Return whether to compile the call: not if its method may yet be captured whole."""
+        self.has_called = True
+        outer = self.outer is None or self.outer.note_call(callee)
+        return outer if self.sites is None else self.sites.add(callee)
+
+
+class _Thread(threading.local):
+    driver: Driver | None = None  # None also inside a compiled call
+
+
+thread = _Thread()
+
+
+class Submodules:
+    """The dispatchers for the submodules of one compiled module."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._callers = weakref.WeakKeyDictionary[Any, tuple[Dispatcher, Caller]]()
+        self._drivers: list[Driver] = []  # of all threads
+        self._overridden: list[dict[str, Any]] = []
+
+    @property
+    def dispatchers(self) -> list[Dispatcher]:
+        return [dispatcher for dispatcher, _ in list(self._callers.values())]
+
+    def drive(self, root: Any, driver: Driver, run: Callable[[], Any]) -> Any:
+        is_outermost = driver.outer is None or driver.outer.submodules is not self
+        try:
+            thread.driver = driver
+            if is_outermost:
+                self._drivers.append(driver)
+                self._override(root)
+            return run()
+        finally:
+            thread.driver = driver.outer
+            if driver in self._drivers:
+                self._drivers.remove(driver)
+                self._restore(root)
+
+    def _override(self, root: Any) -> None:
+        found, seen = [vars(root)], {id(root)}
+        for attributes in found:
+            for child in list(attributes["_modules"].values()):
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(vars(child))
+            if attributes.get(_torch.CALL_OVERRIDE) is None:
+                attributes[_torch.CALL_OVERRIDE] = _OVERRIDE
+                self._overridden.append(attributes)
+
+    def _restore(self, root: Any) -> None:
+        """This takes no lock, which a fork or a signal handler could find held."""
+        while not self._drivers and self._overridden:
+            overridden, self._overridden = self._overridden, []
+            for attributes in overridden:
+                if attributes.get(_torch.CALL_OVERRIDE) is _OVERRIDE:
+                    attributes.pop(_torch.CALL_OVERRIDE, None)
+            if self._drivers:  # another thread has come in meanwhile
+                self._override(root)
+
+    def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        target = _torch.call_impl(module)
+        found = self._callers.get(module)
+        _, call = found or self._callers.setdefault(module, caller_of(target, self.settings))
+        return call(target, args, kwargs)
+
+
+def as_one_call(call: Caller, target: Any, args: Args, kwargs: Kwargs) -> Any:
+    """If part of the call runs eagerly, so do the submodules that it calls."""
+    driver = thread.driver
+    try:
+        thread.driver = None
+        return call(target, args, kwargs)
+    finally:
+        thread.driver = driver
+
+
+def whole_module(call: Caller) -> Caller:
+    """Let a driver know of its calls of the compiled module itself."""
+
+    def noted(target: Any, args: Args, kwargs: Kwargs) -> Any:
+        if thread.driver is None:
+            return call(target, args, kwargs)
+        thread.driver.note_call(WHOLE_MODULE)
+        return as_one_call(call, target, args, kwargs)
+
+    return noted
+
+
+def _call_eagerly(module: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _torch.call_impl(module)(*args, **kwargs)
+
+
+class _Override:
+    """This has no state, since a module's attributes may be copied to another module."""
+
+    __class__: Any = types.FunctionType  # TorchScript accepts nothing else in this attribute
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, driver = sys._getframe(1).f_locals["self"], thread.driver
+        if driver is None or must_call_original():
+            return _torch.call_impl(module)(*args, **kwargs)
+        call = driver.submodules.call if driver.note_call(module) else _call_eagerly
+        return as_one_call(call, module, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # so that a module that is saved meanwhile loads without firstlight
+
+
+_OVERRIDE = _Override()
+
+
+def _ignore_override(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The override comes and goes, and changes no result, so a capture must not guard it."""
+    if args:
+        key = id(type(args[0])), _torch.CALL_OVERRIDE
+        if vars(args[0]).get(_torch.CALL_OVERRIDE, _OVERRIDE) is _OVERRIDE:
+            vm.attribute_cache[key] = None, None
+        else:
+            vm.attribute_cache.pop(key, None)
+    return vm.interpret(function, args, kwargs)
+
+
+OVERRIDES[_torch.MODULE_CALL] = _ignore_override
