@@ -41,7 +41,7 @@ class CallSites:
 
     def is_driver(self) -> bool:
         """A loop over layers is part of the model. Any other may run for as long as it likes."""
-        loops, over_layers = set(), set()
+        loops, over_layers = set[_Site](), set[_Site]()
         for stack, callees in self._callees.items():
             around = [loop for site in stack for loop in _loops_at(*site)]
             loops.update(around)

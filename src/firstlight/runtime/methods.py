@@ -13,7 +13,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import torch
@@ -55,14 +55,13 @@ class Methods:
     def compiled(self, name: str, bound: Any) -> Any:
         if stances.is_traced() or type(bound) is not types.MethodType:
             return bound
-        method, wrapper = self._by_name.get(name, (None, None))
-        if method is None or method.function is not bound.__func__:
+        known = self._by_name.get(name)
+        if known is None or known[0].function is not bound.__func__:
             if not (is_own_method(name, bound.__func__) and _is_module(bound.__self__)):
                 return bound
             method = _Method(bound.__func__, self._submodules)
-            wrapper = _wrapper(method, bound.__func__)
-            self._by_name[name] = method, wrapper
-        return types.MethodType(wrapper, bound.__self__)
+            known = self._by_name[name] = method, _wrapper(method, bound.__func__)
+        return types.MethodType(known[1], bound.__self__)
 
 
 OVERRIDES[Methods.compiled.__code__] = lambda vm, function, args, kwargs: args[-1]
@@ -129,7 +128,7 @@ class _Method:
     def _call_whole(self, whole: _Whole, module: Any, args: Args, kwargs: Kwargs) -> Any:
         if submodules.thread.driver is not None:
             submodules.thread.driver.note_call(self)
-        original = getattr(module, "_orig_mod") if hasattr(type(module), "_orig_mod") else module
+        original = module._orig_mod if hasattr(type(module), "_orig_mod") else module
         result = as_one_call(whole.call, types.MethodType(self.function, original), args, kwargs)
         if whole.has_failed:
             self.whole = None
@@ -205,7 +204,7 @@ def _holds_tensor(value: Any, depth: int = 0) -> bool:
     if depth > _MAX_DEPTH or callable(value):
         return False
     if issubclass(kind, (list, tuple)):
-        items = (list if issubclass(kind, list) else tuple).__iter__(value)
+        items: Iterable[Any] = (list if issubclass(kind, list) else tuple).__iter__(value)
     elif issubclass(kind, dict):
         items = dict.values(value)
     else:
