@@ -12,7 +12,7 @@ import torch
 from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import Value, apply, reduction, replaced
 from firstlight.ir.loops import REDUCTIONS
-from firstlight.ir.sizes import Sym, hint, largest, smallest
+from firstlight.ir.sizes import Sym, hint, largest, proves, smallest
 from firstlight.ir.types import Size, contiguous_strides
 from firstlight.ops.table import OpContext
 from firstlight.ops.views import narrowed, reshaped, split
@@ -58,6 +58,8 @@ def _bands(
     """
     length, elements = value.shape[dims[0]], hint(value.numel)
     is_symbolic, band = isinstance(length, Sym), caps.band_rows
+    if not proves(length - 2):
+        return 1, length
     if results < caps.few_results and elements >= caps.long_reduction * results:
         if is_symbolic and elements >= hint(length) * results * caps.long_row:
             return length, 1

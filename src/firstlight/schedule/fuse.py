@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import Buffer, Value, Window
 from firstlight.ir.loops import REDUCTIONS
-from firstlight.ir.sizes import hint
+from firstlight.ir.sizes import hint, proves
 from firstlight.ir.types import TensorType, contiguous_strides
 from firstlight.schedule.domain import Site
 from firstlight.schedule.group import Element, Group, Recipe, dim_order
@@ -161,7 +161,7 @@ class _Fusion:
         if may_move and ranks.count(first) == 1:
             site = sites[ranks.index(first)]
             is_eligible = self._can_store(_group(site), home) and site.covers(value.shape)
-            if is_eligible and self._absorb(value, site):
+            if is_eligible and _runs_for(site) and self._absorb(value, site):
                 maker = site
         if may_move and maker is None:
             group = self._neighbour(home, window)
@@ -258,6 +258,12 @@ class _Fusion:
         group = _group(address)
         group.recipes.append(Recipe(element, "load", shift, address, buffer))
         self._first_read[buffer] = max(group.rank, self._first_read.get(buffer, -1))
+
+
+def _runs_for(site: Site) -> bool:
+    """A kernel with an empty axis is skipped, so it may store only what is then empty too."""
+    group = _group(site)
+    return proves(group.count(set(group.order) - site.axes) - 1)
 
 
 def _is_same_element(view: Value, address: Site, overwrite: _Overwrite) -> bool:

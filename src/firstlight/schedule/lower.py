@@ -26,6 +26,7 @@ from firstlight.ir.expressions import (
 )
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import CONSTANT, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op, aten_op
+from firstlight.ir.sizes import proves
 from firstlight.ir.types import TensorType
 from firstlight.ops.factories import EMPTY
 from firstlight.ops.split_reductions import reduce
@@ -243,6 +244,8 @@ class Lowering:
         """Stop the run if any element of ``failure`` is true."""
         buffer = Buffer(TensorType(torch.bool, (1,) * failure.rank))
         flag = reduce(OpContext(buffer.type, self._caps), "amax", failure, range(failure.rank))
+        if not proves(failure.numel - 1):  # a kernel over no elements is skipped
+            self._store(buffer, Window.of(buffer.type), constant(False, torch.bool))
         self._store(buffer, Window.of(buffer.type), self._place(flag))
         self._emit(Require(buffer, self._location, op_to_decline))
 

@@ -21,7 +21,7 @@ from firstlight.backends.cpu.target import Target, torch_symbol
 from firstlight.diagnostics import CheckFailedError
 from firstlight.ir.expressions import HALF_TYPES, Buffer
 from firstlight.ir.graph import Node
-from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves
+from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves, smallest
 from firstlight.ir.types import Size, TensorType
 from firstlight.ops.table import Kind, record_of
 from firstlight.schedule.steps import Deferred, Gemm, Launch, Pack, Ref
@@ -156,6 +156,8 @@ def _blocking(
     threads: int,
 ) -> tuple[int, int, int, int, int]:
     """Return MC, KC (a multiple of ``kr``), ``sum_lines``, the work items and a thread count."""
+    if m * n * batch == 0:
+        return 0, 0, 0, 0, 0
     if is_b_row_major and m <= _SMALL_M and n > 4 * nr:
         max_kc = min(max(_STREAMS, k // _MAX_K_SLICES // kr * kr), max_kc)
     kc = _round_up(_ceil_div(k, _ceil_div(k, max_kc)), kr)
@@ -269,7 +271,8 @@ def _blas(step: Gemm) -> Launch[KernelSpec] | None:
     items, work = math.prod(step.batch), math.prod(step.sizes)
     # With fewer matmuls than threads, BLAS parallelizes each one itself.
     is_threaded = hint(items) < torch.get_num_threads() and hint(work) > _WORK_FOR_A_THREAD
-    (threads,) = _chosen(_blas_threads, 1, 1 if is_threaded else items * work, *numbers)
+    shared = smallest(items * work, 1) if is_threaded else items * work  # 0 skips an empty GEMM
+    (threads,) = _chosen(_blas_threads, 1, shared, *numbers)
     bridge = KernelSpec(write_blas_bridge, step.result.type.dtype)
     return Launch(bridge, args, (), items, threads, has_own_threads=is_threaded)
 
