@@ -39,13 +39,15 @@ class _Ledger(Protocol):
     def is_old(self, value: Any) -> bool: ...
     def derive(self, number: Any, function: Any, /, *operands: Any) -> None: ...
     def require(self, value: Any, function: Any, /, *operands: Any) -> None: ...
+    def whole(self, container: Any) -> None: ...
 
 
 def can_vary(kind: type) -> bool:
     """Strings and an array library's scalars vary too, but only to be passed on or printed."""
-    return kind in (int, float, str) or (
-        is_number_type(kind) and hasattr(kind, "__array__") and issubclass(kind, numbers.Real)
-    )
+    if kind in (int, float, str, bytes):
+        return True
+    is_array_scalar = is_number_type(kind) and hasattr(kind, "__array__")
+    return is_array_scalar and issubclass(kind, (numbers.Real, str, bytes))
 
 
 def own_copy(value: Any) -> Any:
@@ -56,6 +58,10 @@ def own_copy(value: Any) -> Any:
         # CPython shares one-character slices, but not the results of changing case.
         copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
         return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
+    if type(value) is bytes:
+        return (value + b" ")[:-1] if len(value) > 1 else None
+    if isinstance(value, (str, bytes)):  # An array's string drops any trailing zeros.
+        return copy if (copy := type(value)(value)) == value and copy is not value else None
     if type(value) is not int:
         return None if (copy := value[...][()]) is value else copy
     if abs(value) > 256:
@@ -79,6 +85,7 @@ def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
             yield value
         elif id(value) not in opened:
             opened[id(value)] = value
+            yield value
             pending += tuple.__getitem__(value, slice(None, None, -1))
 
 
@@ -122,8 +129,11 @@ class Numbers:
             for part in _scalars_in(pending, with_slices=False):
                 if self.varying.pop(id(part), None) is None:
                     continue
-                if self._ledger.is_old(part):
-                    self._ledger.require(part, str if type(part) is str else operator.pos, part)
+                if type(part) is tuple:
+                    self._ledger.whole(part)
+                elif self._ledger.is_old(part):
+                    is_text = isinstance(part, (str, bytes))
+                    self._ledger.require(part, type(part) if is_text else operator.pos, part)
                 elif type(part) is str:
                     pending.append(self._makers.pop(id(part)).args)
                 elif self.calculator is not None:
