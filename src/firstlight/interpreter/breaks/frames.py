@@ -68,6 +68,18 @@ def resume(place: Place, values: Sequence[Any], mark: _Marker | None = None) -> 
     return frames
 
 
+def variable_positions(place: Place) -> set[int]:
+    """The positions among a suspension's values of the local variables that are not cells."""
+    positions, start = set[int](), 0
+    for source, _, height in place:
+        code = decoding.decode(source)
+        assert isinstance(code, Code)
+        cells = source.co_cellvars + source.co_freevars
+        positions.update(i for i, name in enumerate(code.names, start + 2) if name not in cells)
+        start += 2 + len(code.names) + height
+    return positions
+
+
 # Effects fill containers last, so an iterator over one is saved as data and made afterwards.
 
 

@@ -14,6 +14,7 @@ import collections
 import dataclasses
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -47,12 +48,18 @@ class Breaks:
         self.unsettled: list[Read] | None = None
         self.cache_misses: collections.Counter[int] = collections.Counter()
         self._sites: dict[int, set[int]] = {}  # A code's id maps to its instruction indices.
+        self._thread = threading.local()
+
+    def begin_capture(self) -> None:
+        self._thread.known = len(self.causes)
 
     def depth_for(self, place: Place) -> int:
         """How many of these frames to keep for a new graph break, or 0 if it can go nowhere."""
         deepest = len(place) if len(self.causes) < MAX_BREAKS else 0
+        # A break that the capture knew has not helped. One from another thread is yet to be tried.
+        known = set(list(self.causes)[: getattr(self._thread, "known", None)])
         for depth in range(deepest, 0, -1):
-            is_known = key_of(place[:depth]) in self.causes
+            is_known = key_of(place[:depth]) in known
             if not is_known and not libraries.runs_whole(place[depth - 1][0]):
                 return depth
         return 0
@@ -60,7 +67,7 @@ class Breaks:
     def learn(self, place: Place, cause: Refusal) -> bool:
         place = place[: self.depth_for(place)]
         if place:
-            self.causes[key_of(place)] = cause, place
+            self.causes.setdefault(key_of(place), (cause, place))
             self._sites.setdefault(id(place[-1][0]), set()).add(place[-1][1])
         return bool(place)
 
@@ -82,6 +89,7 @@ class Breaker:
         self._vm = vm
         self._can_suspend = can_suspend
         self._suspension: Suspension | None = None
+        breaks.begin_capture()
         if breaks.unsettled is not None:
             vm.ledger.reads, breaks.unsettled = _ComparedReads(vm, breaks.unsettled), None
 
@@ -242,6 +250,7 @@ class Resumption:
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        self.variables = frames.variable_positions(place)
 
     def __call__(self, *values: Any) -> Any:
         chain = frames.resume(self.place, values)

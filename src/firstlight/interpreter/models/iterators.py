@@ -62,8 +62,10 @@ def _reversed(vm: Machine, sequence: Any, /) -> Any:
         return vm.call(method)
     kind = type(sequence)
     is_sequence = method is MISSING and vm.lookup(kind, "__getitem__") is not MISSING
-    if not is_sequence or kind in (tuple, str, bytes):
-        return relay(reversed, sequence)
+    if kind is tuple:
+        return reversed(iteration.drain(vm, sequence))
+    if not is_sequence or kind in (str, bytes):
+        return relay(reversed, vm.numbers.specialize(sequence))
     positions = reversed(range(operators.length(vm, sequence)))
     return map(functools.partial(operators.get_item, vm, sequence), positions)
 

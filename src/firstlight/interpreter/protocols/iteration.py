@@ -18,6 +18,7 @@ from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN,
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, exceptions, operators
+from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.values import MISSING, describe
 
 
@@ -25,7 +26,7 @@ def iterator(vm: Machine, value: Any) -> Any:
     if not vm.is_recording:
         return vm.native(iter, (value,))
     if type(value) is tuple or type(value) is range:
-        return iter(value)
+        return iter(guard_contents(vm, value))
     method = attributes.special(vm, value, "__iter__")
     if method is MISSING or method is None:
         if method is None or vm.lookup(type(value), "__getitem__") is MISSING:
@@ -119,7 +120,9 @@ def _by_index(vm: Machine, sequence: Any) -> Iterator[Any]:
 
 
 def drain(vm: Machine, value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else tuple(native_iterator(vm, value))
+    if type(value) is not tuple:
+        return tuple(native_iterator(vm, value))
+    return guard_contents(vm, value)
 
 
 def starred(vm: Machine, value: Any, callee: Any = None) -> tuple[Any, ...]:

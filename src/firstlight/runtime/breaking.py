@@ -1,0 +1,90 @@
+"""The rules for when an instruction becomes a graph break."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from firstlight.diagnostics import Location, Reason, Refusal
+from firstlight.interpreter.breaks.frames import Key, key_of, line_at
+from firstlight.interpreter.breaks.regions import Breaks
+from firstlight.interpreter.frame import Place
+from firstlight.program.recording import Capture, Program
+from firstlight.runtime.cache import Region
+
+# A cause becomes a graph break after this many captures, branch paths, or values of a size.
+_UNUSED_CAPTURES, _BRANCH_PATHS, _SPECIALIZATIONS = 4, 4, 3
+
+_Checks = list[tuple[Place, Any]]  # the place and outcome of each check on tensor values
+
+
+def watch_changing_reads(breaks: Breaks, region: Region) -> None:
+    """If no recent capture has replayed, make the next break at the first value that differs."""
+    recent = region.entries[-_UNUSED_CAPTURES:]
+    if len(recent) == _UNUSED_CAPTURES and not any(entry.calls for entry in recent):
+        breaks.unsettled = recent[-1].program.conditions.guards.reads
+
+
+def break_at_refusal(breaks: Breaks, outcome: Capture) -> bool:
+    """Add a graph break that avoids this capture's refusal. Return whether there is one."""
+    refusal, graph_break = outcome.refusal, outcome.graph_break
+    if refusal is None:
+        return False
+    if outcome.refused_at is not None and breaks.learn(outcome.refused_at, refusal):
+        return True
+    if graph_break and outcome.end and refusal.reason is Reason.ESCAPING_OBJECT:
+        # The open frames cannot be saved, so the whole innermost call must run natively.
+        detail = f"{graph_break.detail}, and {refusal.detail}"
+        return breaks.learn(outcome.end[:-1], Refusal(refusal.reason, detail, graph_break.location))
+    return False
+
+
+def break_at_instability(breaks: Breaks, region: Region, program: Program) -> bool:
+    """Add a graph break at a check or a size that keeps changing. Return whether there is one."""
+    failed = [entry.program.checks for entry in region.entries if entry.failed_checks]
+    if (place := _unstable_check(failed, program.checks)) is not None:
+        return _break_at(breaks, place, Reason.DATA_DEPENDENT, "this depends on a tensor's values")
+    for place, specialization in program.specializations.items():
+        values = region.specialized.setdefault(key_of(place), set())
+        values.add(specialization.value)
+        if len(values) >= _SPECIALIZATIONS:
+            reason = Reason.UNSUPPORTED_OP if specialization.is_in_op else Reason.TOO_MANY_CAPTURES
+            detail = "this needs the value of a size that keeps changing"
+            return _break_at(breaks, place, reason, detail)
+    return False
+
+
+def _unstable_check(failed: list[_Checks], checks: _Checks) -> Place | None:
+    """Find a check that has too many outcomes for each to get a capture."""
+    for other in reversed(failed):
+        pairs = zip(other, checks, strict=False)
+        fork = next((pair for pair in pairs if pair[0] != pair[1]), None)
+        if fork is None or fork[0][0] != fork[1][0]:
+            continue  # Guards tell these two captures apart, or they take the same path.
+        place, outcome = fork[1]
+        # A number that has changed once will probably change again. A branch that goes both ways
+        # in one call is in a loop, where each iteration can double the paths.
+        is_open_ended = type(outcome) is not bool or any(
+            (place, True) in path and (place, False) in path for path in (other, checks)
+        )
+        return place if is_open_ended or _paths([*failed, checks]) >= _BRANCH_PATHS else None
+    return None
+
+
+def _paths(captures: list[_Checks], start: int = 0) -> int:
+    """The most of these captures that only a tensor's values tell apart."""
+    first, end = captures[0], min(map(len, captures))
+    while start < end and all(other[start] == first[start] for other in captures):
+        start += 1
+    forks: dict[Key, dict[str, list[_Checks]]] = defaultdict(lambda: defaultdict(list))
+    for checks in captures:
+        if start < len(checks):
+            place, outcome = checks[start]
+            forks[key_of(place)][repr(outcome)].append(checks)
+    counts = (sum(_paths(side, start + 1) for side in fork.values()) for fork in forks.values())
+    return max(counts, default=1)
+
+
+def _break_at(breaks: Breaks, place: Place, reason: Reason, detail: str) -> bool:
+    location = Location(place[-1][0].co_filename, line_at(place))
+    return breaks.learn(place, Refusal(reason, detail, location))
