@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstlight import _torch
+from firstlight.diagnostics import Location
 from firstlight.interpreter.native.catch_warnings import catching_warnings
 
 _forwards = threading.local()
@@ -17,6 +18,7 @@ class NodeFactory:
     """Makes nodes of the user's Function, from a forward that the caller supplies."""
 
     def __init__(self, function: Any) -> None:
+        self.name: str = function.__name__
         namespace = {
             "forward": staticmethod(lambda ctx, *args: _forwards.__dict__.pop("next")(ctx, *args)),
             "setup_context": staticmethod(_torch.default_setup_context()),
@@ -37,6 +39,8 @@ class Signature:
     is_differentiable: tuple[bool, ...]  # by output
     materializes_grads: bool
     dirty: tuple[int, ...]  # the outputs that are inputs changed in place
+    location: Location
+    forward_work: float  # predicts that of the backward, which runs eagerly
 
     def attach(self, args: Sequence[Any], outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
         """Return the node and its outputs."""

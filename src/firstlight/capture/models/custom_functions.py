@@ -15,6 +15,7 @@ from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.protocols import attributes
+from firstlight.ir import work
 from firstlight.program.custom_functions import NodeFactory, Signature
 from firstlight.trees import leaves
 
@@ -33,7 +34,8 @@ def apply(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if bound is None:
             return vm.opaque(function, args, kwargs)
         args = (cls, *bound)
-    runs = []
+    runs, nodes = [], context.recorder.graph.nodes
+    start = len(nodes)
 
     def run_forward(ctx: Any, *inputs: Any) -> Any:
         vm.memo[apply, id(ctx)] = True
@@ -59,7 +61,7 @@ def apply(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         context.state_changes.append(vm.ledger.writes[-1])
     if vm.is_recording:
         with _torch.DisableFunctions():
-            _record_apply(vm, factory, args[1:], result, runs.pop())
+            _record_apply(vm, factory, args[1:], result, runs.pop(), work.of_nodes(nodes[start:]))
     return result
 
 
@@ -85,7 +87,9 @@ def set_materialize_grads(vm: Machine, function: Any, args: Args, kwargs: Kwargs
     vm.memo[apply, id(ctx)] = flag
 
 
-def _record_apply(vm: Machine, factory: NodeFactory, args: Args, result: Any, run: Any) -> None:
+def _record_apply(
+    vm: Machine, factory: NodeFactory, args: Args, result: Any, run: Any, cost: float
+) -> None:
     ctx, returned, saved, dirty, first_packing = run
     context = context_of(vm)
     outputs, originals = (
@@ -99,7 +103,9 @@ def _record_apply(vm: Machine, factory: NodeFactory, args: Args, result: Any, ru
     inputs = [i for i in changed if flags[i] and id(outputs[i]) in context.input_tensors]
     for node in filter(None, ops.nodes_in(vm, dirty)):
         context.recorder.write_counts[node.owner] += 1  # `mark_dirty` bumps the version again.
-    signature = Signature(factory, flags, vm.memo[apply, id(ctx)], tuple(inputs))
+    signature = Signature(
+        factory, flags, vm.memo[apply, id(ctx)], tuple(inputs), vm.location(), cost
+    )
     is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
     versions = [_torch.version_of(tensor) for tensor in leaves(saved, torch.Tensor)]
     packings = slice(first_packing, len(context.autograd.packed))

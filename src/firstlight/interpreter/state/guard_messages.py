@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from firstlight.diagnostics import Location
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.records import Expect, Read, Slot
 from firstlight.interpreter.state.values import MISSING, describe, instance_of
@@ -15,19 +16,40 @@ from firstlight.trees import is_number_type, same_value
 
 _MAX_NAMED_READS = 64  # The reads of a number form a DAG, whose text can be exponential.
 _MAX_SHOWN_INTEGER = 1 << 64
+_TABLES = (".__dict__", "._modules", "._parameters", "._buffers")  # Their keys read as attributes.
+
+# Among the names of arguments, these mark a table of global variables, and a variable's cell.
+GLOBALS, CELL = "<globals>", "<cell> "
+
+
+class Names(NamedTuple):
+    """What the user's code calls the callable and each of its positional arguments."""
+
+    callable: str
+    arguments: Sequence[str]
 
 
 class GuardMessages:
-    """Names values by their place and type. A key is quoted only if it appears in the code."""
+    """Names values as the user's code does. A key is quoted only if it appears in the code."""
 
-    def __init__(self, roots: Mapping[Slot, str], sources: Iterable[types.CodeType]) -> None:
+    def __init__(
+        self,
+        roots: Mapping[Slot, str],
+        sources: Iterable[types.CodeType],
+        lines: Mapping[int, Location] | None = None,  # where each read was used, by its id
+    ) -> None:
         self.shows_numbers = True  # It turns false once a number may have come from a tensor.
+        self.names: Names | None = None
+        self.location: Location | None = None  # where the last failure's value was used
         self._roots = roots
         self._sources = list(sources)
+        self._lines = {} if lines is None else lines
+        self.reads: Iterable[Read] = ()
 
     def first_failure(self, reads: Iterable[Read], found: dict[Slot, Any]) -> str:
         """``found`` holds the objects of the roots and the constants."""
         for read in reads:
+            self.location = self._lines.get(id(read))
             try:
                 value = read.function(*[found[x] if type(x) is Slot else x for x in read.operands])
             except Exception as error:
@@ -42,18 +64,23 @@ class GuardMessages:
                     return f"{self._path(read, _budget())} is no longer {self.name(read.expected)}"
             elif not same_value(value, read.expected):
                 return self._change(read, value, self._value(read, read.expected))
+        self.location = None
         return "two objects that were different are now one, or the reverse"
 
     def name(self, slot: Slot, budget: Iterator[int] | None = None) -> str:
         """Write the reads that lead to an old object as Python."""
         if slot in self._roots:
-            return self._roots[slot]
+            name = self._roots[slot]
+            return self.names.callable if self.names and name == "self" else name
         if slot.origin is None:
-            return "<class or module table>"
+            return "<class>.__dict__"
         return self._path(slot.origin, budget or _budget())
 
     def _change(self, read: Read, value: Any, was: str) -> str:
         place, now = self._path(read, _budget()), self._value(read, value)
+        if place == "tuple(kwargs)":
+            return "the call has other keyword arguments"
+        place = "the number of arguments" if place == "len(args)" else place
         if now == was:
             return f"{place} is another {type(value).__name__}"
         return f"{place} is {now}, was {was}"
@@ -77,16 +104,42 @@ class GuardMessages:
             return f"{function}(a number computed from {self.name(_source_of(read), budget)})"
         names = [self._operand(operand, budget) for operand in operands]
         if function == "cell_contents":
-            return f"{names[0]}.cell_contents"
+            return self._variable_in(operands[0], names[0])
         if function in ("getattr", "__getattribute__"):
             return f"{names[0]}.{operands[1]}"
         if function in ("get", "__getitem__") and len(names) > 1:
-            if read.function is tuple.__getitem__:  # The index reveals no data, as all are read.
-                return f"{names[0]}[{operands[1]}]"
-            if names[0].endswith(".__dict__") and self._is_in_the_code(operands[1]):
-                return f"{names[0].removesuffix('.__dict__')}.{operands[1]}"
-            return f"{names[0]}[{names[1]}]"
+            return self._item(read, *names[:2])
         return f"{function}({', '.join(names)})"
+
+    def _item(self, read: Read, owner: str, shown_key: str) -> str:
+        container, key = read.operands[:2]
+        root = self._roots.get(container) if self.names and type(container) is Slot else None
+        if root == "args" and self.names and key in range(len(self.names.arguments)):
+            return self.names.arguments[key]
+        if read.function is tuple.__getitem__ and type(key) is int:
+            # An index into a tuple reveals no data. A whole list is guarded as a tuple.
+            is_listed = self.names and getattr(container.origin, "function", None) is tuple
+            return f"{owner[len('tuple(') : -1] if is_listed else owner}[{key}]"
+        if not self._is_in_the_code(key):
+            return f"{owner}[{shown_key}]"
+        if root == "kwargs" or owner.endswith((GLOBALS, ".__globals__")):
+            return key
+        if owner.endswith(_TABLES):
+            owner = owner.rpartition(".")[0]
+            return f"{owner}[{key}]" if key.isdecimal() else f"{owner}.{key}"
+        return f"{owner}[{shown_key}]"
+
+    def _variable_in(self, cell: Any, path: str) -> str:
+        """Name the variable that a cell holds."""
+        if path.startswith(CELL):
+            return path.removeprefix(CELL)
+        item = cell.origin if type(cell) is Slot else None
+        closure = getattr(item.operands[0], "origin", None) if item else None
+        if item and closure and closure.operands[1:] == ("__closure__",):
+            for read in self.reads:
+                if read.function is getattr and read.operands == (closure.operands[0], "__code__"):
+                    return read.expected.co_freevars[item.operands[1]]
+        return f"{path}.cell_contents"
 
     def _operand(self, operand: Any, budget: Iterator[int]) -> str:
         if type(operand) is Slot:

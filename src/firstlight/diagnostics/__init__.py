@@ -10,11 +10,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from firstlight.diagnostics import advice
+
 # The file name of every function in this package starts with this.
-OWN_FILES = os.path.dirname(__file__) + os.sep
+OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Location(NamedTuple):
@@ -31,10 +33,10 @@ UNKNOWN_LOCATION = Location("<unknown>", 0)
 
 
 class Reason(enum.Enum):
-    """Why a call runs eagerly. The names are stable; the values say what to do."""
+    """Why a call runs eagerly. The names are stable; the values are the usual advice."""
 
     OPAQUE_CALL = "Move the call out of the compiled function."
-    DISABLED = "Call the disabled function outside the compiled one."
+    DISABLED = "Let the function be compiled, or disable only the part of it that needs to be."
     HIDDEN_CALLBACK = "Call the Python code directly, not through a built-in."
     OPAQUE_OBJECT = "Pass plain Python values, containers or tensors instead."
     UNSUPPORTED_CODE = "Move this construct out of the compiled function."
@@ -45,10 +47,10 @@ class Reason(enum.Enum):
     DATA_DEPENDENT = "Use torch.where in place of a branch on a tensor's values."
     ALIASED_WRITE = "Clone one of the tensors that share memory."
     TORCH_STATE = "Change torch's global state and modes outside the compiled function."
-    AUTOGRAD = "Call under torch.no_grad(), or move this use of autograd outside."
-    EAGER_BACKWARD = "Take a gradient that is differentiated again inside the compiled function."
+    AUTOGRAD = "Move this use of autograd out of the compiled function."
+    EAGER_BACKWARD = "Call backward as after the first call, with gradients of the same kind."
     TOO_MANY_OPS = "Compile the body of the loop, not the whole loop."
-    TOO_MANY_CAPTURES = "Keep what changes from call to call in tensors of a fixed shape."
+    TOO_MANY_CAPTURES = "Use the value that keeps changing outside the compiled function."
     PLATFORM = "Use a supported version of Python and torch."
     COMPILER_FAULT = "This is a bug in firstlight; please report it."
 
@@ -60,9 +62,14 @@ class Refusal:
     reason: Reason
     detail: str
     location: Location
+    fix: str | None = field(default=None, compare=False)  # where the detail does not decide it
+
+    @property
+    def advice(self) -> str:
+        return self.fix or advice.for_refusal(self.reason.name, self.detail) or self.reason.value
 
     def __str__(self) -> str:
-        return f"{self.location}: {self.detail} [{self.reason.name}]. {self.reason.value}"
+        return f"{self.location}: {self.detail} [{self.reason.name}]. {self.advice}"
 
 
 class CaptureError(RuntimeError):

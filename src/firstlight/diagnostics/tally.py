@@ -1,0 +1,129 @@
+"""The tensor work that a callable has run, compiled and eagerly, in the units of ``ir/work.py``."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from firstlight.diagnostics import Reason, Refusal
+
+_MAX_CAUSES = 16
+# At these graph breaks any Python may run, and it may do more in a run that was not measured.
+_RUN_PYTHON = (Reason.DISABLED, Reason.UNSUPPORTED_CODE, Reason.HIDDEN_CALLBACK)
+
+
+class Work(NamedTuple):
+    forward: float = 0.0
+    backward: float = 0.0
+    # Eager autograd nodes run after the call, unseen, so their work is predicted from the forward.
+    expected_backward: float = 0.0
+
+    def plus(self, other: Work, times: float = 1.0) -> Work:
+        (a, b, c), (x, y, z) = self, other
+        return Work(a + x * times, b + y * times, c + z * times)
+
+
+@dataclass
+class Site:
+    """One place and reason for which work runs eagerly. Only some of its runs are measured."""
+
+    refusal: Refusal
+    guess: Work  # for one run, until one has been measured
+    runs: int = 0
+    warm_up_runs: int = 0  # of those
+    samples: int = 0
+    sampled: Work = field(default_factory=Work)  # the sum of the samples
+    is_partial: bool = False  # whether a run was too long to measure to its end
+
+    def add_sample(self, work: Work) -> None:
+        self.samples, self.sampled = self.samples + 1, self.sampled.plus(work)
+
+    @property
+    def work(self) -> Work:
+        runs = self.runs - self.warm_up_runs
+        if not self.samples:
+            return Work().plus(self.guess, runs)
+        return Work().plus(self.sampled, runs / self.samples)
+
+    @property
+    def may_hide_work(self) -> bool:
+        may_vary = self.samples < self.runs and self.refusal.reason in _RUN_PYTHON
+        return self.runs > self.warm_up_runs and (self.is_partial or may_vary or not self.samples)
+
+
+@dataclass
+class Totals:
+    """Plain numbers and text, which can be added up across callables and processes."""
+
+    forward: float = 0.0  # compiled, as is `backward`
+    backward: float = 0.0
+    eager_forward: float = 0.0
+    eager_backward: float = 0.0
+    warm_ups: int = 0
+    doubts: int = 0  # sites that may have run more than was measured
+    causes: dict[str, float] = field(default_factory=dict)  # eager work by refusal, the most first
+
+    @classmethod
+    def of(cls, parts: Iterable[Totals]) -> Totals:
+        numbers, causes = Counter[str](), Counter[str]()
+        for part in parts:
+            fields = vars(part).copy()
+            causes.update(fields.pop("causes"))
+            numbers.update(fields)
+        return cls(**numbers, causes=dict(causes.most_common(_MAX_CAUSES)))
+
+
+@dataclass(eq=False)
+class Tally:
+    forward: float = 0.0  # compiled, as is `backward`
+    backward: float = 0.0
+    warm_ups: int = 0  # recordings that count neither way
+    has_backward: bool = False  # whether a replay has made a compiled autograd node
+    has_run_backward: bool = False  # whether such a node has run, compiled or not
+    sites: dict[tuple[Any, ...], Site] = field(default_factory=dict)
+
+    def totals(self) -> Totals:
+        parts = [Totals(self.forward, self.backward, warm_ups=self.warm_ups)]
+        # If no compiled node has run, the program calls no backward, and no eager node has either.
+        runs_backward = self.has_run_backward or not self.has_backward
+        for site in list(self.sites.values()):
+            forward, backward, expected = site.work
+            backward += expected * runs_backward
+            causes = {str(site.refusal): forward + backward} if forward + backward else {}
+            parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_hide_work, causes))
+        return Totals.of(parts)
+
+    def clear(self) -> None:
+        vars(self).update(vars(Tally()))
+
+
+_live: set[Tally] = set()
+_retired = Totals()  # of the callables that have been freed
+
+
+def new_tally(owner: object) -> Tally:
+    """Make a tally that goes on counting for the process once its owner has been freed."""
+    tally = Tally()
+    _live.add(tally)
+    weakref.finalize(owner, _retire, tally).atexit = False
+    return tally
+
+
+def _retire(tally: Tally) -> None:
+    global _retired
+    _live.discard(tally)
+    _retired = Totals.of([tally.totals(), _retired])
+
+
+def process_totals() -> Totals:
+    return Totals.of([_retired, *[tally.totals() for tally in _live.copy()]])
+
+
+def clear_all() -> None:
+    global _retired
+    _retired = Totals()
+    for tally in _live.copy():
+        tally.clear()
