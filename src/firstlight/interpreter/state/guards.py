@@ -106,9 +106,12 @@ class Guards:
         writer.add(f"return [{', '.join(map(name, positions))}]")
         return writer.source("guards", map(name, self._roots)).build()
 
+    def given(self, *roots: Any) -> dict[Slot, Any]:
+        """The objects from which the reads start."""
+        return dict(zip(self._roots, roots, strict=True)) | self._constants
+
     def first_failure(self, *roots: Any) -> str:
-        found = dict(zip(self._roots, roots, strict=True)) | self._constants
-        return self.messages.first_failure(self.reads, found)
+        return self.messages.first_failure(self.reads, self.given(*roots))
 
     def name(self, slot: Slot) -> str:
         return self.messages.name(slot)
