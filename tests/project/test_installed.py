@@ -63,4 +63,5 @@ def test_importing_the_package_imports_no_compiler():
     modules = python("-c", "import sys, firstlight; print(*sys.modules)").stdout.split()
     ours = {name for name in modules if name.startswith(("firstlight", "torch"))}
     light = ("", ".diagnostics", ".backends", ".backends.cpu", ".backends.cpu.forks")
+    light += (".diagnostics.advice",)
     assert ours == {f"firstlight{name}" for name in light}
