@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from firstlight.diagnostics import UNKNOWN_LOCATION, Location
@@ -17,9 +17,10 @@ from firstlight.ir.sizes import (
     Symbol,
     atoms_of,
     bare_atom,
+    captured,
     exact_quotient,
-    hint,
     largest,
+    may_be_small,
     proves,
     smallest,
     terms_of,
@@ -52,7 +53,7 @@ class Condition:
 
 
 class Assumptions:
-    """Decides comparisons by the sizes' hints, and records each outcome that it cannot prove.
+    """Decides comparisons by the captured values, and records each outcome that it cannot prove.
 
     Solving an equation eliminates a symbol. ``resolved`` substitutes the solution in older sizes.
     """
@@ -86,7 +87,7 @@ class Assumptions:
 
     def at_least(self, first: Size, second: Size) -> bool:
         difference = self.resolved(first - second)
-        holds = hint(difference) >= 0
+        holds = captured(difference) >= 0
         self._assume_bound(difference if holds else -difference - 1)
         return holds
 
@@ -94,11 +95,14 @@ class Assumptions:
         difference = self.resolved(first - second)
         if not isinstance(difference, Sym):
             return difference == 0
-        if difference.hint == 0:
-            self._assume_zero(difference)
-        elif not proves(difference - 1 if difference.hint > 0 else -difference - 1):
+        if difference.captured == 0:
+            if may_be_small(difference) and not all(x.is_unbacked for x in difference.symbols):
+                self.exclude_small([difference])  # or a symbol of another kind would replace it
+            if isinstance(now := self.resolved(difference), Sym):
+                self._assume_zero(now)
+        elif not proves(difference - 1 if difference.captured > 0 else -difference - 1):
             self._others.setdefault((difference, "!="), self.location)
-        return difference.hint == 0
+        return difference.captured == 0
 
     def compare(self, function: Callable[[int, int], bool], first: Size, second: Size) -> None:
         """Assume that one of the six comparisons comes out as it does now."""
@@ -110,26 +114,47 @@ class Assumptions:
             self.at_least(second, first)
 
     def specialize(self, size: Size) -> int:
-        """Assume that the size always equals its hint."""
+        """Assume that the size always has its captured value."""
         now = self.resolved(size)
         if isinstance(now, Sym):
-            self._solve(now - now.hint)
+            self._solve(now - now.captured)
         while isinstance(now := self.resolved(size), Sym):
             place = next(iter(now.terms))[0]
             atom = self.algebra.atoms[place]
-            if not self._solve(self.algebra.atom(place) - atom.hint):  # it has an unbacked symbol
+            if not self._solve(
+                self.algebra.atom(place) - atom.captured
+            ):  # it has an unbacked symbol
                 assert isinstance(atom, Derived)
                 for operand in atom.operands:
                     self.specialize(operand)
-        return hint(size)
+        return captured(size)
 
     def specialize_all(self) -> None:
         for place in range(len(self.algebra.atoms)):
             self.specialize(self.algebra.atom(place))
 
+    def exclude_small(self, sizes: Iterable[Size], least: int = 2) -> None:
+        """Bound the size-oblivious symbols in these sizes, and specialize those that are less."""
+        symbols = {x for n in map(self.resolved, sizes) if isinstance(n, Sym) for x in n.symbols}
+        for symbol in sorted(symbols, key=lambda symbol: symbol.number):
+            size = self.symbols[symbol.number]
+            if symbol.is_oblivious and symbol.captured < least:
+                self.specialize(size)
+            elif symbol.is_oblivious:
+                self.at_least(size, least)
+
     def extent(self, size: Size) -> Size:
-        """A dimension is symbolic only from 2 up, as 0 and 1 change what ops do."""
-        if not isinstance(size, Sym) or size.hint < 2:
+        """A dimension is symbolic only from 2 up, as 0 and 1 change what ops do.
+
+        The exception is a sum of products with size-oblivious symbols, which grows with each.
+        """
+        if may_be_small(size):
+            size = self.resolved(size)
+            if isinstance(size, Sym) and _is_growing(size):
+                return size
+            self.exclude_small([size])
+            size = self.resolved(size)
+        if not isinstance(size, Sym) or size.captured < 2:
             return self.specialize(size)
         self.at_least(size, 2)
         return self.resolved(size)
@@ -179,7 +204,11 @@ class Assumptions:
         ]
         degree = max(map(len, size.terms))
         for first, second in itertools.product(*sides) if degree > 1 else ():
-            if first is not second and hint(first) == hint(second) and self._solve(first - second):
+            if (
+                first is not second
+                and captured(first) == captured(second)
+                and self._solve(first - second)
+            ):
                 self.equal(size, 0)
                 return
         self._others.setdefault((size, "=="), self.location)
@@ -232,3 +261,9 @@ class Assumptions:
         atom = self.algebra.atoms[place]
         operands = atom.operands if isinstance(atom, Derived) else ()
         return any(other in atoms_of(operand) for operand in operands if isinstance(operand, Sym))
+
+
+def _is_growing(size: Sym) -> bool:
+    atoms = [size.algebra.atoms[place] for monomial in size.terms for place in monomial]
+    are_dimensions = all(isinstance(x, Symbol) and (x.is_unbacked or x.least >= 2) for x in atoms)
+    return are_dimensions and all(factor > 0 for factor in size.terms.values())

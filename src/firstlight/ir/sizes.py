@@ -28,24 +28,33 @@ class UndecidedError(Exception):
 
 
 class Symbol:
-    """An unbacked symbol is a dimension of an op's result, and has no value until that op runs."""
+    """An unbacked symbol is a dimension of an op's result, and has no value until that op runs.
 
-    __slots__ = ("hint", "is_unbacked", "least", "name", "number")
+    It is size-oblivious if it may be 0 or 1. Its hint is then at least 2 all the same.
+    """
 
-    def __init__(self, number: int, hint: int, least: int, name: str, is_unbacked: bool) -> None:
-        self.number, self.hint, self.name, self.is_unbacked = number, hint, name, is_unbacked
+    __slots__ = ("captured", "hint", "is_unbacked", "least", "name", "number")
+
+    def __init__(self, number: int, value: int, least: int, name: str, is_unbacked: bool) -> None:
+        self.number, self.captured, self.name, self.is_unbacked = number, value, name, is_unbacked
+        self.hint = max(value, 2) if is_unbacked else value
         self.least: float = least
+
+    @property
+    def is_oblivious(self) -> bool:
+        return self.is_unbacked and self.least < 2
 
 
 class Derived:
     """The floor quotient, minimum or maximum of two sizes. This and a Symbol are the *atoms*."""
 
-    __slots__ = ("function", "hint", "is_opaque", "least", "operands")
+    __slots__ = ("captured", "function", "hint", "is_opaque", "least", "operands")
 
     def __init__(self, function: str, operands: tuple[Size, Size], least: float) -> None:
         self.function, self.operands, self.least = function, operands, least
         self.is_opaque = False  # if so, it is treated as a symbol, and never simplified
         self.hint: int = _FUNCTIONS[function](*map(hint, operands))
+        self.captured: int = _FUNCTIONS[function](*map(captured, operands))
 
 
 class Algebra:
@@ -59,8 +68,8 @@ class Algebra:
         self.proven: set[Sym] = set()
         self._interned: dict[frozenset[tuple[Monomial, int]], Sym] = {}
 
-    def symbol(self, hint: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
-        self.symbols.append(Symbol(len(self.symbols), hint, least, name, is_unbacked))
+    def symbol(self, value: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
+        self.symbols.append(Symbol(len(self.symbols), value, least, name, is_unbacked))
         return self._add(self.symbols[-1])
 
     def derived(self, function: str, operands: tuple[Size, Size], least: float) -> Size:
@@ -88,12 +97,13 @@ class Algebra:
 
 
 class Sym:
-    __slots__ = ("algebra", "hint", "length", "symbols", "terms")
+    __slots__ = ("algebra", "captured", "hint", "length", "symbols", "terms")
 
     def __init__(self, algebra: Algebra, terms: Terms) -> None:
         self.algebra, self.terms = algebra, terms
         atoms = algebra.atoms
         self.hint = sum(k * math.prod([atoms[i].hint for i in m]) for m, k in terms.items())
+        self.captured = sum(k * math.prod([atoms[i].captured for i in m]) for m, k in terms.items())
         self.symbols: set[Symbol] = set()
         self.length = len(terms)  # of the expression as a tree, with no sharing
         for atom in (atoms[i] for monomial in terms for i in monomial):
@@ -156,7 +166,7 @@ class Sym:
 
     def __ge__(self, other: Size) -> bool:
         difference = self - other
-        if hint(difference) >= 0 and proves(difference):
+        if proves(difference):
             return True
         if proves(-difference - 1):
             return False
@@ -196,8 +206,18 @@ def bare_atom(size: Size) -> Symbol | Derived | None:
 
 
 def hint(size: Size) -> int:
-    """The value at capture. It may guide a choice, but nothing may rely on it."""
+    """A typical value. It may guide a choice, but nothing may rely on it."""
     return size.hint if isinstance(size, Sym) else size
+
+
+def captured(size: Size) -> int:
+    """The value in the recorded call. It is the hint, unless a size-oblivious symbol was small."""
+    return size.captured if isinstance(size, Sym) else size
+
+
+def may_be_small(size: Size) -> bool:
+    """Whether the size has a size-oblivious symbol."""
+    return isinstance(size, Sym) and any(symbol.is_oblivious for symbol in size.symbols)
 
 
 def _sum(first: Terms, second: Terms) -> Terms:
@@ -254,7 +274,7 @@ def _floor_quotient(algebra: Algebra, dividend: Size, divisor: Size) -> Size:
     quotient = exact_quotient(dividend, divisor)
     if quotient is not None:
         return quotient
-    if hint(divisor) < 0:
+    if captured(divisor) < 0:
         return -dividend // -divisor
     if proves(dividend) and proves(divisor - dividend - 1):
         return 0
@@ -305,8 +325,11 @@ def _extreme(function: str, first: Size, second: Size) -> Size:
     return sym.algebra.derived(function, (one, other), least)
 
 
-def lower_bound(size: Size) -> float:
-    """Bound the size from below, using only the least value of each atom."""
+def lower_bound(size: Size, oblivious: int = 0) -> float:
+    """Bound the size from below, using only the least value of each atom.
+
+    Size-oblivious symbols are taken to be at least ``oblivious``.
+    """
     if not isinstance(size, Sym):
         return size
     # Write each atom as least + x, with x >= 0. The constant is a bound if no term is negative.
@@ -314,7 +337,9 @@ def lower_bound(size: Size) -> float:
     for monomial, factor in size.terms.items():
         term: Terms = {(): factor}
         for place in monomial:
-            least = atoms[place].least
+            atom = atoms[place]
+            is_oblivious = isinstance(atom, Symbol) and atom.is_oblivious
+            least = max(atom.least, oblivious) if is_oblivious else atom.least
             if math.isinf(least):
                 return -math.inf
             term = _product(term, {(place,): 1, (): int(least)})
@@ -327,8 +352,8 @@ def proves(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     if not isinstance(size, Sym):
         return size >= 0
     algebra = size.algebra
-    if size.hint < 0 or size in algebra.proven:
-        return size.hint >= 0
+    if size.captured < 0 or size in algebra.proven:
+        return size.captured >= 0
     holds = lower_bound(size) >= 0 or (
         depth > 0 and any(proves(rest, depth - 1) for rest in _minus_facts(size))
     )

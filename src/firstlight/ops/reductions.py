@@ -14,7 +14,7 @@ from firstlight.ir.expressions import Number, Value, apply, constant, positions,
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.promotion import rounded
-from firstlight.ops.shapes import same_shape, unchanged, with_size
+from firstlight.ops.shapes import at_least, same_shape, unchanged, with_size
 from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import OpContext, define, lowers, shapes
 from firstlight.ops.views import reshaped
@@ -35,9 +35,16 @@ def _reduced(a: Assumptions, x: TensorType, dim: Dims = None, keepdim: bool = Fa
     return tuple([1 if d in gone else n for d, n in enumerate(x.shape) if keepdim or d not in gone])
 
 
+def _picked(a: Assumptions, x: TensorType, dim: Dims = None, keepdim: bool = False) -> Shape:
+    """The rule of a reduction that picks an element, and so raises if there is none."""
+    for chosen in _chosen(x, dim):
+        at_least(a, x.shape[chosen], 1)
+    return _reduced(a, x, dim, keepdim)
+
+
 @shapes("median.dim kthvalue mode aminmax")
-def _reduced_twice(a: Assumptions, x: TensorType, dim: Any, keepdim: bool) -> list[Shape]:
-    return [_reduced(a, x, dim, keepdim)] * 2
+def _picked_twice(a: Assumptions, x: TensorType, dim: Any, keepdim: bool) -> list[Shape]:
+    return [_picked(a, x, dim, keepdim)] * 2
 
 
 def count_along(x: Value, dims: Sequence[int]) -> int:
@@ -107,14 +114,14 @@ def _index(op: str, ctx: OpContext, x: Value, dim: int | None, keep: bool) -> Va
     return _with_index(op, ctx, x, dim, keep)[1]
 
 
-define("amax max.default", lowering=partial(_extreme, "amax"), shape=_reduced)
-define("amin min.default", lowering=partial(_extreme, "amin"), shape=_reduced)
+define("amax max.default", lowering=partial(_extreme, "amax"), shape=_picked)
+define("amin min.default", lowering=partial(_extreme, "amin"), shape=_picked)
 define("any", lowering=partial(_logical, "amax"), shape=_reduced)
 define("all", lowering=partial(_logical, "amin"), shape=_reduced)
-define("max.dim", lowering=partial(_with_index, "amax"), shape=_reduced_twice)
-define("min.dim", lowering=partial(_with_index, "amin"), shape=_reduced_twice)
-define("argmax", lowering=partial(_index, "amax"), shape=_reduced)
-define("argmin", lowering=partial(_index, "amin"), shape=_reduced)
+define("max.dim", lowering=partial(_with_index, "amax"), shape=_picked_twice)
+define("min.dim", lowering=partial(_with_index, "amin"), shape=_picked_twice)
+define("argmax", lowering=partial(_index, "amax"), shape=_picked)
+define("argmin", lowering=partial(_index, "amin"), shape=_picked)
 
 
 @shapes("std_mean.correction")
@@ -153,7 +160,11 @@ def std(ctx: OpContext, x: Value, dims: Dims, *, correction: Number | None, keep
     return apply("sqrt", var(ctx, x, dims, correction=correction, keepdim=keepdim))
 
 
-@lowers("linalg_vector_norm", shape=_reduced)
+def _norm_shape(a: Assumptions, x: TensorType, ord: Any, dim: Dims, keepdim: bool) -> Shape:
+    return (_reduced if 0 <= hint(ord) < math.inf else _picked)(a, x, dim, keepdim)
+
+
+@lowers("linalg_vector_norm", shape=_norm_shape)
 def vector_norm(
     ctx: OpContext, x: Value, order: Number, dims: Dims, keep: bool, *, dtype: object
 ) -> Value | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from firstlight.ir.assumptions import Assumptions
+from firstlight.ir.sizes import captured
 from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.trees import leaves
 
@@ -56,8 +57,17 @@ def broadcast(a: Assumptions, shapes: Iterable[Shape]) -> Shape:
         result[:0] = [1] * (len(shape) - len(result))
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if size != 1:
-                result[dim] = size if result[dim] == 1 else same(a, result[dim], size)
+                result[dim] = size if result[dim] == 1 else _broadcast(a, result[dim], size)
     return tuple(result)
+
+
+def _broadcast(a: Assumptions, first: Size, second: Size) -> Size:
+    """A size-oblivious dimension that does broadcast is specialized."""
+    for size, other in ((first, second), (second, first)):
+        if captured(size) == 1 != captured(other):
+            a.specialize(size)
+            return other
+    return same(a, first, second)
 
 
 def wrapped(dim: int, rank: int) -> int:

@@ -25,7 +25,7 @@ from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.expressions import Concatenation, Value
 from firstlight.ir.graph import Node
 from firstlight.ir.op import ASSUME, CHECK, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
-from firstlight.ir.sizes import UndecidedError
+from firstlight.ir.sizes import UndecidedError, exact_quotient, may_be_small, proves
 from firstlight.ir.types import Size, TensorType
 from firstlight.ops.shapes import NoRuleError, elementwise
 from firstlight.trees import map_leaves
@@ -180,9 +180,20 @@ def _has_kernel_types(node: Node, caps: Capabilities, takes_empty: bool = False)
     return all(fits(operand.type) for operand in node.inputs)
 
 
+def _vanishes_with_operands(node: Node) -> bool:
+    """Kernels skip an empty axis, which is right only if all the results are then empty too."""
+    sizes = [
+        n for x in node.inputs for n in x.tensor.shape if may_be_small(n) and not proves(n - 1)
+    ]
+    counts = [type.numel for type in node.result_types if type is not None]
+    return all(exact_quotient(count, n) is not None for n in sizes for count in counts)
+
+
 def _is_lowered(node: Node, caps: Capabilities) -> bool:
     record = record_of(node.op)
-    return record.lowering is not None and _has_kernel_types(node, caps, record.takes_empty)
+    if record.lowering is None or not _has_kernel_types(node, caps, record.takes_empty):
+        return False
+    return _vanishes_with_operands(node)
 
 
 def is_fusible(node: Node, caps: Capabilities) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from firstlight.ir.assumptions import Assumptions
-from firstlight.ir.sizes import hint
+from firstlight.ir.sizes import captured, hint
 from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.shapes import NoRuleError, at_least, same, with_size, wrapped
 from firstlight.ops.table import shapes
@@ -54,7 +54,7 @@ def _squeeze(a: Assumptions, x: TensorType, dim: int | Sequence[int] | None = No
     every = range(len(x.shape))
     chosen = every if dim is None else [dim] if isinstance(dim, int) else dim
     dropped = {wrapped(d, len(every)) for d in chosen}
-    return _permute(a, x, [d for d in every if d not in dropped or x.shape[d] != 1])
+    return _permute(a, x, [d for d in every if d not in dropped or not a.equal(x.shape[d], 1)])
 
 
 @shapes("expand")
@@ -66,7 +66,7 @@ def _expand(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
     originals = zip(x.shape[::-1], x.strides[::-1], strict=True)
     for new, old in itertools.zip_longest(size[::-1], originals):
         extent, stride = old or (1, shape[-1] * strides[-1])
-        new = extent if hint(new) == -1 and a.specialize(new) else a.extent(new)
+        new = extent if captured(new) == -1 and a.specialize(new) else a.extent(new)
         repeats = extent == 1 and new != 1
         shape.append(new if repeats else same(a, extent, new))
         strides.append(0 if repeats else stride)
@@ -78,6 +78,7 @@ def _reshape(a: Assumptions, x: TensorType, size: Shape) -> TensorType:
     shape = [a.extent(extent) for extent in size]
     if -1 in shape:
         known = -math.prod(shape)
+        at_least(a, known, 1)
         shape[shape.index(-1)] = a.extent(a.resolved(x.numel) // a.resolved(known))
     same(a, math.prod(shape), x.numel)
     if x.numel == 0 or not x.shape:
@@ -187,7 +188,8 @@ def _split_with_sizes(
 @shapes("split.Tensor unsafe_split.Tensor", is_view=True)
 def _split(a: Assumptions, x: TensorType, split_size: Size, dim: int) -> list[TensorType]:
     size = x.shape[dim]
-    whole = max(hint(size) - 1, 0) // max(hint(split_size), 1)
+    a.exclude_small([size, split_size])
+    whole = max(captured(size) - 1, 0) // max(captured(split_size), 1)
     last = size - whole * split_size
     at_least(a, split_size, last)
     return _split_with_sizes(a, x, [*[split_size] * whole, last], dim)

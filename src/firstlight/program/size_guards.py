@@ -77,5 +77,12 @@ class SizeGuard:
         return _local(symbol)
 
 
+def function_of(size: Sym, symbols: Sequence[Symbol]) -> Callable[..., int]:
+    """Return a function that computes the size from the values of these symbols."""
+    writer = FunctionWriter()
+    writer.add(f"return {text_of(size, _local)}")
+    return writer.source("size", map(_local, symbols)).build()
+
+
 def _local(symbol: Symbol) -> str:
     return f"s{symbol.number}"

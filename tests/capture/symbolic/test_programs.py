@@ -404,4 +404,4 @@ def test_a_size_from_values_that_falls_to_1_or_0():
     def make(count):
         return (torch.arange(9.0)[:, None].expand(9, 2).neg() + count).requires_grad_()
 
-    compare(lambda x: x[x[:, 0] > 0].exp(), make, [(n,) for n in (3, 5, 1, 0, 7, 1, 0)], captures=4)
+    compare(lambda x: x[x[:, 0] > 0].exp(), make, [(n,) for n in (3, 5, 1, 0, 7, 1, 0)])

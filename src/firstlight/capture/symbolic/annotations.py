@@ -8,7 +8,7 @@ from typing import Any
 from firstlight.ir.assumptions import Assumptions, Condition
 from firstlight.ir.graph import Node
 from firstlight.ir.op import ASSUME, PICK
-from firstlight.ir.sizes import Sym, Symbol, hint
+from firstlight.ir.sizes import Sym, Symbol, captured, may_be_small
 from firstlight.ir.types import Shape, Size, TensorType, map_sizes
 
 
@@ -35,7 +35,10 @@ class Annotations:
         return self._resolved[type]
 
     def type_of(self, node: Node) -> TensorType:
-        return self.resolved(self._types.get(node) or node.tensor)
+        type = self.resolved(self._types.get(node) or node.tensor)
+        if type.numel == 0 and _numbers(node.tensor) != tuple(map(captured, _numbers(type))):
+            return laid_out_like(node.tensor, type.shape)  # A size was specialized to 0.
+        return type
 
     def assign(self, node: Node, type: TensorType) -> None:
         """If the node has another type already, the two are assumed to be equal."""
@@ -48,14 +51,16 @@ class Annotations:
             self._types[node] = type
         elif self.resolved(known) is not self.resolved(type):
             for sizes in zip(_numbers(known), _numbers(type), strict=True):
-                self.assumptions.equal(*sizes)
+                # An empty tensor passes `_is_instance` with any strides.
+                if not self.assumptions.equal(*sizes) and self.type_of(node).numel != 0:
+                    raise MismatchError(f"{known} is not {type}")
 
-    def unbacked_symbol(self, node: Node, dim: int) -> Size:
+    def unbacked_symbol(self, node: Node, dim: int, least: int) -> Size:
         size = node.tensor.shape[dim]
-        if size >= 2 and (node, dim) not in self.unbacked:
+        if size >= least and (node, dim) not in self.unbacked:
             name = f"the size that {node.location} gives"
-            self.unbacked[node, dim] = self.assumptions.symbol(size, 2, name, is_unbacked=True)
-        return self.assumptions.resolved(self.unbacked[node, dim]) if size >= 2 else size
+            self.unbacked[node, dim] = self.assumptions.symbol(size, least, name, is_unbacked=True)
+        return self.assumptions.resolved(self.unbacked[node, dim]) if size >= least else size
 
     def specialize(self, value: Any) -> None:
         map_sizes(value, self.assumptions.specialize)
@@ -80,7 +85,7 @@ class Annotations:
         checked = []
         for node in nodes:
             checked.append(node)
-            if node in checks:
+            if checks.get(node):
                 checked.append(Node(ASSUME, (node, *checks[node]), None, node.location))
         return checked
 
@@ -90,9 +95,11 @@ def _numbers(type: TensorType) -> Shape:
 
 
 def _is_instance(real: TensorType, type: TensorType) -> bool:
+    if real.numel == 0:  # It has no element to show whether the strides are right.
+        return real.dtype is type.dtype and real.shape == tuple(map(captured, type.shape))
     if not type.is_symbolic:
         return real is type
-    return real.dtype is type.dtype and _numbers(real) == tuple(map(hint, _numbers(type)))
+    return real.dtype is type.dtype and _numbers(real) == tuple(map(captured, _numbers(type)))
 
 
 def laid_out_like(real: TensorType, shape: Shape, others: Iterable[Size] = ()) -> TensorType:
@@ -100,15 +107,19 @@ def laid_out_like(real: TensorType, shape: Shape, others: Iterable[Size] = ()) -
 
     A stride that no element uses is arbitrary, but usually among the operands' strides, ``others``.
     """
-    if tuple(map(hint, shape)) != real.shape:
+    if tuple(map(captured, shape)) != real.shape:
         raise MismatchError(f"{real} has not the shape {shape}")
     if Sym not in map(type, shape):
         return real
+    if any(map(may_be_small, shape)):  # The order of a short dimension cannot be seen.
+        return TensorType(real.dtype, shape, None, real.offset, real.device)
     strides = dense_strides(real, shape)
     for dim in (dim for dim, stride in enumerate(strides) if stride is None):
         if shape[dim] != 1 and real.numel:
             raise MismatchError(f"{real} is not dense")
-        strides[dim] = next((n for n in others if hint(n) == real.strides[dim]), real.strides[dim])
+        strides[dim] = next(
+            (n for n in others if captured(n) == real.strides[dim]), real.strides[dim]
+        )
     return TensorType(real.dtype, shape, strides, real.offset, real.device)
 
 
@@ -118,5 +129,5 @@ def dense_strides(real: TensorType, shape: Shape) -> list[Size]:
     for dim in sorted(range(len(shape)), key=real.strides.__getitem__):
         if real.strides[dim] in products and real.shape[dim] > 1:
             product = products[real.strides[dim]] * shape[dim]
-            products.setdefault(hint(product), product)
+            products.setdefault(captured(product), product)
     return [products.get(stride) for stride in real.strides]

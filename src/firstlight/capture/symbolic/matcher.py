@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from firstlight import _torch
 from firstlight.capture.recorder import sizes_by_data
+from firstlight.capture.symbolic import oblivious
 from firstlight.capture.symbolic.annotations import Annotations, MismatchError, laid_out_like
 from firstlight.capture.symbolic.overlap import assume_safe_write
 from firstlight.capture.symbolic.symints import from_torch, to_torch
 from firstlight.eager import dispatch_keys
 from firstlight.ir.graph import Node
 from firstlight.ir.op import CONSTANT, VIEW, AtenOp, aten_op
-from firstlight.ir.sizes import Sym, hint
-from firstlight.ir.types import TensorType, is_symbolic, map_sizes
+from firstlight.ir.sizes import Sym, captured, may_be_small
+from firstlight.ir.types import CPU, Size, TensorType, is_symbolic, map_sizes
 from firstlight.ops.shapes import NoRuleError
 from firstlight.ops.table import record_of, result_shapes
 from firstlight.program.subclasses import is_wrapper_type
@@ -50,9 +51,17 @@ def type_of(value: Any) -> TensorType | None:
 class Matcher(_torch.DispatchMode):
     """Expects the ops of ``log`` in their order. Autograd's own detaches may differ."""
 
-    def __init__(self, annotations: Annotations, log: list[Dispatched], unbacked: bool) -> None:
+    def __init__(
+        self,
+        annotations: Annotations,
+        log: list[Dispatched],
+        unbacked: bool,
+        least_size: Callable[[int], int],
+    ) -> None:
+        """``least_size`` gives the least value of the symbol for a data-dependent size."""
         super().__init__()
         self.allows_unbacked = unbacked  # whether data-dependent sizes become symbols
+        self._least_size = least_size
         self.unmatched_views: set[Node] = set()
         self._annotations, self._assumptions, self._log = annotations, annotations.assumptions, log
         self._next = self._end = 0
@@ -138,8 +147,10 @@ class Matcher(_torch.DispatchMode):
             return real
         if type(real) is tuple and len(real) == len(arg):
             return tuple(map(self._paired, real, arg))
+        if isinstance(arg, torch.Generator):
+            return real  # Each dispatch wraps a generator anew.
         arg = from_torch(arg)
-        if type(real) is not type(hint(arg)) or (real != hint(arg) and real == real):
+        if type(real) is not type(captured(arg)) or (real != captured(arg) and real == real):
             raise MismatchError(f"the argument {arg} was {real}")
         return arg
 
@@ -158,6 +169,9 @@ class Matcher(_torch.DispatchMode):
                     annotations.assign(node, type)
                     annotations.arguments[node] = args
                 if op.base_name.startswith("as_strided"):
+                    self._assumptions.exclude_small(
+                        oblivious.small_sizes([*types, *self._symbolic(bound[:1])])
+                    )
                     span = annotations.type_of(nodes[0].owner).span
                     self._assumptions.at_least(span, types[0].offset + types[0].span)
         if op.changes_layout:
@@ -173,7 +187,12 @@ class Matcher(_torch.DispatchMode):
         args = annotations.arguments[node] = self._paired(entry.args, bound)
         operands = dict(zip(leaves(args, Node), leaves(bound, torch.Tensor), strict=True))
         fresh = [x for x in leaves(entry.results, Node) if x not in operands]
-        types = self._result_types(op, self._symbolic(bound), entry, fresh)
+        symbolic = self._symbolic(bound)
+        if annotations.unbacked and not oblivious.is_oblivious(op, symbolic):
+            sizes = oblivious.small_sizes(leaves(symbolic, TensorType)) + leaves(symbolic, Sym)
+            self._assumptions.exclude_small(sizes)
+            symbolic = self._symbolic(bound)
+        types = self._result_types(op, symbolic, entry, fresh)
         for result, type in zip(fresh, types, strict=True):
             annotations.assign(result, type)
             operands[result] = self.tensor(type)
@@ -185,7 +204,7 @@ class Matcher(_torch.DispatchMode):
     def _result_types(
         self, op: AtenOp, args: tuple[Any, ...], entry: Dispatched, fresh: list[Node]
     ) -> list[TensorType]:
-        annotations, assumptions = self._annotations, self._assumptions
+        assumptions = self._assumptions
         is_unbacked = self.allows_unbacked and sizes_by_data(op, entry.args)
         if not is_unbacked and not is_symbolic(args):
             return [node.tensor for node in fresh]
@@ -211,23 +230,35 @@ class Matcher(_torch.DispatchMode):
             if type(shape) is TensorType:
                 types.append(TensorType(real.dtype, shape.shape, shape.strides, 0, real.device))
                 continue
-            extents = [
-                annotations.unbacked_symbol(node, dim) if size is None else assumptions.extent(size)
+            # A vector has one layout, so any op may give one of data-dependent length.
+            may_shrink = is_unbacked and (len(shape) == 1 or oblivious.is_oblivious(op, args))
+            extents = tuple(
+                self._unbacked(node, dim, may_shrink) if size is None else assumptions.extent(size)
                 for dim, size in enumerate(shape)
-            ]
-            types.append(laid_out_like(real, tuple(extents), strides))
+            )
+            if op.overload is _aten.nonzero.default and may_be_small(extents[0]):
+                types.append(TensorType(real.dtype, extents, (1, extents[0]), 0, real.device))
+            else:
+                types.append(laid_out_like(real, extents, strides))
         return types
+
+    def _unbacked(self, node: Node, dim: int, may_shrink: bool) -> Size:
+        may_shrink &= node.tensor.device == CPU
+        least = self._least_size(node.tensor.shape[dim]) if may_shrink else 2
+        return self._annotations.unbacked_symbol(node, dim, least)
 
     def _bound_scalars(self, op: AtenOp, args: tuple[Any, ...], dtypes: list[torch.dtype]) -> None:
         """Ops may reject a number that is 0, or that their type cannot hold."""
         for size in (args[i] for i in _scalar_positions(op) if type(args[i]) is Sym):
-            self._assumptions.at_least(abs(size) if hint(size) == 0 else size, 1)
+            self._assumptions.at_least(abs(size) if captured(size) == 0 else size, 1)
             self._assumptions.at_least(size, 0)
             for dtype in dtypes:
                 if dtype.itemsize < 8 and dtype is not torch.bool and not dtype.is_complex:
                     limit = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
                     if limit < 1 << 32:
-                        self._assumptions.at_least(int(limit), size if hint(size) > 0 else -size)
+                        self._assumptions.at_least(
+                            int(limit), size if captured(size) > 0 else -size
+                        )
 
 
 def _is_same_constant(real: torch.Tensor, other: Any) -> bool:
@@ -239,8 +270,8 @@ def _is_same_constant(real: torch.Tensor, other: Any) -> bool:
 def _with_unused_strides(type: TensorType, real: TensorType) -> TensorType:
     """A shape rule may differ from torch in strides that no element uses."""
     strides = [
-        stride if (size == 1 or real.numel == 0) and hint(ruled) != stride else ruled
-        for size, stride, ruled in zip(real.shape, real.strides, type.strides, strict=True)
+        stride if (size == 1 or type.numel == 0) and captured(ruled) != stride else ruled
+        for size, stride, ruled in zip(type.shape, real.strides, type.strides, strict=True)
     ]
     return TensorType(type.dtype, type.shape, strides, type.offset, type.device)
 

@@ -10,7 +10,7 @@ from typing import Any
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.scalars import own_copy
 from firstlight.ir.assumptions import Assumptions
-from firstlight.ir.sizes import LONG, Sym, hint, largest, smallest
+from firstlight.ir.sizes import LONG, Sym, captured, largest, smallest
 from firstlight.ir.types import Size
 from firstlight.trees import map_leaves
 
@@ -36,9 +36,11 @@ class SizeNumbers:
         assumptions: Assumptions,
         blame: Callable[[], None],
         new_symbol: Callable[[int], Size | None],
+        on_branch: Callable[[bool], None],
     ) -> None:
+        """``on_branch`` gets the outcome of each test that depends on a tensor's values."""
         self._vm, self._assumptions = vm, assumptions
-        self._blame, self._new_symbol = blame, new_symbol
+        self._blame, self._new_symbol, self._on_branch = blame, new_symbol, on_branch
         self._sizes: dict[int, tuple[Size, int]] = {}  # by id; holding the int keeps that valid
         self._numbers: dict[Sym, int] = {}
         # These floats, by id, are the rounded quotient of a size and a constant.
@@ -52,7 +54,7 @@ class SizeNumbers:
         if not isinstance(size, Sym):
             return size
         if size not in self._numbers:
-            number = own_copy(size.hint)
+            number = own_copy(size.captured)
             if number is None:
                 return self._assumptions.specialize(size)
             self._numbers[size] = self._vm.numbers.adopt(number)
@@ -88,7 +90,7 @@ class SizeNumbers:
         if isinstance(size, Sym) and size.length >= LONG:
             return False  # Multiplying in a loop would grow the polynomial without bound.
         if size is not None:
-            assert hint(size) == result
+            assert captured(size) == result
             self._sizes[id(result)] = size, result
         return size is not None
 
@@ -116,6 +118,8 @@ class SizeNumbers:
             function, sizes = operator.ne, [*sizes, 0]
         if function in _COMPARISONS:
             self._assumptions.compare(function, *sizes)
+            if isinstance(difference := sizes[0] - sizes[1], Sym) and difference.is_unbacked:
+                self._on_branch(function(*map(captured, sizes)))
         return function in _COMPARISONS
 
     def _integer(self, function: Any, sizes: list[Size]) -> Size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,10 +42,11 @@ class Retracer:
         state: torch_state.TorchState,
         packed: list[Packed],
         allows_unbacked: bool,
+        least_size: Callable[[int], int],
     ) -> None:
         self._tape, self._recorder, self._state, self._packed = tape, tape.recorder, state, packed
         self._annotations, self._assumptions = annotations, annotations.assumptions
-        self._matcher = Matcher(annotations, tape.recorder.log, allows_unbacked)
+        self._matcher = Matcher(annotations, tape.recorder.log, allows_unbacked, least_size)
         self._restarts = 0
         self._rewind()
 
@@ -122,7 +123,9 @@ class Retracer:
         for ref, node, tensor in zip(call.results, call.nodes, results, strict=True):
             self._assign(node, tensor)
             self._tensors[ref] = tensor
-            if call.has_history and is_custom(tensor.grad_fn):
+            # A cast that does nothing returns an input, whose stand-in history is a custom node.
+            is_input = call.has_history and edge_of(tensor) in self._input_edges
+            if call.has_history and not is_input and is_custom(tensor.grad_fn):
                 self._customs[tensor.grad_fn] = None
         self._advance(call)
 

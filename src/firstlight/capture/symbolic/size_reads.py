@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firstlight.capture.symbolic.oblivious import small_sizes
 from firstlight.capture.symbolic.tracker import SizeTracker
 from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.rules import methods, rule, unread
@@ -15,8 +16,8 @@ from firstlight.interpreter.protocols import iteration
 from firstlight.interpreter.state.escapes import inspect
 from firstlight.ir.types import TensorType
 
-_READERS = {"shape", "size", "stride", "numel", "nelement", "nbytes"}
-_READERS |= {"is_contiguous", "is_same_size", "storage_offset"}
+_LAYOUT_READERS = {"stride", "is_contiguous", "storage_offset"}
+_READERS = {"shape", "size", "numel", "nelement", "nbytes", "is_same_size", *_LAYOUT_READERS}
 
 
 def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
@@ -24,6 +25,9 @@ def follow(tracker: SizeTracker, name: str, args: Any, kwargs: dict[str, Any], r
     if name not in _READERS or tracker.retracer is None:
         return result
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    if name in _LAYOUT_READERS and (found := tracker.symbolic_type(tensors[0])):
+        tracker.blame()
+        tracker.assumptions.exclude_small(small_sizes([found]))
     types = list(map(tracker.symbolic_type, tensors))
     if not any(types):
         return result

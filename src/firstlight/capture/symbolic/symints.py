@@ -1,7 +1,8 @@
 """Lets torch's C++ compute with our sizes, as ``torch.SymInt``s.
 
 A comparison gets the real call's answer, so C++ takes the same path. The answer becomes an
-assumption only when C++ branches on it.
+assumption only when C++ branches on it. Where C++ offers a path that is right for any size, as with
+``guard_or_false``, a size-oblivious symbol takes it and needs no assumption.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from firstlight.ir.assumptions import Assumptions
-from firstlight.ir.sizes import Size, Sym, hint, largest, smallest
+from firstlight.ir.sizes import Size, Sym, captured, largest, lower_bound, may_be_small, smallest
 
 _ENDLESS = 1 << 62  # A bound beyond this, such as an open slice's end, needs no guard.
 
@@ -76,7 +77,6 @@ class _Node:
         return self.decide()
 
     guard_int = guard_float = guard_bool = int_ = bool_ = expect_true = _guard
-    guard_size_oblivious = guard_or_false = guard_or_true = _guard
 
     def _graph_repr(self) -> str:
         return type(self).__name__
@@ -100,12 +100,22 @@ def _division(function: Callable[[Any, Any], Size]) -> Callable[[_Integer, _Inte
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[_Integer, _Integer], _Truth]:
     def compare(self: _Integer, other: _Integer) -> _Truth:
         first, second = self.size, other.size
-        truth = function(hint(first), hint(second))
-        if not isinstance(first - second, Sym) or abs(hint(first - second)) > _ENDLESS:
+        truth = function(captured(first), captured(second))
+        if not isinstance(first - second, Sym) or abs(captured(first - second)) > _ENDLESS:
             return _Truth(self.assumptions, truth)
-        return _Truth(self.assumptions, truth, ((function, first, second),))
+        usual = _usual_truth(function, first - second)
+        return _Truth(self.assumptions, truth, ((function, first, second),), usual)
 
     return compare
+
+
+def _usual_truth(function: Callable[[Any, Any], bool], difference: Size) -> bool | None:
+    """Compare with 0 for size-oblivious symbols of 2 and up. None if that does not decide it."""
+    if not may_be_small(difference):
+        return None
+    low, high = lower_bound(difference, oblivious=2), -lower_bound(-difference, oblivious=2)
+    truths = {function(x, 0) for x in (low, high, min(max(low, 0), high))}
+    return truths.pop() if len(truths) == 1 else None
 
 
 class _Integer(_Node):
@@ -133,26 +143,41 @@ class _Integer(_Node):
 
 
 class _Truth(_Node):
-    def __init__(self, assumptions: Assumptions, truth: bool, grounds: Any = ()) -> None:
+    def __init__(
+        self, assumptions: Assumptions, truth: bool, grounds: Any = (), usual: bool | None = None
+    ) -> None:
         self.assumptions, self.truth = assumptions, truth
         self.grounds = grounds  # the comparisons that `truth` depends on
+        self.usual = usual if grounds else truth  # see `_usual_truth`
 
     def decide(self) -> bool:
         for ground in self.grounds:
             self.assumptions.compare(*ground)
         return self.truth
 
+    def guard_or_false(self, *_: Any) -> bool:
+        return self.usual is not False and self.decide()
+
+    def guard_or_true(self, *_: Any) -> bool:
+        return self.usual is True or self.decide()
+
+    def guard_size_oblivious(self, *_: Any) -> bool:
+        return self.decide() if self.usual is None else self.usual
+
     def statically_known_true(self, *_: Any) -> bool:
         """C++ asks this before a fast path, so False is always safe and needs no guard."""
-        return self.truth and self.decide()
+        return self.truth and self.guard_or_false()
 
     def sym_not(self) -> _Truth:
-        return _Truth(self.assumptions, not self.truth, self.grounds)
+        usual = None if self.usual is None else not self.usual
+        return _Truth(self.assumptions, not self.truth, self.grounds, usual)
 
     def sym_and(self, other: _Truth) -> _Truth:
+        usual = False if other.usual is False else self.usual and other.usual
         if self.truth and other.truth:
-            return _Truth(self.assumptions, True, self.grounds + other.grounds)
-        return min((x for x in (self, other) if not x.truth), key=lambda x: len(x.grounds))
+            return _Truth(self.assumptions, True, self.grounds + other.grounds, usual)
+        false = min((x for x in (self, other) if not x.truth), key=lambda x: len(x.grounds))
+        return _Truth(self.assumptions, False, false.grounds, usual)
 
     def sym_or(self, other: _Truth) -> _Truth:
         return self.sym_not().sym_and(other.sym_not()).sym_not()

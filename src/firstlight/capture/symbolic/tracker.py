@@ -12,6 +12,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture.autograd.notes import Packed
+from firstlight.capture.symbolic import oblivious
 from firstlight.capture.symbolic.annotations import Annotations, dense_strides
 from firstlight.capture.symbolic.overlap import assume_no_overlap
 from firstlight.capture.symbolic.python_ints import LIMIT, SizeNumbers
@@ -23,20 +24,24 @@ from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.records import Slot, path_of, root_of
+from firstlight.interpreter.state.scalars import own_copy
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import INPUT, VIEW
-from firstlight.ir.sizes import Sym, Symbol, hint
+from firstlight.ir.sizes import Sym, Symbol, captured
 from firstlight.ir.types import Shape, Size, TensorType, map_sizes
 from firstlight.program.backward import Backward
 from firstlight.program.recording import Specialization
-from firstlight.program.size_guards import SizeGuard
+from firstlight.program.size_guards import SizeGuard, function_of
+from firstlight.program.subclasses import leaves_of
 from firstlight.program.tape import TorchCall
 from firstlight.program.tensor_guards import Edge, InputTensor
 from firstlight.program.torch_state import TorchState
-from firstlight.trees import map_leaves
+from firstlight.trees import leaves, map_leaves
 
 if TYPE_CHECKING:
     from firstlight.capture.symbolic.retrace import Retracer
+
+_FEW = 8  # A data-dependent size below this is likely to be 0 or 1 in another call.
 
 
 class SizeHistory:
@@ -44,10 +49,16 @@ class SizeHistory:
 
     def __init__(self) -> None:
         self.data_sizes_vary = False  # whether a data-dependent size has changed
+        self._has_seen_few = False
         self.captures: list[list[tuple[Slot, TensorType]]] = []
         # Finding a tensor's path is slow, so captures are indexed only once a layout differs.
         self._by_path: dict[Hashable, set[TensorType]] = {}
         self._indexed = 0
+
+    def least_size(self, size: int) -> int:
+        """Data-dependent sizes may be 0 or 1 only once one was small, as that costs some fusion."""
+        self._has_seen_few |= size < _FEW
+        return 0 if self._has_seen_few else 2
 
     def changes(self, slot: Slot, type: TensorType) -> tuple[set[int], set[int]]:
         """Note an input, and return the dimensions whose sizes, and whose strides, have changed."""
@@ -73,7 +84,9 @@ class SizeTracker:
         self.annotations = Annotations()
         self.assumptions = self.annotations.assumptions
         self.assumptions.on_specialize = self._note_specialization
-        self.numbers = SizeNumbers(vm, self.assumptions, self.blame, self._number_symbol)
+        self.numbers = SizeNumbers(
+            vm, self.assumptions, self.blame, self._number_symbol, self._note_branch
+        )
         self.retracer: Retracer | None = None  # created with the first symbol
         self.specializations: dict[Place, Specialization] = {}  # the first of each instruction
         self.first_argument = 0  # the slot of `args`, which that of `kwargs` follows
@@ -82,6 +95,8 @@ class SizeTracker:
         self._history = SizeHistory()
         self._tensors: dict[int, TensorType] = {}
         self._numbers: dict[Symbol, tuple[Slot, int]] = {}
+        self._dimensions: dict[Sym, tuple[int, int]] = {}  # an input's id, and its dimension
+        self._for_guards: dict[Sym, int] = {}
         self._is_allowed = self._at_once = self._is_in_op = False
 
     def allow(self, history: SizeHistory, at_once: bool) -> None:
@@ -95,13 +110,19 @@ class SizeTracker:
         """Attribute the next assumptions to the current line."""
         self.assumptions.location = self._recorder.locate()
 
+    def _note_branch(self, outcome: bool) -> None:
+        self._recorder.hooks.on_check(outcome)
+
     def _start(self) -> None:
         if self.retracer is None:
             from firstlight.capture.symbolic.retrace import Retracer  # Few programs need it.
 
-            unbacked = self._at_once or self._history.data_sizes_vary
+            unbacked, least = (
+                self._at_once or self._history.data_sizes_vary,
+                self._history.least_size,
+            )
             self.retracer = Retracer(
-                self._tape, self.annotations, self._state, self._packed, unbacked
+                self._tape, self.annotations, self._state, self._packed, unbacked, least
             )
             self._tape.on_call = self._follow_call
 
@@ -141,7 +162,32 @@ class SizeTracker:
         sign, symbol = -1 if number < 0 else 1, self._symbol(abs(number), 0)
         self.assumptions.at_least(LIMIT, symbol)
         self._numbers[symbol.symbol] = slot, sign
+        if sign > 0:
+            self._for_guards[symbol] = number
         return sign * symbol
+
+    def for_guards(self, number: int, inputs: dict[int, InputTensor]) -> int | None:
+        """Have the guards on Python values compute a size, from the shapes of the inputs."""
+        if number not in self.numbers:
+            return None
+        size = self.numbers.size_of(number)
+        return self._derived(size, inputs) if isinstance(size, Sym) else size
+
+    def _derived(self, size: Sym, inputs: dict[int, InputTensor]) -> int | None:
+        if size not in self._for_guards:
+            copy, symbols = own_copy(size.captured), sorted(size.symbols, key=lambda x: x.number)
+            if copy is None or (size.symbol is not None and size not in self._dimensions):
+                return None
+            if size.symbol is not None:
+                key, dim = self._dimensions[size]
+                self._vm.ledger.derive(copy, _torch.TensorBase.size, inputs[key].tensor, dim)
+            else:
+                parts = [self._derived(self.assumptions.symbols[x.number], inputs) for x in symbols]
+                if None in parts:
+                    return None
+                self._vm.ledger.derive(copy, function_of(size, symbols), *parts)
+            self._for_guards[size] = copy
+        return self._for_guards[size]
 
     def add_input(self, inp: InputTensor, position: int) -> None:
         if not self._is_allowed or inp.node is None or inp.slot.kind is torch.nn.Parameter:
@@ -156,6 +202,9 @@ class SizeTracker:
         if not sizes and not strides:
             return
         shape = tuple(self._size(n, dim in sizes) for dim, n in enumerate(real.shape))
+        for dim, size in enumerate(shape):
+            if isinstance(size, Sym):
+                self._dimensions[size] = id(inp.tensor), dim
         type = TensorType(real.dtype, shape, self._strides(real, shape, strides), 0, real.device)
         if type.is_symbolic:
             self._tensors[position] = inp.symbolic = type
@@ -170,7 +219,7 @@ class SizeTracker:
         for dim in sorted(range(len(shape)), key=real.strides.__getitem__):
             if strides[dim] is None:
                 spans = [s * n for s, n in zip(strides, shape, strict=True) if s is not None]
-                found = [span for span in spans if hint(span) == real.strides[dim]]
+                found = [span for span in spans if captured(span) == real.strides[dim]]
                 strides[dim] = found[0] if found else self._size(real.strides[dim], dim in changed)
         if not real.may_overlap and Sym in map(type, (*shape, *strides)):
             assume_no_overlap(self.assumptions, TensorType(real.dtype, shape, strides))
@@ -196,6 +245,8 @@ class SizeTracker:
             self._catch_up()
         if self.retracer is None or not any(type(resolved(x)) is Sym for x in symbols):
             return {}
+        if self.annotations.unbacked:
+            self._fix_visible_strides(escaping)
         try:
             shapes = self.retracer.backward(escaping, segments, backwards) if segments else {}
             self.retracer.check_views(escaping)
@@ -204,6 +255,12 @@ class SizeTracker:
             self._give_up(error)
             return {}
         return {edge: map_sizes(shape, resolved) for edge, shape in shapes.items()}
+
+    def _fix_visible_strides(self, escaping: Sequence[torch.Tensor]) -> None:
+        nodes = leaves([*map(self._recorder.nodes_of, escaping)], Node)
+        nodes += [node for packed in self._packed for node in leaves_of(packed.value)]
+        for node in nodes:
+            oblivious.assume_eager_strides(self.assumptions, self.annotations.type_of(node))
 
     def apply(
         self, graph: Graph, backwards: Collection[Backward], position: Callable[[Slot], int]

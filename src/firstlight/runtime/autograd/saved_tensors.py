@@ -207,7 +207,8 @@ class Saved:
         if self._views and not all(itertools.starmap(_is_same, self._views)):
             return None
         # FSDP frees a weight's storage in place, and may not restore one that eager does not read.
-        if not all(map(_bytes_in, map(_storage_of, map(tensor_at, plan.with_memory)))):
+        read = list(map(tensor_at, plan.with_memory))
+        if not all(map(_bytes_in, map(_storage_of, read))) and any(map(_is_freed, read)):
             return None
         exposed = list(map(tensor_at, plan.exposed.values()))
         conformed = plan.conform_exposed(exposed, self._sizes) if exposed else exposed
@@ -256,6 +257,10 @@ class Saved:
 def _detached_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
     with _torch.DisableDispatch():  # only its version counts, so its own Python need not run
         return wrapper.detach()
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 0 and not _bytes_in(_storage_of(tensor))
 
 
 def _is_same(alias: torch.Tensor, original: torch.Tensor) -> bool:
