@@ -26,6 +26,8 @@ _MAX_DECORATORS = 16
 
 # These are given each new dispatcher, so that a profile can outlive the compiled callable.
 observers: list[Callable[[Dispatcher], None]] = []
+# These wrap the calls of each new dispatcher, so that a process can report its work as it goes.
+call_wrappers: list[Callable[[Caller], Caller]] = []
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,10 @@ def caller_of(target: Any, settings: Settings) -> tuple[Dispatcher, Caller]:
     dispatcher = Dispatcher(settings.compiler, settings.fullgraph, *_name_and_origin(target))
     for observe in observers:
         observe(dispatcher)
-    return dispatcher, dispatcher.call if settings.route is None else settings.route(dispatcher)
+    call: Caller = dispatcher.call if settings.route is None else settings.route(dispatcher)
+    for wrap in call_wrappers:
+        call = wrap(call)
+    return dispatcher, call
 
 
 def compiled_function(

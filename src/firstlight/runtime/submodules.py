@@ -15,10 +15,10 @@ from typing import Any
 
 from firstlight import _torch
 from firstlight.interpreter.machine import Args, Kwargs, Machine
+from firstlight.runtime import stances
 from firstlight.runtime.call_sites import WHOLE_MODULE, CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
 from firstlight.runtime.functions import Caller, Settings, caller_of
-from firstlight.runtime.stances import must_call_original
 
 
 class Driver:
@@ -99,12 +99,12 @@ class Submodules:
 
 def as_one_call(call: Caller, target: Any, args: Args, kwargs: Kwargs) -> Any:
     """If part of the call runs eagerly, so do the submodules that it calls."""
-    driver = thread.driver
+    driver, was_driven = thread.driver, stances.thread.is_driven
     try:
-        thread.driver = None
+        thread.driver, stances.thread.is_driven = None, driver is not None
         return call(target, args, kwargs)
     finally:
-        thread.driver = driver
+        thread.driver, stances.thread.is_driven = driver, was_driven
 
 
 def whole_module(call: Caller) -> Caller:
@@ -130,7 +130,7 @@ class _Override:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, driver = sys._getframe(1).f_locals["self"], thread.driver
-        if driver is None or must_call_original():
+        if driver is None or stances.must_call_original():
             return _torch.call_impl(module)(*args, **kwargs)
         call = driver.submodules.call if driver.note_call(module) else _call_eagerly
         return as_one_call(call, module, args, kwargs)
