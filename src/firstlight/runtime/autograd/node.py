@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from firstlight.diagnostics import (
     warn_once,
 )
 from firstlight.eager import leaf_order, shape_only
+from firstlight.ir import work
 from firstlight.ir.graph import Node
 from firstlight.ir.types import concrete
 from firstlight.program import torch_state
@@ -58,6 +59,8 @@ class CompiledSegment:
         self.step, self._backward, self._results, self._location = step, backward, results, location
         self.program: Built | None = None  # built when it is first needed
         self.eager_runs = Counter[Refusal]()
+        self._work = work.of_nodes(step.backward.nodes)
+        self.on_run: Callable[[float, Built | Refusal], None] = lambda *_: None
         self._views = [(i, type) for i, type in enumerate(backward.views) if type is not None]
         self._plan = SavePlan(step, backward, saved)
         # A double backward flows back into the outputs that eager saves.
@@ -124,9 +127,10 @@ class CompiledSegment:
             raise RuntimeError(_FREED)
         refusal = Refusal(Reason.EAGER_BACKWARD, detail, self._location)
         self.eager_runs[refusal] += 1
+        self.on_run(self._work, refusal)
         count_fallback(refusal)
         if self.eager_runs[refusal] == 2:
-            warn_once(f"{self._location}: {detail}")
+            warn_once(f"{self._location}: {detail}. {refusal.advice}")
         segment = self._eager.segment(ctx.run, ctx.saved, unpacked)
         return self._eager.propagate(segment, tangents, wanted, (*ctx.sources, *self._outputs(ctx)))
 
@@ -178,6 +182,7 @@ class CompiledSegment:
         except CheckFailedError:
             raise _NeedsEagerError("a check on a tensor's values has failed") from None
         counters.replays += 1
+        self.on_run(self._work, program)
         for i, type in self._views:
             type = concrete(type, sizes) if type.is_symbolic else type
             layout = type.shape, type.strides, type.offset
