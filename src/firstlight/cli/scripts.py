@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.abc
 import importlib.util
 import os
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import firstlight
+from firstlight.cli import children
 from firstlight.cli.errors import UsageError
-from firstlight.diagnostics import Phases, counters
+from firstlight.cli.startup.firstlight_imports import AfterImport
 
 
 @dataclass(frozen=True)
@@ -35,9 +33,10 @@ class Script:
             prepare()
 
         process = os.getpid()
-        with _after_import("torch", install):
-            self._require_present()
-            status = self._status()
+        AfterImport("torch", install).start()
+        self._require_present()
+        children.route()
+        status = self._status()
         if os.getpid() != process:  # the script has forked, and only the parent reports
             sys.exit(status)
         return status
@@ -74,52 +73,18 @@ class Script:
         return 0
 
 
-class _ImportWatcher(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        others = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
-        spec: Any = next(filter(None, others), None)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_then_act(module: Any) -> None:
-                del spec.loader.exec_module
-                execute(module)
-                self._action()
-
-            spec.loader.exec_module = execute_then_act
-        return spec
-
-
-@contextlib.contextmanager
-def _after_import(name: str, action: Callable[[], None]) -> Iterator[None]:
-    """A script may set variables that torch reads on import, so we must not import it first."""
-    if name in sys.modules:
-        action()
-    watcher = _ImportWatcher(name, action)
-    sys.meta_path.insert(0, watcher)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(watcher)
-
-
 def say(message: str) -> None:
     sys.stdout.flush()
     print(f"firstlight: {message}", file=sys.stderr)
 
 
 def summarize() -> None:
-    if not counters.calls:
+    work = children.all_work()
+    if not work["calls"]:
         say("no compiled callable was called")
         return
     say(
-        f"calls {counters.calls}, captures {counters.captures}, replays {counters.replays}, "
-        f"eager calls {counters.eager_calls}; kernels built {counters.kernels_built}, "
-        f"loaded {counters.kernels_loaded}; compile time {Phases.seconds_in_all:.2f} s"
+        "calls {calls}, captures {captures}, replays {replays}, eager calls {eager_calls}; "
+        "kernels built {kernels_built}, loaded {kernels_loaded}; "
+        "compile time {seconds:.2f} s".format_map(work)
     )
