@@ -43,6 +43,7 @@ class Capabilities(NamedTuple):
     long_row: int  # a symbolic number of rows of this length gives one part a row
     large_matrix: int  # it is also split if it runs down the columns of a matrix this large...
     band_rows: int  # ...into bands of this many rows
+    band_pixels: int  # a channels-last group norm sums bands of at least this many pixels
     small_sum: int  # a float32 sum of this many terms costs no more in float64
 
     # Fusion.

@@ -336,12 +336,17 @@ class Matmul(NamedTuple):
     With ``im2col``, the last four dimensions of ``right`` are channels, images, height and width.
     They stand for a matrix with a row for each channel and element of the window, and a column for
     each image and position of the window.
+
+    With ``im2row``, the dimensions of ``left`` are images, height, width and channels. They stand
+    for a matrix with a row for each image and position of the window, and a column for each element
+    of the window and channel.
     """
 
     left: Value
     right: Value
     addend: Value | None
     im2col: Im2col | None
+    im2row: Im2col | None
 
 
 def matmul(
@@ -350,12 +355,14 @@ def matmul(
     addend: Value | None = None,
     *,
     im2col: Im2col | None = None,
+    im2row: Im2col | None = None,
     strides: Shape | None = None,
 ) -> Value:
     """Multiply float32 or float64 matrices into a new buffer whose rows are contiguous."""
     columns = right.shape[-1] if im2col is None else right.shape[-3] * math.prod(im2col.result)
     batch = right.shape[: -2 if im2col is None else -4]
-    batch = _joined(batch, _padded(left.shape[:-2], len(batch)))
-    type = TensorType(left.dtype, (*batch, left.shape[-2], columns), strides)
-    buffer = Buffer(type, contents=Matmul(left, right, addend, im2col))
+    *outer, rows = left.shape[:-1] if im2row is None else [left.shape[0] * math.prod(im2row.result)]
+    batch = _joined(batch, _padded(tuple(outer), len(batch)))
+    type = TensorType(left.dtype, (*batch, rows, columns), strides)
+    buffer = Buffer(type, contents=Matmul(left, right, addend, im2col, im2row))
     return read(buffer, type.dtype, Window.of(type))

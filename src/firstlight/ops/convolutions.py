@@ -1,6 +1,8 @@
 """Convolutions, as GEMMs on the im2col of their images, or as fused loops if depthwise.
 
-Tensors here are NCHW, and a sequence is an image of one row. A tap is one element of a filter.
+With channels last, the image is the GEMM's left operand instead, as its im2row.
+
+Shapes here are NCHW, and a sequence is an image of one row. A tap is one element of a filter.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides, is_
 from firstlight.ops.pooling import per_dimension, taps_of, windows
 from firstlight.ops.shapes import same, same_numel
 from firstlight.ops.split_reductions import reduce
-from firstlight.ops.table import IfFinite, Kind, OpContext, lowers, shapes
+from firstlight.ops.table import IfFinite, Kind, OpContext, lowers, record_of, shapes
 from firstlight.ops.views import narrowed, permuted, reshaped, split, transposed
 
 
@@ -102,6 +104,13 @@ def convolution(
     output_padding: Shape,
     groups: int,
 ) -> IfFinite | None:
+    if _takes_im2row(ctx.out, weight.shape, is_transposed, groups):
+        im2row = _im2col(weight, stride, padding, dilation, 2, ctx.out.shape[2:])
+        pixels = _channels_last(x.widened(), weight.widened(), bias and bias.widened(), im2row)
+        # Each result reads a whole filter.
+        return IfFinite(
+            [pixels], [_corner(pixels, [1, weight.shape[0], 1, 1])] * any(im2row.padding)
+        )
     if not _is_suitable(ctx, x, weight, groups):
         return None
     rank, x, weight = x.rank - 2, _as_image(x), _as_image(weight)
@@ -188,9 +197,24 @@ def _corner(x: Value, most: Sequence[Size]) -> Value:
 def _is_suitable(ctx: OpContext, x: Value, weight: Value, groups: int) -> bool:
     if x.rank not in (3, 4) or not ctx.out.dtype.is_floating_point or is_symbolic(weight.shape[2:]):
         return False
-    # In the channels-last layout oneDNN has nothing to reorder, and is left to do the work.
+    # Gradients, groups and transposed convolutions with channels last are left to oneDNN.
     is_contiguous = ctx.out.strides == contiguous_strides(ctx.out.shape)
     return is_contiguous or _is_depthwise(ctx, weight, groups)
+
+
+def _takes_im2row(out: TensorType, weight: Shape, is_transposed: bool, groups: int) -> bool:
+    if len(out.shape) != 4 or is_transposed or groups != 1 or is_symbolic(weight[2:]):
+        return False
+    return out.dtype.is_floating_point and out.strides != contiguous_strides(out.shape)
+
+
+def im2row_work(node: Node) -> Size:
+    """Count the multiply-adds of a convolution with channels last. Any other node has none."""
+    if record_of(node.op).lowering is not convolution:
+        return 0
+    weight, (*_, is_transposed, _, groups) = node.args[1].tensor.shape, node.args
+    is_taken = _takes_im2row(node.tensor, weight, is_transposed, groups)
+    return node.tensor.numel * math.prod(weight[1:]) * is_taken
 
 
 def _is_depthwise(ctx: OpContext, weight: Value, groups: int) -> bool:
@@ -243,6 +267,17 @@ def _convolved(
     result = reshaped(result, (count // together, weight.shape[0], together, *im2col.result))
     result = permuted(narrowed(result, 4, 0, width), (0, 2, 1, 3, 4))
     return reshaped(result, (count, weight.shape[0], height, width))
+
+
+def _channels_last(x: Value, weight: Value, bias: Value | None, im2row: Im2col) -> Value:
+    count, filters = x.shape[0], weight.shape[0]
+    images, rows = (permuted(operand, (0, 2, 3, 1)) for operand in (x, weight))
+    columns = transposed(reshaped(rows, (filters, math.prod(rows.shape[1:]))))
+    if _is_pointwise(x, im2row):
+        result = matmul(reshaped(images, (math.prod(images.shape[:3]), x.shape[1])), columns, bias)
+    else:
+        result = matmul(images, columns, bias, im2row=im2row)
+    return permuted(reshaped(result, (count, *im2row.result, filters)), (0, 3, 1, 2))
 
 
 def _depthwise(x: Value, weight: Value, im2col: Im2col) -> Value:

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from firstlight.ir.assumptions import Assumptions
-from firstlight.ir.expressions import Value, apply
+from firstlight.ir.expressions import Concatenation, Value, Window, apply, concatenated, memory_of
+from firstlight.ir.sizes import Sym, hint
 from firstlight.ir.types import Shape, Size, TensorType
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.reductions import average, count_along, precise_average
 from firstlight.ops.shapes import MaybeTensor, same, same_numel, same_shape
 from firstlight.ops.split_reductions import reduce
 from firstlight.ops.table import OpContext, lowers, shapes
-from firstlight.ops.views import reshaped, split
+from firstlight.ops.views import permuted, reshaped, split
 
 Results: TypeAlias = Sequence[Value | None] | None
 
@@ -26,12 +27,17 @@ def _is_pair(*sizes: Size) -> bool:
 
 def _moments(ctx: OpContext, x: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
     """Return the mean, the deviations and the variance. Two passes avoid cancellation."""
-    precise = precise_average(ctx, x, dims)
+    mean, deviation = _centred(x, precise_average(ctx, x, dims))
+    return mean, deviation, average(ctx, deviation * deviation, dims)
+
+
+def _centred(x: Value, precise: Value) -> tuple[Value, Value]:
+    """Return a float64 mean in the type of ``x``, and the deviations from its unrounded value."""
     mean = precise.to(x.dtype)
     deviation = x - mean
     if x.dtype is not precise.dtype:
         deviation -= (precise - mean.to(precise.dtype)).to(x.dtype)
-    return mean, deviation, average(ctx, deviation * deviation, dims)
+    return mean, deviation
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -136,11 +142,67 @@ def group_norm(
 ) -> Results:
     if x.shape[:2] != (batch, channels) or _is_pair(channels // groups, area):
         return None
+    if area != 1 and (source := _with_channels_last(x)):
+        return _channels_last_group_norm(ctx, source.widened(), weight, bias, groups, eps)
     grouped = split(x, 1, groups).widened()
     mean, deviation, variance = _moments(ctx, grouped, range(2, grouped.rank))
     scale = rsqrt(variance + eps)
     result = _affine(deviation * scale, _by_group(weight, grouped), _by_group(bias, grouped))
     return reshaped(result, x.shape), *[reshaped(s, (batch, groups)) for s in (mean, scale)]
+
+
+def _with_channels_last(x: Value) -> Value | None:
+    """Return ``x``, or what it is a copy of, if that has adjacent channels."""
+    if x.op == "copy" and x.operands[0].shape == x.shape and x.operands[0].strides is not None:
+        return _with_channels_last(x.operands[0])
+    return x if x.shape[1] != 1 and memory_of(x)[1].strides[1] == 1 else None
+
+
+def _channels_last_group_norm(
+    ctx: OpContext, x: Value, weight: Value | None, bias: Value | None, groups: int, eps: float
+) -> Results:
+    """A group is too narrow for a vector, so the passes over ``x`` run along all the channels.
+
+    Moments are found for each band of each channel, and pooled for each channel and then group.
+    """
+    batch, channels = x.shape[:2]
+    grouped = TensorType(x.dtype, (batch, groups, channels // groups))
+    bands = split(permuted(x, (0, *range(2, x.rank), 1)), 1, _band_count(ctx, x))
+    pixels = range(2, x.rank)
+    precise = precise_average(ctx, bands, pixels)
+    deviation = _centred(bands, precise)[1]
+    moments = _pooled(ctx, precise, average(ctx, deviation * deviation, pixels), 1)
+    precise, variance = _pooled(ctx, *[reshaped(each, grouped.shape) for each in moments], 2)
+
+    mean, scale = precise.to(x.dtype), rsqrt(variance + eps)
+    weight, bias = (p and reshaped(p, grouped.shape[1:]) for p in (weight, bias))
+    slope = _affine(scale, weight, None)
+    shift = _affine((mean.to(precise.dtype) - precise).to(x.dtype) * slope, None, bias)
+
+    def stored(factor: Value) -> Value:
+        factor = concatenated(grouped, Concatenation([(Window.of(grouped), factor)]))
+        return reshaped(factor, (batch, channels, *[1] * (x.rank - 2)))
+
+    result = apply("fma", stored(slope), x - stored(mean), stored(shift))
+    return result, *[reshaped(s, (batch, groups)) for s in (mean, scale)]
+
+
+def _band_count(ctx: OpContext, x: Value) -> Size:
+    """Cut an image into equal bands of rows, which threads share and which stay in cache."""
+    height, row = x.shape[2], hint(math.prod(x.shape[3:]))
+    if isinstance(height, Sym):
+        return height if row >= ctx.caps.band_rows else 1
+    most = min(height * row // ctx.caps.band_pixels, height)
+    return max((n for n in range(1, most + 1) if height % n == 0), default=1)
+
+
+def _pooled(ctx: OpContext, means: Value, variances: Value, dim: int) -> tuple[Value, Value]:
+    """Combine the float64 means and the variances of equal parts, which lie along ``dim``."""
+    if means.shape[dim] == 1:
+        return means, variances
+    mean = precise_average(ctx, means, [dim])
+    gaps = means - mean
+    return mean, average(ctx, variances.to(mean.dtype) + gaps * gaps, [dim]).to(variances.dtype)
 
 
 def _channel_gradient_shapes(a: Assumptions, x: TensorType, input: TensorType) -> list[Shape]:

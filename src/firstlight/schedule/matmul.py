@@ -17,7 +17,7 @@ Store: TypeAlias = Callable[[Value], tuple[Buffer, Window]]
 
 
 def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Gemm:
-    left, right, addend, im2col = matmul
+    left, right, addend, im2col, im2row = matmul
     dtype, (rows, columns) = result.type.dtype, result.type.shape[-2:]
 
     def ref(buffer: Buffer, window: Window, own: Shape) -> Ref:
@@ -38,6 +38,9 @@ def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Gemm:
         buffer, window = store(value)
         return ref(buffer, window, window.strides[-4:])
 
+    def channels_last(value: Value) -> Ref:
+        return image(value if memory_of(value)[1].strides[-1] == 1 else copied(value))
+
     def row_or_matrix(value: Value) -> Ref:
         value = expanded(value, (*value.shape[:-1], columns))
         if columns != 1 and memory_of(value)[1].strides[-1] != 1:
@@ -49,11 +52,12 @@ def gemm_step(matmul: Matmul, result: Buffer, store: Store) -> Gemm:
     # The addend may be an earlier matmul, which should not wait for this one's operands.
     terms = row_or_matrix(addend) if addend else None
     return Gemm(
-        matrix(left),
+        channels_last(left) if im2row else matrix(left),
         image(right) if im2col else matrix(right),
         terms,
         ref(result, Window.of(result.type), (result.type.strides[-2], 1)),
         im2col,
+        im2row,
     )
 
 

@@ -156,6 +156,7 @@ class Gemm:
     addend: Ref | None
     result: Ref
     im2col: Im2col | None
+    im2row: Im2col | None
     is_packed: bool = False  # whether ``right`` is the result of a Pack
 
     @property
@@ -165,7 +166,8 @@ class Gemm:
     @property
     def sizes(self) -> Shape:
         """Return M, N and K: the rows, the columns and the depth."""
-        return *self.result.type.shape[-2:], self.left.type.shape[-1]
+        depth = self.right.type.shape[-2] if self.im2row else self.left.type.shape[-1]
+        return *self.result.type.shape[-2:], depth
 
     @property
     def matrices(self) -> tuple[Ref | None, ...]:
@@ -174,7 +176,8 @@ class Gemm:
     @property
     def signature(self) -> Hashable:
         """Return all that describes this GEMM apart from its buffers."""
-        return *[ref and ref.type for ref in self.matrices], self.im2col, self.is_packed
+        types = [ref and ref.type for ref in self.matrices]
+        return *types, self.im2col, self.im2row, self.is_packed
 
     @property
     def writes(self) -> Sequence[Buffer]:
@@ -186,7 +189,7 @@ class Gemm:
 
     def moved(self, places: Places) -> Gemm:
         left, right, addend, result = _moved(self.matrices, places)
-        return Gemm(left, right, addend, result, self.im2col, self.is_packed)
+        return Gemm(left, right, addend, result, self.im2col, self.im2row, self.is_packed)
 
 
 @dataclass

@@ -8,6 +8,7 @@ import pytest
 import torch
 from backends.cpu.agreement import build, eager, twin
 from backends.cpu.random_programs import random_program, random_values
+from backends.cpu.test_channels_last import channels_last_convolution
 from backends.cpu.test_gemm import OURS, random_convolution, random_matmul
 
 from firstlight.ir.types import TensorType
@@ -34,7 +35,9 @@ def program_with_values(seed):
     return fn, [twin(x, random_values(x, None)) for x in layouts]
 
 
-@pytest.mark.parametrize("make", [program_with_values, random_matmul, random_convolution])
+@pytest.mark.parametrize(
+    "make", [program_with_values, random_matmul, random_convolution, channels_last_convolution]
+)
 def test_inputs_beside_forbidden_pages(make):
     for seed in range(5000, 5030):
         fn, tensors = make(seed)

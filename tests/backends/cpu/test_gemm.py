@@ -164,11 +164,6 @@ def test_a_transposed_convolution():
     assert_exact(fn, [whole_numbers(2, 6, 7, 9), whole_numbers(6, 5, 3, 4), whole_numbers(10)])
 
 
-def test_a_convolution_in_channels_last_stays_with_aten():
-    x = torch.randn(1, 8, 9, 9).contiguous(memory_format=torch.channels_last)
-    check(lambda x, w: functional.conv2d(x, w).relu(), x, torch.randn(8, 8, 3, 3), library_calls=1)
-
-
 @pytest.mark.parametrize("mask", ["none", "causal", "additive", "a masked row"])
 @pytest.mark.parametrize(
     ("key_heads", "dtype"), [(4, torch.float32), (2, torch.float32), (1, torch.bfloat16)]

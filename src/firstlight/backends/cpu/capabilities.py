@@ -30,6 +30,7 @@ CAPABILITIES = Capabilities(
     long_row=256,
     large_matrix=1 << 19,
     band_rows=16,
+    band_pixels=128,
     small_sum=256,
     max_kernel_values=4096,
     max_kernel_stores=256,

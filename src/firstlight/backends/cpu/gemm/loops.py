@@ -2,7 +2,8 @@
 
 A work item is an MC x NR block of C. For each KC slice of K, a KC x NR panel of B is packed into
 the workspace, where it stays in L1 while the micro-kernel passes over it, MR rows of A at a time.
-The micro-kernel broadcasts single elements of A, so A is packed only if it is column-major.
+The micro-kernel broadcasts single elements of A, so A is packed only if it is column-major, or
+is the im2row matrix of an image.
 Nothing that is packed here outlives the call, but B may arrive prepacked.
 """
 
@@ -60,6 +61,7 @@ class Arguments(NamedTuple):
     rs_addend: Any
     rs_c: Any
     routine: Any  # This is the packing routine for B, or BLAS, or 0 if B is prepacked.
+    im2row: Any = 0  # If not 0, this routine packs the rows of A from an image.
     mc: Any = 0
     kc: Any = 0
     sum_lines: Any = 0
@@ -74,6 +76,11 @@ class Arguments(NamedTuple):
 _BATCH_SIZES = len(Arguments._fields)
 _BATCH_STRIDES = _BATCH_SIZES + BATCH_DIMS - 1
 EXTRA_ARGUMENTS = _BATCH_STRIDES + 4 * BATCH_DIMS
+
+
+def im2row_stride(kc: Integer, dtype: torch.dtype) -> Integer:
+    """A packed row has a spare cache line, because packing stores whole lines."""
+    return kc * dtype.itemsize + CACHE_LINE
 
 
 def read_arguments(function: Function) -> Arguments:
@@ -103,17 +110,18 @@ def write_prepacking(module: Module, name: str, dtype: torch.dtype) -> None:
     args, nr = read_arguments(function), panel_columns(module.target, dtype)
     with function.loop("%begin", "%end") as panels:
         column, target = panels.index * nr, args.c + panels.index * args.rs_c
-        _pack_b(args, args.b, 0, args.k, column, (args.n - column).at_most(nr), target)
+        _pack(args.routine, args.b, 0, args.k, column, (args.n - column).at_most(nr), target)
 
 
-def _pack_b(args: Arguments, *panel: Integer | int) -> None:
+def _pack(routine: Integer, *panel: Integer | int) -> None:
     """``panel`` has the fields of ``packing._Panel``."""
-    args.b.function.call_address(args.routine, ("ptr", "%args"), *[("i64", x) for x in panel])
+    routine.function.call_address(routine, ("ptr", "%args"), *[("i64", x) for x in panel])
 
 
 class _Block(NamedTuple):
-    """An MC x KC block of A that starts at column ``pc``, and the matrices that it meets."""
+    """An MC x KC block of A at row ``ic`` and column ``pc``, and the matrices that it meets."""
 
+    ic: Integer
     mc: Integer
     pc: Integer
     kc: Integer
@@ -161,6 +169,7 @@ class _Loops:
         c += ic * args.rs_c
         addend = select(args.addend > 0, addend + ic * args.rs_addend, 0)
         return _Block(
+            ic=ic,
             mc=(args.m - ic).at_most(args.mc),
             pc=pc,
             kc=(args.k - pc).at_most(args.kc),
@@ -177,6 +186,11 @@ class _Loops:
         select, packs_a, line = function.select, self._packs_a, CACHE_LINE // size
         with function.if_then(packs_a):
             self._pack_a(block)
+        has_image = args.im2row > 0
+        with function.if_then(has_image):
+            _pack(args.im2row, block.a, block.pc, block.kc, block.ic, block.mc, self._packed_a)
+        a = select(has_image, self._packed_a, block.a)
+        rs_a = select(has_image, im2row_stride(block.kc, self._dtype), args.rs_a)
         # Each micro-kernel call prefetches some rows of the next panel of B, or some columns
         # if B is transposed.
         packs_b = args.routine > 0
@@ -188,10 +202,11 @@ class _Loops:
         is_last = block.pc + block.kc >= args.k
         next_rows = block.mc * args.rs_a - block.pc * size
         next_a = block.a + select(is_last, next_rows, block.kc * size)
+        next_a = select(has_image, a, next_a)
         self._set_args(
             k=block.kc,
             sum_lines=args.sum_lines,
-            rs_a=select(packs_a, size, args.rs_a),
+            rs_a=select(packs_a, size, rs_a),
             cs_a=select(packs_a, MR * size, size),
             rs_addend=block.rs_addend,
             rs_c=args.rs_c,
@@ -203,7 +218,7 @@ class _Loops:
             column = panels.index * self._nr
             columns = (args.n - column).at_most(self._nr)
             with function.if_then(packs_b):
-                _pack_b(args, block.b, block.pc, block.kc, column, columns, self._panel)
+                _pack(args.routine, block.b, block.pc, block.kc, column, columns, self._panel)
             prepacked = block.b + column * args.cs_b + block.pc * args.rs_b
             panel = select(packs_b, self._panel, prepacked)
             wraps = panels.index + 1 >= end
@@ -222,10 +237,10 @@ class _Loops:
                 self._fill_dot_panel(panel, wide, dots, block.kc)
             with self._micro_panels(block.mc) as (index, row, rows):
                 packed = self._packed_a + self._packed_offset(index, block.kc)
-                ahead = next_a + (row + next_row) * args.rs_a
+                ahead = next_a + (row + next_row) * rs_a
                 self._set_args(
                     m=rows,
-                    a=select(packs_a, packed, block.a + row * args.rs_a),
+                    a=select(packs_a, packed, a + row * rs_a),
                     next_b=next_b + index.at_most(line - 1) * piece,
                     next_a=select(args.n > _MANY_PANELS * self._nr, self._panel, ahead),
                 )

@@ -1,4 +1,4 @@
-"""Packs a KC x NR panel of B into contiguous rows.
+"""Packs a KC x NR panel of B, or an MC x KC block of an im2row matrix, into contiguous rows.
 
 Lanes past the last column hold arbitrary values, since their results are never stored.
 """
@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firstlight.backends.cpu.gemm.loops import EXTRA_ARGUMENTS, read_arguments
-from firstlight.backends.cpu.gemm.microkernel import panel_columns
-from firstlight.backends.cpu.llvm.builder import Function, Integer, Module
+from firstlight.backends.cpu.gemm.loops import EXTRA_ARGUMENTS, im2row_stride, read_arguments
+from firstlight.backends.cpu.gemm.microkernel import CACHE_LINE, panel_columns
+from firstlight.backends.cpu.llvm.builder import Function, Integer, Module, advanced
 from firstlight.backends.cpu.llvm.vectors import BOOL, F64, I32, Vectors
 
 KR = 8  # Packing may write rows past KC, up to the next multiple of this.
 
 
 class _Panel(NamedTuple):
-    """The ``kc`` x ``n`` panel at row ``pc`` and column ``jc`` of B is copied to ``target``."""
+    """The ``kc`` x ``n`` panel at row ``pc`` and column ``jc`` of B is copied to ``target``.
+
+    For im2row, B stands for the transpose of A.
+    """
 
     b: Integer
     pc: Integer
@@ -77,6 +80,54 @@ class Im2colArguments(NamedTuple):
     result: Any
 
 
+def _read_geometry(function: Function) -> Im2colArguments:
+    count = 2 * len(Im2colArguments._fields)
+    words = [function.argument(EXTRA_ARGUMENTS + i) for i in range(count)]
+    return Im2colArguments(*zip(words[::2], words[1::2], strict=True))
+
+
+def write_im2row(module: Module, name: str, dtype: torch.dtype) -> None:
+    """Pack a block of the im2row matrix from channels-last images.
+
+    A row is copied in runs that are contiguous in the image: the channels of one tap, or those of
+    a whole row of the window. A run's last store overshoots into the next run, or the spare line.
+    """
+    function, block = _define(module, name)
+    conv, select, size = _read_geometry(function), function.select, dtype.itemsize
+    v, row_stride = Vectors(function, CACHE_LINE // size), im2row_stride(block.kc, dtype)
+    channels = read_arguments(function).k // (conv.window[0] * conv.window[1])
+    has_no_gaps = (conv.image_strides[1] - channels).ult(1)
+    taps = select(conv.dilation[1] > 1, 1, select(has_no_gaps, conv.window[1], 1))
+    length, end, line = taps * channels, block.pc + block.kc, block.jc // conv.result[1]
+    origin = (line // conv.result[0], line % conv.result[0], block.jc % conv.result[1])
+    counts = [block.n, *conv.result]
+
+    with function.loop(block.pc // length, end.ceil_div(length)) as runs:
+        start, tap = runs.index * length, runs.index * taps
+        first = start.at_least(block.pc)
+        skipped, count = first - start, (start + length).at_most(end) - first
+        dy = tap // conv.window[1] * conv.dilation[0] - conv.padding[0]
+        dx = tap % conv.window[1] * conv.dilation[1] - conv.padding[1]
+        with function.loop(0, block.n, [("i64", str(x)) for x in origin]) as rows:
+            image, out_y, out_x = position = [Integer(function, x) for x in rows.carried]
+            rows.carried = advanced(position, counts)
+            y, x = out_y * conv.stride[0] + dy, out_x * conv.stride[1] + dx
+            offset = y * conv.image_strides[0] + x * conv.image_strides[1] + skipped
+            source = block.b + (image * conv.outer_strides[1] + offset) * size
+            target = block.target + rows.index * row_stride + (first - block.pc) * size
+            # The run's elements from ``low`` to ``high`` are in the image. The rest are padding.
+            before = x * channels + skipped
+            low = (before * -1).at_least(0).at_most(count)
+            high = (conv.image[1] * channels - before).at_least(low).at_most(count)
+            inside = v.splat_i32(select(y.ult(conv.image[0]), high - low, 0))
+            lanes = v.apply("sub", I32, v.step_vector(1, "i32"), v.splat_i32(low))
+            with function.loop(0, count.ceil_div(v.lanes), [(v.types[I32], lanes)]) as lines:
+                mask = function.value(f"icmp ult {v.types[I32]} {lines.carried[0]}, {inside}")
+                at = lines.index * CACHE_LINE
+                v.store(dtype, v.load(dtype, source + at, mask), target + at)
+                lines.carried = [v.apply("add", I32, lines.carried[0], v.lanes)]
+
+
 class Im2colOptions(NamedTuple):
     """Each ``run`` adjacent columns of a panel are ``step`` elements apart in the image."""
 
@@ -90,9 +141,7 @@ def write_im2col(module: Module, name: str, options: Im2colOptions) -> None:
     function, panel = _define(module, name)
     dtype, size = options.dtype, options.dtype.itemsize
     v = Vectors(function, panel_columns(module.target, dtype))
-    count = 2 * len(Im2colArguments._fields)
-    words = [function.argument(EXTRA_ARGUMENTS + i) for i in range(count)]
-    conv = Im2colArguments(*zip(words[::2], words[1::2], strict=True))
+    conv = _read_geometry(function)
     taps, channel = conv.window[0] * conv.window[1], conv.outer_strides[0] * size
     source = panel.b + panel.pc // taps * channel
 

@@ -19,10 +19,11 @@ from firstlight.backends.cpu.gemm.blas import write_blas_bridge
 from firstlight.backends.cpu.jit import KernelSpec
 from firstlight.backends.cpu.target import Target, torch_symbol
 from firstlight.diagnostics import CheckFailedError
-from firstlight.ir.expressions import HALF_TYPES, Buffer
+from firstlight.ir.expressions import HALF_TYPES, Buffer, Im2col
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves, smallest
 from firstlight.ir.types import Size, TensorType
+from firstlight.ops.convolutions import im2row_work
 from firstlight.ops.table import Kind, record_of
 from firstlight.schedule.steps import Deferred, Gemm, Launch, Pack, Ref
 
@@ -37,6 +38,9 @@ _SMALL = 1 << 21  # For less work, the overhead of calling BLAS outweighs its tu
 # BLAS packs both operands on every call, which does not pay off for an M or N this small.
 _NARROW = 60
 _NARROW_IF_PACKED = 200
+
+# Where BLAS is tuned so is oneDNN, which loses only its fixed cost on a channels-last convolution.
+_SMALL_CONVOLUTION = 1 << 26
 
 _MIN_MC = 24
 _MIN_IM2COL_RUN = 4
@@ -56,7 +60,7 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
         return True
     if target.favours_blas and target.vector_bytes < 32:  # im2col needs fast masked loads.
         return record_of(node.op).kind is Kind.CONVOLUTION or torch_symbol("sgemm_") is None
-    return False
+    return target.favours_blas and hint(im2row_work(node)) > _SMALL_CONVOLUTION
 
 
 def launch_gemm(step: Gemm, target: Target) -> Launch[KernelSpec]:
@@ -66,6 +70,8 @@ def launch_gemm(step: Gemm, target: Target) -> Launch[KernelSpec]:
 
 
 def _suits_blas(step: Gemm, target: Target, narrow_m: int) -> bool:
+    if step.im2col or step.im2row:
+        return False
     if not target.favours_blas or target.vector_bytes < 32:
         return target.favours_blas
     m, n, _ = step.sizes
@@ -123,6 +129,8 @@ def _arguments(step: Gemm, routine: Any, **blocking: Any) -> list[Any]:
     if step.im2col is not None:
         # With im2col, B's strides only guide prefetching, which treats the image as a matrix.
         b = [b[-4] // math.prod(step.im2col.window), step.right.type.dtype.itemsize]
+    if step.im2row is not None:
+        a = [0, 0]  # Each block then starts at the image's address, and packing finds its place.
     given: list[Any] = [*step.sizes, 0, 0, 0, 0, *a[-2:], *b[-2:], addend[-2], c[-2], routine]
     batch_strides = [stride for each in strides for stride in each[: loops.BATCH_DIMS]]
     return [*loops.Arguments(*given, **blocking), *step.batch[1:], *batch_strides]
@@ -132,13 +140,19 @@ def _generated(step: Gemm, target: Target) -> Launch[KernelSpec]:
     dtype = step.result.type.dtype
     nr = microkernel.panel_columns(target, dtype)
     kr = packing.KR if step.im2col is None else math.prod(step.im2col.window)
+    block_bytes, im2row = loops.BLOCK_BYTES, None
+    if step.im2row is not None:
+        # The image shares L2 with the block, whose rows are at most doubled by their spare line.
+        kr, block_bytes = microkernel.CACHE_LINE // 4, block_bytes // 2
+        im2row = KernelSpec(packing.write_im2row, dtype)
     max_kc = max(loops.panel_bytes(target) // (nr * dtype.itemsize * kr), 1) * kr
     is_b_row_major = step.im2col is None and step.right.type.strides[-1] == 1
-    constants = (nr, kr, max_kc, dtype.itemsize, is_b_row_major, torch.get_num_threads())
-    batch = math.prod(step.batch)
-    mc, kc, sum_lines, items, threads = _chosen(_blocking, 5, *step.sizes, batch, *constants)
+    constants = (nr, kr, max_kc, block_bytes, dtype.itemsize, is_b_row_major)
+    sizes, threads = (*step.sizes, math.prod(step.batch)), torch.get_num_threads()
+    mc, kc, sum_lines, items, threads = _chosen(_blocking, 5, *sizes, *constants, threads)
     pack, extra = _packing(step, nr)
-    args = _arguments(step, pack, mc=mc, kc=kc, sum_lines=sum_lines, **_microkernels(step, target))
+    blocking = {"im2row": im2row or 0, "mc": mc, "kc": kc, "sum_lines": sum_lines}
+    args = _arguments(step, pack, **blocking, **_microkernels(step, target))
     return Launch(KernelSpec(loops.write_gemm, dtype), [*args, *extra], (), items, threads)
 
 
@@ -151,6 +165,7 @@ def _blocking(
     nr: int,
     kr: int,
     max_kc: int,
+    block_bytes: int,
     itemsize: int,
     is_b_row_major: bool,
     threads: int,
@@ -165,7 +180,7 @@ def _blocking(
     sums = _ceil_div(kc, _MAX_NARROW_TERMS if min(m, n) <= _SMALL_M else _MAX_TERMS)
     sum_lines = _ceil_div(kc * itemsize, sums * microkernel.CACHE_LINE)
     panels = batch * _ceil_div(n, nr)
-    blocks = _ceil_div(m * max(kc, loops.MIN_KC) * itemsize, loops.BLOCK_BYTES)
+    blocks = _ceil_div(m * max(kc, loops.MIN_KC) * itemsize, block_bytes)
     # A few panels, of which the last may be narrow, do not divide evenly among the threads.
     while blocks * panels < 8 * threads and blocks * batch % threads and m // _MIN_MC > blocks:
         blocks += 1
@@ -217,7 +232,8 @@ def _matrix_packing(type: TensorType) -> KernelSpec:
 def _packing(step: Gemm, nr: int) -> tuple[Any, list[Size]]:
     type, im2col = step.right.type, step.im2col
     if im2col is None:
-        return 0 if step.is_packed else _matrix_packing(type), []
+        extra = _geometry(step.left.type, (0, 3, 1, 2), step.im2row) if step.im2row else []
+        return 0 if step.is_packed else _matrix_packing(type), extra
     images, (image, row, column) = type.shape[-3], type.strides[-3:]
     height, width = im2col.result
     x_step, y_step = im2col.stride[1] * column, im2col.stride[0] * row
@@ -236,8 +252,16 @@ def _packing(step: Gemm, nr: int) -> tuple[Any, list[Size]]:
     options = [packing.Im2colOptions(type.dtype, *run) for run in (*runs, (0, 0))]
     routines = [KernelSpec(packing.write_im2col, option) for option in options]
     (routine,) = _chosen(_im2col_for, 1, length, nr, *routines)
-    geometry = packing.Im2colArguments(type.shape[-2:], type.strides[-4:-2], (row, column), *im2col)
-    return routine, [n for pair in geometry for n in pair]
+    return routine, _geometry(type, (1, 0, 2, 3), im2col)
+
+
+def _geometry(type: TensorType, nchw: Sequence[int], im2col: Im2col) -> list[Size]:
+    """``nchw`` has the places of images, channels, height and width in the last four dimensions."""
+    shape, (image, channel, row, column) = (
+        [numbers[dim - 4] for dim in nchw] for numbers in (type.shape, type.strides)
+    )
+    geometry = packing.Im2colArguments(shape[2:], (channel, image), (row, column), *im2col)
+    return [n for pair in geometry for n in pair]
 
 
 def _im2col_for(length: int, nr: int, *routines: Any) -> list[Any]:
@@ -257,7 +281,7 @@ def _fortran_layout(matrix: Ref) -> tuple[int, Size]:
 def _blas(step: Gemm) -> Launch[KernelSpec] | None:
     name, code = _BLAS[step.result.type.dtype]
     routine = torch_symbol(name)
-    if routine is None or step.im2col is not None:
+    if routine is None:
         return None
     a, b, c = map(_fortran_layout, (step.right, step.left, step.result))
     m, n, k = step.sizes

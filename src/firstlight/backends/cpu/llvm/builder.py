@@ -62,6 +62,9 @@ class Integer:
     def at_most(self, limit: Integer | int) -> Integer:
         return Integer(self.function, self.function.smin(self, limit))
 
+    def at_least(self, limit: Integer | int) -> Integer:
+        return self.function.select(self >= limit, self, limit)
+
     @property
     def pointer(self) -> str:
         return self.function.value(f"inttoptr i64 {self} to ptr")
@@ -71,6 +74,19 @@ class Integer:
 
 
 Scalar: TypeAlias = Integer | str | int
+
+
+def advanced(positions: list[Integer], counts: list[Integer]) -> list[str]:
+    """Increment a multi-dimensional index with carries, which is faster than dividing."""
+    function = positions[0].function
+    carry: Integer | int = 1
+    following = []
+    for position, count in zip(positions[:0:-1], counts[:0:-1], strict=True):
+        moved = position + carry
+        wraps = moved >= count
+        following.append(function.select(wraps, 0, moved))
+        carry = function.select(wraps, 1, 0)
+    return [str(x) for x in (positions[0] + carry, *reversed(following))]
 
 
 @dataclass

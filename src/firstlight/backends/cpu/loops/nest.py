@@ -14,7 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from firstlight.backends.cpu.llvm.builder import KERNEL_PARAMETERS, Integer, Module, Scalar
+from firstlight.backends.cpu.llvm.builder import (
+    KERNEL_PARAMETERS,
+    Integer,
+    Module,
+    Scalar,
+    advanced,
+)
 from firstlight.backends.cpu.llvm.vectors import BOOL, F32, F64, I64, Vectors
 from firstlight.backends.cpu.loops.body import Analysis, Scope
 from firstlight.backends.cpu.loops.vectorize import MAX_FLOAT32_TERMS, VectorPlan, transposed_loads
@@ -37,19 +43,6 @@ def _identity(op: str, dtype: torch.dtype) -> float:
     if dtype is BOOL:
         return op == "amin"
     return torch.iinfo(dtype).min if op == "amax" else torch.iinfo(dtype).max
-
-
-def _advanced(positions: list[Integer], counts: list[Integer]) -> list[str]:
-    """Increment a multi-dimensional index with carries, which is faster than dividing."""
-    function = positions[0].function
-    carry: Integer | int = 1
-    following = []
-    for position, count in zip(positions[:0:-1], counts[:0:-1], strict=True):
-        moved = position + carry
-        wraps = moved >= count
-        following.append(function.select(wraps, 0, moved))
-        carry = function.select(wraps, 1, 0)
-    return [str(x) for x in (positions[0] + carry, *reversed(following))]
 
 
 class _Accumulator(NamedTuple):
@@ -145,7 +138,7 @@ class _Writer:
         with function.loop(first, end.ceil_div(trips), [("i64", str(x)) for x in starts]) as outer:
             hoisted = scope.inside(dict(enumerate(outer.carried)))
             hoisted.compute(self._hoisted)
-            outer.carried = _advanced([Integer(function, x) for x in outer.carried], counts)
+            outer.carried = advanced([Integer(function, x) for x in outer.carried], counts)
             done = outer.index * trips
             with function.loop(begin - begin.at_most(done), (end - done).at_most(trips)) as loop:
                 vector = self._entered(hoisted, last, loop.index.name)
