@@ -107,10 +107,8 @@ def convolution(
     if _takes_im2row(ctx.out, weight.shape, is_transposed, groups):
         im2row = _im2col(weight, stride, padding, dilation, 2, ctx.out.shape[2:])
         pixels = _channels_last(x.widened(), weight.widened(), bias and bias.widened(), im2row)
-        # Each result reads a whole filter.
-        return IfFinite(
-            [pixels], [_corner(pixels, [1, weight.shape[0], 1, 1])] * any(im2row.padding)
-        )
+        first = _corner(pixels, [1, weight.shape[0], 1, 1])  # it reads every weight
+        return IfFinite([pixels], [first] if any(im2row.padding) else [])
     if not _is_suitable(ctx, x, weight, groups):
         return None
     rank, x, weight = x.rank - 2, _as_image(x), _as_image(weight)

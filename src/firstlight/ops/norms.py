@@ -172,7 +172,8 @@ def _channels_last_group_norm(
     precise = precise_average(ctx, bands, pixels)
     deviation = _centred(bands, precise)[1]
     moments = _pooled(ctx, precise, average(ctx, deviation * deviation, pixels), 1)
-    precise, variance = _pooled(ctx, *[reshaped(each, grouped.shape) for each in moments], 2)
+    means, variances = (reshaped(each, grouped.shape) for each in moments)
+    precise, variance = _pooled(ctx, means, variances, 2)
 
     mean, scale = precise.to(x.dtype), rsqrt(variance + eps)
     weight, bias = (p and reshaped(p, grouped.shape[1:]) for p in (weight, bias))
