@@ -44,7 +44,9 @@ class Reason(enum.Enum):
     UNSUPPORTED_TENSOR = "Pass dense tensors of type Tensor or Parameter."
     UNSUPPORTED_OP = "Move the operation out of the compiled function."
     HIDDEN_DATA_READ = "Use tensor operations in place of reading the tensor's memory."
-    DATA_DEPENDENT = "Use torch.where in place of a branch on a tensor's values."
+    DATA_DEPENDENT = (
+        "Keep the values in tensors: use torch.where for a branch, and index with them."
+    )
     ALIASED_WRITE = "Clone one of the tensors that share memory."
     TORCH_STATE = "Change torch's global state and modes outside the compiled function."
     AUTOGRAD = "Move this use of autograd out of the compiled function."

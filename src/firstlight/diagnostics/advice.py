@@ -8,6 +8,7 @@ _Rules = tuple[tuple[str, str], ...]  # a pattern in the detail, and the advice 
 
 _OUTSIDE = "outside the compiled function"
 _SPARSE = f"Keep the sparse, nested or quantized tensor {_OUTSIDE}, or make it dense."
+_WHOLE_DIMENSION = "Use ops on the whole dimension in place of its parts, or pad to a few sizes."
 
 # A reason code covers several causes. The first pattern that matches wins, and if none does, the
 # reason's own advice applies.
@@ -19,7 +20,12 @@ _BY_DETAIL: dict[str, _Rules] = {
             r"^(\w*Random\w*|Generator|_?random|numpy\.random\S*)\.",
             f"Draw the number with torch, or draw it {_OUTSIDE} and pass it in.",
         ),
-        (r"^(numpy|ndarray|scipy)\b|ufunc", "Use torch's ops in place of NumPy's."),
+        (r"numpy|ndarray|ufunc|_ArrayFunction", "Use torch's ops in place of NumPy's."),
+        (r"_sparse|_nested|quantize", _SPARSE),
+        (
+            r"^cython",
+            f"Use torch's ops in its place, or call it {_OUTSIDE} and pass in the result.",
+        ),
         (r"manual_seed|\.seed ", f"Set the seed {_OUTSIDE}."),
         (r"__deepcopy__", "Use tensor.detach().clone() in place of copy.deepcopy."),
         (r"__build_class__", f"Define the class {_OUTSIDE}."),
@@ -43,6 +49,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"C code prints", f"Format the object {_OUTSIDE}."),
         (r"interpreted frame", f"Inspect frames and tracebacks {_OUTSIDE}."),
     ),
+    "UNSUPPORTED_CODE": ((r"^Logger\.", f"Print or log {_OUTSIDE}."),),
     "ESCAPING_OBJECT": (
         (r"another thread", "Hand the result to the other thread after the call returns."),
         (r"when it is freed", f"Create and drop that object {_OUTSIDE}."),
@@ -58,7 +65,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"outside the dispatcher|unknown origin", f"Make that tensor {_OUTSIDE}, and pass it in."),
     ),
     "UNSUPPORTED_OP": (
-        (r"size that keeps changing", "Pad or resize that op's input to a few fixed sizes."),
+        (r"size that keeps changing", _WHOLE_DIMENSION),
         (r"higher-order op", "Use torch.where, or plain Python and ops, in its place."),
         (r"^TorchScript", "Call the Python function in place of the scripted one."),
         (r" raised \w+$", "Test for the cause of the error in place of catching it."),
@@ -71,7 +78,10 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"reaches outside its tensor", "Call as_strided on a contiguous copy, within its bounds."),
     ),
     "HIDDEN_DATA_READ": (
-        (r"pack", "Use padded sequences and a mask in place of packing."),
+        (
+            r"pack|^torch\.(lstm|gru|rnn_\w+) ",
+            "Use padded sequences and a mask in place of packing.",
+        ),
         (r"Tensor(Base)?\.(numpy|__array__)", "Use torch's ops in place of NumPy's."),
         (r"backward", f"Call backward {_OUTSIDE}."),
     ),
@@ -128,9 +138,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"too much Python", f"Move the long Python loop {_OUTSIDE}."),
         (r"too deeply", "Compile a function further down, or flatten the nesting."),
     ),
-    "TOO_MANY_CAPTURES": (
-        (r"size that keeps changing", "Use ops on the whole dimension, or pad to a few sizes."),
-    ),
+    "TOO_MANY_CAPTURES": ((r"size that keeps changing", _WHOLE_DIMENSION),),
     "PLATFORM": (
         (r"too little memory", "Free some memory before the second call, which builds kernels."),
         (r"no native code", "Run where LLVM may load and map executable memory."),
@@ -153,7 +161,11 @@ _BY_MISMATCH: dict[str, _Rules] = {
             r"another (str|bytes)$",
             f"If this text keeps changing, use it {_OUTSIDE}, and pass in what follows from it.",
         ),
-        (r"^len\(", "If this length keeps changing, stack the items in one tensor, or pad."),
+        (
+            r"^len\(|another length$",
+            "If this length keeps changing, stack the items in one tensor, or pad.",
+        ),
+        (r"^the (call has other|number of arg)", "Nothing is needed: each signature is captured."),
         (
             r"is -?\d[^,]*, was -?\d|another (int|float\d*)$",
             f"If this number keeps changing, put it in a tensor, or use it {_OUTSIDE}.",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from firstlight.diagnostics import Reason, Refusal
 
 _MAX_CAUSES = 16
+_IDLE_BREAK = 1e-9  # This ranks graph breaks that run no op by their runs, after all other causes.
 # At these graph breaks any Python may run, and it may do more in a run that was not measured.
 _RUN_PYTHON = (Reason.DISABLED, Reason.UNSUPPORTED_CODE, Reason.HIDDEN_CALLBACK)
 
@@ -35,6 +36,7 @@ class Site:
     runs: int = 0
     warm_up_runs: int = 0  # of those
     samples: int = 0
+    sampled_at: int = 0  # the number of the last run that was measured
     sampled: Work = field(default_factory=Work)  # the sum of the samples
     is_partial: bool = False  # whether a run was too long to measure to its end
 
@@ -51,6 +53,7 @@ class Site:
     @property
     def may_hide_work(self) -> bool:
         may_vary = self.samples < self.runs and self.refusal.reason in _RUN_PYTHON
+        may_vary |= "numpy" in self.refusal.detail  # No meter sees what NumPy does to a tensor.
         return self.runs > self.warm_up_runs and (self.is_partial or may_vary or not self.samples)
 
 
@@ -89,15 +92,23 @@ class Tally:
         parts = [Totals(self.forward, self.backward, warm_ups=self.warm_ups)]
         # If no compiled node has run, the program calls no backward, and no eager node has either.
         runs_backward = self.has_run_backward or not self.has_backward
-        for site in list(self.sites.values()):
+        sites = list(self.sites.values())
+        # A value that keeps changing is one cause, whether the call is captured again or not.
+        causes = {_cause(site.refusal): site.refusal for site in sites}
+        for site in sites:
             forward, backward, expected = site.work
             backward += expected * runs_backward
-            causes = {str(site.refusal): forward + backward} if forward + backward else {}
-            parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_hide_work, causes))
+            amount = forward + backward or _IDLE_BREAK * site.runs
+            cause = {str(causes[_cause(site.refusal)]): amount}
+            parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_hide_work, cause))
         return Totals.of(parts)
 
     def clear(self) -> None:
         vars(self).update(vars(Tally()))
+
+
+def _cause(refusal: Refusal) -> object:
+    return refusal.location if refusal.reason is Reason.TOO_MANY_CAPTURES else refusal
 
 
 _live: set[Tally] = set()

@@ -15,8 +15,10 @@ from firstlight.interpreter.state.values import MISSING, describe, instance_of
 from firstlight.trees import is_number_type, same_value
 
 _MAX_NAMED_READS = 64  # The reads of a number form a DAG, whose text can be exponential.
+_MAX_SPELLED_INDEX = 9
 _MAX_SHOWN_INTEGER = 1 << 64
 _TABLES = (".__dict__", "._modules", "._parameters", "._buffers")  # Their keys read as attributes.
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 # Among the names of arguments, these mark a table of global variables, and a variable's cell.
 GLOBALS, CELL = "<globals>", "<cell> "
@@ -78,6 +80,9 @@ class GuardMessages:
 
     def _change(self, read: Read, value: Any, was: str) -> str:
         place, now = self._path(read, _budget()), self._value(read, value)
+        is_item = len(read.operands) > 1 and type(read.operands[1]) is int
+        if is_item and repr(MISSING) in (now, was):
+            return f"{self._operand(read.operands[0], _budget())} has another length"
         if place == "tuple(kwargs)":
             return "the call has other keyword arguments"
         place = "the number of arguments" if place == "len(args)" else place
@@ -109,6 +114,10 @@ class GuardMessages:
             return f"{names[0]}.{operands[1]}"
         if function in ("get", "__getitem__") and len(names) > 1:
             return self._item(read, *names[:2])
+        if function in _COMPARISONS and len(names) == 2:
+            return f"{names[0]} {_COMPARISONS[function]} {names[1]}"
+        if function.startswith("_") and not function.endswith("__") and len(names) == 1:
+            return names[0]  # This is a helper of ours, which means nothing to the user.
         return f"{function}({', '.join(names)})"
 
     def _item(self, read: Read, owner: str, shown_key: str) -> str:
@@ -120,6 +129,10 @@ class GuardMessages:
             # An index into a tuple reveals no data. A whole list is guarded as a tuple.
             is_listed = self.names and getattr(container.origin, "function", None) is tuple
             return f"{owner[len('tuple(') : -1] if is_listed else owner}[{key}]"
+        if type(key) is int and key in self._words:
+            return f"{owner}[{key}]"
+        if owner.endswith("._modules") and type(key) is str and key.isdecimal() and len(key) <= 3:
+            return f"{owner.removesuffix('._modules')}[{key}]"
         if not self._is_in_the_code(key):
             return f"{owner}[{shown_key}]"
         if root == "kwargs" or owner.endswith((GLOBALS, ".__globals__")):
@@ -154,12 +167,12 @@ class GuardMessages:
         return is_special or is_index or key in self._words
 
     @functools.cached_property
-    def _words(self) -> set[str]:
+    def _words(self) -> set[str | int]:
         return {
             word
             for code in self._sources
             for word in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_consts)
-            if type(word) is str
+            if type(word) is str or (type(word) is int and -2 <= word <= _MAX_SPELLED_INDEX)
         }
 
 
