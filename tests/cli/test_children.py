@@ -63,7 +63,8 @@ def test_torchrun(tmp_path):
 SHOW = """
     import subprocess, sys
 
-    code = "import sys; print(sys.path, getattr(sys, 'customized', 0), *sorted(sys.modules), sep=chr(10))"
+    code = "import sys; print(sys.path, getattr(sys, 'customized', 0)); "
+    code += "[print(name) for name in sorted(sys.modules)]"
     subprocess.run([sys.argv[1], "-c", code], check=True)
 """
 

@@ -13,6 +13,7 @@ import firstlight
 from firstlight.cli import children
 from firstlight.cli.errors import UsageError
 from firstlight.cli.startup.firstlight_imports import AfterImport
+from firstlight.report import summary
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,12 @@ def say(message: str) -> None:
 
 
 def summarize() -> None:
-    work = children.all_work()
-    if not work["calls"]:
+    counts, summaries = children.all_work()
+    if not counts["calls"]:
         say("no compiled callable was called")
         return
-    say(
+    text = (
         "calls {calls}, captures {captures}, replays {replays}, eager calls {eager_calls}; "
-        "kernels built {kernels_built}, loaded {kernels_loaded}; "
-        "compile time {seconds:.2f} s".format_map(work)
+        "kernels built {kernels_built}, loaded {kernels_loaded}; compile time {seconds:.2f} s"
     )
+    say("; ".join(filter(None, (text.format_map(counts), summary.last_words(summaries)))))
