@@ -63,6 +63,7 @@ class Compiled:
                 effects = Effects(vm.ledger, result, (), guards.position, vm.addresses)
                 numbers = guards.picker([vm.ledger.slot_of(n) for n in effects.computed])
                 self.entries.append((guards, effects.function.build(), numbers))
+                result = effects.without_copies(result)
             except NotRebuildableError as error:
                 vm.refuse(Reason.ESCAPING_OBJECT, str(error))
         return result

@@ -58,6 +58,7 @@ class Options:
     variation: Variation = field(default_factory=Variation)
     breaks: Breaks | None = None  # None forbids graph breaks
     on_overflow: Callable[[Refusal], None] | None = None  # called on reaching the op limit
+    on_refusal: Callable[[], None] | None = None  # the rest of the call may block
     privacy: Privacy = field(default_factory=Privacy)
     signals: Signals | None = None
 
@@ -96,7 +97,8 @@ def capture(
         ):
             roots = {vm.ledger.add_root(target): "self"}
             context.sizes.first_argument = len(vm.ledger.slots)
-            *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs)
+            unread = target.variables if type(target) is Resumption else ()
+            *slots, args, kwargs = vm.ledger.add_arguments(args, kwargs, unread)
             roots.update(zip(slots, ("args", "kwargs"), strict=True))
             try:
                 with watching_hooks(context, True, packing):
@@ -145,6 +147,8 @@ def _pause_collector(context: CaptureContext, options: Options) -> None:
     def on_stop() -> None:
         while_recording.close()
         refusal = context.vm.refusal
+        if options.on_refusal and refusal:
+            options.on_refusal()
         if options.on_overflow and refusal and refusal.reason is Reason.TOO_MANY_OPS:
             options.on_overflow(refusal)
 

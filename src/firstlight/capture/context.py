@@ -23,6 +23,7 @@ from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.forecast import Forecast
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.machine import Host, Model
+from firstlight.interpreter.state.escapes import TRANSPARENT_TYPES
 from firstlight.interpreter.state.records import Slot, Write
 from firstlight.interpreter.state.values import IDENTITY_TYPES
 from firstlight.program import subclasses, torch_state
@@ -35,7 +36,8 @@ _TRUSTED_FILES = {_TORCH_FILES + x.replace("/", os.sep) for x in _TRUSTED} | {wa
 
 trees.VALUE_TYPES.update((torch.Size, torch.device, torch.finfo, torch.iinfo))
 IDENTITY_TYPES.update((torch.dtype, torch.layout, torch.memory_format, torch.qscheme))
-IDENTITY_TYPES.update((torch.Generator, _torch.AttentionBackend))
+IDENTITY_TYPES.add(_torch.AttentionBackend)
+TRANSPARENT_TYPES.add(torch.Generator)
 
 
 class CaptureContext(Host):
@@ -60,6 +62,7 @@ class CaptureContext(Host):
         self.state_changes: list[Write] = []  # dropped if the call restores torch's state
         self.is_differentiable = False  # whether any result requires grad
         self.input_tensors: dict[int, InputTensor] = {}  # by id, in the order found
+        self.generator_slots: list[Slot] = []  # of the recorder's generators
         self.autograd = AutogradNotes()
         self.tape = Tape(self.recorder, self.input_tensors)
         self.sizes = SizeTracker(vm, self.tape, self.state, self.autograd.packed)
@@ -154,6 +157,9 @@ class CaptureContext(Host):
 
     def first_sight(self, value: Any, slot: Slot) -> None:
         kind, ledger = slot.kind, self.vm.ledger
+        if issubclass(kind, torch.Generator):
+            self.recorder.generators.append(value)
+            self.generator_slots.append(slot)
         if not issubclass(kind, torch.Tensor):
             return
         if self.on_input_tensor is not None:
@@ -184,6 +190,9 @@ class CaptureContext(Host):
             return self._overrides.get(code)
         key = code.co_filename.removeprefix(_TORCH_FILES).replace(os.sep, "/"), code.co_qualname
         return self._overrides.get(key) or self._torch_overrides.get(key)
+
+    def size_for_guards(self, number: int) -> int | None:
+        return self.sizes.for_guards(number, self.input_tensors)
 
     def trusts(self, code: types.CodeType) -> bool:
         if self._open_calls and dtensor.is_sharding_code(code, self.input_tensors):

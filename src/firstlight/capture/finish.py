@@ -80,7 +80,7 @@ def finish(
     if not vm.is_recording:
         return
     try:
-        program.recording = _record(context, program, outcome.result, mutated)
+        program.recording = _record(context, program, outcome, mutated)
     except NotRebuildableError as error:
         outcome.refused_at = vm.created_at.get(error.culprit)
         vm.refuse(Reason.ESCAPING_OBJECT, f"{error} outlives the call")
@@ -101,11 +101,12 @@ def _is_view(tensor: torch.Tensor) -> bool:
 
 
 def _record(
-    context: CaptureContext, program: Program, result: Any, mutated: list[InputTensor]
+    context: CaptureContext, program: Program, outcome: Capture, mutated: list[InputTensor]
 ) -> Recording:
     vm, recorder, notes = context.vm, context.recorder, context.autograd
     inputs, position = context.input_tensors, program.conditions.guards.position
     with context.phases.timing("guards"):
+        result = outcome.result
         if program.graph_break is not None:
             result = with_saved_iterators(result, vm.ledger.is_old)
         effects = Effects(
@@ -152,10 +153,12 @@ def _record(
         leaf_order.impose(segment.exits, segment.leaf_order)
     graph.outputs = list(plan.owners)
     plain = [inp.tensor for inp in inputs.values() if inp.node is not None]
+    outcome.result = effects.without_copies(outcome.result)
     return Recording(
         graph=graph,
         input_positions=[i for i, inp in enumerate(inputs.values()) if inp.node is not None],
         number_positions=[position(slot) for slot in context.scalars.slots],
+        generator_positions=[position(slot) for slot in context.generator_slots],
         output_plan=plan,
         effects=effects.function.build(),
         effect_count=effects.write_count,
@@ -227,6 +230,7 @@ def _record_backward(
             raise NotReplayableError("saved-tensor hooks are on around a checkpoint or a subclass")
         if notes.packed and has_effects_since_packing(context):
             raise NotReplayableError("the call has effects after a saved-tensor hook has run")
+    context.recorder.generators = []  # A compiled backward is given none.
     with context.recording_ops():
         return segments, DryBackward(context, visible).record(segments) if segments else {}
 

@@ -95,6 +95,8 @@ class Recorder(_torch.DispatchMode):
         self.saved_wrappers: set[int] = set()  # ids of input wrappers that the backward reads
         self.awaited: set[Node] = set()  # owners that a collective writes
         self.vouched_for: set[str] = set()  # non-ATen ops that may be recorded
+        self.generators: list[torch.Generator] = []  # one for each GeneratorInput
+        self.generator_uses = 0
         self._is_stopped = self._ignores_meta = False
         self._next_review = MAX_NODES // _REVIEWS
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
@@ -276,7 +278,16 @@ class Recorder(_torch.DispatchMode):
             return node
         if type(arg) is list:
             return tuple([self._argument(item) for item in arg])
-        return arg
+        return self._generator(arg) if type(arg) is torch.Generator else arg
+
+    def _generator(self, generator: torch.Generator) -> rng.GeneratorInput:
+        """The dispatcher wraps a generator anew for each op, so compare what it wraps."""
+        address = _torch.address_of(generator)
+        for index, known in enumerate(self.generators):
+            if _torch.address_of(known) == address:
+                self.generator_uses += 1
+                return rng.GeneratorInput(index)
+        raise _RefusedError("a generator of unknown origin")
 
     def _record(self, op: AtenOp, bound: list[Any], args: tuple[Any, ...], returned: Any) -> None:
         if (op.is_custom or not record_of(op).is_recordable) and op.name not in self.vouched_for:

@@ -9,7 +9,7 @@ from typing import Any
 
 from firstlight.diagnostics import Location, Reason
 from firstlight.interpreter import decoding, execution
-from firstlight.interpreter.frame import Code, Frame, bind_arguments
+from firstlight.interpreter.frame import Code, Frame, bind_arguments, chain_of
 from firstlight.interpreter.machine import Args, Host, Kwargs, Machine, Model
 from firstlight.interpreter.models import table, warning
 from firstlight.interpreter.native import signals, tracebacks
@@ -31,7 +31,7 @@ class Interpreter(Machine):
 
     def __init__(self, host: Host | None) -> None:
         super().__init__(host)
-        self.lifetimes = Lifetimes(self)
+        self.lifetimes, self.ledger.locate = Lifetimes(self), self.location
         self._codes: dict[int, Code | str] = {}
         self._overrides: dict[int, tuple[Model | None, types.CodeType]] = {}
         self._open_calls = 0
@@ -42,6 +42,8 @@ class Interpreter(Machine):
     def stop(self) -> None:
         self.is_recording = False
         self.ledger.close()
+        for frame in chain_of(self.frame):
+            frame.locals[:] = frame.peek_locals()
         self.unfinished.clear()
         self.generators.clear()
         self.attribute_cache.clear()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from firstlight.interpreter.state.ledger import Ledger
+from firstlight.interpreter.state.ledger import Ledger, Unread
 from firstlight.interpreter.state.values import MISSING, cell_contents
 
 Instruction = tuple[Callable[..., Any], Any]
@@ -64,7 +64,7 @@ class Frame:
         self.code = code
         self.globals = globals
         self.builtins = builtins
-        self.locals = locals  # An unbound one is MISSING.
+        self.locals = locals  # An unbound one is MISSING. One from before a graph break is Unread.
         self.stack: list[Any] = []
         self.at = 0  # This instruction is running, or is about to.
         self.caller: Frame | None = None
@@ -74,10 +74,19 @@ class Frame:
     def line(self) -> int:
         return self.code.line(self.at)
 
+    def load(self, index: int) -> Any:
+        value = self.locals[index]
+        if type(value) is Unread:
+            value = self.locals[index] = value.read()
+        return value
+
+    def peek_locals(self) -> list[Any]:
+        return [value.value if type(value) is Unread else value for value in self.locals]
+
     def variables(self) -> dict[str, Any]:
         """The bound variables, for a traceback. These reads are not guarded."""
         source, found = self.code.source, {}
-        for name, value in zip(self.code.names, self.locals, strict=True):
+        for name, value in zip(self.code.names, self.peek_locals(), strict=True):
             if type(value) is types.CellType and name in source.co_cellvars + source.co_freevars:
                 value = cell_contents(value)
             if value is not MISSING:

@@ -23,6 +23,7 @@ from firstlight.interpreter.protocols import (
 )
 from firstlight.interpreter.state import strings
 from firstlight.interpreter.state.escapes import guard_contents
+from firstlight.interpreter.state.ledger import Unread
 from firstlight.interpreter.state.values import MISSING
 
 NULL = MISSING  # It takes the place of `self` beside a callable that is not a method.
@@ -58,13 +59,15 @@ def swap(vm: Machine, frame: Frame, depth: int) -> None:
 
 def load_fast(vm: Machine, frame: Frame, index: int) -> None:
     value = frame.locals[index]
+    if type(value) is Unread:
+        value = frame.load(index)
     if value is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.stack.append(value)
 
 
 def load_fast_and_clear(vm: Machine, frame: Frame, index: int) -> None:
-    frame.stack.append(frame.locals[index])
+    frame.stack.append(frame.load(index))
     frame.locals[index] = MISSING
 
 
@@ -73,13 +76,13 @@ def store_fast(vm: Machine, frame: Frame, index: int) -> None:
 
 
 def delete_fast(vm: Machine, frame: Frame, index: int) -> None:
-    if frame.locals[index] is MISSING:
+    if frame.load(index) is MISSING:
         raise exceptions.unbound(frame.code, index)
     frame.locals[index] = MISSING
 
 
 def make_cell(vm: Machine, frame: Frame, index: int) -> None:
-    value = frame.locals[index]
+    value = frame.load(index)
     frame.locals[index] = types.CellType() if value is MISSING else types.CellType(value)
 
 

@@ -25,6 +25,7 @@ from firstlight.ir.op import (
     AtenOp,
     Op,
 )
+from firstlight.ir.rng import AnyGenerator, GeneratorInput
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import TensorType, concrete
 from firstlight.trees import leaves, map_leaves, same_value
@@ -93,25 +94,32 @@ def conform(node: Node, result: Any, type: Any, sizes: Any = None) -> Any:
     if not isinstance(type, TensorType):
         return result
     if type.is_symbolic:
-        if result.dim() != len(type.shape):
-            raise _unexpected(node, TensorType.of(result))
-        for size, found in zip(type.shape, result.shape, strict=True):
-            symbol = size.symbol if isinstance(size, Sym) else None
-            if symbol is not None and sizes[symbol.number] is None:
-                if found < 2:
-                    raise _unexpected(node, f"a size of {found}")
-                sizes[symbol.number] = found
+        bind_sizes(node, result, type, sizes)
         type = concrete(type, sizes)
     if result.shape != type.shape or result.dtype != type.dtype:
         raise _unexpected(node, TensorType.of(result))
     if result.stride() == type.strides:
         return result
-    if node.op.is_custom and type.numel:
+    if type.numel == 0:
+        return result.as_strided(type.shape, type.strides)
+    if node.op.is_custom:
         # Its strides may depend on values, and eager hands them on to the ops that follow.
         dims = zip(type.shape, type.strides, result.stride(), strict=True)
         if any(size > 1 and recorded != found for size, recorded, found in dims):
             raise _unexpected(node, TensorType.of(result))
     return copy(type, result)
+
+
+def bind_sizes(node: Node, result: torch.Tensor, type: TensorType, sizes: list[Any]) -> None:
+    """Give values to the unbacked symbols that a result's shape defines."""
+    if result.dim() != len(type.shape):
+        raise _unexpected(node, TensorType.of(result))
+    for size, found in zip(type.shape, result.shape, strict=True):
+        symbol = size.symbol if isinstance(size, Sym) else None
+        if symbol is not None and sizes[symbol.number] is None:
+            if found < symbol.least:
+                raise _unexpected(node, f"a size of {found}")
+            sizes[symbol.number] = found
 
 
 def _unexpected(node: Node, result: object) -> CheckFailedError:
@@ -141,9 +149,9 @@ def private_copy(argument: Any) -> Any:
     return map_leaves(argument, torch.Tensor, lambda tensor: copy(TensorType.of(tensor), tensor))
 
 
-def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
+def generators_of(args: Sequence[Any]) -> list[AnyGenerator]:
     """Return the generators that a random op with these arguments uses."""
-    given = leaves(args, torch.Generator)
+    given = leaves(args, (torch.Generator, GeneratorInput))
     devices = leaves(args, torch.device) or [x.tensor.device for x in leaves(args, Node)[:1]]
     if given or not devices or devices[0].type == "cpu":
         return given or [torch.default_generator]

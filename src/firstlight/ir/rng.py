@@ -14,7 +14,8 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,16 @@ _READS_THE_STATE = "firstlight::generator_state"
 _bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
+
+
+@dataclass(frozen=True)
+class GeneratorInput:
+    """An argument of a random op that stands for one of the generators given to each run."""
+
+    index: int
+
+
+AnyGenerator = torch.Generator | GeneratorInput
 
 
 class _Logged(NamedTuple):
@@ -61,16 +72,22 @@ _WAITING_FILES = tuple(
 
 
 class RandomOps:
-    """The random ops of one run."""
+    """The random ops of one run, which has a generator in ``inputs`` for each GeneratorInput."""
 
-    def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
-        self._seeds = {generator: generator.get_state() for generator in generators}
+    def __init__(
+        self, generators: Iterable[AnyGenerator] = (), inputs: Sequence[torch.Generator] = ()
+    ) -> None:
+        self._inputs = inputs
+        self._seeds = {x: x.get_state() for x in map(self.resolve, generators)}
         # Spare numbers must be reused even if the other threads have ended since.
         self._log: list[_Logged] | None = [] if threading.active_count() > 1 or spare else None
 
-    def add(self, generators: Iterable[torch.Generator]) -> None:
+    def resolve(self, argument: Any) -> Any:
+        return self._inputs[argument.index] if type(argument) is GeneratorInput else argument
+
+    def add(self, generators: Iterable[AnyGenerator]) -> None:
         """Save the states of more generators before the run uses them."""
-        self._seeds = {generator: generator.get_state() for generator in generators} | self._seeds
+        self._seeds = {x: x.get_state() for x in map(self.resolve, generators)} | self._seeds
 
     def run(self, program: Callable[..., Any], *inputs: Any) -> Any:
         """Run the program, and give its random numbers back if it raises."""
@@ -86,6 +103,9 @@ class RandomOps:
 
     def call(self, function: Any, op: _torch.OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
         """Run a random op, as ``function(op, args, kwargs)`` does."""
+        if self._inputs:
+            args = tuple(map(self.resolve, args))
+            kwargs = {name: self.resolve(value) for name, value in kwargs.items()}
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
         if self._log is None or not _is_on_cpu(generator := next(given, torch.default_generator)):
             return function(op, args, kwargs)
@@ -116,10 +136,10 @@ class RandomOps:
     def again(self, program: Callable[[], Any]) -> Any:
         """Run the same ops, and give those that were logged the same numbers."""
         if not self._log:
-            return program()
+            return RandomOps((), self._inputs).run(program)
         try:
             spare[threading.get_ident()] = deque(self._log)
-            return RandomOps().run(program)
+            return RandomOps((), self._inputs).run(program)
         finally:
             spare.pop(threading.get_ident(), None)
 
@@ -128,6 +148,11 @@ def random_op(op: _torch.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Call a random op from a graph."""
     ops = _thread.ops
     return _call(op, args, kwargs) if ops is None else ops.call(_call, op, args, kwargs)
+
+
+def resolve(generator: AnyGenerator) -> torch.Generator:
+    """Return the generator that an op's argument means in this thread's run."""
+    return (_thread.ops or RandomOps()).resolve(generator)
 
 
 def rewind_spare() -> None:
@@ -147,7 +172,7 @@ def rewind_spare() -> None:
             _users.update(busy)
 
 
-def note_generator_use(generators: Collection[torch.Generator]) -> None:
+def note_generator_use(generators: Collection[AnyGenerator]) -> None:
     if torch.default_generator in generators:
         _users.add(threading.current_thread())
 

@@ -115,6 +115,7 @@ class Recording:
     graph: Graph
     input_positions: list[int]  # of the graph's inputs among the input tensors
     number_positions: list[int]  # of the varying numbers among the objects that guards find
+    generator_positions: list[int]  # likewise, for each GeneratorInput
     output_plan: OutputPlan
     effects: Callable[[list[Any], Any], Any]  # also fills each custom Function's `ctx`
     effect_count: int

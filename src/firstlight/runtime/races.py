@@ -25,7 +25,9 @@ def refreshed(
     if not is_overwritten and guards.still_hold(guards.counters, found):
         return match
     fresh = conditions.match(*roots)
-    if fresh is not None and fresh[2] == sizes and all(map(operator.is_, fresh[1], tensors)):
+    inputs = [*tensors, *replay.generators_in(found)]
+    now = [] if fresh is None else [*fresh[1], *replay.generators_in(fresh[0])]
+    if fresh is not None and fresh[2] == sizes and all(map(operator.is_, now, inputs)):
         # A counter's update is atomic, so the graph may have seen an earlier count.
         numbers = replay.numbers_in(found), replay.numbers_in(fresh[0])
         if not is_overwritten or same_value(*numbers):

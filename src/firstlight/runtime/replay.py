@@ -16,7 +16,7 @@ from firstlight.diagnostics import CheckFailedError, Phases, Refusal
 from firstlight.eager import shape_only
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Graph
-from firstlight.ir.rng import RandomOps
+from firstlight.ir.rng import AnyGenerator, RandomOps
 from firstlight.ir.sizes import value_of
 from firstlight.ir.types import concrete, is_symbolic
 from firstlight.program import outputs, torch_state
@@ -51,6 +51,7 @@ class Replay:
         bumps = recording.version_bumps
         self._pick_written = operator.itemgetter(*bumps, -1) if bumps else None
         self._generators = _generators(forward)
+        self._generator_inputs = recording.generator_positions
         self._numbers = recording.number_positions
         extras = [place for place in (plan.numbers, plan.sizes) if place is not None]
         self._inputs = [*recording.input_positions, *extras]
@@ -94,6 +95,9 @@ class Replay:
         """Pick the graph's scalar inputs from the objects that the guards found."""
         return [found[i] for i in self._numbers]
 
+    def generators_in(self, found: list[Any]) -> list[torch.Generator]:
+        return [found[i] for i in self._generator_inputs]
+
     def compute(
         self, found: list[Any], input_tensors: Sequence[Any], sizes: list[int] | None
     ) -> list[Any]:
@@ -113,7 +117,8 @@ class Replay:
         inputs = input_tensors if self._takes_all else [values[i] for i in self._inputs]
         program: Callable[..., Any] = self._run_program
         if self._generators:
-            program = functools.partial(RandomOps(self._generators).run, program)
+            random_ops = RandomOps(self._generators, self.generators_in(found))
+            program = functools.partial(random_ops.run, program)
         _torch.set_grad_enabled(False)
         try:
             if self._modes is None:
@@ -164,7 +169,7 @@ def _number_tensor(numbers: list[Any]) -> torch.Tensor:
         raise CheckFailedError("an integer is too large for a float") from error
 
 
-def _generators(graph: Graph) -> list[torch.Generator]:
+def _generators(graph: Graph) -> list[AnyGenerator]:
     random_ops = [node for node in graph.nodes if node.uses_rng]
     return list({generator: None for op in random_ops for generator in generators_of(op.args)})
 

@@ -30,8 +30,8 @@ class CpuBackend(Backend):
 
 
 def other_devices(graph: Graph) -> set[str]:
-    """The device types other than the CPU that a graph uses."""
-    devices = {getattr(node.type, "device", CPU) for node in (*graph.inputs, *graph.nodes)}
+    """The device types other than the CPU that a graph uses. An unread input does not count."""
+    devices = {getattr(x.type, "device", CPU) for node in graph.nodes for x in (node, *node.inputs)}
     return {device.type for device in devices - {CPU}}
 
 

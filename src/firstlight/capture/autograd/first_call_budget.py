@@ -38,7 +38,7 @@ class ActivationDropper:
         self._context = context
         self._handles: list[_Handle] | None = []  # None once dropping has stopped
         self._originals: dict[Node, torch.Tensor] = {}  # copies of mutated inputs
-        self._random_ops = RandomOps()
+        self._random_ops = RandomOps((), context.recorder.generators)
         self._run_op = context.recorder.hooks.run
         context.on_stop.append(self.recompute)
 
@@ -101,7 +101,7 @@ class ActivationDropper:
 
     def _run_again(self) -> dict[Node, Any]:
         context = self._context
-        sizes = [symbol.hint for symbol in context.sizes.assumptions.symbols]
+        sizes = [symbol.captured for symbol in context.sizes.assumptions.symbols]
         values: dict[Node, Any] = self._inputs() | self._originals
         values[context.scalars.input] = torch.tensor(context.scalars.values, dtype=torch.float64)
         for node in context.recorder.graph.nodes[: context.forward_length]:

@@ -145,8 +145,10 @@ class Reachable:
                 self.settings.append(name)  # A nonempty dict or set counts only by its items.
             if not is_constant(value):
                 self.mutables.append(name)
-        if kind is torch.Generator and value is not torch.default_generator:
-            self.generators.append(name)
+        if kind is torch.Generator:
+            self.generators += [name] * (value is not torch.default_generator)
+            self._guard_identity(value)
+            return True
         if id(value) in self.objects or (is_constant(value) and not callable(value)):
             return True
         self.objects[id(value)] = value
@@ -255,8 +257,8 @@ def _is_trusted(owner: Any) -> bool:
 
 def _is_torchs(value: Any) -> bool:
     """Return whether this is a torch object, such as an op, that holds no program state."""
-    is_stateful = isinstance(value, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer))
-    return _package(type(value)) in TORCH_PACKAGES and not is_stateful
+    stateful = (torch.Tensor, torch.Generator, torch.nn.Module, torch.optim.Optimizer)
+    return _package(type(value)) in TORCH_PACKAGES and not isinstance(value, stateful)
 
 
 def _has_effects(value: Any) -> bool:

@@ -40,6 +40,8 @@ def apply(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     def run_forward(ctx: Any, *inputs: Any) -> Any:
         vm.memo[apply, id(ctx)] = True
         result = vm.call(forward, *inputs) if has_setup else vm.call(forward, ctx, *inputs)
+        if type(result) is tuple:
+            vm.ledger.whole(result)
         if has_setup:
             vm.call(setup, ctx, inputs, result)
         dirty = ctx.dirty_tensors or ()

@@ -16,6 +16,7 @@ from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.rules import emulate_with_callee
 from firstlight.interpreter.state.values import MISSING
+from firstlight.program.subclasses import PLAIN_TYPES
 
 _GUARDED = re.compile(r"shape|dtype|layout|device|ndim|nbytes|itemsize|is_(?!leaf)\w+")
 _VIEWS = {"T", "H", "mT", "mH", "real", "imag", "data"}
@@ -63,6 +64,22 @@ def _set_requires_grad(vm: Machine, function: Any, tensor: Any, requires_grad: A
     return result
 
 
+def _variable(vm: Machine, new: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """``Variable(tensor)`` detaches it, and asks no ``__torch_function__``."""
+    flag = (*args[1:], kwargs.get("requires_grad", False))[0]
+    is_usual = args and len(args) + len(kwargs) <= 2 and kwargs.keys() <= {"requires_grad"}
+    is_plain = is_usual and type(args[0]) in PLAIN_TYPES and type(flag) is bool
+    if not is_plain or (flag and not args[0].is_floating_point()):
+        return vm.opaque(new, (cls, *args), kwargs)
+    if torch_function.refuse_unsupported(vm, args):
+        return vm.native(new, (cls, *args), kwargs)
+    with _torch.DisableFunctions():
+        tensor = ops.call(vm, torch.Tensor.detach, args[:1], {})
+        if flag:
+            _set_requires_grad(vm, torch.Tensor.requires_grad_, tensor)
+    return tensor
+
+
 def _requires_grad(vm: Machine, descriptor: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1:
         return descriptor.__get__(*args)
@@ -102,4 +119,7 @@ _AUTOGRAD_FIELDS: dict[str, Model] = {
     **dict.fromkeys(("grad", "_grad"), access_grad),
     **dict.fromkeys(("is_leaf", "grad_fn", "output_nr", "grad_dtype"), _history),
 }
-MODELS = {torch.Tensor.requires_grad_: emulate_with_callee(_set_requires_grad)}
+MODELS: dict[Any, Model] = {
+    torch.Tensor.requires_grad_: emulate_with_callee(_set_requires_grad),
+    torch.autograd.Variable.__new__: emulate_with_callee(_variable),
+}

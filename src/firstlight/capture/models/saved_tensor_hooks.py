@@ -19,6 +19,7 @@ from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.rules import emulate_with_callee
+from firstlight.ir import rng
 from firstlight.ir.evaluator import generators_of
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT
@@ -87,9 +88,13 @@ def _unpack(notes: AutogradNotes, unpack: Any, packed: tuple[int, Any]) -> torch
 
 
 def _effect_count(context: CaptureContext) -> int:
-    """Count the writes so far to inputs and to Python objects that existed before the call."""
+    """Count the writes so far to inputs, to generators and to Python objects older than the call.
+
+    A checkpoint restores only the default generators before it recomputes.
+    """
     recorder = context.recorder
     written = sum(count for node, count in recorder.write_counts.items() if node.op is INPUT)
+    written += recorder.generator_uses
     writes, transient = context.vm.ledger.writes, set(map(id, context.state_changes))
     return written + sum(not (w.is_dropped or id(w) in transient) for w in writes)
 
@@ -147,12 +152,16 @@ def _checkpointed(vm: Machine, function: Any, args: Args, kwargs: Kwargs, rng_va
     return result
 
 
+def _default_generator_state(device: torch.device) -> torch.Tensor:
+    return rng.resolve(generators_of((device,))[0]).get_state()
+
+
 @functools.cache
 def _generator_state_op() -> Any:
     """Reading the RNG state is an op, so that it stays in order with the random ops."""
     name = "firstlight::generator_state"
     torch.library.define(name, "(Device device) -> Tensor")
-    torch.library.impl(name, "default", lambda device: generators_of((device,))[0].get_state())
+    torch.library.impl(name, "default", _default_generator_state)
     return torch.ops.firstlight.generator_state.default
 
 

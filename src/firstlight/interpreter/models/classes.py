@@ -21,7 +21,14 @@ from firstlight.interpreter.models.rules import (
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
-from firstlight.interpreter.state.escapes import as_key, guard_identity, inspect, require_data
+from firstlight.interpreter.state.escapes import (
+    address_of,
+    as_key,
+    guard_contents,
+    guard_identity,
+    inspect,
+    require_data,
+)
 from firstlight.interpreter.state.values import MISSING, is_constant, is_installed
 
 _STORES = rule(unread)
@@ -86,7 +93,8 @@ def _check_class(vm: Machine, function: Any, value: Any, classes: Any, /) -> boo
     if type(classes) is types.UnionType:
         classes = classes.__args__
     if issubclass(type(classes), tuple):
-        return any(_check_class(vm, function, value, cls) for cls in tuple.__iter__(classes))
+        choices = tuple.__iter__(guard_contents(vm, classes))
+        return any(_check_class(vm, function, value, cls) for cls in choices)
     name = "__instancecheck__" if function is isinstance else "__subclasscheck__"
     check = attributes.special(vm, classes, name)
     if check is MISSING:
@@ -143,10 +151,10 @@ def _getattr(vm: Machine, obj: Any, name: Any, default: Any = MISSING, /) -> Any
 def _id(vm: Machine, value: Any, /) -> int:
     vm.ledger.note_identity(value)
     if vm.hashed is None:
-        vm.addresses[id(value)] = value
+        vm.addresses[address_of(vm, value)] = value
     else:
         vm.hashed.append(value)
-    return id(value)
+    return address_of(vm, value)
 
 
 def _hash(vm: Machine, value: Any, /) -> int:
@@ -165,6 +173,7 @@ def _hash_by_address(vm: Machine, function: Any, value: Any, /) -> int:
 
 
 def _hash_parts(vm: Machine, function: Any, value: Any, /) -> int:
+    guard_contents(vm, value)
     parts = value if issubclass(type(value), frozenset) else tuple.__iter__(value)
     for part in iteration.drain(vm, parts):
         as_key(vm, part)

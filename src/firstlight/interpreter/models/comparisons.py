@@ -29,9 +29,9 @@ _BY_METHOD = {op.method: op for op in operators.COMPARISONS.values()}
 
 
 def items(vm: Machine, sequence: Any) -> tuple[Any, ...]:
-    if issubclass(type(sequence), tuple):
-        return tuple(tuple.__iter__(sequence))
-    return elements(guard_contents(vm, sequence))
+    guard_contents(vm, sequence)
+    is_tuple = issubclass(type(sequence), tuple)
+    return tuple(tuple.__iter__(sequence)) if is_tuple else elements(sequence)
 
 
 def _matches(vm: Machine, candidates: Any, value: Any) -> Any:

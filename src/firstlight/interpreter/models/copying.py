@@ -34,7 +34,7 @@ def _reduce(vm: Machine, function: Any, obj: Any, protocol: Any, /) -> Any:
     pairs = None
     if base is dict:
         pairs = iteration.iterator(vm, vm.call(attributes.get(vm, obj, "items")))
-    return _NEW_OBJECT, (kind, *args), state, values, pairs
+    return _NEW_OBJECT, (kind, *guard_contents(vm, args)), state, values, pairs
 
 
 def _state(vm: Machine, obj: Any, /) -> Any:

@@ -17,7 +17,7 @@ def frame_reader(callee: Any) -> Model | None:
 
 
 def _variable(vm: Machine, frame: Frame, index: int) -> Any:
-    source, value = frame.code.source, frame.locals[index]
+    source, value = frame.code.source, frame.load(index)
     is_shared = frame.code.names[index] in (*source.co_cellvars, *source.co_freevars)
     if not is_shared or type(value) is not types.CellType:
         return value

@@ -112,7 +112,7 @@ def _format(vm: Machine, value: Any, specification: Any = "", /) -> Any:
 
 
 def _format_object(vm: Machine, value: Any, specification: Any, /) -> Any:
-    if specification != "":
+    if inspect(vm, specification) != "":
         fail(object.__format__, value, specification)
     return _text(vm, value, "__str__")
 
@@ -128,7 +128,7 @@ def _formatting(otherwise: Model, template: int | None = None) -> Model:
 
     def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         has_tuple = function is str.__mod__ and len(args) == 2 and type(args[1]) is tuple
-        parts = (args[0], *args[1]) if has_tuple else args
+        parts = (args[0], *items(vm, args[1])) if has_tuple else args
         if kwargs or not vm.numbers.holds(parts) or not all(_is_scalar(vm, x) for x in parts):
             return otherwise(vm, function, args, kwargs)
         if template is not None and len(args) > template and type(args[template]) is str:

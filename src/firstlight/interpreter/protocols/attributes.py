@@ -347,6 +347,8 @@ def write_field(vm: Machine, descriptor: Any, obj: Any, value: Any = MISSING) ->
     elif is_constant(obj) or descriptor is _TYPE_OF:
         vm.opaque(write, args)
     elif not vm.ledger.is_old(obj):
+        if type(value) is tuple and kind is types.GetSetDescriptorType:
+            vm.ledger.whole(value)  # A setter in C may take it apart.
         vm.native(write, args)
     elif kind is not types.MemberDescriptorType and type(obj) not in _PLAIN_FIELD_OWNERS:
         vm.opaque(write, args)

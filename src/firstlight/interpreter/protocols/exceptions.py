@@ -78,7 +78,7 @@ def _is_exception_class(value: Any) -> bool:
 
 
 def matches(vm: Machine, error: BaseException, kinds: Any) -> bool:
-    kinds = kinds if issubclass(type(kinds), tuple) else (kinds,)
+    kinds = vm.numbers.specialize(kinds) if issubclass(type(kinds), tuple) else (kinds,)
     if not all(map(_is_exception_class, kinds)):
         raise TypeError("catching classes that do not inherit from BaseException is not allowed")
     return any(kind is ancestor for ancestor in vm.ancestry(type(error)) for kind in kinds)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.ledger import EXACT_CONTAINERS
 from firstlight.interpreter.state.values import EQUAL_WHEN_ALIKE, MISSING, SHARED_INTS, is_constant
 from firstlight.trees import same_value
@@ -128,7 +129,8 @@ def _no_ids(vm: Machine, left: Any, right: Any) -> bool:
 def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
     for method, receiver, other in attempts:
         # A number returns NotImplemented here whatever its value, so do not specialize it.
-        if id(receiver) in vm.numbers.varying and issubclass(type(other), vm.host.computed_types):
+        is_number = id(receiver) in vm.numbers.varying and id(method) not in _SEQUENCE_METHODS
+        if is_number and issubclass(type(other), vm.host.computed_types):
             continue
         if type(receiver) is int and type(other) in (tuple, list):
             continue  # The int would decline, after guarding all of the sequence.
@@ -145,8 +147,10 @@ def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
 
 def truth(vm: Machine, value: Any) -> bool:
     kind = type(value)
-    if kind in _SCALARS or kind is tuple:
+    if kind in _SCALARS:
         return vm.numbers.apply(bool, value) if id(value) in vm.numbers.varying else bool(value)
+    if kind is tuple:
+        return bool(guard_contents(vm, value))
     if kind in EXACT_CONTAINERS:
         return vm.ledger.truth(value)
     if not vm.is_recording:
@@ -227,7 +231,7 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if not vm.is_recording:
         return vm.native(operator.getitem, (owner, key))
     if type(owner) is tuple and type(key) is int:
-        return relay(operator.getitem, owner, vm.numbers.specialize(key))
+        return relay(operator.getitem, guard_contents(vm, owner), vm.numbers.specialize(key))
     if type(owner) is dict and type(key) is str:
         value = vm.ledger.item(owner, vm.numbers.specialize(key))
         return fail(operator.getitem, owner, key) if value is MISSING else value

@@ -33,8 +33,7 @@ def attributes_of_instance(
         return None
     positional = attributes.find(vm, cls, "__match_args__") if count else ()
     values = [subject] if positional is MISSING and cls.__flags__ & _MATCHES_ITSELF else []
-    if positional is MISSING:
-        positional = ()
+    positional = () if positional is MISSING else vm.numbers.specialize(positional)
     if type(positional) is not tuple:
         got = type(positional).__name__
         raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple (got {got})")

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+from firstlight.interpreter.state.copies import replace_items, with_items
 from firstlight.interpreter.state.ledger import Ledger, elements
 from firstlight.interpreter.state.records import Read, Slot, Write
 from firstlight.interpreter.state.updates import apply_update
@@ -66,6 +67,7 @@ class Effects:
         self._names: dict[int, str] = {}
         self._alive: list[Any] = []
         self._unfilled: list[Any] = []
+        self._fields: list[tuple[Any, Any, Any]] = []  # Each has a descriptor, owner and value.
         # Objects are made empty and filled later, which allows cycles. Keys are filled before
         # the containers that hash them.
         self._fill_attributes: list[str] = []
@@ -80,6 +82,30 @@ class Effects:
             self._fill(self._unfilled.pop())
         writer.add(*self._fill_attributes, *self._fill_items, *writes, returned)
         self.function = writer.source("effects", ("old", "new"))
+
+    def without_copies(self, result: Any) -> Any:
+        """Give what outlives the captured call the originals that a replay would put there."""
+        ledger, originals = self._ledger, self._ledger.numbers.originals
+        if not originals:
+            return result
+        # A tuple comes after its parts.
+        for value in [value for value in self._alive if not ledger.is_old(value)]:
+            if issubclass(type(value), tuple):
+                parts = tuple(tuple.__iter__(value))
+                if any(id(part) in originals for part in parts):
+                    items = tuple([originals.get(id(part), part) for part in parts])
+                    originals[id(value)] = with_items(value, items)
+            elif type(value).__dictoffset__ and not is_constant(value):
+                self._alive.append(object.__getattribute__(value, "__dict__"))
+        for value in self._alive:
+            replace_items(value, originals)
+        for write in ledger.writes:
+            if write.target is not None and id(held := write.target.peek()) in originals:
+                write.function(*write.args[:-1], originals[id(held)])
+        for descriptor, owner, held in self._fields:
+            if id(held) in originals:
+                descriptor.__set__(owner, originals[id(held)])
+        return originals.get(id(result), result)
 
     def _write(self, write: Write) -> str:
         update = write.update
@@ -223,7 +249,8 @@ class Effects:
             return self._call(base.__new__, kind, self._ledger.in_order_of_insertion(value))
         if base in SCALAR_TYPES:
             return self._call(base.__new__, kind, *base.__getnewargs__(value))
-        if base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS):
+        is_plain = base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS)
+        if is_plain and id(value) not in self._ledger.borrowed:
             return self._call(base.__new__, kind)
         error = NotRebuildableError(f"a {kind.__name__}")
         error.culprit = id(value)
@@ -257,6 +284,7 @@ class Effects:
                 content = descriptor.__get__(value)
             except (AttributeError, ValueError):
                 continue  # The slot is unset or the cell is empty.
+            self._fields.append((descriptor, value, content))
             lines.append(self._call(type(descriptor).__set__, descriptor, value, content))
         namespace = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else MISSING
         if namespace is MISSING or (not namespace and id(namespace) not in self._names):

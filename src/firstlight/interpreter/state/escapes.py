@@ -31,13 +31,13 @@ VIEWS: tuple[type, ...] = tuple(
 )
 # C compares and hashes these by address alone.
 _BY_ADDRESS = {object, property, functools.partial, types.FunctionType, types.ModuleType}
-_TRANSPARENT = {*_BY_ADDRESS, types.MethodWrapperType, *SCALAR_TYPES}
+TRANSPARENT_TYPES = {*_BY_ADDRESS, types.MethodWrapperType, *SCALAR_TYPES}  # The host adds more.
 
 
 def guard_contents(vm: Machine, value: Any) -> Any:
     """Guard a container for C code that takes its elements without looking into them."""
     kind = type(value)
-    if issubclass(kind, CONTAINERS):
+    if kind is tuple or issubclass(kind, CONTAINERS):
         vm.ledger.whole(value)
     elif kind in VIEWS and vm.ledger.is_old(value):
         vm.refuse(Reason.OPAQUE_OBJECT, f"{describe(value)} is older than the call")
@@ -50,7 +50,10 @@ def inspect(vm: Machine, value: Any) -> Any:
         kind = type(leaf)
         if kind is weakref.ref:  # It compares as its referent does.
             inspect(vm, leaf())
-        elif not issubclass(kind, vm.host.computed_types) and native_base(kind) not in _TRANSPARENT:
+        elif (
+            not issubclass(kind, vm.host.computed_types)
+            and native_base(kind) not in TRANSPARENT_TYPES
+        ):
             vm.refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(leaf)}")
         vm.ledger.note_identity(leaf)
         vm.lookup(kind, "__eq__")
@@ -81,14 +84,14 @@ def _leaves(vm: Machine, value: Any, with_subclasses: bool = False) -> Iterator[
                 vm.numbers.specialize(value)
             elif kind is int and value in vm.addresses:
                 guard_identity(vm, vm.addresses[value])
-        elif id(value) in vm.numbers.varying:
+        elif id(value) in vm.numbers.varying and kind is not tuple:
             vm.numbers.specialize(value)
         elif id(value) in seen:
             continue
         elif with_subclasses and not is_immutable_class(kind) and not is_constant(value):
             yield value
         elif issubclass(kind, tuple):
-            seen[id(value)] = value
+            seen[id(value)] = guard_contents(vm, value)
             pending += tuple.__iter__(value)
         elif kind is slice:
             pending += (value.start, value.stop, value.step)
@@ -174,10 +177,16 @@ def as_key_of(vm: Machine, container: Any, key: Any) -> Any:
     return as_key(vm, key)
 
 
+def address_of(vm: Machine, value: Any) -> int:
+    """Return the id that eager would see, which for a copy is that of its original."""
+    return id(vm.numbers.originals.get(id(value), value))
+
+
 def guard_identity(vm: Machine, value: Any) -> None:
     """Guard the numeric value of an object's id."""
-    vm.addresses.pop(id(value), None)
+    address = address_of(vm, value)
+    vm.addresses.pop(address, None)
     if vm.ledger.is_old(value) or is_constant(value):
-        vm.ledger.read(id, value)
+        vm.ledger.expect(address, id, value)
     else:
         vm.refuse(Reason.OPAQUE_OBJECT, f"the address of {describe(value)} is used")

@@ -28,7 +28,8 @@ class Guards:
 
     def __init__(self, ledger: Ledger, roots: dict[Slot, str]) -> None:
         self.reads = ledger.reads
-        self.messages = GuardMessages(roots, ledger.sources)
+        self.messages = GuardMessages(roots, ledger.sources, ledger.lines)
+        self.messages.reads = ledger.reads
         self._roots = roots
         self._exact = ledger.exact
         self._constants = ledger.constants

@@ -14,21 +14,22 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
 
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location
 from firstlight.interpreter.native.faults import raises_for_program, relay
+from firstlight.interpreter.state.copies import Copies, is_copyable
 from firstlight.interpreter.state.records import Expect, Lvalue, Read, Slot, Write, path_of
-from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
+from firstlight.interpreter.state.scalars import Numbers
 from firstlight.interpreter.state.shared import SharedContainers
 from firstlight.interpreter.state.updates import Update, apply_update, compare_and_swap
-from firstlight.interpreter.state.values import MISSING, SCALAR_TYPES, is_constant
-from firstlight.trees import VALUE_TYPES, same_value
+from firstlight.interpreter.state.values import EQUAL_WHEN_ALIKE, MISSING, SCALAR_TYPES, is_constant
+from firstlight.trees import same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
 _NUMBERS = {int, float}
-_MAY_VARY = {*_NUMBERS, str}
 
 
 class _Contents:
@@ -44,11 +45,30 @@ class _Contents:
         self.original: tuple[Any, ...] | None = None  # These are the elements before any write.
         self.is_whole = False
         self.growth: int | None = 0  # It counts appends, until an element may have moved.
-        self.varying: dict[Hashable, Any] = {}  # The program holds these copies of numbers.
+        self.varying: dict[Hashable, Any] = {}  # The program holds these copies.
 
 
 _CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
-_SIZE, _TRUTH, _ANY_KEY = object(), object(), object()  # These name parts that have no key.
+# These name parts that have no key.
+_SIZE, _TRUTH, _ALL, _ANY_KEY = object(), object(), object(), object()
+
+
+class Unread:
+    """Stands for a variable of a resumed frame. It has no guard until the region loads it."""
+
+    __slots__ = ("_index", "_ledger", "_values")
+
+    def __init__(self, ledger: Ledger, values: tuple[Any, ...], index: int) -> None:
+        self._ledger, self._values, self._index = ledger, values, index
+        ledger.makers[id(self)] = Write(tuple.__getitem__, (values, index))
+        ledger.numbers.originals[id(self)] = self.value
+
+    @property
+    def value(self) -> Any:
+        return self._values[self._index]
+
+    def read(self) -> Any:
+        return self._ledger.variable(self._values, self._index, tuple.__getitem__, self._index)
 
 
 class Ledger:
@@ -64,20 +84,25 @@ class Ledger:
         self.constants: dict[Slot, Any] = {}  # Every call has these very objects.
         self.exact: dict[int, Any] = {}  # Guards compare these constants by identity.
         self.reads: list[Read] = []
+        self.lines: dict[int, Location] = {}  # By a read's id, this is where its value was used.
+        self.locate: Callable[[], Location] = lambda: UNKNOWN_LOCATION
         self.writes: list[Write] = []
         self.cache_hits: dict[Hashable, Write] = {}  # These effects count the hits of caches.
         # By a new set's id, this lists the ids of its keys in the order of insertion.
         self.insertions: dict[int, list[int]] = {}
         self.makers: dict[int, Write] = {}  # Effects remake the object of each id by its call.
+        self.borrowed: set[int] = set()  # These ids are of a cache's objects, which count as new.
         self.sources: list[types.CodeType] = []  # This code has been interpreted.
         self.is_open = True
         self.numbers = Numbers(self, self.makers)
+        self.copies = Copies(self.numbers, self.is_old)
         self.shared = SharedContainers(self.is_old)
         self.actions = 0  # This counts visible actions, which must not be repeated.
         self._on_first_sight = on_first_sight
         self._on_unguardable = on_unguardable
         self._on_change = on_change
         self._olds: dict[int, _Contents] = {}
+        self._arguments: tuple[Any, ...] = ()
         self._pending_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
         self._compared: set[Slot] = set()
         self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
@@ -86,8 +111,10 @@ class Ledger:
     def close(self) -> None:
         """Stop recording. From now on every object counts as new."""
         self.is_open = False
+        self.copies.close()
         self.numbers.varying.clear()
         self._olds.clear()
+        self._arguments = ()
         self._written_keys.clear()
         self.cache_hits.clear()
         self.insertions.clear()
@@ -117,15 +144,19 @@ class Ledger:
         return slot
 
     def add_arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], unread: Container[int] = ()
     ) -> tuple[Slot, Slot, tuple[Any, ...], dict[str, Any]]:
         """Make roots for the arguments. Return them, and the arguments to give the program."""
         slots = self._new_slot(args), self._new_slot(kwargs)
         self.roots += slots
         self.read(tuple.__len__, args)
-        args = tuple([self.variable(args, i, tuple.__getitem__, i) for i in range(len(args))])
+        given = [
+            Unread(self, args, i) if i in unread else self.variable(args, i, tuple.__getitem__, i)
+            for i in range(len(args))
+        ]
+        self._arguments = tuple(given)  # Holding them keeps their ids from being reused.
         self.read(tuple, kwargs)
-        return *slots, args, {name: self.item(kwargs, name) for name in kwargs}
+        return *slots, self._arguments, {name: self.item(kwargs, name) for name in kwargs}
 
     def add_constant(self, value: Any) -> None:
         if self.is_open and not self.is_old(value):
@@ -158,6 +189,14 @@ class Ledger:
         known = self._olds.get(id(value))
         if known is not None:
             self.reads.append(Read(function, sources, _ALIAS, known.slot))
+        elif id(value) in self.numbers.originals:
+            self._find(self._new_slot(value), function, sources)
+            if issubclass(type(value), tuple) and id(value) not in self.copies.sealed:
+                self._guard_tuple(value)
+            else:
+                self.numbers.adopt(value)
+        elif type(value) in EQUAL_WHEN_ALIKE and is_constant(value):
+            self._pin(Read(function, sources, _CONSTANT, value))
         elif is_constant(value):
             self.reads.append(Read(function, sources, _CONSTANT, value))
         else:
@@ -179,11 +218,14 @@ class Ledger:
 
     def require(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
         """Guard that a function of varying numbers keeps its present result."""
-        sources = tuple(map(self._operand, operands))
-        self.reads.append(Read(function, sources, _CONSTANT, value))
+        self._pin(Read(function, tuple(map(self._operand, operands)), _CONSTANT, value))
+
+    def _pin(self, read: Read) -> None:
+        self.lines[id(read)] = self.locate()
+        self.reads.append(read)
 
     def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
-        """Like ``location``, but a number that differed in an earlier capture will vary."""
+        """Like ``location``, but a value that differed in an earlier capture will vary."""
         contents = self._olds.get(id(owner))
         if contents is None:
             return self.location(owner, key, function, *args)
@@ -195,39 +237,23 @@ class Ledger:
         write = contents.written.get(key)
         if write is not None and type(value) in _NUMBERS and threading.active_count() > 1:
             return write.args[-1]  # No guard covers what another thread has stored since.
-        owner, parts = contents.value, self.numbers.history is not None and _numbers_in(value)
-        if parts and key not in contents.written:
-            if contents.read.get(key, contents) is value:
-                return contents.varying.get(key, value)
-            numbers, slot = self.numbers, contents.slot
-            path = (path_of(slot), key if type(key) in (str, int) else type(key), len(parts))
-            changed = [numbers.has_changed((path, i), part) for i, part in enumerate(parts)]
-            if numbers.varies_at_once and slot.origin is None and slot not in self.constants:
-                changed = [True] * len(parts) if type(parts[0]) in _NUMBERS else changed
-            copies = [
-                own_copy(x) if varies else x for x, varies in zip(parts, changed, strict=True)
-            ]
-            if any(changed) and not contents.is_whole and None not in copies:
-                copy = type(value)(copies) if issubclass(type(value), tuple) else copies[0]
-                self.derive(copy, function, owner, *args)
-                self._vary(copy, changed)
-                numbers.originals[id(copy)] = value
-                contents.read[key], contents.varying[key] = value, copy
-                return copy
-        if contents.read.get(key, contents) is not value:
-            self._note_read(contents, key, value, function, args)
-        return value
+        if contents.read.get(key, contents) is value:
+            return value if key in contents.written else contents.varying.get(key, value)
+        if key in contents.written:
+            return value
+        # C code sees what a container holds once it is guarded whole, so no later copy can vary.
+        held = value if contents.is_whole else self._copy(contents, key, value)
+        self._note_read(contents, key, held, function, args)
+        if held is not value:
+            contents.read[key], contents.varying[key] = value, held
+        return held
 
-    def _vary(self, copy: Any, changed: list[bool]) -> None:
-        if not issubclass(type(copy), tuple):
-            self.numbers.adopt(copy)
-            return
-        self.read(tuple.__len__, copy)
-        for index, part in enumerate(copy):
-            if changed[index]:
-                self.derive(self.numbers.adopt(part), tuple.__getitem__, copy, index)
-            else:
-                self.require(part, tuple.__getitem__, copy, index)
+    def _copy(self, contents: _Contents, key: Hashable, value: Any) -> Any:
+        if self.numbers.history is None or not is_copyable(type(value)):
+            return value
+        slot = contents.slot
+        path = path_of(slot), key if type(key) in (str, int) else type(key)
+        return self.copies.of(value, path, slot.origin is None and slot not in self.constants)
 
     @raises_for_program
     def location(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
@@ -245,7 +271,7 @@ class Ledger:
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
         """Read a dict's value for the key, or MISSING."""
         value = dict.get(mapping, key, MISSING)
-        if type(value) in _MAY_VARY or issubclass(type(value), tuple):
+        if value is not MISSING and is_copyable(type(value)):
             return self.variable(mapping, key, dict.get, key, MISSING)
         contents = self._olds.get(id(mapping))
         if contents is not None and contents.read.get(key, contents) is not value:
@@ -302,24 +328,65 @@ class Ledger:
         contents = self._olds.get(id(container))
         return contents is not None and contents.original is None and not contents.is_whole
 
+    def is_whole(self, container: Any) -> bool:
+        return self._olds[id(container)].is_whole
+
     def whole(self, container: Any) -> None:
         """Guard all that a container holds, so that C code may look into it."""
         contents = self._olds.get(id(container))
         if contents is None or contents.is_whole:
             return
-        contents.is_whole = True
-        self.numbers.specialize(tuple(contents.varying.values()))  # C code sees the originals.
+        if issubclass(type(container), tuple):
+            self._unseal(container)
+            return
         lister = tuple if type(container) in EXACT_CONTAINERS else elements
         original = elements(container) if contents.original is None else contents.original
-        self.expect(original, lister, container)
+        if issubclass(type(container), (list, collections.deque)) and contents.original is None:
+            self._guard_elements(contents, original, lister)
+        else:
+            self.expect(original, lister, container)
         if isinstance(container, (dict, set, frozenset)):
             for key in original:
                 self.note_identity(key)
         if isinstance(container, dict):
             for key in original:
                 self.item(container, key)
+            for key, copy in contents.varying.items():
+                is_item = key is not _SIZE and key not in contents.written
+                if is_item and self._lend(contents, key, copy):
+                    contents.read[key] = copy
         elif isinstance(container, collections.deque):
             self.field(container, "maxlen")
+        contents.is_whole = True
+
+    def _guard_elements(self, contents: _Contents, original: tuple[Any, ...], lister: Any) -> None:
+        held = self._copy(contents, _ALL, original)
+        self.expect(held, lister, contents.value)
+        if held is not original:
+            self._unseal(held)
+            for index, element in enumerate(held):
+                if element is not original[index]:
+                    self._lend(contents, index, element)
+
+    def _lend(self, contents: _Contents, key: Hashable, copy: Any) -> bool:
+        """Let C code find the copy, or else guard the original that it finds."""
+        # CPython caches what a class's dict holds, so only `setattr` may change it.
+        can_change = self.is_open and contents.slot not in self.constants
+        is_lent = can_change and self.copies.lend(contents.value, key, copy)
+        if not is_lent:
+            self.numbers.specialize(copy)
+        return is_lent
+
+    def _unseal(self, copy: tuple[Any, ...]) -> None:
+        if id(copy) not in self.copies.sealed:
+            return
+        self.copies.sealed.remove(id(copy))
+        self.numbers.varying.pop(id(copy), None)
+        originals = self.numbers.originals
+        if is_constant(copy) and not any(id(part) in originals for part in copy):
+            self.require(originals[id(copy)], tuple, copy)
+        else:
+            self._guard_tuple(copy)
 
     def in_order_of_insertion(self, members: Any) -> tuple[Any, ...]:
         """List a new set's members as they were added, which decides the set's order."""
@@ -329,7 +396,11 @@ class Ledger:
 
     def note_identity(self, value: Any) -> None:
         """Note that the call depends on this object being no other old object."""
-        if (contents := self._olds.get(id(value))) is not None:
+        if (contents := self._olds.get(id(value))) is None:
+            return
+        self._unseal(value)
+        # Equal constants are interchangeable, whether or not they vary.
+        if id(value) not in self.numbers.originals or not is_constant(value):
             self._compared.add(contents.slot)
 
     def distinct_slots(self) -> list[Slot]:
@@ -481,9 +552,8 @@ class Ledger:
         self.shared.after_change(owner, ())
         if must_note and self.is_open:
             contents = self._olds[id(owner)]
-            if key not in contents.written:
-                # The function returns the original number, and not the copy that varies.
-                self.numbers.specialize(contents.varying.get(key))
+            if key not in contents.written and result is contents.read.get(key):
+                result = contents.varying.get(key, result)
             contents.written[key] = None
             self.writes.append(Write(function, args))
         return result
@@ -580,14 +650,6 @@ def _may_be_written(read: Read, written: dict[Hashable, Write | None]) -> bool:
 
 def _is_same(old: Any, new: Any) -> bool:
     return old is new or (is_constant(new) and same_value(old, new))
-
-
-def _numbers_in(value: Any) -> tuple[Any, ...]:
-    """Return the number itself, or the items of a short tuple or shape of numbers."""
-    kind = type(value)
-    if kind is not tuple and not (kind in VALUE_TYPES and issubclass(kind, tuple)):
-        return (value,) if can_vary(kind) else ()
-    return tuple(value) if len(value) <= 8 and _NUMBERS.issuperset(map(type, value)) else ()
 
 
 def proxied(proxy: Any) -> Any:

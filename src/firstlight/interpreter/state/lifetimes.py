@@ -109,7 +109,7 @@ class Lifetimes:
 
     def _variables(self) -> list[Any]:
         frames = chain_of(self._vm.frame)
-        return [x for frame in frames for x in (frame.globals, *frame.locals, *frame.stack)]
+        return [x for frame in frames for x in (frame.globals, *frame.peek_locals(), *frame.stack)]
 
     def _is_held(self, value: Any) -> bool:
         """Whether guarded references that the call has not changed lead to the object."""

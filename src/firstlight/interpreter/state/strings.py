@@ -17,7 +17,7 @@ from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.scalars import own_copy
 
 # These formats fail for some values, and effects must not fail.
-_CHARACTER = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]")
+_MAY_FAIL = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]|\{\w*\[")
 _WHOLE_NUMBER = re.compile(r"%[^a-zA-Z%]*[diu]")
 
 
@@ -43,7 +43,7 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
 
 def guard_format(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
     """Guard the values enough that formatting them cannot fail in a replay."""
-    if _CHARACTER.search(vm.numbers.specialize(template)):
+    if _MAY_FAIL.search(vm.numbers.specialize(template)):
         vm.numbers.specialize(values)
     elif _WHOLE_NUMBER.search(template):
         for value in values:

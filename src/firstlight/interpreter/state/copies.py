@@ -1,0 +1,132 @@
+"""Copies the values that have differed between captures, so that each is known by its identity.
+
+Equal constants may be one object in this call and two in the next, so the identity of an original
+says nothing about where it came from. A copy belongs to one place, where each replay reads anew.
+A tuple that holds a copy is copied too. A list or a dict holds its copies until recording ends.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from firstlight.interpreter.state.scalars import Numbers, can_vary, own_copy
+from firstlight.interpreter.state.updates import compare_and_swap
+from firstlight.interpreter.state.values import is_constant, native_base
+from firstlight.trees import HEAP_TYPE, VALUE_TYPES
+
+_MAX_PARTS = 1024  # A tuple with more, nested ones included, is followed only as a whole.
+_MAX_SHAPE = 8
+_HOLDERS = (dict, list, collections.deque)
+
+
+def is_copyable(kind: type) -> bool:
+    return issubclass(kind, tuple) if kind.__flags__ & HEAP_TYPE else _is_copyable_static(kind)
+
+
+@functools.cache
+def _is_copyable_static(kind: type) -> bool:
+    return can_vary(kind) or issubclass(kind, tuple)
+
+
+class Copies:
+    def __init__(self, numbers: Numbers, is_old: Callable[[Any], bool]) -> None:
+        self.sealed: set[int] = set()  # No guard covers the length or the items of these tuples.
+        self._numbers, self._is_old = numbers, is_old
+        self._holders: dict[int, Any] = {}  # These old containers have been lent copies.
+
+    def of(self, value: Any, path: Hashable, is_argument: bool) -> Any:
+        """Return what the program should hold for the value at this place: it, or a copy."""
+        at_once = is_argument and self._numbers.varies_at_once and _is_number_or_shape(value)
+        return self._copy(value, path, at_once, _MAX_PARTS)
+
+    def _copy(self, value: Any, path: Hashable, at_once: bool, room: int) -> Any:
+        kind, numbers = type(value), self._numbers
+        if not is_copyable(kind) or self._is_old(value):
+            return value
+        if issubclass(kind, tuple):
+            copy = self._copy_tuple(value, path, at_once, room)
+        else:
+            copy = own_copy(value) if numbers.has_changed(path, value) or at_once else None
+        if copy is None:
+            return value
+        numbers.originals[id(copy)] = value
+        return copy
+
+    def _copy_tuple(self, value: Any, path: Hashable, at_once: bool, room: int) -> Any:
+        kind, items = type(value), tuple(tuple.__iter__(value))
+        size, has_changed = len(items), self._numbers.has_changed
+        if kind is not tuple and not _can_make(kind):
+            return None
+        is_long, parts = size > room, items
+        if not is_long:
+            room //= size + 1
+            parts = tuple(
+                [self._copy(x, (path, size, i), at_once, room) for i, x in enumerate(items)]
+            )
+        has_copies = not is_long and any(x is not y for x, y in zip(parts, items, strict=True))
+        outline = value if is_long and is_constant(value) else size
+        is_sealed = kind is tuple and (
+            has_changed((path, len), outline) or (has_copies and is_constant(value))
+        )
+        if not size or not (is_sealed or has_copies):
+            return None
+        if is_sealed:
+            self.sealed.add(id(parts))
+        return with_items(value, parts)
+
+    def lend(self, container: Any, key: Any, copy: Any) -> bool:
+        """Put a copy in the place of its original, for C code that takes elements out."""
+        self._holders[id(container)] = container
+        return _swap(container, key, self._numbers.originals[id(copy)], copy)
+
+    def close(self) -> None:
+        for container in self._holders.values():
+            replace_items(container, self._numbers.originals)
+        self._holders.clear()
+        self.sealed.clear()
+        self._numbers.originals = {}  # A suspended call may still need the old table.
+
+
+def _is_number_or_shape(value: Any) -> bool:
+    kind = type(value)
+    is_short = kind is tuple or (kind in VALUE_TYPES and issubclass(kind, tuple))
+    parts = value if is_short and len(value) <= _MAX_SHAPE else (value,)
+    return all(type(part) in (int, float) for part in parts)
+
+
+def _can_make(kind: type) -> bool:
+    return kind in VALUE_TYPES or (native_base(kind) is tuple and not hasattr(kind, "__del__"))
+
+
+def with_items(like: Any, items: tuple[Any, ...]) -> Any:
+    """Make a tuple of the same class, without running the class's own code."""
+    kind = type(like)
+    if kind is tuple or kind in VALUE_TYPES:
+        return kind(items)
+    made = tuple.__new__(kind, items)
+    if kind.__dictoffset__:
+        object.__setattr__(made, "__dict__", object.__getattribute__(like, "__dict__"))
+    return made
+
+
+def replace_items(container: Any, replacements: dict[int, Any]) -> None:
+    """Replace elements, or a dict's values, by their ids. Other objects are left alone."""
+    base: Any = next((base for base in _HOLDERS if issubclass(type(container), base)), None)
+    if base is not None:
+        pairs = dict.items(container) if base is dict else enumerate(base.__iter__(container))
+        for key, value in list(pairs):
+            if id(value) in replacements:
+                _swap(container, key, value, replacements[id(value)])
+
+
+def _swap(container: Any, key: Any, old: Any, new: Any) -> bool:
+    """Another thread may be changing the container, and its changes must stay."""
+    base: Any = next(base for base in _HOLDERS if issubclass(type(container), base))
+    read = functools.partial(dict.get if base is dict else base.__getitem__, container, key)
+    with contextlib.suppress(IndexError):
+        return compare_and_swap(read, functools.partial(base.__setitem__, container, key), old, new)
+    return False

@@ -1,0 +1,213 @@
+"""A value that is only carried has no guard, and a replay still gives this call's value."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+import operator
+import pathlib
+import random
+import types
+
+import numpy as np
+import pytest
+from interpreter.harness import Compiled, picture
+
+Sample = collections.namedtuple("Sample", "first value")
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    value: object
+
+
+def passed_on(*args, **kwargs):
+    return functools.partial(lambda first, value: value, **kwargs)(*args)
+
+
+def unpacked(batch):
+    _, value = batch
+    return value
+
+
+# Each has a way to put a value in, and a way to take it out.
+CARRIERS = {
+    "itself": (lambda v: v, lambda b: b),
+    "tuple": (lambda v: (0, v), lambda b: b[1]),
+    "tuple with an object": (lambda v: (Record(0), v), unpacked),
+    "nested tuples": (lambda v: (0, (1, (v,))), lambda b: b[1][1][0]),
+    "named tuple": (lambda v: Sample(0, v), lambda b: b.value),
+    "replaced named tuple": (lambda v: Sample(0, v), lambda b: b._replace(first=1)[1]),
+    "list": (lambda v: [0, v], unpacked),
+    "sliced list": (lambda v: [0, v], lambda b: b[1:][0]),
+    "popped list": (lambda v: [0, v], lambda b: b.pop()),
+    "list of pairs": (lambda v: [(0, v)], lambda b: [v for _, v in b][0]),  # noqa: RUF015
+    "deque": (lambda v: collections.deque([0, v]), unpacked),
+    "dict": (lambda v: {"a": 0, "b": v}, lambda b: {k * 2: x for k, x in b.items()}["bb"]),
+    "dict read twice": (lambda v: {"b": v}, lambda b: (b["b"], *b.values(), b["b"])[1]),
+    "popped dict": (lambda v: {"b": v}, lambda b: b.pop("b")),
+    "copied ordered dict": (lambda v: collections.OrderedDict(b=v), lambda b: b.copy()["b"]),
+    "keywords": (lambda v: {"value": v}, lambda b: passed_on(0, **b)),
+    "arguments": (lambda v: (0, v), lambda b: passed_on(*b)),
+    "dataclass": (Record, lambda b: dataclasses.replace(b).value),
+    "slots": (Slotted, lambda b: dataclasses.replace(b).value),
+    "namespace": (lambda v: types.SimpleNamespace(b=v), lambda b: dict(vars(b))["b"]),
+}
+KINDS = {
+    "small int": lambda i: i % 7,
+    "int": lambda i: 1000 + i,
+    "float": lambda i: i / 3,
+    "str": lambda i: f"{i}.png",
+    "bytes": lambda i: b"id%d" % i,
+    "numpy int": np.int64,
+    "numpy str": lambda i: np.str_(f"n{i}"),
+    "path": lambda i: pathlib.Path(f"{i}.png"),
+    "array": np.arange,
+    "list": lambda i: [f"n{i}"] * (i % 5),
+    "tuple": lambda i: tuple(f"n{i}{k}" for k in range(1 + i % 5)),
+    "long tuple": lambda i: tuple(range(i, i + 2000)),
+    "tuple of paths": lambda i: (pathlib.Path(f"{i}"),) * (1 + i % 5),
+}
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_a_carried_value_is_returned_and_stored_as_the_very_object(carrier):
+    put, take = CARRIERS[carrier]
+
+    def program(batch, log, state):
+        value = state.last = take(batch)
+        log.append(value)
+        return (1, value), {"value": [value]}, Slotted(value), Record(value)
+
+    for kind, make in KINDS.items():
+        compiled, log, state = Compiled(program, history={}), [], Record(None)
+        for i in range(12):
+            value = make(i)
+            pair, mapping, slotted, record = compiled(put(value), log, state)
+            seen = pair[1], mapping["value"][0], slotted.value, record.value, state.last, log[-1]
+            assert all(x is value for x in seen), (kind, i)
+        assert len(compiled.entries) <= 3 and compiled.replays >= 9, kind
+
+
+def test_equal_values_in_two_places_stay_apart():
+    compiled = Compiled(lambda pair, names: (pair[1], 1, pair[0], "a", [*names][1]), history={})
+    for a, b in [(1, 1), (2, 2), (1, 1), (1, 2), (2, 1), (7, 9)]:
+        names = ["a" * a, "a" * b]
+        assert compiled((a, b), names) == (b, 1, a, "a", names[1])
+    assert len(compiled.entries) == 2
+
+
+def test_the_callers_containers_keep_their_objects():
+    compiled = Compiled(lambda batch: [dict(part) for part in batch[0]] + [*batch], history={})
+    for i in range(3):
+        value = (f"name {i}", i)
+        batch = [[{"key": value}], value, i]
+        compiled(batch)
+        assert batch[0][0]["key"] is value and batch[1] is value and batch[2] is i
+
+
+def test_a_tuple_keeps_its_id():
+    known = {}
+    compiled = Compiled(lambda batch: known.get(id(batch)), history={})
+    for i, batch in enumerate([([], i) for i in range(4)]):
+        known[id(batch)] = i
+        assert compiled(batch) == i
+
+
+def starred(value):
+    first, *rest = value
+    return rest, first
+
+
+def matched(value):
+    match value:
+        case (a, b):
+            return b, a
+        case [_, *rest]:
+            return rest
+        case 1 | "ab":
+            return "known"
+
+
+def raised(value):
+    try:
+        raise ValueError(value)
+    except ValueError as error:
+        error.args = value if type(value) is tuple else error.args
+        return str(error), list(error.args)
+
+
+USES = [
+    *(len, bool, str, repr, list, tuple, sorted, sum, max, set, hash, any, abs, int, bytes),
+    *(starred, matched, raised, copy.copy, copy.deepcopy, dict.fromkeys, type),
+    *(operator.itemgetter(0), operator.itemgetter(-1), operator.itemgetter(slice(1, None))),
+    *(collections.Counter, collections.deque, lambda v: Sample(*v), lambda v: Sample._make(v)),
+    lambda v: list(reversed(v)),
+    lambda v: list(enumerate(v)),
+    lambda v: list(zip(v, v, strict=True)),
+    lambda v: list(itertools.product(v, repeat=2)),
+    lambda v: [x for x in v if x],
+    lambda v: (v + v, v * 2, 2 * v),
+    lambda v: ((0,) + v, (*v, 0)),  # noqa: RUF005
+    lambda v: (v == (1, 2), v != "ab", v == 1, [v] == [(1,)], v in (1, "ab", (1, 2))),
+    lambda v: (v < (1, 2), (1, 2) <= v),  # noqa: SIM300
+    lambda v: 1 in v,
+    lambda v: v.count(1) + v.index(v[-1]),
+    lambda v: {1: "a", "ab": "b", (1, 2): "c", b"ab": "d"}.get(v),
+    lambda v: {v: 0},
+    lambda v: f"{v} {v!r:>9} {[v]}",
+    lambda v: "%s" % v,  # noqa: UP031
+    lambda v: "%s %s" % v,  # noqa: UP031
+    lambda v: "{0[0]}".format(v),  # noqa: UP030, UP032
+    lambda v: "-".join(v),
+    lambda v: "abc".startswith(v),
+    lambda v: "abcd"[v],
+    lambda v: list(range(*v)),
+    lambda v: isinstance(1, v),
+    lambda v: dict([v]),
+    lambda v: not v,
+    lambda v: [type(x) for x in v],
+]
+FAMILIES = [
+    [1, 2, 0, 1, 3],
+    ["ab", "cd", "abc", "a", "", "ab"],
+    [b"ab", b"cd", b"abc", b"a"],
+    [(1, 2), (2, 1), (1, 2, 3), (1,), (), (1, 1), (1, 2), ("a", "b"), (0, 0, 0), (None, 2)],
+    [("ab",), ("cd", "ab"), ("x", "y", "z"), ("ef", "cd"), ("a",)],
+    [(int,), (str, bytes), (float,), (str, int), (bytes, str, float)],
+    [((1,), 2), ((1, 2), 2), ((3, 4, 5), 1), ((0,), 2), ((), 0)],
+    [([1],), ([1], [2]), ([3], [], [4]), ([5],)],
+]
+
+
+def outcome(function, batch):
+    try:
+        return picture(function(batch))
+    except (TypeError, ValueError, IndexError, AttributeError, KeyError) as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("index", range(len(USES)))
+def test_any_use_is_guarded(index):
+    generator, use, replays = random.Random(index), USES[index], 0
+    for family in FAMILIES:
+        put, take = generator.choice(list(CARRIERS.values()))
+
+        def program(batch):
+            value = take(batch)  # noqa: B023
+            try:
+                return use(value)
+            except (TypeError, ValueError, IndexError, AttributeError) as error:
+                return type(error)
+
+        compiled = Compiled(program, history={})
+        for value in (*family, *generator.sample(family, len(family))):
+            assert outcome(compiled, put(value)) == outcome(program, put(value)), value
+        replays += compiled.replays
+    assert replays
