@@ -62,9 +62,8 @@ class Tape:
         nodes = [recorder.value_of(x) or structure(x, recorder.value_of) for x in tensors]
         span = range(self.calls[-1].span.stop if self.calls else 0, len(recorder.log))
         state = torch_state.modes()
-        self.calls.append(
-            TorchCall(function, args, kwargs, results, state, nodes, span, has_history, contents)
-        )
+        fields = results, state, nodes, span, has_history, contents
+        self.calls.append(TorchCall(function, args, kwargs, *fields, numbers={}))
         if self.on_call is not None:
             self.on_call()
 

@@ -17,6 +17,7 @@ class Op:
 
     parameters: tuple[str, ...] = ()
     writes: tuple[int, ...] = ()  # the positions of the arguments that it changes
+    numbers: tuple[tuple[int, type], ...] = ()  # the position and type of each run-time number
     is_custom = False  # whether it belongs to another library than ATen
     is_random = False  # whether it may consume random numbers
 
@@ -73,6 +74,24 @@ class AtenOp(Op):
         return self.function(*positional, **keywords)
 
 
+class WithNumbers(AtenOp):
+    """An op whose node has a 0-d float64 tensor where the schema takes a float or an int."""
+
+    def __init__(self, op: AtenOp, numbers: tuple[tuple[int, type], ...]) -> None:
+        vars(self).update(vars(op))
+        self._op, self.numbers, self.function = op, numbers, self._call
+        self.tags |= {torch.Tag.data_dependent_output}  # No tracer can follow `item`.
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self.bind(args, kwargs)
+        for position, kind in self.numbers:
+            bound[position] = kind(bound[position].item())
+        return self._op(*bound)
+
+
+with_numbers = functools.cache(WithNumbers)
+
+
 def _is_written(argument: Any) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
 
@@ -125,6 +144,12 @@ UPDATE = Op("update")
 
 CONTENTS = Op("contents")
 """``contents(tensor)``: the elements as Python values, as ``tolist`` gives them."""
+
+DERIVE = Op("derive")
+"""``derive(function, *numbers)``: a float64 vector of what Python computes from 0-d tensors.
+
+The function takes their values, and may stop the run as a check does.
+"""
 
 CHECK = Op("check")
 """``check(value, expected)``: stop the run unless a Python value is the one that was recorded."""

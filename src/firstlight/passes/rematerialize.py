@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from firstlight.ir.capabilities import Capabilities
 from firstlight.ir.graph import Node
-from firstlight.ir.op import CONSTANT, INPUT, PICK, AtenOp
+from firstlight.ir.op import CONSTANT, DERIVE, INPUT, PICK, AtenOp
 from firstlight.ir.sizes import hint
 from firstlight.ir.types import TensorType
 from firstlight.ops.table import is_fusible
@@ -71,7 +71,7 @@ class Saver:
         return list(found)
 
     def _can_repeat(self, node: Node, is_on_budget: bool) -> bool:
-        if node.op is INPUT or node.uses_rng:
+        if node.op in (INPUT, DERIVE) or node.uses_rng:
             return False
         if is_on_budget or node in self.checkpointed:
             return True

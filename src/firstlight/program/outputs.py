@@ -49,6 +49,7 @@ class MakePlaceholder(NamedTuple):
 class ReadNumber(NamedTuple):
     target: int
     source: int
+    kind: type = float  # or an array library's float
 
 
 class ComputeSize(NamedTuple):

@@ -29,6 +29,7 @@ class TorchCall(NamedTuple):
     span: range  # its ops in the recorder's log
     has_history: bool  # whether an operand or a result requires grad
     contents: dict[TensorId, Any]  # the values of operands that it reads without dispatching
+    numbers: dict[int | str, TensorId]  # by position or keyword, the tensors of those that vary
 
 
 class Dispatched(NamedTuple):

@@ -50,6 +50,17 @@ def can_vary(kind: type) -> bool:
     return is_array_scalar and issubclass(kind, (numbers.Real, str, bytes))
 
 
+def is_real(value: Any) -> bool:
+    """Whether this is a real number of Python's, or of an array library's."""
+    kind = type(value)
+    return kind in NUMBER_TYPES or (can_vary(kind) and issubclass(kind, numbers.Real))
+
+
+def is_bool(value: Any) -> bool:
+    is_array_scalar = is_number_type(type(value)) and hasattr(value, "item")
+    return type(value.item() if is_array_scalar else value) is bool
+
+
 def own_copy(value: Any) -> Any:
     """Return an equal value with an identity of its own, or None if none can be made."""
     if type(value) is float:
@@ -61,7 +72,8 @@ def own_copy(value: Any) -> Any:
     if type(value) is bytes:
         return (value + b" ")[:-1] if len(value) > 1 else None
     if isinstance(value, (str, bytes)):  # An array's string drops any trailing zeros.
-        return copy if (copy := type(value)(value)) == value and copy is not value else None
+        kind: Any = type(value)
+        return copy if (copy := kind(value)) == value and copy is not value else None
     if type(value) is not int:
         return None if (copy := value[...][()]) is value else copy
     if abs(value) > 256:
@@ -123,6 +135,10 @@ class Numbers:
             id(part) in varying for part in _scalars_in([value], with_slices=True)
         )
 
+    def are_reals(self, *operands: Any) -> bool:
+        """Whether all are real numbers, and one of them varies."""
+        return any(id(x) in self.varying for x in operands) and all(map(is_real, operands))
+
     def specialize(self, value: Any) -> Any:
         if id(value) in self.varying or (self.varying and issubclass(type(value), tuple)):
             pending = [value]
@@ -150,14 +166,14 @@ class Numbers:
         varying = [x for x in operands if id(x) in self.varying]
         if not varying:
             return relay(function, *operands)
-        kinds = set(map(type, operands))
-        is_unbounded = function in _UNBOUNDED and float not in kinds and self.holds(operands[1])
-        if is_unbounded or not kinds.issubset(NUMBER_TYPES):
+        are_ints = all(isinstance(x, int) for x in operands)
+        is_unbounded = function in _UNBOUNDED and are_ints and self.holds(operands[1])
+        if is_unbounded or not all(map(is_real, operands)):
             return relay(function, *self.specialize(operands))
         # Marshalling keeps 1, 1.0 and True apart, and unlike `repr` takes an integer of any length.
         key = (
             function,
-            *[id(x) if id(x) in self.varying else marshal.dumps(x, 2) for x in operands],
+            *[id(x) if id(x) in self.varying else (type(x), marshal.dumps(x, 2)) for x in operands],
         )
         if key not in self._results:
             try:
@@ -170,8 +186,8 @@ class Numbers:
         return self._results[key][0]
 
     def _follow(self, function: Any, operands: Any, varying: list[Any], result: Any) -> Any:
-        is_test = type(result) is bool
-        followed = result if is_test else own_copy(result) if type(result) in (int, float) else None
+        is_test = is_bool(result)
+        followed = result if is_test else own_copy(result) if is_real(result) else None
         if followed is not None:
             if all(map(self._ledger.is_old, varying)):
                 note = self._ledger.require if is_test else self._ledger.derive
