@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from firstlight.diagnostics import tally
 from firstlight.diagnostics.tally import Totals
 
-_CAUSE = "cause: "
+forget = tally.clear_all
 
 
 def share(totals: Totals) -> str:
@@ -39,7 +39,7 @@ def best_change(totals: Totals) -> str | None:
 
 
 def lines(totals: Totals) -> list[str]:
-    return list(filter(None, [share(totals), best_change(totals)]))
+    return [] if totals == Totals() else list(filter(None, [share(totals), best_change(totals)]))
 
 
 def _percent(compiled: float, eager: float, is_sure: bool) -> str:
@@ -49,17 +49,10 @@ def _percent(compiled: float, eager: float, is_sure: bool) -> str:
     return f"{min(max(round(100 * compiled / (compiled + eager)), 1), 99)}%"
 
 
-def of_process() -> dict[str, float]:
-    """This process's totals, as numbers that can be added to another's, key by key."""
-    numbers = vars(tally.process_totals()).copy()
-    causes = {_CAUSE + cause: amount for cause, amount in numbers.pop("causes").items()}
-    return numbers | causes
+def of_process() -> dict[str, Any]:
+    """This process's totals, as data that JSON can hold."""
+    return vars(tally.process_totals())
 
 
-def totals_in(numbers: Mapping[str, Any]) -> Totals:
-    """Read a sum of results of ``of_process``, which may have other keys too."""
-    fields = {name: numbers.get(name, 0) for name in vars(Totals()) if name != "causes"}
-    causes = {
-        k.removeprefix(_CAUSE): n for k, n in numbers.items() if k.startswith(_CAUSE) and n > 0
-    }
-    return Totals(**fields, causes=causes)
+def last_words(processes: Iterable[dict[str, Any]]) -> str:
+    return "; ".join(lines(Totals.of(Totals(**data) for data in processes)))
