@@ -17,6 +17,7 @@ from firstlight.ir.op import (
     CONSTANT,
     CONTENTS,
     COPY,
+    DERIVE,
     PICK,
     REQUIRE,
     UPDATE,
@@ -180,6 +181,10 @@ def _update(
     return result
 
 
+def _derive(type: TensorType, function: Callable[..., Any], *numbers: Any) -> torch.Tensor:
+    return torch.tensor(function(*[x.item() for x in numbers]), dtype=type.dtype, device="cpu")
+
+
 def _check(_: None, value: Any, expected: Any) -> None:
     if not same_value(value, expected):
         raise CheckFailedError("a value read from a tensor has changed")
@@ -223,6 +228,7 @@ _PRIMITIVES: dict[Op, Callable[..., Any]] = {
     COPY: copy,
     UPDATE: _update,
     CONTENTS: lambda _, tensor: tensor.tolist(),
+    DERIVE: _derive,
     CHECK: _check,
     REQUIRE: _require,
     WRITE: _write,

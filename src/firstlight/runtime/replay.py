@@ -201,7 +201,7 @@ def _prepare(step: Any, state: torch_state.TorchState) -> Step:
         values[target] = value_of(step.size, values[-1])
 
     def read_number(values: list[Any], _: Run | None) -> None:
-        values[target] = values[step.source].item()
+        values[target] = step.kind(values[step.source].item())
 
     def set_version(values: list[Any], _: Run | None) -> None:
         _torch.set_versions((values[target],), (step.version,))

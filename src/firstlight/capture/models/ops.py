@@ -113,7 +113,7 @@ def guard_operands(
     if issubclass(kind, torch.Tensor):
         tensors.append(value)
     elif kind is tuple:
-        for item in value:
+        for item in guard_contents(vm, value):
             if type(item) in PLAIN_TYPES:
                 tensors.append(item)
             elif item is not None:
