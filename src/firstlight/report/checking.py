@@ -13,6 +13,7 @@ import torch
 
 from firstlight.backends import BuildOptions, Executable, KernelInfo, run_build
 from firstlight.diagnostics import Phases
+from firstlight.ir import rng
 from firstlight.ir.evaluator import Evaluator, generators_of, restored_generators
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.loops import format_kernel
@@ -61,7 +62,7 @@ class _Trial:
         self._written = [i for i, node in enumerate(graph.inputs) if node in targets]
         self._inputs = self._protected(inputs)
         generators = {g for node in graph.nodes if node.uses_rng for g in generators_of(node.args)}
-        self._seeds = [(generator, generator.get_state()) for generator in generators]
+        self._seeds = [(x, x.get_state()) for x in map(rng.resolve, generators)]
 
     def written(self, inputs: Tensors) -> Tensors:
         return [inputs[i] for i in self._written]
