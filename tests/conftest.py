@@ -19,6 +19,12 @@ def empty_kernel_cache(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def no_captures_of_other_tests():
+    if sharing := sys.modules.get("firstlight.runtime.sharing"):
+        sharing.forget_families()
+
+
+@pytest.fixture(autouse=True)
 def allowed_fallbacks(request, monkeypatch):
     """An eager backward, or a graph left on ATen, is an error unless the test is marked for it."""
     reasons = [x for mark in request.node.iter_markers("falls_back") for x in mark.args]

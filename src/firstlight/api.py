@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from firstlight.backends import Backend
     from firstlight.report.explanation import Explanation
 
+_RECOMPILE_LIMIT = 16
 _OWN_BACKENDS = ("native", "firstlight", "aten")
 # torch.compile's other parameters, with their neutral values.
 _TORCH_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -23,8 +24,7 @@ _TORCH_OPTIONS: dict[str, tuple[Any, ...]] = {
     "options": (None, {}),
     "disable": (False,),
     "name": (None,),
-    "recompile_limit": (None,),
-    "isolate_recompiles": (False,),
+    "isolate_recompiles": (False, True),  # Each callable has its own limit anyway.
     "shapes_spec": (None,),
     "dynamic_shapes": (None,),
 }
@@ -39,6 +39,7 @@ def compile(
     background: bool = False,
     memory_budget: float = 1.0,
     freeze: bool = False,
+    recompile_limit: int | None = _RECOMPILE_LIMIT,
     **torch_options: Any,
 ) -> Any:
     """Compile a function, a method or an ``nn.Module``. Also a decorator.
@@ -57,10 +58,13 @@ def compile(
             backward. The rest is computed again.
         freeze: Calls that need no gradients keep packed copies of the parameters, and make them
             again when a parameter changes.
+        recompile_limit: The most captures to keep for each region. Past it a call runs eagerly,
+            until it has recurred and can replace a capture that is no longer used.
         **torch_options: The other parameters of ``torch.compile``.
     """
     options: dict[str, Any] = {"fullgraph": fullgraph, "dynamic": dynamic, "backend": backend}
     options |= {"background": background, "memory_budget": memory_budget, "freeze": freeze}
+    options["recompile_limit"] = _recompile_limit(recompile_limit)
     _validate(options, torch_options)
     again = functools.partial(compile, **options, **torch_options)
     return again if target is None else _compile(target, options | torch_options, again, None)
@@ -80,14 +84,16 @@ def _compile(target: Any, options: dict[str, Any], again: Any, route: Any) -> An
         raise TypeError(f"target is the class {target.__name__}; compile an instance of it")
     budget = float(options.get("memory_budget", 1))
     background, freeze = options.get("background", False), options.get("freeze", False)
-    pipeline = Pipeline(_backend(options), budget, background, options.get("dynamic"), freeze)
+    (backend, key), limit = _backend(options), _recompile_limit(options.get("recompile_limit"))
+    pipeline = Pipeline(backend, budget, background, options.get("dynamic"), freeze, limit, key)
     settings = functions.Settings(pipeline, options["fullgraph"], route)
     if isinstance(target, torch.nn.Module):
         return modules.compiled_module(target, settings, again)
     return functions.compiled_function(target, settings)
 
 
-def _backend(options: dict[str, Any]) -> Backend:
+def _backend(options: dict[str, Any]) -> tuple[Backend, str | int]:
+    """Return the backend, and a key that is equal for those that build the same."""
     import torch
 
     from firstlight import _torch
@@ -96,14 +102,18 @@ def _backend(options: dict[str, Any]) -> Backend:
 
     backend = options.get("backend", "native")
     if backend in _OWN_BACKENDS:
-        return AtenBackend() if backend == "aten" else CpuBackend()
+        return (AtenBackend(), "aten") if backend == "aten" else (CpuBackend(), "native")
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(
             f"backend must be 'native', 'aten' or a torch.compile backend, not {backend!r}"
         )
     from firstlight.backends.fx import FxBackend
 
-    return FxBackend(_torch.compile_backend(backend, options.get("mode"), options.get("options")))
+    mode, settings = options.get("mode"), options.get("options")
+    made = FxBackend(_torch.compile_backend(backend, mode, settings))
+    if mode or settings:
+        return made, id(made)
+    return made, backend if isinstance(backend, str) else id(backend)
 
 
 @functools.cache
@@ -134,6 +144,16 @@ def _validate(options: dict[str, Any], torch_options: dict[str, Any]) -> None:
         is_passed_on = name in ("mode", "options") and backend not in _OWN_BACKENDS
         if name != "disable" and not is_passed_on and value not in _TORCH_OPTIONS[name]:
             warn_once(f"torch.compile's option {name!r} has no meaning here, and is ignored")
+
+
+def _recompile_limit(limit: Any) -> int:
+    if limit is None:
+        return _RECOMPILE_LIMIT
+    if not isinstance(limit, numbers.Integral) or isinstance(limit, bool):
+        raise TypeError(f"recompile_limit must be an integer, not {limit!r}")
+    if int(limit) < 1:
+        raise ValueError(f"recompile_limit must be at least 1, not {limit!r}")
+    return int(limit)
 
 
 def _require_callable(target: Any) -> None:

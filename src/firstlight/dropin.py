@@ -80,6 +80,9 @@ class _Request:
             return torchs(target)
         options: dict[str, Any] = {name: bool(asked.get(name)) for name in ("fullgraph", "disable")}
         options["dynamic"] = None if asked.get("dynamic") is None else bool(asked["dynamic"])
+        options["recompile_limit"] = limit = asked.get("recompile_limit")
+        if type(limit) is int and limit == 0:  # Torch then compiles nothing.
+            options |= {"recompile_limit": None, "disable": True}
         if self._backend == "inductor":
             route = functools.partial(_Handover, torchs)
         elif self._backend == "firstlight":
@@ -107,16 +110,17 @@ class _Handover:
 
     def __call__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entries = self._dispatcher.entries
-        known = len(entries)
+        known = entries[-1:]
         if self._theirs is None and not known and _reaches_another_device(target, args, kwargs):
             self._theirs = self._compile(target)
         if self._theirs is not None:
             return self._theirs(*args, **kwargs)
         result = self._dispatcher.call(target, args, kwargs)
-        if len(entries) > known:  # a new device always causes a new capture
+        newest = entries[-1:]
+        if newest and newest != known:  # a new device always causes a new capture
             from firstlight.backends.cpu.backend import other_devices
 
-            recording = entries[-1].program.recording
+            recording = newest[0].captured.recording
             is_recorded = recording and other_devices(recording.graph)
             if is_recorded or _reaches_another_device(target, args, kwargs):
                 self._theirs = self._compile(target)

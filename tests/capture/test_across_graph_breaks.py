@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from capture.test_regions import compare, feeding
-from helpers import count_work
 from torch import nn
 
 import firstlight
@@ -230,23 +229,3 @@ def test_an_object_of_the_programs_is_finalized_where_it_is_dropped():
         for _ in range(3):
             f(torch.ones(1))
     assert log == ["freed", "after"] * 3
-
-
-def test_past_the_capture_limit_guards_are_rarely_tried_and_not_forgotten():
-    f = firstlight.compile(lambda x, kind: x + 1, backend="aten")
-    x, kinds = torch.ones(1), [type("Kind", (), {})() for _ in range(17)]
-    for kind in kinds[:16]:
-        f(x, kind)
-
-    def miss():
-        for _ in range(3000):
-            f(x, kinds[16])
-
-    with pytest.warns(firstlight.FallbackWarning, match="TOO_MANY_CAPTURES"):
-        with_guards = count_work(lambda: f(x, kinds[16]))
-    miss()
-    assert count_work(miss) < 3000 * with_guards / 25
-    replays = firstlight.stats().replays
-    for _ in range(1100):
-        f(x, kinds[0])
-    assert firstlight.stats().replays > replays

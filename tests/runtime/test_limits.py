@@ -11,7 +11,8 @@ from public import assert_replays, counting
 import firstlight
 from firstlight.capture import recorder
 from firstlight.interpreter import machine
-from firstlight.runtime.policy import RECOMPILE_LIMIT
+
+RECOMPILE_LIMIT = 16
 
 
 def loop(count, at_the_end=lambda: None):

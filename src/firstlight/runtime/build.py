@@ -6,9 +6,10 @@ import abc
 import contextlib
 import functools
 import os
+import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,7 +46,14 @@ class Compiler(abc.ABC):
     background: bool = False
     dynamic: bool | None = None
     freeze: bool = False
+    recompile_limit: int = 16  # captures kept for each region
+    backend_key: str | int = ""  # its name, or the id of an object that ``backend`` holds
     is_private: bool = False
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for compilers that make the same of a capture."""
+        return self.backend_key, self.memory_budget, self.background, self.dynamic, self.freeze
 
     def private(self) -> Compiler:
         """A copy that keeps a graph's constants out of the logs and the disk cache."""
@@ -83,6 +91,13 @@ def exclusively(work: Callable[[], Any]) -> Any:
     """Run compiler work on one thread at a time, and without the caller's modes, as it runs ops."""
     with interrupts.held(), _lock, gc_pause.paused(), torch_state.restored(False, False, ()):
         return work()
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Torch's CPU allocator raises a plain RuntimeError."""
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        return True
+    return type(error) is RuntimeError and bool(re.search("CPUAllocator|bad_alloc", str(error)))
 
 
 class BackgroundJob:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from firstlight.capture.capture import History
 from firstlight.diagnostics import Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key
-from firstlight.interpreter.breaks.regions import Breaks, Resumption
+from firstlight.interpreter.breaks.regions import Resumption
 from firstlight.interpreter.frame import Place
-from firstlight.program.recording import Mismatch, Program
+from firstlight.program.recording import Mismatch
 from firstlight.program.torch_state import TorchState
+from firstlight.runtime.eviction import Demand
 from firstlight.runtime.replay import Replay
+from firstlight.runtime.sharing import Captured, Family, Shelf
+
+_REGIONS_PER_SWEEP = 512
 
 
 class Cause(NamedTuple):
@@ -26,28 +29,32 @@ class Cause(NamedTuple):
 
 
 class Entry:
-    """One captured program, and what has become of it: a replay or a refusal."""
+    """A capture in the cache of one callable, and what has become of it: a replay or a refusal."""
 
-    def __init__(self, program: Program, refusal: Refusal | None, cause: Cause | None) -> None:
+    def __init__(self, captured: Captured, refusal: Refusal | None, cause: Cause | None) -> None:
+        program = captured.program
         if refusal is not None and refusal.reason is Reason.ESCAPING_OBJECT:
             refusal = program.graph_break or refusal  # the graph break made the object escape
-        self.program, self.refusal, self.cause = program, refusal, cause
+        self.captured, self.program, self.refusal, self.cause = captured, program, refusal, cause
+        self.op_count, self.has_effects = captured.op_count, captured.has_effects
         self.replay: Replay | None = None
         self.calls = self.failed_checks = 0
-        # These are computed now because the recording is dropped once the replay is built.
-        recording = program.recording
-        self.op_count = len(recording.graph.nodes) if recording else 0
-        writes_inputs = program.conditions.tensor_check.watches_memory
-        self.has_effects = writes_inputs or bool(recording and recording.effect_count)
+        self.added = self.last_used = 0  # on the region's clock
 
 
 @dataclass(eq=False)
 class Region:
+    key: Key
+    shelf: Shelf
+    demand: Demand
     resumption: Resumption | None = None  # None for the region that a call starts with
     entries: list[Entry] = field(default_factory=list)  # in capture order
     to_try: tuple[Entry, ...] = ()  # most recently used first, and refused ones last
-    history: History = field(default_factory=History)
     specialized: dict[Key, set[int]] = field(default_factory=dict)  # size values, by instruction
+    clock: int = 0  # counts its calls
+    calls_to_skip: int = 0  # These run eagerly, and try no guards.
+    errors: int = 0  # consecutive captures in which the program raised
+    overflow: Refusal | None = None  # why a call first found it full
 
     def put_first(self, first: Entry) -> None:
         entries = first, *[entry for entry in self.to_try if entry is not first]
@@ -55,7 +62,8 @@ class Region:
 
     def refuse(self, entry: Entry, refusal: Refusal) -> None:
         """Make the calls that match an entry run eagerly."""
-        entry.refusal, entry.program.recording, entry.replay = refusal, None, None
+        entry.refusal, entry.replay = refusal, None
+        self.shelf.remove(entry.captured)
         self.put_first(entry)
 
     def miss_cause(self, state: TorchState, roots: Any, shows_numbers: bool) -> Cause | None:
@@ -71,11 +79,13 @@ class Region:
 
 
 class Cache:
-    def __init__(self, allows_breaks: bool) -> None:
+    def __init__(self, family: Family, fullgraph: bool) -> None:
+        self.family = family
         self.entries: list[Entry] = []  # of all regions, in capture order
-        self.start = Region()
-        self.breaks = Breaks() if allows_breaks else None
+        self.start = Region((), family.shelves[()], Demand(backs_off=not fullgraph))
+        self.breaks = None if fullgraph else family.breaks
         self._resumed: dict[Key, Region] = {}  # by the place where each starts
+        self._swept: dict[Key, int] = {}  # the clocks of the regions that the last sweep left
 
     @property
     def regions(self) -> list[Region]:
@@ -85,21 +95,57 @@ class Cache:
         return self.breaks is not None and key in self.breaks.causes
 
     def region_at(self, key: Key, place: Place) -> Region:
-        if key not in self._resumed:
-            self._resumed[key] = Region(Resumption(place))
-        return self._resumed[key]
+        if (region := self._resumed.get(key)) is not None:
+            return region
+        if len(self._resumed) >= len(self._swept) + _REGIONS_PER_SWEEP:
+            self._sweep()
+        region = Region(key, self.family.shelves[key], Demand(backs_off=True), Resumption(place))
+        return self._resumed.setdefault(key, region)
+
+    def _sweep(self) -> None:
+        """Drop the regions that no call has entered lately, such as those of edited functions."""
+        for key, region in list(self._resumed.items()):
+            if self._swept.get(key) == region.clock:
+                self.clear(region)
+                self._resumed.pop(key, None)
+                self.family.forget_region(key)
+        self._swept = {region.key: region.clock for region in self.regions[1:]}
 
     def add(self, region: Region, entry: Entry) -> None:
+        entry.added = entry.last_used = region.clock
         region.entries.append(entry)
         self.entries.append(entry)
         region.put_first(entry)
+        if entry.refusal is None:
+            region.shelf.add(entry.captured)
+
+    def shared_match(self, region: Region, state: TorchState, roots: Any) -> Captured | None:
+        """Find a capture of another callable whose guards hold, if there is one."""
+        for captured in region.shelf.captures:
+            program = captured.program
+            if (
+                program.conditions.state == state
+                and (self.breaks is not None or program.graph_break is None)
+                and not any(entry.captured is captured for entry in region.entries)
+                and program.conditions.match(*roots) is not None
+            ):
+                return captured
+        return None
+
+    def evict(self, region: Region, entry: Entry) -> None:
+        region.to_try = tuple([other for other in region.to_try if other is not entry])
+        region.entries = [other for other in region.entries if other is not entry]
+        self.entries[:] = [other for other in self.entries if other is not entry]
+        region.shelf.remove(entry.captured)
 
     def clear(self, region: Region) -> None:
-        self.entries[:] = [entry for entry in self.entries if entry not in region.entries]
-        region.entries, region.to_try, region.specialized = [], (), {}
+        for entry in region.entries:
+            self.evict(region, entry)
+        region.specialized = {}
 
     def forbid_breaks(self) -> None:
         """Keep only captures of whole calls. A call that needs a graph break now runs eagerly."""
-        whole = [entry for entry in self.start.entries if entry.program.graph_break is None]
-        self.start = Region(entries=whole, to_try=tuple(whole), history=self.start.history)
-        self._resumed, self.breaks, self.entries[:] = {}, None, whole
+        start = self.start
+        start.entries = [entry for entry in start.entries if entry.program.graph_break is None]
+        start.to_try, start.specialized = tuple(start.entries), {}
+        self._resumed, self.breaks, self.entries[:] = {}, None, start.entries

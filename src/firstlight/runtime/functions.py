@@ -39,7 +39,9 @@ class Settings:
 
 def caller_of(target: Any, settings: Settings) -> tuple[Dispatcher, Caller]:
     """Make a dispatcher, and the function that calls through it. Neither holds the target."""
-    dispatcher = Dispatcher(settings.compiler, settings.fullgraph, *_name_and_origin(target))
+    dispatcher = Dispatcher(
+        target, settings.compiler, settings.fullgraph, *_name_and_origin(target)
+    )
     for observe in observers:
         observe(dispatcher)
     call: Caller = dispatcher.call if settings.route is None else settings.route(dispatcher)

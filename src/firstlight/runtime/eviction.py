@@ -1,0 +1,93 @@
+"""Decides when a call that misses a full region may replace the least recently used capture.
+
+Only a kind of call that recurs gets a capture, and only in the place of one that has fallen out of
+use. Each replacement is a debt that replays repay. As the debt grows, a call must recur more often,
+so traffic that drifts faster than a capture pays off ends up running eagerly. Time is in calls.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from firstlight.runtime.misses import Miss, Redefinition
+
+# A capture is unused once it has been idle this long, and for this many of its usual gaps.
+_MIN_IDLE, _IDLE_GAPS = 16, 12
+_SIGHTINGS_TO_DISPLACE = 20  # More of these are needed to replace one that is not unused.
+# The replays that repay a capture. Code that is defined again is usually being edited by hand.
+_COST, _COST_OF_EDIT, _COST_OF_UNUSED_EDIT = 256, 16, 64
+_DEBT_PER_DOUBLING = 8 * _COST
+_FREE_MISSES, _MAX_SKIP = 32, 1024
+_MAX_KINDS = 256
+
+
+class Usage(Protocol):
+    calls: int
+    added: int
+    last_used: int
+
+
+@dataclass
+class _Kind:
+    """The calls of one signature."""
+
+    since: int
+    sightings: int = 0
+    captures: int = 0  # A capture that did not end its misses is a reason to wait longer.
+
+
+class Demand:
+    """The calls that have missed one full region."""
+
+    def __init__(self, backs_off: bool) -> None:
+        self._backs_off = backs_off
+        self.calls_to_skip = 0  # after the last miss, since looking costs time too
+        self._kinds: dict[int, _Kind] = {}
+        self._replaced = weakref.WeakValueDictionary[int, Any]()  # classes and code
+        self._last: _Kind | None = None
+        self._last_miss = self._misses = self._debt = 0
+
+    def admits(self, miss: Miss, victim: Usage, now: int) -> bool:
+        """Note a miss. Return whether it should be captured in the place of the victim."""
+        replays, skipped = max(0, now - self._last_miss - 1), self.calls_to_skip
+        self._last_miss, self._debt = now, max(0, self._debt - replays)
+        self._misses = ((self._misses + skipped) >> replays) + 1
+        patience = 2 ** (1 + self._debt // _DEBT_PER_DOUBLING)
+        kind = self._sight(miss.signature, victim, now, skipped)
+        if patience == 2 and (edit := miss.redefinition) and self._is_dead(victim, edit):
+            self._replaced[id(edit.old)] = edit.old
+            self._debt += _COST_OF_EDIT if victim.calls else _COST_OF_UNUSED_EDIT
+        elif kind.sightings >= patience * 4**kind.captures + _resistance(victim, now):
+            self._debt += _COST
+            kind.sightings, kind.captures = 0, kind.captures + 1
+        else:
+            excess = max(0, self._misses - _FREE_MISSES) * self._backs_off
+            self.calls_to_skip = min(4 * math.isqrt(excess), _MAX_SKIP)
+            return False
+        self._misses = self.calls_to_skip = 0
+        return True
+
+    def _is_dead(self, victim: Usage, edit: Redefinition) -> bool:
+        """Not if the program makes a class for each call, or comes back to an old definition."""
+        return bool(victim.calls or edit.has_new_code) and id(edit.new) not in self._replaced
+
+    def _sight(self, signature: int, victim: Usage, now: int, skipped: int) -> _Kind:
+        """Count the calls of this kind since the victim was last used."""
+        if len(self._kinds) >= _MAX_KINDS:
+            self._kinds = {}
+        kind = self._kinds.setdefault(signature, _Kind(now))
+        if kind.since < victim.last_used:
+            kind.since, kind.sightings = now, 0
+        # The calls between two equal ones were probably equal too.
+        kind.sightings += 1 + (skipped if kind is self._last else 0)
+        self._last = kind
+        return kind
+
+
+def _resistance(victim: Usage, now: int) -> int:
+    gap = (victim.last_used - victim.added) / max(1, victim.calls)
+    is_unused = now - victim.last_used >= max(_MIN_IDLE, _IDLE_GAPS * gap)
+    return 0 if is_unused else _SIGHTINGS_TO_DISPLACE
