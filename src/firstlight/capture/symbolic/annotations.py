@@ -99,7 +99,11 @@ def _is_instance(real: TensorType, type: TensorType) -> bool:
         return real.dtype is type.dtype and real.shape == tuple(map(captured, type.shape))
     if not type.is_symbolic:
         return real is type
-    return real.dtype is type.dtype and _numbers(real) == tuple(map(captured, _numbers(type)))
+    # `expand` keeps the stride of a dimension that it does not lengthen.
+    dims = zip(type.shape, type.strides, real.strides, strict=False)
+    strides = [x if s == 0 and may_be_small(n) and captured(n) == 1 else s for n, s, x in dims]
+    numbers = tuple(map(captured, (*type.shape, *strides, type.offset)))
+    return real.dtype is type.dtype and _numbers(real) == numbers
 
 
 def laid_out_like(real: TensorType, shape: Shape, others: Iterable[Size] = ()) -> TensorType:
