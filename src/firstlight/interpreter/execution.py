@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -135,25 +136,75 @@ def _unwind(
         vm.depth -= 1
 
 
-@faults.raises_for_program  # The program may throw into a generator that has not started.
-def generate(vm: Machine, frame: Frame, pause: Pause | None = None) -> Generator[Any, Any, Any]:
+class Body:
+    """The state of an interpreted generator. A later region may take it over."""
+
+    __slots__ = ("frame", "is_handling", "pause", "vm")
+
+    def __init__(self, vm: Machine, frame: Frame) -> None:
+        self.vm, self.frame = vm, frame
+        self.pause: Pause | None = None  # It is None until the first step.
+        self.is_handling = False  # If so, only the real generator holds the handled exception.
+
+
+def generate(vm: Machine, frame: Frame) -> Generator[Any, Any, Any]:
     """Wrap an interpreted frame in a real generator, so that native code can use it too."""
+    return _drive(Body(vm, frame))
+
+
+@faults.raises_for_program  # The program may throw into a generator that has not started.
+def _drive(body: Body) -> Generator[Any, Any, Any]:
+    """This waits at a single yield, so that the body alone says where the generator is."""
     thrown: list[BaseException] = []
-    pause = pause or run(vm, frame)
-    while pause is not Pause.RETURN:
-        if vm.is_recording and frame.at in frame.code.handlers:
-            vm.unfinished.add(frame)
+    if body.pause is None:
+        _resume(body, thrown)
+    while body.pause is not Pause.RETURN:
         try:
-            if pause is Pause.YIELD:
-                sent = yield frame.stack.pop()
-                frame.at += 1
-            else:
-                sent = yield from frame.stack.pop()
-                frame.at = frame.code.instructions[frame.at][1]
-            frame.stack.append(sent)
+            sent = yield body.frame.stack.pop()
+            body.frame.stack.append(sent)
             del sent
         except BaseException as error:
             thrown.append(error)
-        vm.unfinished.discard(frame)
-        pause = run(vm, frame, thrown.pop() if thrown else None)
-    return frame.stack.pop()
+        _resume(body, thrown)
+    return body.frame.stack.pop()
+
+
+def _resume(body: Body, thrown: list[BaseException]) -> None:
+    """Take the sent value off the stack, and leave there the one that is yielded or returned."""
+    vm, frame = body.vm, body.frame
+    vm.unfinished.discard(frame)
+    while body.pause is not Pause.RETURN:
+        if body.pause is Pause.YIELD_FROM and _forward(frame, thrown):
+            break
+        if body.pause is Pause.YIELD and not thrown:
+            frame.at += 1
+        body.pause = run(vm, frame, thrown.pop() if thrown else None)
+        if body.pause is not Pause.YIELD_FROM:
+            break
+        frame.stack.append(None)
+    body.is_handling = sys.exception() is not None and sys.exception() is not vm.entry_exception
+    if vm.is_recording and body.pause is not Pause.RETURN and frame.at in frame.code.handlers:
+        vm.unfinished.add(frame)
+
+
+@faults.raises_for_program
+def _forward(frame: Frame, thrown: list[BaseException]) -> bool:
+    """Take one step of ``yield from``, as PEP 380 defines it. Return whether it yields."""
+    stack = frame.stack
+    sent = None if thrown else stack.pop()
+    try:
+        if not thrown:
+            stack.append(next(stack[-1]) if sent is None else stack[-1].send(sent))
+            return True
+        if isinstance(thrown[0], GeneratorExit):
+            getattr(stack[-1], "close", lambda: None)()
+        elif (throw := getattr(stack[-1], "throw", None)) is not None:
+            stack.append(throw(thrown.pop()))
+            return True
+    except BaseException as error:
+        if isinstance(error, StopIteration) and not thrown:
+            stack[-1], frame.at = error.value, frame.code.instructions[frame.at][1]
+            return False
+        thrown[:] = [error]
+    stack.pop()
+    return False

@@ -411,7 +411,7 @@ def _deliver(vm: Machine, frame: Frame, outcome: Any) -> Frame | None:
     if type(outcome) is Frame:
         return outcome
     if vm.is_recording and vm.breaker is not None:
-        vm.breaker.note_creation(outcome)
+        outcome = vm.breaker.note_creation(outcome)
     frame.stack.append(outcome)
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture.models import custom_functions, ops, torch_function
+from firstlight.capture.models import custom_functions, ops, special_ops, torch_function
 from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
@@ -71,7 +71,23 @@ def _pack_padded(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return ops.call(vm, function, args, kwargs)
 
 
+def _maybe_sparse(position: int) -> Model:
+    """Model an op whose weight gets a sparse gradient if this argument is set."""
+
+    def model(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        is_sparse = args[position] if len(args) > position else kwargs.get("sparse")
+        weight = args[0] if args else kwargs.get("weight")
+        needs_grad = isinstance(weight, torch.Tensor) and weight.requires_grad
+        if is_sparse is True and needs_grad and torch.is_grad_enabled():
+            vm.break_if_possible(Reason.AUTOGRAD, "the embedding has a sparse gradient")
+        return special_ops.call(vm, function, args, kwargs)
+
+    return model
+
+
 MODELS: dict[Any, Model] = {
+    torch.embedding: _maybe_sparse(4),
+    torch.embedding_bag: _maybe_sparse(5),
     torch.Tensor.retain_grad: emulate_with_callee(_retain_grad),
     _torch.variable_functions._pack_padded_sequence: _pack_padded,
     _torch.FunctionBase.register_hook: emulate_with_callee(_hook_node),

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstlight.interpreter import decoding
+from firstlight.interpreter.breaks.iterators import INDEXING_ITERATORS, WALKS, Walk, position_of
 from firstlight.interpreter.frame import Code, Frame, Place, place_of
-from firstlight.interpreter.protocols.iteration import followed_source
+from firstlight.interpreter.protocols.iteration import Callback, Forwarder, followed_source
 
 Key = tuple[int, ...]
 _Marker = Callable[[Code], Code]
@@ -104,22 +105,21 @@ def _at_index(make: Any, sequence: Any, index: int | None = None) -> Any:
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "sequence": _at_index,
-    "dict": lambda view, mapping, count: _advanced(iter(view(mapping)), count),
-    "enumerate": enumerate,
+    "dict": lambda start, view, mapping, count: _advanced(Walk(start, view).over(mapping), count),
+    "enumerate": lambda source, count: enumerate(Forwarder(source), count),
+    "tuple": lambda *parts: parts,
+    "map": map,
+    "filter": filter,
     "zip": lambda is_strict, *sources: zip(*sources, strict=is_strict),
     "view": operator.call,
-}
-_INDEXING_ITERATORS: set[type] = {type(reversed(s)) for s in ([0], (0,), range(1))}
-_INDEXING_ITERATORS |= {type(iter(s)) for s in ([0], (0,), range(1), "a", "\u0100")}
-_DICT_ITERATORS: dict[type, Any] = {
-    type(iter(view({}))): view for view in (dict.keys, dict.values, dict.items)
 }
 _DICT_VIEWS: dict[type, Any] = {
     type(view(kind())): view
     for kind in (dict, collections.OrderedDict)
     for view in (kind.keys, kind.values, kind.items)
 }
-SAVABLE_TYPES = {*_INDEXING_ITERATORS, *_DICT_ITERATORS, *_DICT_VIEWS}
+SAVABLE_TYPES = {*INDEXING_ITERATORS, *WALKS, *_DICT_VIEWS}
+_ITERATORS = {*SAVABLE_TYPES, enumerate, zip, map, filter}
 
 
 class IteratorSaver:
@@ -139,16 +139,21 @@ class IteratorSaver:
 
     def _describe(self, value: Any) -> _Saved | None:
         kind = type(value)
-        if kind in _INDEXING_ITERATORS:
+        if kind in INDEXING_ITERATORS:
             make, args, *index = value.__reduce__()
             return _Saved("sequence", (make, *args, *index[:1]))
-        if kind in _DICT_ITERATORS:
-            mapping = next((x for x in gc.get_referents(value) if isinstance(x, dict)), {})
-            done = dict.__len__(mapping) - operator.length_hint(value)
-            return _Saved("dict", (_DICT_ITERATORS[kind], mapping, done))
+        if kind in WALKS and (position := position_of(value)) is not None:
+            walk, mapping, done = position
+            return _Saved("dict", (*walk, mapping, done))
+        if kind is tuple and not _ITERATORS.isdisjoint(map(type, value)):
+            return _Saved("tuple", tuple(map(self.convert, value)))
         if kind is enumerate:
             source, count = value.__reduce__()[1]
             return _Saved("enumerate", (self.convert(source), count))
+        if kind is map or kind is filter:
+            function, *sources = value.__reduce__()[1]
+            if type(function) is Callback:
+                return _Saved(kind.__name__, (function.function, *map(self.convert, sources)))
         if kind is zip:
             _, sources, *is_strict = value.__reduce__()
             return _Saved("zip", (any(is_strict), *map(self.convert, sources)))

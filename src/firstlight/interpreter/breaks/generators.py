@@ -1,83 +1,144 @@
-"""Carries a generator that the call made across a graph break.
+"""Carries a generator that the call made across graph breaks.
 
-The effects make a new generator around a copy of its frame. It is an old object to later regions,
-so each of its steps runs natively.
+Its state is an interpreted frame, so it is saved like the open frames. The effects put that state
+into a new generator. A later region reads it through guards, and its effects store the next state.
 """
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import gc
+import types
 from typing import Any
 
+from firstlight.diagnostics import Reason
 from firstlight.interpreter import execution
+from firstlight.interpreter import instructions as do
 from firstlight.interpreter.breaks import frames
 from firstlight.interpreter.breaks.frames import IteratorSaver, Suspension
 from firstlight.interpreter.calls import Interpreter
-from firstlight.interpreter.frame import Frame, Pause
+from firstlight.interpreter.execution import Body
+from firstlight.interpreter.frame import Frame, Pause, place_of
+from firstlight.interpreter.protocols.iteration import Followed, followed_source
 from firstlight.interpreter.state.records import Write
 
-
-class _Placeholder:
-    """Holds a saved frame, and forwards to the target of ``yield from`` once that exists."""
-
-    __slots__ = ("delegate", "frame", "state")
-    delegate: Any
-    frame: Frame
-    state: Suspension
-
-    def __iter__(self) -> _Placeholder:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self.delegate) if hasattr(self, "delegate") else None
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("send", "throw", "close"):
-            raise AttributeError(name)
-        return getattr(self.delegate, name)
+_FINISHED = "finished"
+_MAY_HOLD_GENERATORS = {types.GeneratorType, enumerate, zip, map, filter}
 
 
-def save(vm: Interpreter, open_frames: Suspension) -> None:
-    """Tell the effects how to recreate each generator that is unstarted or suspended."""
-    if not vm.generators:
+def _body_of(generator: Any) -> Body | None:
+    return next((x for x in gc.get_referents(generator) if type(x) is Body), None)
+
+
+def _position(generator: Any) -> Any:
+    """Where the generator waits, as a constant, or None if its state cannot be saved."""
+    body = _body_of(generator)
+    if body is None:
+        return _FINISHED if generator.gi_frame is None else None
+    if generator.gi_running or body.is_handling:
+        return None
+    return place_of([body.frame]), body.pause and body.pause.name
+
+
+def _values(generator: Any) -> list[Any]:
+    body = _body_of(generator)
+    assert body is not None
+    return list(map(followed_source, frames.suspend([body.frame], is_before_break=False).values))
+
+
+def adopt(vm: Interpreter, generator: Any) -> bool:
+    """Guard the state of a generator from an earlier region, so that its steps can be recorded."""
+    ledger = vm.ledger
+    if (position := _position(generator)) is None:
+        return False
+    ledger.expect(position, _position, generator)
+    if (body := _body_of(generator)) is not None:
+        ledger.note_identity(generator)
+        found = ledger.read(_values, generator)
+        values = [ledger.variable(found, i, list.__getitem__, i) for i in range(len(found))]
+        body.vm, (body.frame,) = vm, frames.resume(position[0], values)
+        ledger.sources.append(body.frame.code.source)
+        if body.pause is Pause.YIELD_FROM:
+            body.frame.stack.append(Followed(vm, body.frame.stack.pop(), is_carried=True))
+    return True
+
+
+def watch_loops(frame: Frame) -> None:
+    """Have a resumed frame look at each iterator that it drops by leaving its loop early."""
+    if any(type(value) in _MAY_HOLD_GENERATORS for value in frame.stack):
+        watched = [(_drop, x) if f is do.pop_top else (f, x) for f, x in frame.code.instructions]
+        frame.code = dataclasses.replace(frame.code, instructions=watched)
+
+
+def _drop(vm: Interpreter, frame: Frame, _: int) -> None:
+    """Guards hold an old generator until the region ends, so its clean-up would come too late."""
+    value = frame.stack[-1]
+    if type(value) in _MAY_HOLD_GENERATORS and vm.ledger.is_old(value):
+        if _may_clean_up(value):
+            vm.break_or_refuse(Reason.ESCAPING_OBJECT, "leaving this loop closes a generator")
+        vm.ledger.expect(False, _may_clean_up, value)
+    frame.stack.pop()
+
+
+def _may_clean_up(value: Any) -> bool:
+    """Whether freeing an iterator may run a generator's ``finally`` or leave its ``with``."""
+    if type(value) not in _MAY_HOLD_GENERATORS:
+        return False
+    if type(value) is not types.GeneratorType:
+        return any(_may_clean_up(followed_source(x)) for x in value.__reduce__()[1])
+    if (body := _body_of(value)) is None:
+        return value.gi_suspended
+    return body.frame.at in body.frame.code.handlers or any(map(_may_clean_up, _values(value)))
+
+
+def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> None:
+    """Tell the effects the state of each generator that the region has made or advanced."""
+    if not vm.generators and not adopted:
         return
     outer = IteratorSaver(vm.ledger.is_old)
-    list(map(outer.convert, open_frames.values))
+    list(map(outer.convert, open_values))
     iterators = set(outer.made)
-    for generator, frame in list(vm.generators.items()):
-        if generator.gi_frame is None or generator.gi_running:
+    for generator in [*vm.generators, *adopted]:
+        is_new, position = not vm.ledger.is_old(generator), _position(generator)
+        if position is _FINISHED:
+            if not is_new:
+                vm.ledger.repeat(_finish, generator)
             continue
-        saver, holder = IteratorSaver(vm.ledger.is_old), _Placeholder()
-        holder.state = state = frames.suspend([frame], is_before_break=False)
-        state.values = tuple(map(saver.convert, state.values))
-        state.values += (saver.convert(generator.gi_yieldfrom),)
+        saver = IteratorSaver(vm.ledger.is_old)
+        values = tuple(map(saver.convert, _values(generator))) if position else ()
         own = {key for key, saved in saver.made.items() if saved.make != "view"}
-        if iterators.isdisjoint(own):  # A shared iterator would be recreated twice.
-            iterators.update(own)
-            pause = Pause.YIELD if generator.gi_yieldfrom is None else Pause.YIELD_FROM
-            make = functools.partial(_recreate, pause if generator.gi_suspended else None)
-            names = generator.__name__, generator.__qualname__
-            vm.ledger.makers[id(generator)] = Write(make, (holder, *names))
-            vm.ledger.repeat(_fill_frame, holder, generator)
-            vm.unfinished.discard(frame)
+        if position is None or not iterators.isdisjoint(own):  # One would be recreated twice.
+            if not is_new:
+                vm.refuse(Reason.ESCAPING_OBJECT, "a generator's state outlives the call")
+            continue
+        iterators.update(own)
+        if is_new:
+            vm.ledger.makers[id(generator)] = Write(_blank, (generator.__name__, generator.__qualname__))
+        vm.ledger.repeat(_fill, generator, position, values)
+        vm.unfinished.discard(_body_of(generator).frame)  # type: ignore[union-attr]
 
 
-def _recreate(pause: Pause | None, holder: _Placeholder, *names: str) -> Any:
-    """Make a generator that waits at a yield. Its frame is filled once its contents exist."""
-    frame = holder.frame = Frame.__new__(Frame)
-    frame.stack = [holder]
-    generator: Any = execution.generate(Interpreter(host=None), frame, pause)
-    if pause is not None:
-        next(generator)
-    generator.__name__, generator.__qualname__ = names
+def _blank(name: str, qualified_name: str) -> Any:
+    """Make a generator with no frame. It is filled once the values of its variables exist."""
+    generator: Any = execution.generate(Interpreter(host=None), Frame.__new__(Frame))
+    generator.__name__, generator.__qualname__ = name, qualified_name
     return generator
 
 
-def _fill_frame(holder: _Placeholder, generator: Any) -> None:
-    state = holder.state
+def _fill(generator: Any, position: Any, values: Any) -> None:
+    place, pause = position
+    if (body := _body_of(generator)) is None:
+        return
+    state = Suspension(place, values, is_before_break=False)
     frames.restore_iterators(state)
-    (frame,) = frames.resume(state.place, state.values)
-    for name in Frame.__slots__:
-        setattr(holder.frame, name, getattr(frame, name))
-    holder.delegate = state.values[-1]
-    del holder.state, holder.frame
+    (body.frame,), body.pause = frames.resume(place, state.values), pause and Pause[pause]
+    if pause and not generator.gi_suspended:
+        body.frame.stack.append(None)
+        next(generator)  # This only yields the None.
+
+
+def _finish(generator: Any) -> None:
+    if (body := _body_of(generator)) is not None:
+        body.pause = Pause.RETURN
+        body.frame.stack.append(None)
+        next(generator, None)

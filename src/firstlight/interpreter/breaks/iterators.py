@@ -1,100 +1,112 @@
-"""Continues a loop that an earlier region began.
-
-Guards must not advance the loop's iterator, but for common types they can look ahead. The advance
-itself is an effect.
-"""
+"""Looks ahead in the iterators of built-in containers, which guards must not advance."""
 
 from __future__ import annotations
 
+import collections
 import gc
 import itertools
 import operator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.values import MISSING
 
 UNKNOWN: Any = object()
-_LOOKAHEAD = 32  # The region ends after this many iterations.
+_LOOKAHEAD = 8  # One guard reads this many elements.
+_Ordered = collections.OrderedDict
 SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in ([0], (0,), range(1))}
-_DICT_COLUMNS: dict[type, tuple[Any, ...]] = {
-    type(iter({}.keys())): (dict.keys,),
-    type(iter({}.values())): (dict.values,),
-    type(iter({}.items())): (dict.keys, dict.values),
-}
+INDEXING_ITERATORS: set[type] = SEQUENCE_ITERATORS | {type(iter(text)) for text in "a\u0100"}
+INDEXING_ITERATORS |= {type(reversed(sequence)) for sequence in ([0], (0,), range(1))}
 
 
-def advance_old(vm: Machine, source: Any) -> Any:
-    """The next value, MISSING at the end, or UNKNOWN if guards cannot predict it."""
-    value = _peek(vm, source)
-    if value is not UNKNOWN:
-        vm.ledger.actions += 1
-        relay(next, source, None)
-        vm.ledger.repeat(next, source, None)
-    return value
+class Walk(NamedTuple):
+    """One way to iterate over a mapping."""
+
+    start: Callable[[Any], Iterator[Any]]  # It is `iter` or `reversed`.
+    view: Callable[[Any], Any]
+
+    def over(self, container: Any) -> Iterator[Any]:
+        return self.start(self.view(container))
 
 
-def _peek(vm: Machine, source: Any) -> Any:
-    kind, ledger = type(source), vm.ledger
-    if kind not in (enumerate, zip, *SEQUENCE_ITERATORS, *_DICT_COLUMNS):
-        return UNKNOWN
-    if (key := (_peek, id(source))) not in vm.memo:
-        ledger.note_identity(source)
-        try:
-            vm.memo[key] = itertools.count(), ledger.read(_parts, source)
-        except RuntimeError:
+# All the walks over an OrderedDict share one type of iterator.
+WALKS: dict[type, list[Walk]] = {}
+for _kind in (dict, _Ordered):
+    _views = _kind.keys, _kind.values, _kind.items
+    for _walk in itertools.starmap(Walk, itertools.product((iter, reversed), _views)):
+        WALKS.setdefault(type(_walk.over(_kind())), []).append(_walk)
+_ITEMS = (dict.items, _Ordered.items)
+
+
+def position_of(source: Any) -> tuple[Walk, Any, int] | None:
+    """The walk, container and count of steps of an iterator, or None if they are in doubt."""
+    try:
+        rest = source.__reduce__()[1][0]
+    except RuntimeError:  # The mapping has changed size.
+        return None
+    walks = WALKS[type(source)]
+    container = next((x for x in gc.get_referents(source) if issubclass(type(x), dict)), None)
+    if container is None:  # The iterator is exhausted.
+        container = _Ordered() if len(walks) > 1 else {}
+    done = dict.__len__(container) - len(rest)
+    if len(walks) > 1 and rest:
+        walks = [walk for walk in walks if _gives(walk, container, done, rest[0])]
+        if len({walk.view for walk in walks}) != 1 or (len(walks) > 1 and len(rest) > 1):
+            return None
+    return walks[0], container, done
+
+
+def _gives(walk: Walk, container: Any, done: int, first: Any) -> bool:
+    found = next(itertools.islice(walk.over(container), done, None))
+    if walk.view in _ITEMS:
+        return type(first) is tuple and len(first) == 2 and all(map(operator.is_, found, first))
+    return found is first
+
+
+def can_peek(source: Any) -> bool:
+    return type(source) in INDEXING_ITERATORS or type(source) in WALKS
+
+
+def peek(vm: Machine, source: Any) -> Any:
+    """The next value, MISSING at the end, or UNKNOWN. The caller must then advance the source."""
+    ledger, key = vm.ledger, (peek, id(source))
+    done, ahead, container, width = vm.memo.get(key, (0, None, None, 1))
+    step = done % _LOOKAHEAD
+    if not step:
+        if (ahead := _look_ahead(source, 0)) is None:
             return UNKNOWN
-    steps, parts = vm.memo[key]
-    step = next(steps)
-
-    def part(index: int) -> Any:
-        return ledger.variable(parts, index, list.__getitem__, index)
-
-    if kind is enumerate:
-        value = _peek(vm, part(0))
-        if value is MISSING or value is UNKNOWN:
-            return value
-        return vm.numbers.apply(operator.add, part(1), step), value
-    if kind is zip:
-        values = [_peek(vm, part(i)) for i in range(ledger.location(parts, len, len))]
-        if all(value is MISSING for value in values):
-            return MISSING
-        return UNKNOWN if any(x is MISSING or x is UNKNOWN for x in values) else tuple(values)
-    container = part(0)
-    ledger.note_identity(container)
-    written = (write.args[0] for write in ledger.writes if write.args)
-    if step >= _LOOKAHEAD or (container is not None and any(x is container for x in written)):
+        ledger.expect(ahead, _look_ahead, source, done)
+    if not done:
+        container, width = [ledger.location(ahead, i, list.__getitem__, i) for i in (0, 1)]
+        ledger.note_identity(source)
+        ledger.note_identity(container)
+    if container is not None and not ledger.is_unwritten(container):
         return UNKNOWN
-    columns = len(_DICT_COLUMNS[kind]) if kind in _DICT_COLUMNS else 1
-    values = [part(1 + step + _LOOKAHEAD * i) for i in range(columns)]
-    return tuple(values) if columns > 1 and values[0] is not MISSING else values[0]
+    vm.memo[key] = done + 1, ahead, container, width
+    start = 2 + step * width
+    values = [ledger.variable(ahead, i, list.__getitem__, i) for i in range(start, start + width)]
+    return tuple(values) if width > 1 and values[0] is not MISSING else values[0]
 
 
-def _parts(source: Any) -> list[Any]:
-    """The arguments of enumerate or zip, or else the container and its next elements, padded."""
-    kind = type(source)
-    container: Any
-    if kind is enumerate or kind is zip:
-        return list(source.__reduce__()[1])
-    if kind in SEQUENCE_ITERATORS:
-        _, (sequence,), *position = source.__reduce__()
-        start = (position and position[0]) or 0
-        if type(sequence) not in (list, tuple, range):
-            raise RuntimeError("a subclass may index in its own way")
-        # Only a list can change, and a guard on a tuple or range would compare all of it.
-        container = sequence if type(sequence) is list else None
-        columns = [sequence[start : start + _LOOKAHEAD]]
+def _look_ahead(source: Any, skipped: int) -> list[Any] | None:
+    """The container if it can change, the values in an element, and the elements, padded."""
+    width = 1
+    if type(source) in WALKS:
+        if (position := position_of(source)) is None:
+            return None
+        walk, container, done = position
+        twin, skipped = walk.over(container), skipped + done
+        width += walk.view in _ITEMS  # Keys and values may then vary apart.
     else:
-        container = next((x for x in gc.get_referents(source) if isinstance(x, dict)), {})
-        source.__reduce__()  # This raises if the dict has changed size.
-        start = dict.__len__(container) - operator.length_hint(source)
-        columns = [
-            list(itertools.islice(view(container), start, start + _LOOKAHEAD))
-            for view in _DICT_COLUMNS[kind]
-        ]
-    parts = [container]
-    for column in columns:
-        parts += column
-        parts += [MISSING] * (_LOOKAHEAD - len(column))
-    return parts
+        make, (container,), *index = source.__reduce__()
+        if type(container) not in (list, tuple, range, str):  # A subclass may index its own way.
+            return None
+        twin = make(container)
+        if index and index[0] is not None:
+            twin.__setstate__(index[0])
+        # Only a list can change, and a guard on any other would compare all of it.
+        container = container if type(container) is list else None
+    elements = itertools.islice(twin, skipped, skipped + _LOOKAHEAD)
+    values = list(itertools.chain.from_iterable(elements) if width > 1 else elements)
+    return [container, width, *values, *[MISSING] * (2 * _LOOKAHEAD - len(values))]

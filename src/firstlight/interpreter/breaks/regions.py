@@ -21,7 +21,7 @@ from typing import Any
 from firstlight.diagnostics import Reason, Refusal
 from firstlight.interpreter import execution
 from firstlight.interpreter import instructions as do
-from firstlight.interpreter.breaks import frames, generators, libraries, liveness
+from firstlight.interpreter.breaks import frames, generators, libraries, liveness, loops
 from firstlight.interpreter.breaks.frames import Key, Suspension, key_of
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of
@@ -89,6 +89,7 @@ class Breaker:
         self._vm = vm
         self._can_suspend = can_suspend
         self._suspension: Suspension | None = None
+        self._adopted: list[Any] = []  # These generators come from earlier regions.
         breaks.begin_capture()
         if breaks.unsettled is not None:
             vm.ledger.reads, breaks.unsettled = _ComparedReads(vm, breaks.unsettled), None
@@ -97,6 +98,8 @@ class Breaker:
         """Like ``vm.call``, but returns a Suspension at a graph break."""
         if type(target) is Resumption:
             chain = frames.resume(target.place, args, self.breaks.mark)
+            for frame in chain:
+                generators.watch_loops(frame)
             self._vm.lifetimes.is_resumed = True
             self._vm.ledger.sources += [source for source, _, _ in target.place]
         elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
@@ -107,10 +110,15 @@ class Breaker:
 
     def _run(self, chain: list[Frame], error: BaseException | None = None) -> Any:
         base = chain[0]
-        if execution.run(self._vm, base, error, chain) is Pause.RETURN:
+        try:
+            if execution.run(self._vm, base, error, chain) is not Pause.RETURN:
+                result, self._suspension = self._suspension, None
+                return result
+            if self._adopted and self._vm.is_recording:
+                generators.save(self._vm, (), self._adopted)
             return base.stack.pop()
-        result, self._suspension = self._suspension, None
-        return result
+        finally:
+            self._adopted.clear()
 
     def step(self, state: Suspension, error: BaseException | None = None) -> Any:
         """Run one instruction natively, or raise ``error`` at it. Returns what ``run`` would."""
@@ -151,14 +159,27 @@ class Breaker:
         self._suspension = frames.suspend(chain, is_before_break=cause is not None)
         if vm.is_recording:
             self._suspension.originals = vm.numbers.originals
-            generators.save(vm, self._suspension)
+            generators.save(vm, self._suspension.values, self._adopted)
         return Pause.BREAK
 
-    def note_creation(self, value: Any) -> None:
-        """If effects cannot recreate this object, a graph break will go where it was made."""
+    def adopt(self, generator: Any) -> bool:
+        """Whether the steps of an old generator can be recorded."""
+        if generator not in self._adopted:
+            if not (self._vm.lifetimes.is_resumed and generators.adopt(self._vm, generator)):
+                return False
+            self._adopted.append(generator)
+        return True
+
+    def note_creation(self, value: Any) -> Any:
+        """Return the value, or an equal one that a region can carry.
+
+        If effects cannot recreate it, a graph break will go where it was made.
+        """
+        value = loops.replacement(self._vm, value)
         kind: Any = type(value)
         if _may_be_unrebuildable(kind, self._vm.host.computed_types):
             self._vm.created_at[id(value)] = self._vm.outermost_place()
+        return value
 
     def note_unwinding(self, frame: Frame, caller: Frame) -> None:
         """If the frame that was to stop ends in an exception, its caller stops instead."""

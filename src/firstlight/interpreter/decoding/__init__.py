@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterator
 
 from firstlight.interpreter import instructions as do
+from firstlight.interpreter import polyfills
 from firstlight.interpreter.decoding.common import Distance, Translation
 from firstlight.interpreter.frame import Code, Handler, Instruction
 from firstlight.interpreter.native.faults import INTERPRETER_FILES
@@ -28,7 +29,7 @@ def decode(source: types.CodeType) -> Code | str:
 
 @functools.lru_cache(maxsize=4096)
 def _decode(_: int, source: types.CodeType) -> Code | str:
-    if source.co_filename.startswith(INTERPRETER_FILES):
+    if source.co_filename.startswith(INTERPRETER_FILES) and source.co_filename != polyfills.__file__:
         return "firstlight's own interpreter"
     if source.co_flags & _ASYNC:
         return "async"

@@ -8,7 +8,7 @@ import types
 import weakref
 from typing import Any
 
-from firstlight.interpreter.machine import Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.rules import (
     emulate,
     emulate_with_callee,
@@ -19,6 +19,7 @@ from firstlight.interpreter.models.rules import (
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
 from firstlight.interpreter.state.escapes import as_key, inspect
+from firstlight.interpreter.state.records import Write
 
 
 def _partial_parts(vm: Machine, partial: Any) -> tuple[Any, Any, Any]:
@@ -91,6 +92,14 @@ def _call(vm: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return vm.dispatch(function, args, kwargs)
 
 
+def _new_getter(vm: Machine, kind: Any, args: Args, kwargs: Kwargs) -> Any:
+    getter = rule(unread)(vm, kind, args, kwargs)
+    if vm.is_recording and not kwargs:
+        vm.ledger.makers[id(getter)] = Write(kind, args)
+        vm.memo[kind, id(getter)] = getter  # Holding it keeps its id from being reused.
+    return getter
+
+
 def _new_reference(vm: Machine, function: Any, referent: Any, callback: Any = None, /) -> Any:
     if callback is not None:
         vm.lifetimes.before_watching(referent, callback)
@@ -115,7 +124,7 @@ MODELS: dict[Any, Model] = {
     functools.partial.__new__: rule(unread, _to_flatten, unread),
     functools.partial.__call__: emulate(_call_partial),
     operator.call: _CALL,
-    **dict.fromkeys(_GETTERS, rule(unread)),
+    **dict.fromkeys(_GETTERS, _new_getter),
     **methods(_DESCRIPTORS, "__init__", rule(iteration.require_new, _wrapped)),
     operator.methodcaller.__call__: emulate(_call_method),
     operator.itemgetter.__call__: emulate(_get_items),

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import sys
 import types
 from typing import Any
 
 from firstlight.diagnostics import Reason
+from firstlight.interpreter.breaks import loops
+from firstlight.interpreter.breaks.iterators import UNKNOWN
 from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
 from firstlight.interpreter.models.comparisons import sort
 from firstlight.interpreter.models.rules import (
@@ -31,6 +34,10 @@ _ADD = operators.BINARY["+"]
 
 def step(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> Any:
     """Model a method that advances an iterator written in C."""
+    if len(args) == 1 and method.__name__ == "__next__" and iteration.is_carried(vm, args[0]):
+        is_own = type(args[0]) is method.__objclass__
+        if is_own and (value := iteration.next_of_old(vm, args[0])) is not UNKNOWN:
+            return value
     if args:
         iteration.require_new(vm, args[0])
     vm.ledger.actions += 1
@@ -67,7 +74,7 @@ def _reversed(vm: Machine, sequence: Any, /) -> Any:
     if not is_sequence or kind in (str, bytes):
         return relay(reversed, vm.numbers.specialize(sequence))
     positions = reversed(range(operators.length(vm, sequence)))
-    return map(functools.partial(operators.get_item, vm, sequence), positions)
+    return map(_function(vm, functools.partial(operator.getitem, sequence)), positions)
 
 
 def _truths(vm: Machine, function: Any, values: Any, /) -> bool:
@@ -106,11 +113,11 @@ def _sorted(vm: Machine, values: Any, /, *, key: Any = None, reverse: Any = Fals
 
 
 def _function(vm: Machine, function: Any) -> Any:
-    return functools.partial(vm.call, function)
+    return iteration.Callback(vm.call, function)
 
 
 def _predicate(vm: Machine, function: Any) -> Any:
-    return lambda x: operators.truth(vm, x if function is None else vm.call(function, x))
+    return iteration.Callback(functools.partial(iteration.passes, vm), function)
 
 
 def _each(mode: Mode) -> Mode:
@@ -173,3 +180,4 @@ MODELS: dict[Any, Model] = {
 }
 if sys.version_info >= (3, 12):
     MODELS[itertools.batched] = _STREAM_AND_DATA
+MODELS |= {function: loops.offering_a_generator(MODELS[function]) for function in loops.GENERATORS}

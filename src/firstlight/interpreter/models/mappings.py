@@ -19,6 +19,7 @@ from firstlight.interpreter.models.rules import (
 )
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state import lookups
 from firstlight.interpreter.state.escapes import as_key, guard_contents
 from firstlight.interpreter.state.ledger import proxied
 from firstlight.interpreter.state.values import MISSING
@@ -44,8 +45,14 @@ def _lookup(vm: Machine, mapping: Any, key: Any) -> Any:
     return dict.get(guard_contents(vm, mapping), key, MISSING)
 
 
+def _read(vm: Machine, mapping: Any, key: Any) -> Any:
+    """Like ``_lookup``, for a method that changes nothing."""
+    value = lookups.follow(vm, dict.get, mapping, key, MISSING)
+    return _lookup(vm, mapping, key) if value is lookups.UNFOLLOWED else value
+
+
 def _get_item(vm: Machine, mapping: Any, key: Any, /) -> Any:
-    value = _lookup(vm, mapping, key)
+    value = _read(vm, mapping, key)
     if value is not MISSING:
         return value
     fallback = attributes.special(vm, mapping, "__missing__")
@@ -55,11 +62,11 @@ def _get_item(vm: Machine, mapping: Any, key: Any, /) -> Any:
 
 
 def _contains(vm: Machine, mapping: Any, key: Any, /) -> bool:
-    return _lookup(vm, mapping, key) is not MISSING
+    return _read(vm, mapping, key) is not MISSING
 
 
 def _get(vm: Machine, mapping: Any, key: Any, default: Any = None, /) -> Any:
-    value = _lookup(vm, mapping, key)
+    value = _read(vm, mapping, key)
     return vm.numbers.arithmetic.note_default(default) if value is MISSING else value
 
 

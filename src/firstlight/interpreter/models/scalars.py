@@ -109,7 +109,7 @@ MODELS: dict[Any, Model] = {
     operator.abs: _unary(operators.ABSOLUTE),
     operator.not_: emulate(lambda vm, value, /: not operators.truth(vm, value)),
     operator.truth: emulate(operators.truth),
-    operator.index: emulate(operators.index),
+    operator.index: emulate(lambda vm, x, /: x if type(x) is int else operators.index(vm, x)),
     operator.is_: emulate(operators.is_same_object),
     operator.is_not: emulate(lambda vm, a, b, /: not operators.is_same_object(vm, a, b)),
     operator.getitem: emulate(operators.get_item),

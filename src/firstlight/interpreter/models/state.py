@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextvars
+import gc
 import importlib
+import operator
 import os
 import sys
 import threading
@@ -16,10 +18,11 @@ from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import imports
 from firstlight.interpreter.state.escapes import require_data
 from firstlight.interpreter.state.records import Write
-from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.values import MISSING, is_constant
 
 _Variable = contextvars.ContextVar
 _VALUE = "value"
+_PROBE = _Variable[None]("firstlight")
 
 
 def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -36,7 +39,14 @@ def query(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     return value
 
 
+def _changes(vm: Machine, variable: Any) -> list[tuple[Any, Write]]:
+    """The call's sets and resets of the variable, each with the effect that repeats it."""
+    return vm.memo.setdefault((_changes, id(variable)), [])
+
+
 def _current(vm: Machine, variable: Any) -> Any:
+    if _changes(vm, variable):
+        return variable.get(MISSING)
     return vm.ledger.location(variable, _VALUE, _Variable.get, MISSING)
 
 
@@ -57,26 +67,60 @@ def _declared_default(variable: Any) -> Any:
 
 def _set(vm: Machine, function: Any, variable: Any, value: Any, /) -> Any:
     _current(vm, variable)  # The token exposes the old value.
-    is_first = vm.ledger.pending_store(variable, _VALUE) is None
-    token = vm.ledger.store(variable, _VALUE, function, variable, value)
-    vm.memo[function, id(token)] = token, is_first
-    if is_first:
-        vm.ledger.makers[id(token)] = Write(function, (variable, value))
+    vm.ledger.before_change(variable, _VALUE)
+    token = relay(function, variable, value)
+    vm.memo[_set, id(token)] = token
+    _note_change(vm, token, function, variable, value)
     return token
 
 
 def _reset(vm: Machine, function: Any, variable: Any, token: Any, /) -> None:
-    known = vm.memo.get((_Variable.set, id(token)))
-    write = vm.ledger.pending_store(variable, _VALUE)
-    if known is None or write is None:
+    ledger, changes = vm.ledger, _changes(vm, variable)
+    if ledger.is_old(token) and _can_reset(variable, token):
+        ledger.expect(True, _can_reset, variable, token)
+        ledger.field(token, "old_value")
+        ledger.note_identity(token)
+        ledger.note_identity(variable)
+    elif (_set, id(token)) not in vm.memo:
         vm.opaque(function, (variable, token))
         return
+    ledger.before_change(variable, _VALUE)
     relay(function, variable, token)
-    vm.ledger.makers.pop(id(token), None)
-    if known[1]:
-        vm.ledger.revoke(variable, _VALUE)
+    if changes and changes[-1][0] is token:  # The two cancel.
+        changes.pop()[1].is_dropped = True
+        del ledger.makers[id(token)]
     else:
-        write.args, write.is_dropped = (variable, token.old_value), False
+        _note_change(vm, _Reset(), function, variable, token)
+
+
+class _Reset:
+    """Stands for the result of a reset."""
+
+
+def _note_change(vm: Machine, result: Any, function: Any, variable: Any, argument: Any) -> None:
+    """Effects make a token before anything holds it, so each change depends on the one before."""
+    if vm.is_recording:
+        changes = _changes(vm, variable)
+        earlier = changes[-1][0] if changes else None
+        vm.ledger.makers[id(result)] = Write(_call_after, (earlier, function, variable, argument))
+        vm.ledger.repeat(operator.is_, variable, result)  # Naming the result makes the call.
+        changes.append((result, vm.ledger.writes[-1]))
+
+
+def _call_after(earlier: Any, function: Any, *args: Any) -> Any:
+    return function(*args)
+
+
+def _can_reset(variable: Any, token: Any) -> bool:
+    """Whether the token is unused, and comes from this variable in this context."""
+    if type(token) is not contextvars.Token or token.var is not variable:
+        return False
+    # Only its text says that a token is used, and that text shows the variable's default.
+    if not is_constant(_declared_default(variable)) or repr(token).startswith("<Token used"):
+        return False
+    probe = _PROBE.set(None)
+    _PROBE.reset(probe)
+    return gc.get_referents(probe)[0] is gc.get_referents(token)[0]  # These are their contexts.
 
 
 def _handled_exception(vm: Machine, function: Any) -> Any:

@@ -1,7 +1,7 @@
 """Python's iteration protocol.
 
 A new C iterator is safe to advance, because its model has guarded what it iterates over. An old one
-is not, because guards cannot read its position.
+is safe only if guards can predict its next value.
 """
 
 from __future__ import annotations
@@ -10,13 +10,14 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN, advance_old
+from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN, can_peek, peek
+from firstlight.interpreter.frame import chain_of
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.native.faults import fail, relay
+from firstlight.interpreter.native.faults import fail, raises_for_program, relay
 from firstlight.interpreter.protocols import attributes, exceptions, operators
 from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.values import MISSING, describe
@@ -56,18 +57,117 @@ def advance(vm: Machine, source: Any) -> Any:
         return MISSING
 
 
+def advance_old(vm: Machine, source: Any) -> Any:
+    """The next value, MISSING at the end, or UNKNOWN if guards cannot predict it."""
+    kind, ledger = type(source), vm.ledger
+    if can_peek(source):
+        return _advance_predicted(vm, source, source)
+    if kind not in (enumerate, zip, map, filter):
+        return UNKNOWN
+    if (key := (advance_old, id(source))) not in vm.memo:
+        ledger.note_identity(source)
+        found = ledger.read(_parts, source)
+        size = ledger.location(found, len, len)
+        parts = [ledger.variable(found, i, list.__getitem__, i) for i in range(size)]
+        vm.memo[key] = parts, itertools.count()
+    (first, *sources), steps = vm.memo[key]
+    if kind is enumerate:
+        value = _advance_counted(vm, source, *sources)
+        if value is MISSING or value is UNKNOWN:
+            return value
+        return vm.numbers.apply(operator.add, first, next(steps)), value
+    # The others have no state of their own.
+    while True:
+        values = list(itertools.takewhile(_is_present, (advance(vm, x) for x in sources)))
+        if len(values) < len(sources):
+            return _end_strictly(vm, sources, len(values)) if kind is zip and first else MISSING
+        if kind is zip:
+            return tuple(values) or MISSING
+        try:
+            if kind is map:
+                return vm.call(first, *values)
+            if passes(vm, first, *values):
+                return values[0]
+        except StopIteration:
+            return MISSING
+
+
+def _is_present(value: Any) -> bool:
+    return value is not MISSING
+
+
+def _parts(source: Any) -> list[Any]:
+    """The count, strictness or function of a built-in iterator, and then its sources."""
+    _, args, *state = source.__reduce__()
+    if type(source) is enumerate:
+        return [args[1], followed_source(args[0]), isinstance(args[0], Forwarder)]
+    if type(source) is zip:
+        return [any(state), *map(followed_source, args)]
+    function = args[0].function if type(args[0]) is Callback else args[0]
+    return [function, *map(followed_source, args[1:])]
+
+
+def _advance_predicted(vm: Machine, source: Any, driver: Any) -> Any:
+    value = peek(vm, source)
+    if value is not UNKNOWN:
+        vm.ledger.actions += 1
+        relay(next, driver, None)
+        vm.ledger.repeat(next, driver, None)
+    return value
+
+
+def _advance_counted(vm: Machine, counter: Any, source: Any, is_forwarded: bool) -> Any:
+    if not is_forwarded:
+        return _advance_predicted(vm, source, counter) if can_peek(source) else UNKNOWN
+    if (value := advance(vm, source)) is not MISSING:
+        _count(counter)
+        vm.ledger.repeat(_count, counter)
+    return value
+
+
+def _count(counter: Any) -> None:
+    """Advance an enumerate, but not its source."""
+    forwarder = counter.__reduce__()[1][0]
+    forwarder.skips_next = True
+    next(counter)
+
+
+def _end_strictly(vm: Machine, sources: list[Any], ended: int) -> Any:
+    """End a strict zip, with CPython's error if one source is longer than another."""
+    had_more = [True] * ended + [False]
+    for source in () if ended else sources[1:]:
+        had_more.append(advance(vm, source) is not MISSING)
+        if had_more[-1]:
+            break
+    return relay(next, zip(*[range(x) for x in had_more], strict=True), MISSING)
+
+
+def passes(vm: Machine, predicate: Any, value: Any) -> bool:
+    return operators.truth(vm, value if predicate is None else vm.call(predicate, value))
+
+
+def is_carried(vm: Machine, source: Any) -> bool:
+    """Whether an old iterator is in a resumed frame's variable, so no other thread draws on it."""
+    if not (vm.lifetimes.is_resumed and vm.ledger.is_old(source)):
+        return False
+    return any(x is source for frame in chain_of(vm.frame) for x in frame.locals)
+
+
 def native_iterator(vm: Machine, value: Any) -> Iterator[Any]:
     """An iterator over the value that C code may drive."""
+    if type(value) is Followed:
+        return value
     source = iterator(vm, value)
-    if type(source) not in SEQUENCE_ITERATORS:  # These neither fail nor call anything.
-        return _Followed(vm, source)
+    # The iterators of sequences neither fail nor call anything.
+    if (carried := is_carried(vm, source)) or type(source) not in SEQUENCE_ITERATORS:
+        return Followed(vm, source, carried)
     require_new(vm, source)
     vm.ledger.actions += source is value  # Driving the program's own iterator uses it up.
     return source
 
 
 def followed_source(value: Any) -> Any:
-    return value._source if type(value) is _Followed else value
+    return value.source if type(value) in (Forwarder, Followed) else value
 
 
 def delegate(vm: Machine, value: Any) -> Iterator[Any]:
@@ -76,28 +176,69 @@ def delegate(vm: Machine, value: Any) -> Iterator[Any]:
     return require_new(vm, value) if is_generator else native_iterator(vm, value)
 
 
-class _Followed:
-    """Takes each step of an iterator through the machine."""
+class Callback:
+    """Lets C code call one of the program's functions through the machine."""
 
-    def __init__(self, vm: Machine, source: Any) -> None:
-        self._vm, self._source = vm, source
+    def __init__(self, call: Callable[..., Any], function: Any) -> None:
+        self._call, self.function = call, function
 
-    def __iter__(self) -> _Followed:
+    @raises_for_program
+    def __call__(self, *args: Any) -> Any:
+        return self._call(self.function, *args)
+
+
+class Forwarder:
+    """Stands between an enumerate and its source, so that effects can advance each alone."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.skips_next = source, False
+
+    def __iter__(self) -> Forwarder:
         return self
 
     def __next__(self) -> Any:
-        vm, source = self._vm, self._source
+        if self.skips_next:
+            self.skips_next = False
+            return None
+        return self._step()
+
+    def _step(self) -> Any:
+        return relay(next, self.source)
+
+
+class Followed(Forwarder):
+    """Takes each step of an iterator through the machine."""
+
+    def __init__(self, vm: Machine, source: Any, is_carried: bool) -> None:
+        super().__init__(source)
+        self._vm, self._is_carried = vm, is_carried
+
+    def _step(self) -> Any:
+        vm, source = self._vm, self.source
+        if self._is_carried and (value := next_of_old(vm, source)) is not UNKNOWN:
+            return value
         is_native = vm.is_recording and _is_native(vm, source)
         return relay(next, source) if is_native else vm.call(next, source)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("send", "throw", "close"):  # `yield from` forwards these.
             raise AttributeError(name)
-        return functools.partial(self._vm.call, attributes.get(self._vm, self._source, name))
+        return functools.partial(self._vm.call, attributes.get(self._vm, self.source, name))
+
+
+def next_of_old(vm: Machine, source: Any) -> Any:
+    """Like ``advance_old``, but it raises StopIteration at the end."""
+    value = advance_old(vm, source) if vm.ledger.is_old(source) else UNKNOWN
+    if value is MISSING:
+        raise StopIteration
+    return value
 
 
 def require_new(vm: Machine, source: Any) -> Any:
-    if vm.ledger.is_old(source):
+    """A generator from an earlier region counts as new once its state is guarded."""
+    if not vm.ledger.is_old(source):
+        return source
+    if not (type(source) is types.GeneratorType and vm.breaker and vm.breaker.adopt(source)):
         vm.break_or_refuse(Reason.OPAQUE_OBJECT, f"{describe(source)} is older than the call")
     return source
 

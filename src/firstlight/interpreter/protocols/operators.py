@@ -232,8 +232,8 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
         return vm.native(operator.getitem, (owner, key))
     if type(owner) is tuple and type(key) is int:
         return relay(operator.getitem, guard_contents(vm, owner), vm.numbers.specialize(key))
-    if type(owner) is dict and type(key) is str:
-        value = vm.ledger.item(owner, vm.numbers.specialize(key))
+    if type(owner) is dict and type(key) is str and id(key) not in vm.numbers.varying:
+        value = vm.ledger.item(owner, key)
         return fail(operator.getitem, owner, key) if value is MISSING else value
     method = attributes.special(vm, owner, "__getitem__")
     if method is MISSING and issubclass(type(owner), type):

@@ -1,0 +1,53 @@
+"""Reads an old list or dict at a key that varies, such as a loop's index, without guarding the key.
+
+The guards look the key up on each call, and check what they find. So ``layers[i]`` is as good as
+any other layer of its type, and the iterations of a loop share the region after a graph break.
+"""
+
+from __future__ import annotations
+
+import opcode
+from collections.abc import Callable
+from typing import Any
+
+from firstlight.interpreter.frame import Frame
+from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.values import MISSING
+
+UNFOLLOWED: Any = object()
+_STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
+
+
+def follow(vm: Machine, function: Callable[..., Any], container: Any, key: Any, *rest: Any) -> Any:
+    """Return ``function(container, key, *rest)``, or UNFOLLOWED if the key must be specialized."""
+    ledger = vm.ledger
+    is_varying = id(key) in vm.numbers.varying and type(key) in (int, str)
+    if not (is_varying and vm.lifetimes.is_resumed and ledger.is_untouched(container)):
+        return UNFOLLOWED
+    value = function(container, key, *rest)
+    may_be_counter = value is MISSING or type(value) in (int, float)
+    if (may_be_counter and vm.frame and _stores_an_item(vm.frame)) or not _find(vm, key):
+        return UNFOLLOWED  # A counter's update is atomic only at a known key.
+    ledger.note_identity(container)  # A write to any key of an alias could now change the result.
+    return ledger.variable(container, (follow, id(key)), function, key, *rest)
+
+
+def _find(vm: Machine, key: Any) -> bool:
+    """Let the guards compute the key, and return whether they can."""
+    ledger = vm.ledger
+    maker = None if ledger.is_old(key) else ledger.makers.get(id(key))
+    if maker is not None and all(_find(vm, x) for x in maker.args if id(x) in vm.numbers.varying):
+        if all(ledger.can_name(x) and (ledger.is_old(x) or not vm.numbers.holds(x)) for x in maker.args):
+            ledger.derive(key, maker.function, *maker.args)
+    return ledger.is_old(key)
+
+
+def _stores_an_item(frame: Frame) -> bool:
+    """Whether the rest of the running line assigns to a subscript."""
+    code, line = frame.code, frame.line
+    for at in range(frame.at, len(code.offsets)):
+        if code.line(at) != line:
+            return False
+        if code.source.co_code[code.offsets[at]] == _STORE_SUBSCR:
+            return True
+    return False
