@@ -117,6 +117,8 @@ class CaptureContext(Host):
         self._open_calls -= 1
         if not self.vm.is_recording:
             self.stop()
+        elif self.vm.breaker is not None:
+            self.autograd.note_new_nodes(self.vm.outermost_place)
 
     def final_size(self, size: int) -> float:
         """Predict nothing after a read of tensor values, which may end a loop early."""

@@ -85,8 +85,10 @@ def finish(
         outcome.refused_at = vm.created_at.get(error.culprit)
         vm.refuse(Reason.ESCAPING_OBJECT, f"{error} outlives the call")
     except DataNeededError as error:
+        outcome.refused_at = context.autograd.place_of(error.sequence_number)
         vm.refuse(Reason.AUTOGRAD, f"{error} in the backward depends on values")
     except NotReplayableError as error:
+        outcome.refused_at = context.autograd.place_of(error.sequence_number)
         vm.refuse(Reason.AUTOGRAD, str(error))
     except UnsupportedError as error:
         vm.refuse(error.refusal.reason, error.refusal.detail)

@@ -22,6 +22,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.eager import leaf_order
+from firstlight.eager.shape_only import DataNeededError
 from firstlight.program.subclasses import is_wrapper_type
 from firstlight.program.tensor_guards import Edge, edge_of
 
@@ -33,6 +34,8 @@ _SAFE_DEPTH = 100  # in nodes, for a thread with a small stack
 
 class NotReplayableError(Exception):
     """A replay could not reproduce the call's autograd graph or its outputs."""
+
+    sequence_number: int | None = None  # of the autograd node that is to blame
 
 
 _RunNode = Callable[[int, Any, list[Any]], Any]  # takes an index, a node and tangents
@@ -91,8 +94,12 @@ class Segment:
             edges = [(node, slot) for slot in range(len(_torch.gradient_slots(node)))]
             incoming = [None if edge in exits else arrived.pop(edge, None) for edge in edges]
             has_tangent = any(tangent is not None for tangent in incoming)
-            if has_tangent and (results := run(number, node, incoming)) is not None:
-                deliver(node.next_functions, results if type(results) is tuple else (results,))
+            try:
+                if has_tangent and (results := run(number, node, incoming)) is not None:
+                    deliver(node.next_functions, results if type(results) is tuple else (results,))
+            except (NotReplayableError, DataNeededError) as error:
+                error.sequence_number = _torch.sequence_number(node)
+                raise
         return [arrived.get(edge) for edge in self.exits]
 
 

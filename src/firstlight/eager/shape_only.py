@@ -31,6 +31,8 @@ LAZY_ZEROS = _aten._efficientzerotensor.default  # Torch handles ops on these ab
 class DataNeededError(Exception):
     """An op's result depends on values, which a shape-only tensor does not have."""
 
+    sequence_number: int | None = None  # of the autograd node that ran the op
+
 
 def empty(type: TensorType) -> torch.Tensor:
     if type.device is CPU or type.device == CPU:

@@ -81,7 +81,9 @@ def zip_longest(*sources: Any, fillvalue: Any = None) -> _Values:
 
 
 def compress(source: _Values, selectors: _Values) -> _Values:
-    while (value := next(source, _END)) is not _END and (is_kept := next(selectors, _END)) is not _END:
+    while (value := next(source, _END)) is not _END and (
+        is_kept := next(selectors, _END)
+    ) is not _END:
         if is_kept:
             yield value
 
@@ -129,7 +131,9 @@ def dropwhile(predicate: Any, source: _Values) -> _Values:
 
 
 def filterfalse(predicate: Any, source: _Values) -> _Values:
-    while (value := next(source, _END)) is not _END and (drops := _test(predicate, value)) is not None:
+    while (value := next(source, _END)) is not _END and (
+        drops := _test(predicate, value)
+    ) is not None:
         if not drops:
             yield value
 

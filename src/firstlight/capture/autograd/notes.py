@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,10 +12,13 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture.recorder import Recorder
+from firstlight.interpreter.frame import Place
 from firstlight.ir.graph import Node
 from firstlight.program.custom_functions import Signature
 from firstlight.program.subclasses import leaves_of
 from firstlight.program.tensor_guards import Edge
+
+_next_number = _torch.next_sequence_number
 
 
 class Packed(NamedTuple):
@@ -54,6 +59,19 @@ class AutogradNotes:
     stored_when_packed: list[Any] = field(default_factory=list)  # write args at the first pack
     accumulates: bool = False  # whether the call ran a backward that sets `.grad`
     unpack: Callable[[int], torch.Tensor] | None = None  # replaces the hook in the dry backward
+    # Each torch call that made autograd nodes has its place, and the next node's sequence number.
+    places: list[tuple[int, Place]] = field(default_factory=lambda: [(_next_number(), ())])
+
+    def note_new_nodes(self, place: Callable[[], Place]) -> None:
+        if (number := _next_number()) != self.places[-1][0]:
+            self.places.append((number, place()))
+
+    def place_of(self, sequence_number: int | None) -> Place | None:
+        """The instruction that made an autograd node."""
+        if sequence_number is None:
+            return None
+        index = bisect.bisect(self.places, sequence_number, key=operator.itemgetter(0))
+        return (self.places[index][1] or None) if index < len(self.places) else None
 
     def forget(self) -> None:
         self.hooked.clear()

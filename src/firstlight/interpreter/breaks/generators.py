@@ -113,7 +113,9 @@ def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> N
             continue
         iterators.update(own)
         if is_new:
-            vm.ledger.makers[id(generator)] = Write(_blank, (generator.__name__, generator.__qualname__))
+            vm.ledger.makers[id(generator)] = Write(
+                _blank, (generator.__name__, generator.__qualname__)
+            )
         vm.ledger.repeat(_fill, generator, position, values)
         vm.unfinished.discard(_body_of(generator).frame)  # type: ignore[union-attr]
 

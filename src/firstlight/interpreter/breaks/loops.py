@@ -20,6 +20,7 @@ from firstlight.interpreter.state.values import is_constant
 
 _MAX_LISTED = 1024
 
+
 class _Equal(NamedTuple):
     """A generator function that equals an iterator, or None if listing its values has no effect."""
 
@@ -68,7 +69,13 @@ def offering_a_generator(model: Model) -> Model:
         started[equal.sources] = [native_iterator(vm, x) for x in args[equal.sources]]
         made = model(vm, function, tuple(started), kwargs)
         if vm.is_recording:
-            vm.memo[replacement] = made, vm.frame, equal, tuple(map(followed_source, started)), kwargs
+            vm.memo[replacement] = (
+                made,
+                vm.frame,
+                equal,
+                tuple(map(followed_source, started)),
+                kwargs,
+            )
         return made
 
     return offer

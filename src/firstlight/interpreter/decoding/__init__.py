@@ -29,7 +29,10 @@ def decode(source: types.CodeType) -> Code | str:
 
 @functools.lru_cache(maxsize=4096)
 def _decode(_: int, source: types.CodeType) -> Code | str:
-    if source.co_filename.startswith(INTERPRETER_FILES) and source.co_filename != polyfills.__file__:
+    if (
+        source.co_filename.startswith(INTERPRETER_FILES)
+        and source.co_filename != polyfills.__file__
+    ):
         return "firstlight's own interpreter"
     if source.co_flags & _ASYNC:
         return "async"

@@ -37,7 +37,7 @@ _ORDERINGS = "__lt__ __le__ __gt__ __ge__"
 
 def length(vm: Machine, function: Any, container: Any, /) -> int:
     if issubclass(type(container), tuple):
-        return function(container)
+        return function(guard_contents(vm, container))
     return vm.ledger.length(container, function)
 
 

@@ -37,7 +37,9 @@ def _find(vm: Machine, key: Any) -> bool:
     ledger = vm.ledger
     maker = None if ledger.is_old(key) else ledger.makers.get(id(key))
     if maker is not None and all(_find(vm, x) for x in maker.args if id(x) in vm.numbers.varying):
-        if all(ledger.can_name(x) and (ledger.is_old(x) or not vm.numbers.holds(x)) for x in maker.args):
+        if all(
+            ledger.can_name(x) and (ledger.is_old(x) or not vm.numbers.holds(x)) for x in maker.args
+        ):
             ledger.derive(key, maker.function, *maker.args)
     return ledger.is_old(key)
 
