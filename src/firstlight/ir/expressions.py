@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from firstlight.ir.loops import COMPARISONS, weight
-from firstlight.ir.sizes import Sym
+from firstlight.ir.sizes import Sym, UndecidedError
 from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 
 Number: TypeAlias = bool | int | float
@@ -160,6 +160,31 @@ class Value:
         return self.to(torch.float32) if self.dtype in HALF_TYPES else self
 
 
+class RuntimeNumber:
+    """A finite float that is known only when the graph runs. Lowerings use it as a constant.
+
+    Asking for its value raises UndecidedError, which leaves the call to ATen.
+    """
+
+    def __init__(self, value: Value) -> None:
+        self.value = value  # a float64 with no dimensions
+
+    def __neg__(self) -> RuntimeNumber:
+        return RuntimeNumber(-self.value)
+
+    def __rsub__(self, other: Number) -> RuntimeNumber:
+        return RuntimeNumber(other - self.value)
+
+    def __mul__(self, other: Any) -> Any:
+        return other * self if isinstance(other, Value) else RuntimeNumber(self.value * other)
+
+    def _undecided(self, *_: Any) -> Any:
+        raise UndecidedError
+
+    __rmul__ = __mul__
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __abs__ = _undecided
+
+
 class Window(NamedTuple):
     """Where the elements of a tensor lie in a block of memory."""
 
@@ -197,9 +222,11 @@ def replaced(items: Shape, position: int, *new: int) -> Shape:
     return (*items[:position], *new, *items[position + 1 :])
 
 
-def constant(number: Number | Sym, dtype: torch.dtype) -> Value:
+def constant(number: Number | Sym | RuntimeNumber, dtype: torch.dtype) -> Value:
     if dtype in HALF_TYPES:
         return constant(number, torch.float32).to(dtype)
+    if isinstance(number, RuntimeNumber):
+        return number.value.to(dtype)
     if isinstance(number, Sym):
         return affine(Window((), (), number)).to(dtype)
     if dtype.is_floating_point:
