@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from firstlight.ir.capabilities import Capabilities
@@ -27,14 +27,27 @@ class MemoryPlan(NamedTuple):
         return self.size + sum(max(map(hint, sizes)) for sizes in self.slot_sizes)
 
 
-def plan_memory(steps: Sequence[Step], caps: Capabilities) -> MemoryPlan:
+def is_temporary(buffer: Buffer) -> bool:
+    return buffer.origin == "planned" and not buffer.escapes
+
+
+def _fits_arena(buffer: Buffer) -> bool:
+    """The arena is leased before any unbacked size is known, so it cannot hold such buffers."""
+    span = buffer.type.span
+    return is_temporary(buffer) and not (isinstance(span, Sym) and span.is_unbacked)
+
+
+def plan_memory(
+    steps: Sequence[Step], caps: Capabilities, holds: Callable[[Buffer], bool] = _fits_arena
+) -> MemoryPlan:
+    """Place the buffers for which ``holds`` is true."""
     touched = [dict.fromkeys(step.buffers) for step in steps]
     last_use = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
     heap, row = _Heap(), _Slots()
     offsets: dict[Buffer, int] = {}
     slots: dict[Buffer, int] = {}
     for number, buffers in enumerate(touched):
-        ours = list(filter(_is_temporary, buffers))
+        ours = list(filter(holds, buffers))
         for buffer in ours:
             if buffer in offsets or buffer in slots:
                 continue
@@ -50,13 +63,6 @@ def plan_memory(steps: Sequence[Step], caps: Capabilities) -> MemoryPlan:
             else:
                 heap.give_back(offsets[buffer], _padded_size(buffer, caps.alignment_bytes))
     return MemoryPlan(heap.size, offsets, row.sizes, slots, last_use)
-
-
-def _is_temporary(buffer: Buffer) -> bool:
-    """The arena is leased before any unbacked size is known, so it cannot hold such buffers."""
-    span = buffer.type.span
-    is_unbacked = isinstance(span, Sym) and span.is_unbacked
-    return buffer.origin == "planned" and not buffer.escapes and not is_unbacked
 
 
 def _padded_size(buffer: Buffer, alignment: int) -> int:

@@ -85,6 +85,7 @@ def _launches(versions: Sequence[Version]) -> list[Launch[KernelSpec]]:
     ]
 
 
+@functools.lru_cache(1024)
 def _first_valid(*numbers: int) -> list[int]:
     """Takes each version's threads and then its slack, which is negative if it is not valid."""
     count, chosen = len(numbers) // 2, 0

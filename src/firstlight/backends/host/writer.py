@@ -20,13 +20,15 @@ from firstlight.backends.host.fallbacks import Fallbacks, NotFiniteError, Sticky
 from firstlight.backends.host.frozen import UnfrozenError
 from firstlight.diagnostics import CheckFailedError, Phases
 from firstlight.ir.capabilities import Capabilities
-from firstlight.ir.evaluator import conform, view
+from firstlight.ir.evaluator import bind_sizes, conform, view
 from firstlight.ir.expressions import Buffer
+from firstlight.ir.graph import Node
+from firstlight.ir.op import ASSUME
 from firstlight.ir.sizes import Sym, source_of
 from firstlight.ir.types import Shape, Size, TensorType, concrete
 from firstlight.pysource import FunctionWriter, Source
 from firstlight.schedule.early_writes import roll_back
-from firstlight.schedule.memory import MemoryPlan, plan_memory
+from firstlight.schedule.memory import MemoryPlan, is_temporary, plan_memory
 from firstlight.schedule.steps import Call, Deferred, Launch, Plan, Ref, Require, Variable
 
 
@@ -117,11 +119,13 @@ class HostWriter:
         self._names: dict[Buffer | Variable, str] = {}
         self._computed: dict[Any, str] = {}  # the locals that hold sizes and shapes
         self._places: dict[tuple[int, TensorType], int] = {}
+        self._addresses = {buffer: f"start + slot{n}" for buffer, n in memory.slots.items()}
         self._outputs = {ref.buffer for ref in plan.outputs}
         self._from_aten: set[Buffer] = set()  # these may be views, or have a version above 0
         self.code = FunctionWriter(
             allocate=device.allocate,
             alias=_torch.reinterpret_tensor,
+            bind_sizes=bind_sizes,
             concrete=concrete,
             conform=conform,
             fail=_fail,
@@ -159,8 +163,8 @@ class HostWriter:
                 blocks.enter_context(self._trying(BaseException, f"roll_back({journal})", "raise"))
             for batch in _batches(steps[done:]):
                 is_call = isinstance(batch[0], Call)
-                touched = self._call(batch[0]) if is_call else self._launch(batch)
                 done += len(batch)
+                touched = self._call(batch[0]) if is_call else self._launch(batch, done)
                 self._release(touched, done)
             outputs = [self._output(ref) for ref in plan.outputs]
         code.add(f"return [{', '.join(outputs)}]")
@@ -193,8 +197,7 @@ class HostWriter:
         """The address of a buffer in the arena, as an expression and a constant to add to it."""
         if buffer in self._memory.offsets:
             return "start", self._memory.offsets[buffer]
-        slot = self._memory.slots.get(buffer)
-        return None if slot is None else (f"start + slot{slot}", 0)
+        return (self._addresses[buffer], 0) if buffer in self._addresses else None
 
     def _fall_back(self, fallback: Callable[..., Any]) -> str:
         return f"return {self.code.bind(fallback, 'fallback')}({', '.join(self._parameters)})"
@@ -214,11 +217,7 @@ class HostWriter:
         if not memory.size and not memory.slots and not workspace_size:
             yield
             return
-        end = str(memory.size)
-        for slot, sizes in enumerate(memory.slot_sizes):
-            size = ", ".join(map(self.number, sizes))
-            code.add(f"slot{slot} = ({end} + {alignment - 1}) & -{alignment}")
-            end = f"slot{slot} + {f'max({size})' if len(sizes) > 1 else size}"
+        end = self._lay_out(memory, "slot")
         if workspace_size:
             code.add(f"end = ({end} + {alignment - 1}) & -{alignment}")
             end = f"end + {workspace_size}"
@@ -233,6 +232,35 @@ class HostWriter:
         code.add("give_back(arena)")
         pool = shared_pool(self._device.allocate)
         code.objects.update(lease=pool.lease, give_back=pool.give_back)
+
+    def _lay_out(self, memory: MemoryPlan, name: str) -> str:
+        """Put the offset of each slot in a numbered local, and return where the last one ends."""
+        end, alignment = str(memory.size), self._device.capabilities.alignment_bytes
+        for slot, sizes in enumerate(memory.slot_sizes):
+            size = ", ".join(map(self.number, sizes))
+            self.code.add(f"{name}{slot} = ({end} + {alignment - 1}) & -{alignment}")
+            end = f"{name}{slot} + {f'max({size})' if len(sizes) > 1 else size}"
+        return end
+
+    @contextlib.contextmanager
+    def _scratch(self, steps: Sequence[DeviceStep], done: int) -> Iterator[None]:
+        """Temporaries of unbacked size that only these steps use share one allocation."""
+
+        def is_local(buffer: Buffer) -> bool:
+            is_new = buffer not in self._names and self.place_in_arena(buffer) is None
+            is_last = self._memory.last_use[buffer] < done
+            # With gaps, the size in bytes is wrong for an empty buffer.
+            return is_new and is_last and is_temporary(buffer) and buffer.type.is_dense
+
+        caps = self._device.capabilities
+        if self._plan.sizes is None or not (memory := plan_memory(steps, caps, is_local)).slots:
+            yield
+            return
+        end, dtype = self._lay_out(memory, "part"), self.code.bind(torch.uint8, "dtype")
+        self.code.add(f"scratch = allocate(({end},), (1,), {dtype})", "base = scratch.data_ptr()")
+        self._addresses.update({buffer: f"base + part{n}" for buffer, n in memory.slots.items()})
+        yield
+        self.code.add("del scratch")
 
     def _local(self, key: Buffer | Variable | None) -> str:
         return "_" if key is None else self._names.setdefault(key, f"t{len(self._names)}")
@@ -268,18 +296,20 @@ class HostWriter:
             return f"alias({name}, {self._layout(type)}, 0)"
         return name
 
-    def _launch(self, steps: list[DeviceStep]) -> list[Buffer]:
-        call, touched = self._device.launch(self, steps)
+    def _launch(self, steps: list[DeviceStep], done: int) -> list[Buffer]:
         names = ["check" if isinstance(step, Require) else str(step.code) for step in steps]
         comment = "  # " + ", ".join(
             name if (count := len(list(run))) == 1 else f"{count} x {name}"
             for name, run in itertools.groupby(names)
         )
-        if checks := {i: step for i, step in enumerate(steps, 1) if isinstance(step, Require)}:
-            with self.code.block(f"if failed := {call}:{comment}"):
-                self.code.add(f"fail({self.code.bind(checks, 'checks')}, failed)")
-        else:
-            self.code.add(call + comment)
+        checks = {i: step for i, step in enumerate(steps, 1) if isinstance(step, Require)}
+        with self._scratch(steps, done):
+            call, touched = self._device.launch(self, steps)
+            if checks:
+                with self.code.block(f"if failed := {call}:{comment}"):
+                    self.code.add(f"fail({self.code.bind(checks, 'checks')}, failed)")
+            else:
+                self.code.add(call + comment)
         return touched
 
     def _call(self, step: Call) -> list[Buffer]:
@@ -290,15 +320,30 @@ class HostWriter:
         results = step.results if isinstance(step.results, tuple) else (step.results,)
         names = ", ".join(map(self._local, results))
         targets = f"[{names}]" if isinstance(step.results, tuple) else names
+        if step.node.op is ASSUME:  # the call is needed only to raise the error
+            tests = [f"{source_of(x.size)} {x.relation} 0" for x in step.node.args[1:]]
+            call = f"{' and '.join(tests)} or {call}"
         code.add(f"{targets} = {call}  # {step.node.op}")
         made = [x for x in results if isinstance(x, Buffer) and x.origin != "given"]
         for buffer in made:
             # Even an unused result is checked, as the user's Python may have read its shape.
-            name, node = self._names[buffer], code.bind(step.node, "node")
-            sizes = ", sizes" if buffer.type.is_symbolic else ""
-            code.add(f"{name} = conform({node}, {name}, {code.bind(buffer.type, 'type')}{sizes})")
+            self._conform(step.node, self._names[buffer], buffer.type)
         self._from_aten.update(made, step.writes)
         return [*step.buffers, *made]
+
+    def _conform(self, node: Node, name: str, type: TensorType) -> None:
+        code = self.code
+        arguments = f"{code.bind(node, 'node')}, {name}, {code.bind(type, 'type')}"
+        if not type.is_symbolic:
+            code.add(f"{name} = conform({arguments})")
+            return
+        # Evaluating a symbolic type is slow, so the usual case is tested inline.
+        unbacked = {n for n in type.shape if isinstance(n, Sym) and n.is_unbacked}
+        if not unbacked <= self._computed.keys():
+            code.add(f"bind_sizes({arguments}, sizes)")
+        layout = f"{self._layout(type)}, {code.bind(type.dtype, 'dtype')}"
+        with code.block(f"if ({name}.shape, {name}.stride(), {name}.dtype) != ({layout}):"):
+            code.add(f"{name} = conform({arguments}, sizes)")
 
     def _argument(self, arg: Any) -> str:
         if isinstance(arg, Ref):

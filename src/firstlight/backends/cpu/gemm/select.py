@@ -207,6 +207,7 @@ def _microkernels(step: Gemm, target: Target) -> dict[str, Any]:
     return dict(zip(names, chosen, strict=True))
 
 
+@functools.lru_cache(1024)
 def _microkernels_for(n: int, lanes: int, nr: int, dot_kernel: Any, *kernels: Any) -> list[Any]:
     """``kernels`` has a tall and a short micro-kernel for each width, from one vector to NR."""
     dots = n % lanes if dot_kernel and n % lanes <= lanes // 2 else 0
