@@ -25,6 +25,7 @@ from typing import Any
 
 import tables
 import torch
+from changing_inputs import CHANGING
 from workloads import USUAL, WORKLOADS
 
 import firstlight
@@ -183,11 +184,12 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    choices = [*WORKLOADS, "scaling"]
-    usual = [*(build.__name__ for build in USUAL), "scaling"]
+    choices = [*WORKLOADS, *CHANGING, "scaling"]
+    usual = [*(build.__name__ for build in USUAL), *CHANGING, "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(choices)}")
     parser.add_argument("--all", action="store_true", help="also the further vision models")
+    parser.add_argument("--changing", action="store_true", help="only those with changing inputs")
     parser.add_argument("--timeout", type=float, default=200, help="seconds for each peer")
     parser.add_argument("--no-peer", action="store_true", help="leave out the peers")
     parser.add_argument("--no-warm", action="store_true", help="leave out the second processes")
@@ -203,10 +205,12 @@ def main() -> None:
         results = {"machine": machine, "workloads": {}}
     results["date"] = datetime.date.today().isoformat()
 
-    for name in args.names or (choices if args.all else usual):
+    for name in args.names or (CHANGING if args.changing else choices if args.all else usual):
         print(f"measuring {name}", file=sys.stderr)
         if name == "scaling":
             results["scaling"] = measure_scaling()
+        elif name in CHANGING:
+            results["workloads"][name] = measure(name, {"firstlight": OUR_TIMEOUT}, False)
         else:
             timeouts = timeouts_for(name, None if args.no_peer else args.timeout)
             results["workloads"][name] = measure(name, timeouts, not args.no_warm)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from changing_inputs import CHANGING
 from workloads import WORKLOADS
 
 Results = dict[str, Any]
@@ -36,6 +37,10 @@ def write(results: Results, root: Path) -> None:
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _has_rows(table: str) -> bool:
+    return table.count("\n") > 1
 
 
 def _rows(results: Results) -> list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]]:
@@ -87,7 +92,22 @@ def headline(results: Results) -> str:
     ]
     method = "Caches are cold. [Performance](docs/performance.md) has the method and more figures."
     image = f"![Compile times of torch.compile and firstlight]({PICTURE})"
-    return f"{image}\n\n{_table(header, rows)}\n\n{_machine(results)} {method}"
+    shown = filter(_has_rows, [_table(header, rows), _changing_headline(results)])
+    return "\n\n".join([image, *shown, f"{_machine(results)} {method}"])
+
+
+def _changing_rows(results: Results) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """The name, and the figures of eager and firstlight."""
+    found = results["workloads"]
+    return [(x, found[x]["eager"], found[x]["firstlight"]) for x in CHANGING if x in found]
+
+
+def _changing_headline(results: Results) -> str:
+    rows = [
+        [CHANGING[name].__doc__, _cell(ours, "compile", "s"), _ratio(eager, ours, "step")]
+        for name, eager, ours in _changing_rows(results)
+    ]
+    return _table(["With inputs that all differ", "firstlight compiles in", "Speed vs eager"], rows)
 
 
 def picture(results: Results) -> str:
@@ -140,6 +160,7 @@ def full(results: Results) -> str:
             ["", f"Error: {both[0]}", both[1], "Unfinished", "Peak: eager", *both], checking
         ),
     }
+    sections["Changing inputs"] = _changing(results)
     sections["Inference with frozen weights"] = _frozen(results)
     sections["Symbolic sizes against constant ones"] = _symbolic(results)
     sections["The kernels that take longest"] = _kernels(results)
@@ -152,8 +173,23 @@ def full(results: Results) -> str:
                 for ops, seconds in results["scaling"].items()
             ],
         )
-    filled = [f"### {title}\n\n{text}" for title, text in sections.items() if text.count("\n") > 1]
+    filled = [f"### {title}\n\n{text}" for title, text in sections.items() if _has_rows(text)]
     return "\n\n".join([_machine(results), *filled])
+
+
+def _changing(results: Results) -> str:
+    rows = [
+        [
+            f"`{name}`: {CHANGING[name].__doc__}",
+            *[_cell(each, "step", "ms", 1e3) for each in (eager, ours)],
+            _ratio(eager, ours, "step"),
+            _cell(ours, "compile", "s"),
+            *[str(ours["captures"]), str(ours["unfinished"]), f"{ours['error']:.0e}"],
+        ]
+        for name, eager, ours in _changing_rows(results)
+    ]
+    speed = ["Step: eager", "firstlight", "vs eager"]
+    return _table(["", *speed, "Cold compile", "Captures", "Unfinished", "Error"], rows)
 
 
 def _frozen(results: Results) -> str:

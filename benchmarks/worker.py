@@ -16,18 +16,24 @@ from pathlib import Path
 
 import torch
 import workloads
+from changing_inputs import CHANGING
 from engines import ENGINES
 
 WARM_UP_STEPS = 5
 BURST_SECONDS = 0.25
 
 
-def compiler_work() -> int:
-    """What firstlight has done other than replay. In steady steps this must not grow."""
+def counted(*names: str) -> int:
+    """The sum of some of firstlight's counters, or 0 for another engine."""
     if "firstlight" not in sys.modules:
         return 0
     stats = sys.modules["firstlight"].stats()
-    return stats.captures + stats.eager_calls + stats.kernels_built + stats.kernels_loaded
+    return sum(getattr(stats, name) for name in names)
+
+
+def compiler_work() -> int:
+    """What firstlight has done other than replay. In steady steps this must not grow."""
+    return counted("captures", "eager_calls", "kernels_built", "kernels_loaded")
 
 
 def peak_megabytes() -> float | None:
@@ -45,8 +51,11 @@ def main(name: str, engine: str, result_file: str) -> None:
     os.dup2(2, 1)  # whatever else prints stays out of the reports
 
     torch.manual_seed(0)
-    program = workloads.distinct_ops(int(name)) if name.isdigit() else workloads.WORKLOADS[name]()
-    batches = itertools.cycle([program.new_batch() for _ in range(WARM_UP_STEPS)])
+    builds = workloads.WORKLOADS | CHANGING
+    program = workloads.distinct_ops(int(name)) if name.isdigit() else builds[name]()
+    first = [program.new_batch() for _ in range(WARM_UP_STEPS)]
+    later = (program.new_batch() for _ in itertools.count())
+    batches = itertools.chain(first, later) if name in CHANGING else itertools.cycle(first)
     print("{}", file=reports)
     sys.stdin.readline()
 
@@ -68,12 +77,13 @@ def main(name: str, engine: str, result_file: str) -> None:
             rows = kernel_shares.measure(lambda: program.step(compiled, next(batches)))
             print(json.dumps({"kernels": rows}), file=reports)
             continue
-        marks = [time.perf_counter()]
-        while marks[-1] - marks[0] < BURST_SECONDS:
-            program.step(compiled, next(batches))
-            marks.append(time.perf_counter())
-        step = statistics.median(intervals(marks))
-        burst = {"step": step, "unfinished": compiler_work() - work, "peak": peak_megabytes()}
+        times, end = [], time.perf_counter() + BURST_SECONDS
+        while time.perf_counter() < end:
+            batch, start = next(batches), time.perf_counter()
+            program.step(compiled, batch)
+            times.append(time.perf_counter() - start)
+        burst = {"step": statistics.median(times), "unfinished": compiler_work() - work}
+        burst |= {"captures": counted("captures"), "peak": peak_megabytes()}
         print(json.dumps(burst), file=reports)
 
 
