@@ -401,6 +401,10 @@ def gradient_slots(node: Any) -> Any:
     return node._input_metadata
 
 
+next_sequence_number = _C._autograd._get_sequence_nr  # that this thread's next node will get
+running_node = _C._current_autograd_node
+
+
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
