@@ -32,7 +32,7 @@ def test_temporaries_of_one_launch_share_an_allocation(monkeypatch, count):
     conformed = counting(monkeypatch, writer, "conform")
     compiled = firstlight.compile(fn, fullgraph=True)
     with running_kernels():
-        for warm in (20, 21, 22, 33):
+        for warm in (20, 1, 22, 33):
             compiled(*inputs(warm))
     allocations.clear(), conformed.clear()
     args, replays = inputs(count), firstlight.stats().replays
