@@ -58,7 +58,7 @@ class Copies:
 
     def _copy_tuple(self, value: Any, path: Hashable, at_once: bool, room: int) -> Any:
         kind, items = type(value), tuple(tuple.__iter__(value))
-        size, has_changed = len(items), self._numbers.has_changed
+        size = len(items)
         if kind is not tuple and not _can_make(kind):
             return None
         is_long, parts = size > room, items
@@ -68,10 +68,8 @@ class Copies:
                 [self._copy(x, (path, size, i), at_once, room) for i, x in enumerate(items)]
             )
         has_copies = not is_long and any(x is not y for x, y in zip(parts, items, strict=True))
-        outline = value if is_long and is_constant(value) else size
-        is_sealed = kind is tuple and (
-            has_changed((path, len), outline) or (has_copies and is_constant(value))
-        )
+        outline = value if is_constant(value) else size
+        is_sealed = kind is tuple and self._numbers.has_changed((path, len), outline)
         if not size or not (is_sealed or has_copies):
             return None
         if is_sealed:
