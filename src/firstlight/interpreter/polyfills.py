@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-_END = object()
+_END: Any = object()
 _Values = Iterator[Any]
 
 
@@ -21,7 +21,7 @@ def chain(*iterables: Any) -> _Values:
 
 def chain_from(iterables: _Values) -> _Values:
     while (iterable := next(iterables, _END)) is not _END:
-        for value in iterable:  # type: ignore[attr-defined]  # noqa: UP028
+        for value in iterable:  # noqa: UP028
             yield value
 
 
@@ -103,7 +103,7 @@ def accumulate(source: _Values, func: Any = None, *, initial: Any = None) -> _Va
 def starmap(function: Any, source: _Values) -> _Values:
     while (args := next(source, _END)) is not _END:
         try:
-            value = function(*args)  # type: ignore[misc]
+            value = function(*args)
         except StopIteration:
             return
         yield value

@@ -35,11 +35,9 @@ def follow(vm: Machine, function: Callable[..., Any], container: Any, key: Any, 
 def _find(vm: Machine, key: Any) -> bool:
     """Let the guards compute the key, and return whether they can."""
     ledger = vm.ledger
-    maker = None if ledger.is_old(key) else ledger.makers.get(id(key))
-    if maker is not None and all(_find(vm, x) for x in maker.args if id(x) in vm.numbers.varying):
-        if all(
-            ledger.can_name(x) and (ledger.is_old(x) or not vm.numbers.holds(x)) for x in maker.args
-        ):
+    if not ledger.is_old(key) and (maker := ledger.makers.get(id(key))) is not None:
+        varying = [x for x in maker.args if vm.numbers.holds(x)]
+        if all(_find(vm, x) for x in varying) and all(map(ledger.can_name, maker.args)):
             ledger.derive(key, maker.function, *maker.args)
     return ledger.is_old(key)
 
