@@ -24,6 +24,7 @@ from firstlight.interpreter.state.values import (
     is_immutable_class,
     is_standard_library,
 )
+from firstlight.trees import VALUE_TYPES
 
 MAX_STEPS = 5_000_000  # Each jump and each call is one step.
 MAX_READS = 1_000_000
@@ -51,6 +52,10 @@ class Host:
         """The model that replaces a Python function."""
         return None
 
+    def size_for_guards(self, number: int) -> int | None:
+        """An old number that equals this varying one on each call, if guards can compute it."""
+        return None
+
     def trusts(self, code: types.CodeType) -> bool:
         """Whether C code may call this Python code without the interpreter following it."""
         return False
@@ -61,6 +66,26 @@ class Host:
 
     def stop(self) -> None:
         """Called when recording ends."""
+
+
+class _PureHost(Host):
+    """Hides the library from a trial, except for its immutable values, such as a shape."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.computed_types, self.library_files = host.computed_types, host.library_files
+
+    def model_of(self, function: Any) -> Model | None:
+        is_pure = getattr(function, "__objclass__", function) in VALUE_TYPES
+        return self._host.model_of(function) if is_pure else None
+
+    def override_of(self, code: types.CodeType) -> Model | None:
+        if self._host.override_of(code) is not None:
+            raise DryRunFailed
+        return None
+
+    def pause(self) -> contextlib.AbstractContextManager[None]:
+        raise DryRunFailed
 
 
 class BreakHandler(Protocol):
@@ -99,7 +124,7 @@ class Machine(ABC):
         """With no host, the machine records nothing and only finishes frames that are open."""
         self.is_recording = host is not None
         self.host = host = host or Host()
-        self.ledger = Ledger(host.first_sight, self._refuse_unguardable, self._before_change)
+        self.ledger = Ledger(host.first_sight, self._refuse_unguardable, self._on_change)
         self.numbers = self.ledger.numbers
         self.refusal: Refusal | None = None
         self.frame: Frame | None = None
@@ -116,6 +141,7 @@ class Machine(ABC):
         self.was_interrupted = False  # If so, the refusal says nothing about later calls.
         self.repeats_warnings = False
         self.memo: dict[Any, Any] = {}  # Models keep their state here.
+        self.at_finish: list[Callable[[], None]] = []  # Models check here what the call has done.
         self.models: dict[Any, Model] = {}
         self.attribute_cache: dict[tuple[int, str], Any] = {}
         self.unfinished: set[Frame] = set()  # These generators wait in a `try` or `with`.
@@ -132,6 +158,7 @@ class Machine(ABC):
             self.ledger.close()
 
     def refuse(self, reason: Reason, detail: str, location: Location | None = None) -> None:
+        self._abandon_trial()
         if self.is_recording:
             self.refusal = Refusal(reason, detail, location or self.location())
             if self.breaker is not None:
@@ -148,6 +175,7 @@ class Machine(ABC):
     def break_if_possible(
         self, reason: Reason, detail: str, location: Location | None = None
     ) -> None:
+        self._abandon_trial()
         if self.is_recording and self.hashed is not None:
             raise DryRunFailed
         if self.is_recording and self.breaker is not None and self.breaker.can_break_now():
@@ -186,10 +214,13 @@ class Machine(ABC):
         ledger = self.ledger
         for container in (self.memo, self.addresses, self.models, ledger.writes, ledger.makers):
             container.clear()
+        self.at_finish.clear()
         self.entry_exception = None
 
     def finish(self) -> None:
         """Refuse the call if it returns in a state that a replay could not reproduce."""
+        while self.at_finish and self.is_recording:
+            self.at_finish.pop()()
         if self.unbreakable_since:
             self.refuse(Reason.TORCH_STATE, "the call does not leave a state that it has entered")
         if self.ledger.shared.has_changed():
@@ -283,6 +314,22 @@ class Machine(ABC):
         self.break_or_refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
         return self.native(function, args, kwargs)
 
+    def trial(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Interpret a call that the program does not make. Return MISSING if it is not pure."""
+        saved = self.host, self.models, self.actions_before, self.ledger.actions
+        self.host, self.models = _PureHost(self.host), {}
+        try:
+            return self.call(function, *args, **kwargs)
+        except (DryRunFailed, Exception) as error:  # The function may raise anything.
+            signals.reraise_if_asynchronous(error)
+            return MISSING
+        finally:
+            self.host, self.models, self.actions_before, self.ledger.actions = saved
+
+    def _abandon_trial(self) -> None:
+        if type(self.host) is _PureHost:
+            raise DryRunFailed
+
     @contextlib.contextmanager
     def unrecorded(self, what: str | None = None) -> Iterator[None]:
         """Run one-time work that no replay repeats, such as filling a cache.
@@ -305,6 +352,14 @@ class Machine(ABC):
         yield
         if has_overwritten():
             self.refuse(Reason.OPAQUE_CALL, f"{what} changes what the call has stored")
+
+    def _on_change(self, owner: Any, part: Lvalue | None) -> None:
+        if self.ledger.is_old(owner):
+            self._abandon_trial()
+        if id(owner) in self.ledger.borrowed:
+            self.refuse(Reason.OPAQUE_CALL, "the call changes a result of an lru_cache")
+        else:
+            self._before_change(owner, part)
 
     @abstractmethod
     def _before_change(self, owner: Any, part: Lvalue | None) -> None:

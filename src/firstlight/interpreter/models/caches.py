@@ -11,19 +11,22 @@ import ctypes
 import functools
 import gc
 import logging
+import operator
 import re
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.machine import Args, Machine, Model
+from firstlight.interpreter.machine import Args, Kwargs, Machine, Model
+from firstlight.interpreter.models import pure_results
 from firstlight.interpreter.models.comparisons import dry_run_equality
 from firstlight.interpreter.models.rules import emulate_with_callee, methods, rule, unread
 from firstlight.interpreter.models.state import query
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, operators
+from firstlight.interpreter.state import varying_keys
 from firstlight.interpreter.state.escapes import as_key, inspect
 from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.values import IDENTITY_TYPES, MISSING
@@ -33,6 +36,15 @@ _MISSES_UNTIL_BREAK = 3  # Each miss of one key costs a capture.
 _CALLABLE_ALIAS: Any = type(vars(Callable)["__class_getitem__"].__func__(Callable, ([], None)))
 IDENTITY_TYPES.add(_CALLABLE_ALIAS)
 _Keywords = tuple[tuple[str, Any], ...]
+
+
+class _Entry(NamedTuple):
+    """The first call in a capture that reached an entry of a cache."""
+
+    operands: Args  # its arguments and keywords, as guards compute them
+    found: Any
+    result: Any  # what the program gets, which differs only in numbers that vary
+    effect: Callable[..., None]
 
 
 class _Link(ctypes.Structure):
@@ -103,13 +115,22 @@ def cached_result(cache: Any, args: Args, keywords: _Keywords) -> Any:
     return result if table.get(key) is entry else MISSING
 
 
+def _is_as_predicted(text: str, cache: Any, args: Args, keywords: _Keywords, *numbers: int) -> bool:
+    result = cached_result(cache, args, keywords)
+    return result is MISSING or repr(result) == text % numbers
+
+
 def _hit(cache: Any, args: Args, keywords: _Keywords, count: int) -> None:
     """Give the cache eager's count of hits and order of eviction."""
-    fields, named = _Fields.from_address(id(cache)), dict(keywords)
-    table, key = fields.table, _key(fields, args, keywords)
+    fields = _Fields.from_address(id(cache))
+    if _key(fields, args, keywords) in fields.table:
+        _fill(cache, args, keywords, count)
+
+
+def _fill(cache: Any, args: Args, keywords: _Keywords, count: int) -> None:
+    named = dict(keywords)
     for _ in range(count):
-        if key in table:
-            cache(*args, **named)
+        cache(*args, **named)
 
 
 def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,28 +139,89 @@ def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: An
     is_computed = any(issubclass(type(value), vm.host.computed_types) for value in values)
     if is_computed or not ledger.is_old(cache) or _CACHE.cache_info(cache).maxsize == 0:
         return vm.opaque(call, (cache, *args), kwargs)
-    for value in values:
-        dry_run_equality(vm, inspect(vm, as_key(vm, value)))
+    varies = varying_keys.varies(vm, values)
+    for value in varying_keys.parts_of(vm, values) if varies else values:
+        if not (varies and id(value) in vm.numbers.varying):
+            dry_run_equality(vm, inspect(vm, as_key(vm, value)))
     if not vm.is_recording:
         return vm.native(call, (cache, *args), kwargs)
-    operands = (cache, args, tuple(kwargs.items()))
-    entry = id(cache), _key(_Fields.from_address(id(cache)), *operands[1:])
-    is_miss = relay(cached_result, *operands) is MISSING
-    if vm.breaker is not None and is_miss:
-        misses = vm.breaker.cache_misses
-        misses[hash(entry)] += 1
-        if misses[hash(entry)] >= _MISSES_UNTIL_BREAK:
-            ledger.expect(MISSING, cached_result, *operands)
-            vm.break_or_refuse(Reason.OPAQUE_CALL, "an lru_cache keeps losing this result")
+    operands = varying_keys.for_guards(vm, args), varying_keys.for_guards(vm, (*kwargs.items(),))
+    key = _key(_Fields.from_address(id(cache)), *operands)
+    is_miss = relay(cached_result, cache, *operands) is MISSING
+    if is_miss:
+        _count_miss(vm, cache, key, operands)
     what = "a function under lru_cache"
     with vm.protecting_writes(what) if is_miss else contextlib.nullcontext(), vm.unrecorded(what):
-        result = relay(cache, *args, **kwargs)
-    if vm.memo.get((_call_cached, entry), MISSING) is not result:
-        vm.memo[_call_cached, entry] = result
-        ledger.expect(result, cached_result, *operands)
-    earlier = ledger.cache_hits.pop(entry, None)
-    ledger.cache_hits[entry] = Write(_hit, (*operands, earlier.args[-1] + 1 if earlier else 1))
-    return result
+        found = relay(cache, *args, **kwargs)
+    if not vm.is_recording:
+        return found
+
+    entries = _entries(vm, cache)
+    entry = entries.get(key)
+    if entry is None or entry.found is not found:
+        entry = _predicted(vm, cache, args, kwargs, operands, found) if varies else None
+    if entry is None:
+        if not varying_keys.holds_tensor(vm, found):
+            vm.numbers.specialize(values)
+        elif varies and is_miss and vm.breaker is not None:
+            vm.breaker.cache_misses[id(cache)] += 1  # This capture serves the hits of every key.
+        ledger.expect(found, cached_result, cache, *operands)
+        entry = _Entry(operands, found, found, _hit)
+    entries[key] = entry
+    for ours, theirs in zip(operands, entry.operands, strict=True):
+        if ours is not theirs and (ledger.is_old(ours) or ledger.is_old(theirs)):
+            ledger.require(ours == theirs, operator.eq, ours, theirs)
+    earlier = ledger.cache_hits.pop((id(cache), key), None)
+    count = earlier.args[-1] + 1 if earlier else 1
+    ledger.cache_hits[id(cache), key] = Write(entry.effect, (cache, *operands, count))
+    return entry.result
+
+
+def _count_miss(vm: Machine, cache: Any, key: Any, operands: Args) -> None:
+    """Each miss costs a capture, so frequent ones become a graph break."""
+    if vm.breaker is None:
+        return
+    misses, varies = vm.breaker.cache_misses, any(map(vm.ledger.is_old, operands))
+    misses[hash((id(cache), key))] += 1
+    is_lost = misses[hash((id(cache), key))] >= _MISSES_UNTIL_BREAK
+    if is_lost or (varies and misses[id(cache)] + 1 >= _MISSES_UNTIL_BREAK):
+        vm.ledger.expect(MISSING, cached_result, cache, *operands)
+        detail = "keeps losing this result" if is_lost else "has no result for this size yet"
+        vm.break_or_refuse(Reason.OPAQUE_CALL, f"an lru_cache {detail}")
+
+
+def _entries(vm: Machine, cache: Any) -> dict[Any, _Entry]:
+    if (_entries, id(cache)) not in vm.memo:
+        entries = vm.memo[_entries, id(cache)] = {}
+        vm.at_finish.append(functools.partial(_keep_apart, vm, entries))
+    return vm.memo[_entries, id(cache)]
+
+
+def _keep_apart(vm: Machine, entries: dict[Any, _Entry]) -> None:
+    """Keys that vary must not meet, as the program would then get one list where it had two."""
+    if len(entries) > 1 and any(entry.effect is _fill for entry in entries.values()):
+        operands = [x for entry in entries.values() for x in entry.operands]
+        vm.ledger.read(_count_keys, *operands)
+
+
+def _count_keys(*operands: Any) -> int:
+    return len(set(zip(operands[::2], operands[1::2], strict=True)))
+
+
+def _predicted(
+    vm: Machine, cache: Any, args: Args, kwargs: Kwargs, operands: Args, found: Any
+) -> _Entry | None:
+    function = vm.ledger.location(cache, "function", _wrapped)
+    followed = pure_results.follow(vm, function, args, kwargs, found)
+    if followed is None:
+        return None
+    result, (text, numbers) = followed
+    vm.ledger.require(True, functools.partial(_is_as_predicted, text), cache, *operands, *numbers)
+    return _Entry(operands, found, result, _fill)
+
+
+def _wrapped(cache: Any) -> Any:
+    return _Fields.from_address(id(cache)).function
 
 
 def _compile_pattern(vm: Machine, function: Any, pattern: Any, flags: Any) -> Any:

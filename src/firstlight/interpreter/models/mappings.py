@@ -23,6 +23,7 @@ from firstlight.interpreter.state import lookups
 from firstlight.interpreter.state.escapes import as_key, guard_contents
 from firstlight.interpreter.state.ledger import proxied
 from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.varying_keys import dict_key
 
 _Ordered = collections.OrderedDict
 _Default = collections.defaultdict
@@ -32,6 +33,8 @@ _FACTORY = vars(_Default)["default_factory"]
 
 def _key(vm: Machine, mapping: Any, key: Any) -> Any:
     if type(key) is not str:
+        if (varying := dict_key(vm, mapping, key)) is not MISSING:
+            return varying
         key = stored_key(vm, mapping, key)
         # This call is refused if the lookup still runs an `__eq__` written in Python.
         vm.native(dict.__contains__, (mapping, key))
