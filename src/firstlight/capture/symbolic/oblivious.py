@@ -28,6 +28,7 @@ _OPS = {
     *("native_layer_norm", "native_layer_norm_backward", "linalg_vector_norm"),
     *("zeros", "ones", "full", "empty", "arange", "zero", "new_zeros", "new_ones", "new_full"),
     *("zeros_like", "ones_like", "full_like", "empty_like", "_to_copy", "clone"),
+    *("nll_loss_forward", "nll_loss_backward", "mse_loss", "mse_loss_backward"),
     *("slice_backward", "select_backward", "embedding_dense_backward"),
 }
 _FORMATS = (torch.contiguous_format, torch.preserve_format)

@@ -106,6 +106,16 @@ class SizeTracker:
         if at_once or history.data_sizes_vary:
             self._start()
 
+    @property
+    def follows_data(self) -> bool:
+        """Whether data-dependent sizes become symbols."""
+        return self.retracer is not None and (self._at_once or self._history.data_sizes_vary)
+
+    def assume_within(self, number: int, low: int, high: int) -> None:
+        size = self.numbers.size_of(number)
+        self.assumptions.at_least(size, low)
+        self.assumptions.at_least(high, size)
+
     def blame(self) -> None:
         """Attribute the next assumptions to the current line."""
         self.assumptions.location = self._recorder.locate()
