@@ -22,9 +22,21 @@ import torch
 
 from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.capabilities import Capabilities
-from firstlight.ir.expressions import Concatenation, Value
+from firstlight.ir.expressions import Concatenation, RuntimeNumber, Value
 from firstlight.ir.graph import Node
-from firstlight.ir.op import ASSUME, CHECK, COPY, PICK, REQUIRE, UPDATE, VIEW, WRITE, AtenOp, Op
+from firstlight.ir.op import (
+    ASSUME,
+    CHECK,
+    COPY,
+    DERIVE,
+    PICK,
+    REQUIRE,
+    UPDATE,
+    VIEW,
+    WRITE,
+    AtenOp,
+    Op,
+)
 from firstlight.ir.sizes import UndecidedError, exact_quotient, may_be_small, proves
 from firstlight.ir.types import Size, TensorType
 from firstlight.ops.shapes import NoRuleError, elementwise
@@ -102,7 +114,7 @@ shapes = functools.partial(_defining, "shape")
 @functools.cache
 def record_of(op: Op) -> OpRecord:
     if not isinstance(op, AtenOp):
-        return OpRecord(may_raise=op in (ASSUME, CHECK, REQUIRE), is_ordered=op is WRITE)
+        return OpRecord(may_raise=op in (ASSUME, CHECK, DERIVE, REQUIRE), is_ordered=op is WRITE)
     is_pointwise, name = torch.Tag.pointwise in op.tags, op.base_name
     stem = name if name.startswith("__") else name.removesuffix("_")
     facts: dict[str, Any] = {
@@ -114,6 +126,8 @@ def record_of(op: Op) -> OpRecord:
     }
     for key in dict.fromkeys((stem, f"{stem}.{op.name.rpartition('.')[2]}", name)):
         facts |= _facts.get(key, {})
+    if op.numbers and facts["kind"] in GEMM_KINDS:  # Their kernels are chosen by constants.
+        facts = {key: facts[key] for key in ("may_raise", "is_ordered")}
     if "lowering" in facts and not _accepts(facts["lowering"], op):
         del facts["lowering"]
     if "shape" not in facts and (is_pointwise or _has_pointwise_form(op, stem)):
@@ -193,6 +207,9 @@ def _is_lowered(node: Node, caps: Capabilities) -> bool:
     record = record_of(node.op)
     if record.lowering is None or not _has_kernel_types(node, caps, record.takes_empty):
         return False
+    dtypes = [type.dtype for type in node.result_types if type] if node.op.numbers else ()
+    if not all(dtype.is_floating_point or dtype is torch.bool for dtype in dtypes):
+        return False  # ATen checks that a run-time number fits an integer.
     return _vanishes_with_operands(node)
 
 
@@ -223,7 +240,10 @@ def lower_op(
     if lowering is None or not _is_lowered(node, caps) or complex in map(type, node.args):
         return None
     assert isinstance(op, AtenOp)
-    positional, keywords = _arguments(op, map_leaves(node.args, Node, value_of))
+    args = list(map_leaves(node.args, Node, value_of))
+    for position, _ in op.numbers:
+        args[position] = RuntimeNumber(args[position])
+    positional, keywords = _arguments(op, args)
     out = next(filter(None, node.result_types))
     try:
         results = lowering(OpContext(out, caps), *positional, **keywords)
