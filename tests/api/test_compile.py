@@ -124,7 +124,7 @@ def test_explain_gives_the_cause_of_each_recapture():
         compiled(torch.randn(size))
     first, second = firstlight.explain(compiled).graphs
     assert (first.cause, first.is_built, first.kernels, first.replays) == (None, True, 1, 1)
-    assert not second.is_built and "args[0]" in second.cause
+    assert not second.is_built and "tensor 'x'" in second.cause
     assert second.cause in repr(firstlight.explain(compiled))
 
 

@@ -74,7 +74,7 @@ def test_reason_for_a_recapture_names_a_computed_number_briefly():
         assert kernel_replays(f) == 1
         lines = count_work(lambda: f(torch.ones(1), 0.5, steps))
         cause = firstlight.explain(f).graphs[-1].cause
-        assert cause == "gt(a number computed from args[1]) is True, was False"
+        assert cause == "gt(a number computed from step) is True, was False"
         return lines
 
     assert work(200) < 2.2 * work(100)

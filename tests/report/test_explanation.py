@@ -16,7 +16,7 @@ def program(x, options):
     ("x", "text", "grad_mode", "advice"),
     [
         (torch.ones(4), "ab", False, "each of torch's modes"),
-        (torch.ones(4), "abc", True, "put it in a tensor"),
+        (torch.ones(4), "abc", True, "this text keeps changing"),
         (torch.ones(4, dtype=torch.float64), "ab", True, "Convert the tensor"),
         (torch.ones(5), "ab", True, "unless dynamic=False"),
         (-torch.ones(4), "ab", True, "torch.where"),

@@ -47,7 +47,7 @@ def test_text_is_named_by_its_place_and_type(program, wrap, fullgraph, monkeypat
     said = all_that_is_said(
         program, calls, monkeypatch, capsys, fullgraph=fullgraph, backend="aten"
     )
-    assert "captured because" in said and "args[1]" in said
+    assert "captured because" in said and re.search(r"because .*\br\b", said)
     assert "private" not in said
 
 
@@ -56,7 +56,7 @@ def test_key_that_the_code_spells_out_is_named():
     for prompt in ("ab", "ab", "abc"):
         f(torch.randn(2), {"prompt": prompt})
     assert kernel_replays(f) == 1
-    assert firstlight.explain(f).graphs[-1].cause == "args[1]['prompt'] is another str"
+    assert firstlight.explain(f).graphs[-1].cause == "request['prompt'] is another str"
 
 
 def test_number_of_python_code_is_shown():
@@ -64,7 +64,7 @@ def test_number_of_python_code_is_shown():
     for n in (10, 10, 200):
         f(torch.randn(2), n)
     assert kernel_replays(f) == 1
-    assert firstlight.explain(f).graphs[-1].cause == "args[1] is 200, was 10"
+    assert firstlight.explain(f).graphs[-1].cause == "n is 200, was 10"
 
 
 def across_a_graph_break(x):

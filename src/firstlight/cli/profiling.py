@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from firstlight.cli.errors import UsageError
 from firstlight.cli.scripts import Script, say, summarize
-from firstlight.diagnostics import startup
+from firstlight.diagnostics import startup, tally
 from firstlight.report import flame, page, timeline
 from firstlight.report.explanation import explain
 
@@ -41,7 +41,7 @@ def run(script: Script, folder: Path) -> int:
     explanations = [explain([d]) for d in dispatchers if d.entries or d.standing_refusals]
     spans = timeline.timeline_of(explanations) if explanations else []
     files = {
-        "report.html": page.page(script.name, explanations, spans),
+        "report.html": page.page(script.name, explanations, spans, tally.process_totals()),
         "flame.svg": flame.flame_graph(timeline.tree_of(spans)),
         "trace.json": timeline.chrome_trace(spans),
     }

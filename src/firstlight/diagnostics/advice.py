@@ -49,13 +49,16 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"C code prints", f"Format the object {_OUTSIDE}."),
         (r"interpreted frame", f"Inspect frames and tracebacks {_OUTSIDE}."),
     ),
-    "UNSUPPORTED_CODE": ((r"^Logger\.", f"Print or log {_OUTSIDE}."),),
+    "UNSUPPORTED_CODE": (
+        (r"^Logger\.", f"Print or log {_OUTSIDE}."),
+        (r"runs its own ops eagerly", "If they matter, move them into a module that it calls."),
+    ),
     "ESCAPING_OBJECT": (
         (r"another thread", "Hand the result to the other thread after the call returns."),
         (r"when it is freed", f"Create and drop that object {_OUTSIDE}."),
         (r"weak reference", "Hold an ordinary reference during the call."),
         (r"generator stops inside", "Run the generator to its end, or use a list."),
-        (r"a generator outlives", "Use a list in place of the generator."),
+        (r"^a generator outlives", "Use a list in place of the generator."),
     ),
     "UNSUPPORTED_TENSOR": (
         (r"sparse, nested", _SPARSE),
@@ -138,9 +141,17 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"too much Python", f"Move the long Python loop {_OUTSIDE}."),
         (r"too deeply", "Compile a function further down, or flatten the nesting."),
     ),
-    "TOO_MANY_CAPTURES": ((r"size that keeps changing", _WHOLE_DIMENSION),),
+    "TOO_MANY_CAPTURES": (
+        (
+            r"compiled anew for each call",
+            "Compile it once, and reuse the result.",
+        ),
+        (r"another thread", "Warm up before you start the threads."),
+        (r"size that keeps changing", _WHOLE_DIMENSION),
+    ),
     "PLATFORM": (
         (r"too little memory", "Free some memory before the second call, which builds kernels."),
+        (r"ran out of memory", "Nothing is needed: the next call replays again."),
         (r"no native code", "Run where LLVM may load and map executable memory."),
         (r"backend='aten'", "Use the default backend."),
         (r"still being built", "Nothing is needed, or call firstlight.wait() after warming up."),
@@ -168,7 +179,8 @@ _BY_MISMATCH: dict[str, _Rules] = {
         (r"^the (call has other|number of arg)", "Nothing is needed: each signature is captured."),
         (
             r"is -?\d[^,]*, was -?\d|another (int|float\d*)$",
-            f"If this number keeps changing, put it in a tensor, or use it {_OUTSIDE}.",
+            f"If this number keeps changing, do what that line does with it {_OUTSIDE}, "
+            "and pass in the result.",
         ),
         (
             r"is (True|False|None), was|, was None$",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -27,21 +28,39 @@ class Work(NamedTuple):
         return Work(a + x * times, b + y * times, c + z * times)
 
 
+class Kind(enum.Enum):
+    """What runs eagerly at a site."""
+
+    CALL = enum.auto()  # a whole call, or a region of it
+    BREAK = enum.auto()  # the instruction at a graph break
+    CAPTURE = enum.auto()  # a call that is recorded after the warm-up
+    REPLAY = enum.auto()  # a graph on ATen, or a replay's backward
+    METHOD = enum.auto()  # a method's own ops, between its calls of compiled modules
+
+
 @dataclass
 class Site:
     """One place and reason for which work runs eagerly. Only some of its runs are measured."""
 
+    kind: Kind
     refusal: Refusal
-    guess: Work  # for one run, until one has been measured
+    guess: Work = field(default_factory=Work)  # for one run, until one has been measured
     runs: int = 0
     warm_up_runs: int = 0  # of those
     samples: int = 0
     sampled_at: int = 0  # the number of the last run that was measured
     sampled: Work = field(default_factory=Work)  # the sum of the samples
-    is_partial: bool = False  # whether a run was too long to measure to its end
+    cut_short: int = 0  # samples that ended before their runs did, while no sample is whole
 
-    def add_sample(self, work: Work) -> None:
+    def add_sample(self, work: Work, is_whole: bool = True) -> None:
+        if self.samples and not (is_whole or self.cut_short):
+            return
+        # A whole sample replaces partial ones, and one of a warm-up, which may have filled caches.
+        follows_warm_up = self.samples == self.warm_up_runs == 1 and self.runs == 2
+        if is_whole and (self.cut_short or follows_warm_up):
+            self.sampled = Work().plus(work, self.samples)
         self.samples, self.sampled = self.samples + 1, self.sampled.plus(work)
+        self.cut_short = 0 if is_whole else self.cut_short + 1
 
     @property
     def work(self) -> Work:
@@ -52,9 +71,10 @@ class Site:
 
     @property
     def may_hide_work(self) -> bool:
-        may_vary = self.samples < self.runs and self.refusal.reason in _RUN_PYTHON
-        may_vary |= "numpy" in self.refusal.detail  # No meter sees what NumPy does to a tensor.
-        return self.runs > self.warm_up_runs and (self.is_partial or may_vary or not self.samples)
+        runs_python = self.kind is Kind.BREAK and self.refusal.reason in _RUN_PYTHON
+        is_unseen = self.samples < self.runs and (runs_python or not self.samples)
+        is_unseen |= "numpy" in self.refusal.detail  # No meter sees what NumPy does to a tensor.
+        return self.runs > self.warm_up_runs and (is_unseen or self.cut_short > 0)
 
 
 @dataclass
@@ -98,10 +118,16 @@ class Tally:
         for site in sites:
             forward, backward, expected = site.work
             backward += expected * runs_backward
-            amount = forward + backward or _IDLE_BREAK * site.runs
-            cause = {str(causes[_cause(site.refusal)]): amount}
+            amount = forward + backward or _IDLE_BREAK * site.runs * (site.kind is Kind.BREAK)
+            cause = {str(causes[_cause(site.refusal)]): amount} if amount else {}
             parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_hide_work, cause))
         return Totals.of(parts)
+
+    def start_again(self) -> None:
+        """What it has counted still counts for the process."""
+        global _retired
+        _retired = Totals.of([self.totals(), _retired])
+        self.clear()
 
     def clear(self) -> None:
         vars(self).update(vars(Tally()))
@@ -124,9 +150,8 @@ def new_tally(owner: object) -> Tally:
 
 
 def _retire(tally: Tally) -> None:
-    global _retired
     _live.discard(tally)
-    _retired = Totals.of([tally.totals(), _retired])
+    tally.start_again()
 
 
 def process_totals() -> Totals:

@@ -6,28 +6,21 @@ import collections
 import linecache
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Refusal, Span
-from firstlight.report.markup import escape, folded, listing, table
+from firstlight.diagnostics import UNKNOWN_LOCATION, Location, Refusal, Span, advice
+from firstlight.diagnostics.tally import Totals
+from firstlight.report import summary
+from firstlight.report.markup import escape, folded, listing, paragraph, table
 
 if TYPE_CHECKING:
+    from firstlight.runtime.account import Account
     from firstlight.runtime.build import Built
     from firstlight.runtime.cache import Entry
     from firstlight.runtime.dispatch import Dispatcher
 
 _LISTED = 5  # how many of a graph's source lines and kernels the text shows
-# The keys name the members of `Mismatch`, which cannot be imported without torch.
-_FIXES = {
-    "TORCH_STATE": "Nothing is needed: each of torch's modes gets one capture.",
-    "PYTHON_STATE": "If this value keeps changing, put it in a tensor, or use it outside the "
-    "compiled code.",
-    "TENSOR_TYPE": "Convert the tensor, so that calls share a few ranks, layouts and dtypes.",
-    "TENSOR_SIZE": "Nothing is needed unless dynamic=False: a changed size becomes a symbol.",
-    "SIZE_CONDITION": "If this recurs, keep that line from looping over or reading the size.",
-    "TENSOR_VALUES": "Use torch.where in place of a branch or a size that depends on values.",
-}
 
 
 @dataclass(frozen=True)
@@ -67,10 +60,13 @@ class GraphReport:
     sources: tuple[SourceLine, ...]  # those with the most ops first
     kernel_list: tuple[KernelReport, ...]  # the slowest first
     split: FallbackReport | None = None  # the graph break that ends it
+    cause_location: Location | None = None  # where the value that changed is used
 
     def facts(self) -> Iterator[str]:
         if self.cause is not None:
             yield f"captured because {self.cause}"
+            if where := self.cause_location:
+                yield f"used at {where}: {linecache.getline(*where).strip()}"
             yield f"fix: {self.fix}"
         if self.split is not None:
             yield f"ends at {self.split.file}:{self.split.line}"
@@ -132,6 +128,7 @@ class Explanation:
     name: str
     graphs: tuple[GraphReport, ...]
     fallbacks: tuple[FallbackReport, ...]
+    _totals: Totals = field(default_factory=Totals)
 
     def heading(self) -> str:
         if not self.graphs and not self.fallbacks:
@@ -140,7 +137,7 @@ class Explanation:
         return f"{self.name}: {graphs}, {fallbacks}"
 
     def __repr__(self) -> str:
-        lines = [self.heading()]
+        lines = [self.heading(), *summary.lines(self._totals)]
         for number, graph in enumerate(self.graphs, 1):
             lines += [graph.heading(number), *[f"  {fact}" for fact in graph.facts()]]
             sources = [f"{count(s.ops, 'op')} at {s.location}: {s.text}" for s in graph.sources]
@@ -151,7 +148,7 @@ class Explanation:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        parts = [f"<h2>{escape(self.heading())}</h2>"]
+        parts = [f"<h2>{escape(self.heading())}</h2>", *map(paragraph, summary.lines(self._totals))]
         parts += [listing(fallback.heading(), fallback.facts()) for fallback in self.fallbacks]
         for number, graph in enumerate(self.graphs, 1):
             parts += [listing(graph.heading(number), graph.facts()), *graph._tables()]
@@ -170,31 +167,35 @@ def _abridged(items: list[str], noun: str) -> list[str]:
 def explain(dispatchers: Sequence[Dispatcher]) -> Explanation:
     graphs, fallbacks = [], []
     for dispatcher in dispatchers:
+        account = dispatcher.account
         for entry in dispatcher.entries:
             if entry.refusal is None:
-                graphs.append(_graph_report(entry))
+                graphs.append(_graph_report(entry, account))
                 counts = entry.replay.fallbacks() if entry.replay else {}
-                fallbacks += [_fallback_report(*item) for item in counts.items()]
+                fallbacks += [_fallback_report(account, *item) for item in counts.items()]
             else:
                 spans = entry.program.phases.spans
-                fallbacks.append(_fallback_report(entry.refusal, entry.calls + 1, spans))
-        fallbacks += [_fallback_report(*item) for item in dispatcher.standing_refusals.items()]
-    return Explanation(dispatchers[0].name, tuple(graphs), tuple(fallbacks))
+                fallbacks.append(_fallback_report(account, entry.refusal, entry.calls + 1, spans))
+        standing = list(dispatcher.standing_refusals.items())
+        fallbacks += [_fallback_report(account, *item) for item in standing]
+    totals = Totals.of(dispatcher.account.tally.totals() for dispatcher in dispatchers)
+    return Explanation(dispatchers[0].name, tuple(graphs), tuple(fallbacks), totals)
 
 
-def _graph_report(entry: Entry) -> GraphReport:
+def _graph_report(entry: Entry, account: Account) -> GraphReport:
     program, replay, cause = entry.program, entry.replay, entry.cause
     built: dict[str, Built] = {"forward": replay.program} if replay else {}
     for number, segment in enumerate(replay.segments if replay else (), 1):
         if segment.program is not None:
             built[f"backward {number}"] = segment.program
-    graph = (program.recording or built["forward"]).graph
+    assert entry.captured.recording is not None
+    graph = (built.get("forward") or entry.captured.recording).graph
     lines = collections.Counter(n.location for n in graph.nodes if n.location != UNKNOWN_LOCATION)
     executables = [each.program for each in built.values()]
     graph_break = program.graph_break
     return GraphReport(
         cause=cause.text if cause else None,
-        fix=_FIXES[cause.mismatch.name] if cause else None,
+        fix=advice.for_recapture(cause.mismatch.name, cause.text) if cause else None,
         ops=entry.op_count,
         guards=len(program.conditions.guards),
         tensors=len(program.conditions.tensor_slots),
@@ -208,7 +209,8 @@ def _graph_report(entry: Entry) -> GraphReport:
         spans=tuple(program.phases.spans),
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
         kernel_list=_kernel_reports(built),
-        split=_fallback_report(graph_break, entry.calls + 1) if graph_break else None,
+        split=_fallback_report(account, graph_break, entry.calls + 1) if graph_break else None,
+        cause_location=cause.location if cause else None,
     )
 
 
@@ -222,6 +224,8 @@ def _kernel_reports(built: dict[str, Built]) -> tuple[KernelReport, ...]:
     return tuple(sorted(reports, key=lambda report: -(report.seconds or 0)))
 
 
-def _fallback_report(refusal: Refusal, calls: int, spans: Sequence[Span] = ()) -> FallbackReport:
-    reason, (file, line) = refusal.reason, refusal.location
-    return FallbackReport(reason.name, refusal.detail, reason.value, file, line, calls, (*spans,))
+def _fallback_report(
+    account: Account, refusal: Refusal, calls: int, spans: Sequence[Span] = ()
+) -> FallbackReport:
+    name, (file, line) = refusal.reason.name, account.placed(refusal).location
+    return FallbackReport(name, refusal.detail, refusal.advice, file, line, calls, (*spans,))

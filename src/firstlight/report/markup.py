@@ -13,6 +13,10 @@ def escape(text: object) -> str:
     return html.escape("".join(c if c.isprintable() else " " for c in str(text)))
 
 
+def paragraph(text: str) -> str:
+    return f"<p><strong>{escape(text)}</strong></p>"
+
+
 def listing(heading: str, items: Iterable[str]) -> str:
     return f"<h3>{escape(heading)}</h3><ul>{''.join(f'<li>{escape(x)}</li>' for x in items)}</ul>"
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from firstlight.diagnostics.tally import Totals
+from firstlight.report import summary
 from firstlight.report.explanation import Explanation
 from firstlight.report.flame import flame_graph
-from firstlight.report.markup import escape, table
+from firstlight.report.markup import escape, paragraph, table
 from firstlight.report.timeline import Timeline, seconds_by_phase, tree_of
 
 _STYLE = """
@@ -25,7 +27,9 @@ tfoot td { font-weight: bold; }
 """
 
 
-def page(title: str, explanations: Sequence[Explanation], timeline: Timeline) -> str:
+def page(
+    title: str, explanations: Sequence[Explanation], timeline: Timeline, totals: Totals
+) -> str:
     tree = tree_of(timeline)
     rows = [
         (name, seconds * 1e3, 100 * seconds / tree.seconds)
@@ -39,6 +43,7 @@ def page(title: str, explanations: Sequence[Explanation], timeline: Timeline) ->
 <title>firstlight: {escape(title)}</title>
 <style>{_STYLE}</style>
 <h1>{escape(title)}</h1>
+{"".join(map(paragraph, summary.lines(totals)))}
 <section id="phases">
 <h2>Compile time</h2>
 {flame_graph(tree) + phases if rows else "<p>Nothing was compiled.</p>"}

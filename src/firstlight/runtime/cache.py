@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from firstlight.diagnostics import Reason, Refusal
+from firstlight.diagnostics import Location, Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key
 from firstlight.interpreter.breaks.regions import Resumption
 from firstlight.interpreter.frame import Place
 from firstlight.program.recording import Mismatch
 from firstlight.program.torch_state import TorchState
+from firstlight.program.variables import names_in
 from firstlight.runtime.eviction import Demand
 from firstlight.runtime.replay import Replay
 from firstlight.runtime.sharing import Captured, Family, Shelf
@@ -23,6 +24,7 @@ class Cause(NamedTuple):
 
     mismatch: Mismatch
     text: str
+    location: Location | None  # where the value is used, if that is known
 
     def __str__(self) -> str:
         return self.text
@@ -68,14 +70,16 @@ class Region:
 
     def miss_cause(self, state: TorchState, roots: Any, shows_numbers: bool) -> Cause | None:
         """Describe the failing guard of the entry that passes the most guards."""
-        mismatches = []
-        for entry in self.to_try:
-            entry.program.conditions.guards.messages.shows_numbers = shows_numbers
-            mismatches.append(entry.program.conditions.mismatch(state, *roots))
-        if not mismatches:
+        tried = [entry.program.conditions for entry in self.to_try]
+        if not tried:
             return None
-        mismatch, describe = max(mismatches, key=lambda pair: pair[0])
-        return Cause(mismatch, describe())
+        failures = [(*each.mismatch(state, *roots), each.guards.messages) for each in tried]
+        mismatch, describe, messages = max(failures, key=lambda failure: failure[0])
+        messages.shows_numbers, messages.names = shows_numbers, names_in(roots[0], len(roots[1]))
+        text = describe()
+        return Cause(
+            mismatch, text, messages.location if mismatch is Mismatch.PYTHON_STATE else None
+        )
 
 
 class Cache:
@@ -91,8 +95,9 @@ class Cache:
     def regions(self) -> list[Region]:
         return [self.start, *self._resumed.values()]
 
-    def is_break(self, key: Key) -> bool:
-        return self.breaks is not None and key in self.breaks.causes
+    def cause_of_break(self, key: Key) -> Refusal | None:
+        known = self.breaks.causes.get(key) if self.breaks else None
+        return known[0] if known else None
 
     def region_at(self, key: Key, place: Place) -> Region:
         if (region := self._resumed.get(key)) is not None:

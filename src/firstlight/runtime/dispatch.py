@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import warnings
 import weakref
 from collections import Counter
 from typing import Any
@@ -16,7 +15,6 @@ from firstlight.capture.privacy import Privacy
 from firstlight.diagnostics import (
     CaptureError,
     CheckFailedError,
-    FallbackWarning,
     Location,
     Reason,
     Refusal,
@@ -36,6 +34,7 @@ from firstlight.ir import rng
 from firstlight.program.recording import Capture
 from firstlight.program.torch_state import TorchState, snapshot, with_python_warnings
 from firstlight.runtime import breaking, policy, races, stances, turns
+from firstlight.runtime.account import Account, Cost, cost_of
 from firstlight.runtime.build import Compiler, exclusively, is_out_of_memory
 from firstlight.runtime.cache import Cache, Cause, Entry, Region
 from firstlight.runtime.interrupts import Interrupts
@@ -57,6 +56,9 @@ _Roots = tuple[Any, Args, Kwargs]  # a callable and its arguments
 _Failed = tuple[Entry, Exception] | None  # a replay in which an op has raised
 _RACE = Reason.OPAQUE_OBJECT, "another thread has changed what the call reads and then writes"
 _NO_MEMORY = Reason.PLATFORM, "the compiled call ran out of memory"
+_BUSY = Reason.TOO_MANY_CAPTURES, "another thread is still capturing it"
+_FORBIDDEN = Reason.TORCH_STATE, "the stance, or the limit for a method, allows no capture"
+_FRUITLESS = Reason.TOO_MANY_CAPTURES, "its captures raise, or it is compiled anew for each call"
 
 
 class Dispatcher:
@@ -66,6 +68,7 @@ class Dispatcher:
         self._outline = outline(target)
         self.compiler, self.fullgraph, self.name, self.origin = compiler, fullgraph, name, origin
         self._privacy = Privacy()  # outlives a reset, as do the numbers read from tensors
+        self.account = Account(name, origin)
         self.forget()
         dispatchers.add(self)
 
@@ -73,7 +76,8 @@ class Dispatcher:
         self.standing_refusals = Counter[Refusal]()  # those that belong to no entry
         self._cache = Cache(family_of(self._outline, self.compiler, self.fullgraph), self.fullgraph)
         self.entries, self._start = self._cache.entries, self._cache.start
-        self._has_set_up = self._has_warned = False
+        self.account.forget()
+        self._has_set_up = False
         self._unlucky_captures = 0  # consecutive ones
 
     def build_pending(self) -> None:
@@ -90,11 +94,16 @@ class Dispatcher:
         if start.calls_to_skip > 0:
             start.calls_to_skip -= 1
             counters.eager_calls += 1
+            self.account.repeat_eager_run()
             return target(*args, **kwargs)
         state, interrupts = snapshot(), Interrupts()
         try:
             result = self._run(start, state, interrupts, (target, args, kwargs))
-            return self._resume(result, interrupts) if type(result) is Suspension else result
+            if type(result) is Suspension:
+                result = self._resume(result, interrupts)
+            if interrupts.is_engaged:  # It is not in a plain replay, which must stay quick.
+                self.account.end_call()
+            return result
         except BaseException as error:
             rng.rewind_spare()
             if interrupts.has_struck or faults.is_interruption(error):
@@ -115,15 +124,23 @@ class Dispatcher:
         stepper = vm.breaker = Breaker(vm, Breaks(), lambda: True)
         credit = policy.FREE_REGIONS * policy.OPS_PER_REGION
         captures_before, ran_ops, ops = counters.captures, False, _latest_ops(region)
+        cause = None  # of the latest graph break
         while type(result) is Suspension:
             if result.has_saved_iterators:
                 restore_iterators(result)
             if interrupts.is_pending:
                 result = _deliver_signals(stepper, result, interrupts)
                 continue
-            if result.is_before_break or cache.is_break(key := key_of(result.place)):
-                ran_ops |= self._note_break(region)
-                result = interrupts.during(stepper.step, result)
+            learned = (
+                None
+                if result.is_before_break
+                else cache.cause_of_break(key := key_of(result.place))
+            )
+            if result.is_before_break or learned:
+                cause = learned or _latest_break(region) or cause
+                ran_ops |= cause is not None and cause.reason not in _WITHOUT_OPS
+                with self.account.at_break(cause):
+                    result = interrupts.during(stepper.step, result)
                 continue
             region = cache.region_at(key, result.place)
             assert region.resumption is not None
@@ -134,9 +151,12 @@ class Dispatcher:
             if cache.breaks is None or region.calls_to_skip > 0:
                 region.calls_to_skip -= 1
                 counters.eager_calls += 1
-                return interrupts.during(region.resumption, *result.values)
+                rest = region.overflow or cause or Refusal(*_FORBIDDEN, self.origin)
+                with self.account.eagerly(rest):
+                    return interrupts.during(region.resumption, *result.values)
             if policy.is_idle(region) and (newest := region.entries[-1:]):
-                result = interrupts.during(stepper.step_to, newest[0].program.end, result)
+                with self.account.at_break(cause):
+                    result = interrupts.during(stepper.step_to, newest[0].program.end, result)
                 continue
             state = snapshot()
             result = self._run(region, state, interrupts, (region.resumption, result.values, {}))
@@ -147,15 +167,6 @@ class Dispatcher:
         if ran_ops and counters.captures == captures_before:
             counters.eager_calls += 1
         return result
-
-    def _note_break(self, region: Region) -> bool:
-        """Return whether the region's graph break runs tensor ops, and warn if unintended."""
-        cause = tried[0].program.graph_break if (tried := region.to_try) else None
-        if cause is None or cause.reason in _WITHOUT_OPS:
-            return False
-        if cause.reason is not Reason.DISABLED:
-            self._warn(cause, "part of ")
-        return True
 
     def _run(self, region: Region, state: TorchState, interrupts: Interrupts, roots: _Roots) -> Any:
         """Replay the first entry that matches. Failing that, capture or run eagerly."""
@@ -201,6 +212,7 @@ class Dispatcher:
                     rng.rewind_spare()
                 entry.calls += 1
                 entry.last_used = region.clock = region.clock + 1
+                self.account.note_replay(replay, entry.captured.cost)
                 if entry.op_count or not (entry.program.graph_break or region.resumption):
                     counters.replays += 1
                 if entry.calls <= _CALLS_UNTIL_HOT:
@@ -212,10 +224,10 @@ class Dispatcher:
         rng.rewind_spare()
         interrupts.hold()
         if mishap is not None:  # this depends on the moment, so it is no error under `fullgraph`
-            self.standing_refusals[Refusal(*mishap, self.origin)] += 1
-            return _run_eagerly(interrupts, roots)
+            self.standing_refusals[refusal := Refusal(*mishap, self.origin)] += 1
+            return self._run_eagerly(refusal, interrupts, roots)
         if refusal is not None:
-            return self._refuse(refusal, interrupts, roots)
+            return self._refuse(region, refusal, interrupts, roots)
         return self._miss(region, to_try, state, failed, interrupts, roots)
 
     def _miss(
@@ -231,19 +243,19 @@ class Dispatcher:
         is_full = self._is_full(region)
         if not is_full and (turn := turns.of_another_thread(region.shelf)):
             if not interrupts.during(turn.wait):
-                return _run_eagerly(interrupts, roots)
+                return self._run_eagerly(Refusal(*_BUSY, self.origin), interrupts, roots)
             return self._run(region, state, interrupts, roots)
         if not is_full and self._adopt(region, state, roots):
             return self._run(region, state, interrupts, roots)
         why = functools.partial(self._miss_cause, region, state, roots)
         if not stances.may_capture(self.name, why):
-            return _run_eagerly(interrupts, roots)
+            return self._run_eagerly(Refusal(*_FORBIDDEN, self.origin), interrupts, roots)
         region.clock += 1
         if refusal := self._refuse_capture(region, state, roots):
             self.standing_refusals[refusal] += 1
-            return self._refuse(refusal, interrupts, roots)
+            return self._refuse(region, refusal, interrupts, roots)
         if not self.fullgraph and self._is_fruitless(region):
-            result = _run_eagerly(interrupts, roots)
+            result = self._run_eagerly(Refusal(*_FRUITLESS, self.origin), interrupts, roots)
             region.errors = min(region.errors, policy.MAX_FRUITLESS - 1)
             return result
         turn, outcome = turns.Turn(region.shelf), None
@@ -261,12 +273,22 @@ class Dispatcher:
             return interrupts.during(Resumption(outcome.result.place), *outcome.result.values)
         return outcome.result
 
-    def _refuse(self, refusal: Refusal, interrupts: Interrupts, roots: _Roots) -> Any:
+    def _refuse(
+        self, region: Region, refusal: Refusal, interrupts: Interrupts, roots: _Roots
+    ) -> Any:
         if self.fullgraph:
             raise CaptureError(refusal)
         self._privacy.note_eager_call()
-        self._warn(refusal)
-        return _run_eagerly(interrupts, roots)
+        if region.resumption is None:
+            self.account.warn(refusal)
+        elif refusal is region.overflow:  # For any other cause, the region's share decides.
+            self.account.warn(refusal, "part of {} runs eagerly")
+        return self._run_eagerly(refusal, interrupts, roots)
+
+    def _run_eagerly(self, refusal: Refusal, interrupts: Interrupts, roots: _Roots) -> Any:
+        counters.eager_calls += 1
+        with self.account.eagerly(refusal):
+            return interrupts.during(_call, *roots)
 
     def _is_full(self, region: Region) -> bool:
         return len(region.entries) >= self.compiler.recompile_limit
@@ -277,7 +299,7 @@ class Dispatcher:
         family.idle_callables += is_new
         if is_new and family.idle_callables == 4 * policy.MAX_FRUITLESS:
             detail = "it is compiled anew for each call, and no two calls can share a capture"
-            self._warn(Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin))
+            self.account.warn(Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin))
         return max(region.errors, is_new * family.idle_callables - 1) >= policy.MAX_FRUITLESS
 
     def _adopt(self, region: Region, state: TorchState, roots: _Roots) -> bool:
@@ -326,7 +348,7 @@ class Dispatcher:
     def _report_fault(self, refusal: Refusal, error: Exception | None) -> None:
         if self.fullgraph or is_strict():
             raise CaptureError(refusal) from error
-        self._warn(refusal)
+        self.account.warn(refusal)
 
     def _miss_cause(self, region: Region, state: TorchState, roots: _Roots) -> Cause | None:
         with _torch.DisableFunctions():
@@ -344,8 +366,8 @@ class Dispatcher:
         if region.overflow is None:
             cause = self._miss_cause(region, state, roots) or region.entries[-1].cause
             made = f"{self.compiler.recompile_limit} captures were made"
-            detail = f"{made}, which is the recompile_limit, and another is needed because {cause}"
-            region.overflow = Refusal(Reason.TOO_MANY_CAPTURES, detail, self.origin)
+            what = f"{made}, which is the recompile_limit, and another is needed"
+            region.overflow = self.account.unsettled(what, cause)
         return region.overflow
 
     def _capture(
@@ -373,7 +395,7 @@ class Dispatcher:
             spares_memory=self.compiler.memory_budget < 1 and failed is None,
             skips_set_up=not self._has_set_up,
             breaks=breaks,
-            on_overflow=None if self.fullgraph else self._warn,
+            on_overflow=None if self.fullgraph else self.account.warn,
             on_refusal=turn.end,
             history=history,
             variation=stances.variation_for(self.compiler.variation, *roots[1:]),
@@ -381,6 +403,8 @@ class Dispatcher:
             signals=interrupts,
         )
         outcome = capture(*roots, options)
+        outcome.refusal = self.account.named(outcome.refusal, cause)
+        self.account.note_capture(region, cost := cost_of(outcome.recording), cause)
         self._has_set_up |= outcome.was_set_up
         self._privacy.note_capture(outcome)
         self._cache.family.note_capture(outcome)
@@ -391,7 +415,7 @@ class Dispatcher:
         is_unlucky = interrupts.has_struck or is_out_of_memory(outcome.fault)
         self._unlucky_captures = self._unlucky_captures + 1 if is_unlucky else 0
         is_void = 0 < self._unlucky_captures <= policy.MAX_FRUITLESS
-        has_recorded = not is_void and self._keep(region, outcome, cause, failed, known)
+        has_recorded = not is_void and self._keep(region, outcome, cost, cause, failed, known)
         counters.captures += has_recorded
         counters.eager_calls += not has_recorded
         if outcome.refusal is not None and outcome.error is None:
@@ -406,6 +430,7 @@ class Dispatcher:
         self,
         region: Region,
         outcome: Capture,
+        cost: Cost,
         cause: Cause | None,
         failed: _Failed,
         known: set[Entry],
@@ -420,25 +445,19 @@ class Dispatcher:
             return True
         # If another thread has added an entry meanwhile, this one is most likely a duplicate.
         elif program is not None and known.issuperset(region.entries):
-            self._cache.add(region, Entry(Captured(program, self._privacy), outcome.refusal, cause))
+            captured = Captured(program, cost, self._privacy)
+            self._cache.add(region, Entry(captured, outcome.refusal, cause))
             if breaks and breaking.break_at_instability(breaks, region, program):
                 self._cache.clear(region)
         return outcome.refusal is None and (program is not None or outcome.was_set_up)
-
-    def _warn(self, refusal: Refusal, share: str = "") -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"firstlight: {share}{self.name} runs eagerly. {refusal}"
-            warnings.warn_explicit(message, FallbackWarning, *refusal.location)
 
 
 def _latest_ops(region: Region) -> int:
     return tried[0].op_count if (tried := region.to_try) else 0
 
 
-def _run_eagerly(interrupts: Interrupts, roots: _Roots) -> Any:
-    counters.eager_calls += 1
-    return interrupts.during(_call, *roots)
+def _latest_break(region: Region) -> Refusal | None:
+    return tried[0].program.graph_break if (tried := region.to_try) else None
 
 
 def _call(target: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -19,6 +19,7 @@ from firstlight.interpreter.breaks.regions import Breaks
 from firstlight.interpreter.state.records import Expect
 from firstlight.interpreter.state.values import is_immutable_class
 from firstlight.program.recording import Capture, Program
+from firstlight.runtime.account import Cost
 from firstlight.runtime.build import Compiler
 from firstlight.runtime.replay import Replay
 
@@ -30,9 +31,9 @@ _HISTORY_LENGTH = 256  # captures
 class Captured:
     """One capture, and its replay for as long as a callable uses that."""
 
-    def __init__(self, program: Program, privacy: Privacy) -> None:
+    def __init__(self, program: Program, cost: Cost, privacy: Privacy) -> None:
         recording = program.recording
-        self.program, self.recording = program, recording
+        self.program, self.recording, self.cost = program, recording, cost
         self.op_count = len(recording.graph.nodes) if recording else 0
         writes_inputs = program.conditions.tensor_check.watches_memory
         self.has_effects = writes_inputs or bool(recording and recording.effect_count)

@@ -1,0 +1,275 @@
+"""Counts the tensor work of one callable, and warns once if it keeps running eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import types
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from firstlight.diagnostics import (
+    OWN_FILES,
+    UNKNOWN_LOCATION,
+    FallbackWarning,
+    Location,
+    Reason,
+    Refusal,
+    advice,
+)
+from firstlight.diagnostics.tally import Kind, Site, Work, new_tally
+from firstlight.interpreter.state.values import is_standard_library
+from firstlight.ir import work
+from firstlight.ir.types import CPU
+from firstlight.program.outputs import AttachFunction
+from firstlight.program.recording import Mismatch, Recording
+from firstlight.runtime.build import Built, location_of
+from firstlight.runtime.meter import Meter
+from firstlight.runtime.replay import Replay
+
+_WARM_UP_CAPTURES, _WARM_UP_CALLS = 4, 16  # for each region, and in all
+# The share is reviewed after 8, 16, 32... calls. At first, capturing may still be a warm-up.
+_FIRST_REVIEW, _FIRST_REVIEW_OF_CAPTURES = 8, 64
+_SAMPLES_OF_A_CALL, _SAMPLES_OF_A_BREAK = 2, 32  # the first runs, which are all measured
+_RETRIES = 4  # more samples, if none of those was whole
+_FIRST_LATE_SAMPLE, _SAMPLE_SPACING = 256, 16  # Later samples come ever more rarely.
+_EMPTY_REPLAYS = 16
+_EMPTY = "it computes on no tensor. Compile the code that does the tensor work."
+_UNMEASURED = contextlib.nullcontext()
+_TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
+
+
+class Cost(NamedTuple):
+    """The work of one run of a recording."""
+
+    forward: float = 0.0
+    has_backward: bool = False
+    functions: tuple[tuple[Refusal, Work], ...] = ()  # the backwards of its custom Functions
+
+
+def cost_of(recording: Recording | None) -> Cost:
+    if recording is None:
+        return Cost()
+    plan, functions = recording.output_plan, Counter[Refusal]()
+    for step in plan.steps:
+        if type(step) is AttachFunction and (signature := step.signature).forward_work:
+            detail = f"the backward of the custom Function {signature.factory.name} runs eagerly"
+            refusal = Refusal(Reason.EAGER_BACKWARD, detail, signature.location)
+            functions[refusal] += round(work.BACKWARD_PER_FORWARD * signature.forward_work)
+    backwards = [(refusal, Work(expected_backward=n)) for refusal, n in functions.items()]
+    return Cost(work.of_nodes(recording.graph.nodes), bool(plan.segments), tuple(backwards))
+
+
+class Miss(Protocol):
+    """Why no earlier capture matched a call."""
+
+    @property
+    def mismatch(self) -> Mismatch: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def location(self) -> Location | None: ...
+
+
+class Account:
+    def __init__(self, name: str, origin: Location) -> None:
+        self._name = name
+        self._user_line = origin if _is_users(origin.file) else _line_of_caller() or origin
+        self.tally = new_tally(self)
+        self.forget()
+
+    def forget(self) -> None:
+        self.tally.start_again()
+        self._captures = weakref.WeakKeyDictionary[Hashable, int]()  # by region
+        self._left_on_aten = weakref.WeakKeyDictionary[Built, tuple[Any, Refusal | None]]()
+        self._typical = Work(work.PER_OP)  # that of the latest recording
+        self._latest: Site | None = None
+        self._calls = self._warm_up_calls = self._empty_replays = 0
+        self._is_warming_up = self._has_warned = False
+
+    def note_capture(self, region: Hashable, cost: Cost, miss: Miss | None) -> None:
+        """A call that is recorded runs eagerly. Only a region's first few are let off."""
+        if cost.forward:
+            self._typical = Work(cost.forward)
+        count = self._captures[region] = self._captures.get(region, 0) + 1
+        if miss is None or (count <= _WARM_UP_CAPTURES and self._warm_up_calls < _WARM_UP_CALLS):
+            self.tally.warm_ups += 1
+            self._is_warming_up = True
+        else:
+            expected = work.BACKWARD_PER_FORWARD * cost.forward * cost.has_backward
+            refusal = self.unsettled("the call is captured again", miss, keeps_happening=False)
+            self._add(refusal, Work(cost.forward, 0.0, expected), Kind.CAPTURE)
+
+    def note_replay(self, replay: Replay, cost: Cost) -> None:
+        built, tally = replay.program, self.tally
+        if built.program.kernels or not self._ran_on_aten(built, Work(cost.forward)):
+            tally.forward += cost.forward
+        for segment in replay.segments:  # Callables may share a replay.
+            segment.on_run, tally.has_backward = self._note_backward, True
+        for refusal, amount in cost.functions:
+            self._add(refusal, amount)
+        if not tally.forward and not tally.sites:
+            self._empty_replays += 1
+            if self._empty_replays == _EMPTY_REPLAYS:
+                line = self._user_line
+                self._say(f"{self._name} compiles nothing. {line}: {_EMPTY}", line)
+
+    def _note_backward(self, amount: float, how: Built | Refusal) -> None:
+        self.tally.has_run_backward = True
+        if isinstance(how, Refusal):
+            if self._add(how, Work(backward=amount)).runs == 2:
+                self.warn(how, "the backward of {} runs eagerly")
+        elif how.program.kernels or not self._ran_on_aten(how, Work(backward=amount)):
+            self.tally.backward += amount
+
+    def eagerly(self, refusal: Refusal) -> AbstractContextManager[None]:
+        """The block runs a whole call or region eagerly."""
+        site = self._latest = self._site(Kind.CALL, refusal)
+        site.guess = self._typical
+        if refusal.reason is Reason.TOO_MANY_OPS:  # Measuring so many ops takes too much memory.
+            site.guess = Work(max(self._typical.forward, 100_000 * work.PER_OP))
+            return self._run(site, 0)
+        return self._run(site, _SAMPLES_OF_A_CALL)
+
+    def repeat_eager_run(self) -> None:
+        """Count a run like the last of ``eagerly``. This is for calls that must cost nothing."""
+        if self._latest is not None:
+            self._latest.runs += 1
+
+    def at_break(self, cause: Refusal | None) -> AbstractContextManager[None]:
+        """The block runs the instruction at a graph break, whose capture may have been dropped."""
+        if cause is None:
+            return _UNMEASURED
+        return self._run(self._site(Kind.BREAK, cause), _SAMPLES_OF_A_BREAK)
+
+    def in_method(self, code: types.CodeType) -> AbstractContextManager[None]:
+        """The block runs a method as plain Python, apart from the modules that it calls."""
+        detail = f"{code.co_name} runs its own ops eagerly, between its calls of modules"
+        location = Location(code.co_filename, code.co_firstlineno)
+        refusal = Refusal(Reason.UNSUPPORTED_CODE, detail, location)
+        return self._run(self._site(Kind.METHOD, refusal), _SAMPLES_OF_A_CALL)
+
+    def end_call(self) -> None:
+        """End a call that was more than one replay. Warn if most of the work stays eager."""
+        if self._is_warming_up:
+            self._is_warming_up = False
+            self._warm_up_calls += 1
+            return
+        calls = self._calls = self._calls + 1
+        if calls < _FIRST_REVIEW or calls & (calls - 1) or self._has_warned:
+            return
+        kinds = [Kind.CALL, Kind.BREAK, *[Kind.CAPTURE] * (calls >= _FIRST_REVIEW_OF_CAPTURES)]
+        sites = list(self.tally.sites.values())
+        # A graph that stays on ATen was asked for, has warned by itself, or could gain nothing.
+        replayed = self.tally.forward + sum(x.work.forward for x in sites if x.kind is Kind.REPLAY)
+        sites = [site for site in sites if site.kind in kinds]
+        eager = sum(site.work.forward for site in sites)
+        worst = max(sites, key=lambda site: (site.work.forward, site.runs), default=None)
+        if worst is not None and not replayed:
+            self.warn(worst.refusal, "{} compiles nothing")
+        elif worst is not None and eager > replayed:
+            self.warn(worst.refusal, "most of {} runs eagerly")
+
+    def warn(self, refusal: Refusal, claim: str = "{} runs eagerly") -> None:
+        if not self._has_warned:
+            refusal = self.placed(refusal)
+            self._say(f"{claim.format(self._name)}. {refusal}", refusal.location)
+
+    def _say(self, message: str, location: Location) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn_explicit(f"firstlight: {message}", FallbackWarning, *location)
+
+    def unsettled(self, what: str, miss: Miss | None, keeps_happening: bool = True) -> Refusal:
+        """Word the refusal for a value that changes, at the line that uses it."""
+        if miss is None:
+            return Refusal(Reason.TOO_MANY_CAPTURES, what, self._user_line)
+        fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening)
+        location = miss.location or self._user_line
+        return Refusal(Reason.TOO_MANY_CAPTURES, f"{what} because {miss.text}", location, fix)
+
+    def named(self, refusal: Refusal | None, miss: Miss | None) -> Refusal | None:
+        """The interpreter knows a changing value's line, and only the guards know its name."""
+        if refusal is None or miss is None or not refusal.detail.endswith("here keeps changing"):
+            return refusal
+        fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening=True)
+        return dataclasses.replace(refusal, detail=f"{refusal.detail}: {miss.text}", fix=fix)
+
+    def placed(self, refusal: Refusal) -> Refusal:
+        """If the user's code has no line in the call, blame the line that compiled it."""
+        if _is_users(refusal.location.file):
+            return refusal
+        return dataclasses.replace(refusal, location=self._user_line)
+
+    def _site(self, kind: Kind, refusal: Refusal) -> Site:
+        # The detail of a recapture holds values, so it would make ever more keys.
+        has_values = refusal.fix is not None
+        key = id(kind), refusal.location, refusal.fix if has_values else refusal.detail
+        site = self.tally.sites.get(key)
+        if site is None:
+            site = self.tally.sites[key] = Site(kind, self.placed(refusal))
+        return site
+
+    def _add(self, refusal: Refusal, amount: Work, kind: Kind = Kind.REPLAY) -> Site:
+        site = self._site(kind, refusal)
+        site.runs += 1
+        site.add_sample(amount)
+        return site
+
+    def _run(self, site: Site, first_samples: int) -> AbstractContextManager[None]:
+        site.runs += 1
+        site.warm_up_runs += self._is_warming_up
+        is_due = site.runs >= max(_FIRST_LATE_SAMPLE, site.sampled_at * _SAMPLE_SPACING)
+        if first_samples and (
+            is_due or site.samples < first_samples + _RETRIES * bool(site.cut_short)
+        ):
+            site.sampled_at = site.runs
+            return Meter(site.add_sample)
+        return _UNMEASURED
+
+    def _ran_on_aten(self, built: Built, amount: Work) -> bool:
+        """Count a run of a graph that has no generated kernel, unless it needs none."""
+        known = self._left_on_aten.get(built)
+        if known is None or known[0] is not built.program:  # A background build replaces it.
+            detail = _why_on_aten(built)
+            refusal = Refusal(Reason.PLATFORM, detail, location_of(built.graph)) if detail else None
+            known = self._left_on_aten[built] = built.program, refusal
+        refusal = built.refusal or known[1]
+        if refusal is not None:
+            self._add(refusal, amount)
+        return refusal is not None
+
+
+def _why_on_aten(built: Built) -> str | None:
+    executable, nodes = built.program, (*built.graph.inputs, *built.graph.nodes)
+    if not work.of_nodes(nodes):
+        return None
+    if not executable.is_reference:
+        has_product = any(work.is_product(node.op.base_name) for node in nodes)
+        is_idle = executable.library_calls and not has_product
+        return "no op of this graph has a generated kernel" if is_idle else None
+    if any(getattr(node.type, "device", CPU) != CPU for node in nodes):
+        return "the graph replays on ATen, as it is not on the CPU"
+    if built.compiler.background:
+        return "the graph replays on ATen while its kernels are still being built"
+    return "the graph replays on ATen, as backend='aten' asks"
+
+
+def _is_users(file: str) -> bool:
+    is_library = file.startswith((OWN_FILES, _TORCH_FILES)) or is_standard_library(file)
+    return not is_library and file != UNKNOWN_LOCATION.file
+
+
+def _line_of_caller() -> Location | None:
+    frame = inspect.currentframe()
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None

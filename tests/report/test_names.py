@@ -1,0 +1,141 @@
+"""Messages name the user's own variable and line, and give advice that fits the cause."""
+
+import functools
+import random
+import re
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from helpers import PACKAGE
+from outcomes import kernel_replays
+from torch import nn
+
+import firstlight
+from firstlight.diagnostics import Reason, advice
+
+pytestmark = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+pause = firstlight.disable(lambda: None)
+MODE = "a"
+
+
+def decorated(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def plain(x, mode):
+    return x.sin() * len(mode.upper())
+
+
+def starred(x, *modes):
+    return x.sin() * len(modes[0].upper())
+
+
+def after_a_break(x, mode):
+    how, y = mode.lower(), x.sin()
+    pause()
+    return y.sum() if how == "a" else y.mean()
+
+
+def in_a_cell(x, mode):
+    how, y = mode.lower(), x.sin()
+    pause()
+    return (lambda: y * len(how.upper()))()
+
+
+class Model(nn.Module):
+    def forward(self, x, mode):
+        return plain(x, mode)
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        (plain, "mode"),
+        (decorated(plain), "mode"),
+        (starred, "modes[0]"),
+        (Model(), "mode"),
+        (Model().forward, "mode"),
+        (functools.partial(Model.forward, None), "mode"),
+        (after_a_break, "how"),
+        (in_a_cell, "how"),
+    ],
+)
+def test_a_parameter_or_a_local_goes_by_its_name(target, name):
+    compiled = firstlight.compile(target)
+    for mode in ("A", "A", "A", "BB"):
+        compiled(torch.ones(4), mode)
+    assert kernel_replays(compiled)
+    assert firstlight.explain(compiled).graphs[-1].cause == f"{name} is another str"
+
+
+def test_keywords_globals_closures_and_submodules_go_by_their_names(monkeypatch):
+    model = nn.Sequential(nn.Sequential(nn.GELU()))
+
+    def program(x, *, mode):
+        return model(x) * len(mode.upper() + MODE.upper() + suffix.upper())
+
+    def cause(mode):
+        for _ in range(2):
+            compiled(torch.ones(4), mode=mode)
+        return firstlight.explain(compiled).graphs[-1].cause
+
+    compiled, suffix = firstlight.compile(program), "a"
+    assert cause("a") is None
+    assert cause("b") == "mode is another str"
+    monkeypatch.setitem(globals(), "MODE", "b")
+    assert cause("b") == "MODE is another str"
+    suffix = "b"
+    assert cause("b") == "suffix is another str"
+    model[0][0].approximate = "tanh"
+    assert cause("b") == "model[0][0].approximate is another str"
+    assert kernel_replays(compiled) == 5
+
+
+def test_a_break_at_a_changing_value_names_it():
+    table = dict.fromkeys(range(20), 2)
+    compiled = firstlight.compile(lambda x, step: x.sin() * table[step])
+    for step in range(12):
+        compiled(torch.ones(4), step)
+    assert kernel_replays(compiled)
+    split = next(graph.split for graph in firstlight.explain(compiled).graphs if graph.split)
+    assert re.search(r"keeps changing: step is \d", split.detail)
+    assert "this number" in split.advice
+
+
+def test_the_warning_for_unsettled_traffic_has_the_value_and_its_line():
+    compiled = firstlight.compile(plain, recompile_limit=2)
+    with pytest.warns(firstlight.FallbackWarning, match="mode is another str") as caught:
+        for length in range(40):
+            compiled(torch.ones(4), "a" * length)
+    assert [(w.filename, w.lineno) for w in caught] == [
+        (__file__, plain.__code__.co_firstlineno + 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (lambda x: x * random.random(), "Draw the number with torch"),
+        (lambda x: torch.from_numpy(numpy.sort(x.numpy())), "in place of NumPy's"),
+        (lambda x: x * len(str(x)), "format it"),
+        (lambda x: x.to_sparse().to_dense(), "sparse"),
+        (lambda x: x.clone().resize_(9), "returns a new tensor"),
+        (lambda x: x * (x.data_ptr() > 0), "memory"),
+        (lambda x: (x + i for i in range(2)), "Use a list"),
+    ],
+)
+def test_advice_fits_the_cause(program, words):
+    with pytest.raises(firstlight.CaptureError) as caught:
+        firstlight.compile(program, fullgraph=True)(torch.ones(4))
+    assert words in str(caught.value).rpartition("]. ")[2]
+
+
+def test_advice_is_filed_under_reason_codes_and_follows_the_wording_of_the_source():
+    assert advice._BY_DETAIL.keys() <= Reason.__members__.keys()
+    files = [path for path in Path(PACKAGE).rglob("*.py") if path.name != "advice.py"]
+    source = "".join(path.read_text() for path in files)
+    patterns = [pattern for rules in advice._BY_DETAIL.values() for pattern, _ in rules]
+    phrases = [x for x in patterns if re.fullmatch(r"[a-z]+( [a-z]+)+", x)]
+    assert len(phrases) > 20 and [x for x in phrases if x not in source] == []
