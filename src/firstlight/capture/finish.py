@@ -135,6 +135,7 @@ def _record(
     with context.phases.timing("sizes"):
         edge_shapes = context.sizes.finish_retrace(escaping, segments, backwards)
         program.conditions.size_guard = context.sizes.apply(graph, backwards.values(), position)
+    context.scalars.operands.apply()
     program.sizes_by_data = any(sizes_by_data(node.op, node.args) for node in graph.nodes)
     planner.take_sizes(edge_shapes, graph.sizes is not None)
 

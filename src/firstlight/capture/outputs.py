@@ -10,6 +10,7 @@ import torch
 from firstlight import _torch
 from firstlight.capture.context import CaptureContext
 from firstlight.eager.segments import NotReplayableError, Segment, is_custom, is_root
+from firstlight.interpreter.state.scalars import is_real
 from firstlight.ir.graph import Node
 from firstlight.ir.op import INPUT, VIEW
 from firstlight.ir.types import Shape, TensorType
@@ -65,7 +66,7 @@ class Planner:
     def position(self, value: Any) -> int:
         """Return the position of a tensor, number or ``ctx``, adding steps to make it if needed."""
         if id(value) not in self._by_identity:
-            is_number = type(value) in (int, float)
+            is_number = is_real(value)
             self._by_identity[id(value)] = (self._read if is_number else self._make)(value)
         return self._by_identity[id(value)]
 
@@ -73,7 +74,7 @@ class Planner:
         if type(number) is int:
             return self._emit(steps.ComputeSize, self._context.sizes.numbers.size_of(number))
         node = self._context.scalars.node_of(number)
-        return self._emit(steps.ReadNumber, self.position_of_node(node))
+        return self._emit(steps.ReadNumber, self.position_of_node(node), type(number))
 
     def _make(self, tensor: torch.Tensor) -> int:
         base, node = _torch.base_of(tensor), self._recorder.value_of(tensor)

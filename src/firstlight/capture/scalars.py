@@ -9,22 +9,26 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from firstlight.capture.number_operands import NumberOperands
 from firstlight.capture.symbolic.tracker import SizeTracker
 from firstlight.capture.tape import Tape
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.records import Slot
+from firstlight.interpreter.state.scalars import NUMBER_TYPES, is_bool
 from firstlight.ir.graph import Node
-from firstlight.ir.op import CONTENTS, INPUT, REQUIRE, VIEW, AtenOp, aten_op
+from firstlight.ir.op import CONTENTS, DERIVE, INPUT, REQUIRE, VIEW, AtenOp, aten_op
 from firstlight.ir.types import CPU, TensorType
 from firstlight.program.tape import TensorId
 
 _aten = torch.ops.aten
 _NUMBER = TensorType(torch.float64, ())
 _TRUTH = TensorType(torch.bool, ())
+_SIGNED_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 _TOTAL: dict[Any, str] = {
     **dict.fromkeys((operator.add, operator.iadd), "add.Tensor"),
@@ -57,6 +61,11 @@ def _is_exact(integer: int) -> bool:
     return abs(integer) <= 2**53
 
 
+def _is_single(number: Any) -> bool:
+    """Whether this is an array library's float32."""
+    return getattr(number, "itemsize", None) == 4 and type(number.item()) is float
+
+
 class Scalars:
     """Implements the interpreter's ``Calculator``."""
 
@@ -65,6 +74,7 @@ class Scalars:
         self.values: list[Any] = []  # the elements of the input
         self.slots: list[Slot] = []
         self.stand_ins: dict[TensorId, Node] = {}  # tensors passed to torch in place of numbers
+        self.operands = NumberOperands()
         self.has_read = False  # whether the program read a float from a tensor
         self._vm, self._tape, self._recorder, self._sizes = vm, tape, tape.recorder, sizes
         self._add = tape.recorder.add
@@ -80,7 +90,17 @@ class Scalars:
         vm = self._vm
         if type(number) is int and vm.ledger.is_old(number):
             return vm.numbers.apply(_is_exact, number)
-        return type(number) is float or (isinstance(number, int) and _is_exact(number))
+        if isinstance(number, int):
+            return _is_exact(number)
+        return isinstance(number, float) or _is_single(number)
+
+    def fits(self, number: Any, dtype: torch.dtype) -> bool:
+        """Guard that the dtype holds the number. If not, eager may raise, and a cast never does."""
+        if not (dtype.is_floating_point or dtype in _SIGNED_INTEGERS) or not self.can_hold(number):
+            return False
+        apply = self._vm.numbers.apply
+        limit = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+        return dtype is torch.float64 or apply(operator.le, apply(abs, number), limit)
 
     def node_of(self, number: Any) -> Node:
         is_varying = id(number) in self._vm.numbers.varying
@@ -122,14 +142,29 @@ class Scalars:
             self.stand_ins[self._tape.ref(tensor)] = node
         return tensor
 
+    def stand_in_for(self, number: Any) -> TensorId:
+        return self._tape.ref(self.tensor_for(number, torch.float64))
+
+    def derive(
+        self, function: Callable[..., Any], numbers: Sequence[Any], count: int
+    ) -> list[Node]:
+        """Make each replay call a Python function of the numbers. Return a node for each result."""
+        args = function, *map(self.node_of, numbers)
+        results = self._add(DERIVE, args, TensorType(torch.float64, (count,)))
+        return [self._add(VIEW, (results,), _NUMBER.at(index)) for index in range(count)]
+
     def compute(self, function: Any, operands: tuple[Any, ...], result: Any) -> bool:
         sizes = self._sizes.numbers
-        if type(result) is float:
+        are_pythons = all(type(x) in NUMBER_TYPES for x in operands)
+        if are_pythons and type(result) is float:
             sizes.note_float(function, operands, result)
-        elif sizes.compute(function, operands, result):
+        elif are_pythons and sizes.compute(function, operands, result):
             return True
-        if type(result) is int or not all(map(self.can_hold, operands)):
+        is_float = isinstance(result, float) or _is_single(result)
+        if not (is_float or is_bool(result)) or not all(map(self.can_hold, operands)):
             return False
+        if is_bool(result) and any(map(_is_single, operands)):
+            return False  # The array library decides in which precision it compares.
         if function is bool:
             function, operands = operator.ne, (*operands, 0.0)
         if function is math.isfinite and result:
@@ -147,12 +182,13 @@ class Scalars:
         op = _op(name)
         if function is math.log and len(operands) > 1:
             return False
-        args = tuple(op.bind([self.node_of(operand) for operand in operands], {}))
+        args = tuple(op.bind([self._rounded(self.node_of(x), result) for x in operands], {}))
         node = self._add(op, args, _TRUTH if function in _TESTS else _NUMBER)
         if function in _TESTS:
-            self._add(REQUIRE, ((node,), (result,)), None)
-            self._recorder.hooks.on_check(result)
+            self._add(REQUIRE, ((node,), (bool(result),)), None)
+            self._recorder.hooks.on_check(bool(result))
             return True
+        node = self._rounded(node, result)
         if function in _PARTIAL:
             self._add(REQUIRE, ((node,), (None,)), None)
         self._nodes[id(result)] = node, result
@@ -163,7 +199,12 @@ class Scalars:
             self._sizes.numbers.specialize(number)
             return
         contents = self._add(CONTENTS, (self._nodes[id(number)][0],), float)
-        self._recorder.check(contents, number)
+        self._recorder.check(contents, float(number))
+
+    def _rounded(self, node: Node, like: Any) -> Node:
+        if not _is_single(like):
+            return node
+        return self._cast(self._cast(node, torch.float32), torch.float64)
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         op = _op("_to_copy.default")

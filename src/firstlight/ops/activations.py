@@ -62,7 +62,9 @@ def leaky_relu(ctx: OpContext, x: Value, slope: Number) -> Value:
 @lowers("leaky_relu_backward", shape=elementwise)
 def leaky_relu_backward(
     ctx: OpContext, grad: Value, x: Value, slope: Number, is_result: bool
-) -> Value:
+) -> Value | None:
+    if is_result and slope < 0:
+        return None  # eager raises, as the result no longer shows the sign of the input
     grad, x = promoted(grad, x)
     return where(x > 0, grad, grad * slope)
 

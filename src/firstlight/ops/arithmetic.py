@@ -12,6 +12,7 @@ import torch
 from firstlight.ir.expressions import (
     Number,
     Operand,
+    RuntimeNumber,
     Value,
     apply,
     checked,
@@ -186,6 +187,8 @@ def power(ctx: OpContext, x: Operand, y: Operand) -> Value | None:
     base = rounded(x, dtype)
     if dtype is torch.bool:
         return None
+    if isinstance(y, RuntimeNumber):
+        return _runtime_power(base, y.value) if dtype is base.dtype else None
     if not isinstance(y, Value):
         if abs(y) > _EXACT_IN_FLOAT32:
             return None  # an odd exponent would be rounded to an even one
@@ -200,6 +203,13 @@ def power(ctx: OpContext, x: Operand, y: Operand) -> Value | None:
         if y in (0.5, -0.5, -1) and dtype is not torch.float16:
             return apply("sqrt", base) if y == 0.5 else rsqrt(base) if y == -0.5 else 1 / base
     return apply("pow", base, rounded(y, dtype)) if dtype.is_floating_point else None
+
+
+def _runtime_power(base: Value, exponent: Value) -> Value:
+    """Eager takes a square root for an exponent of a half, which differs at -0.0 and -inf."""
+    root, power = apply("sqrt", base), apply("pow", base, exponent.to(base.dtype))
+    result = where(exponent.equals(-0.5), 1 / root, power)
+    return where(exponent.equals(0.5), root, result)
 
 
 @lowers("addcmul")
@@ -241,7 +251,7 @@ def clamp(ctx: OpContext, x: Value, low: Operand | None, high: Operand | None) -
 
 def _bounded(x: Value, exceeds: str, nearest: str, bound: Operand, dtype: torch.dtype) -> Value:
     limit = rounded(bound, dtype)
-    if isinstance(bound, (Value, Sym)) or math.isnan(bound):
+    if isinstance(bound, (Value, Sym)) or (isinstance(bound, float) and math.isnan(bound)):
         return apply(nearest, x, limit)
     return where(apply(exceeds, x, limit), limit, x)
 

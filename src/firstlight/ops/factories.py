@@ -9,7 +9,7 @@ import torch
 from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.expressions import Concatenation, Number, Value, constant, converted, positions
 from firstlight.ir.graph import Node
-from firstlight.ir.op import aten_op
+from firstlight.ir.op import aten_op, with_numbers
 from firstlight.ir.sizes import Sym
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.shapes import NoRuleError, elementwise, unchanged
@@ -28,7 +28,8 @@ def _as_empty(node: Node) -> Node:
 def _as_full(node: Node, value: Number | None = None) -> Node:
     x, named = node.tensor, dict(zip(node.op.parameters, node.args, strict=True))
     fill = named.get("fill_value", value)
-    return Node(FULL, (x.shape, fill, x.dtype, None, x.device, None), x, node.location)
+    op = with_numbers(FULL, ((1, node.op.numbers[0][1]),)) if node.op.numbers else FULL
+    return Node(op, (x.shape, fill, x.dtype, None, x.device, None), x, node.location)
 
 
 def _shape(a: Assumptions, first: Any, size: Shape | None = None) -> Shape:

@@ -6,10 +6,11 @@ import functools
 
 import torch
 
-from firstlight.ir.expressions import HALF_TYPES, Operand, Value, converted
+from firstlight.ir.expressions import HALF_TYPES, Operand, RuntimeNumber, Value, converted
 from firstlight.ir.sizes import Sym
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, Sym: torch.int64, float: torch.float32}
+_NUMBER_TYPES[RuntimeNumber] = torch.float32
 
 
 def _category(dtype: torch.dtype) -> int:

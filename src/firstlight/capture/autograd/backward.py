@@ -34,6 +34,7 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 class DryBackward:
     def __init__(self, context: CaptureContext, visible: list[torch.Tensor]) -> None:
         self._recorder, self._notes = context.recorder, context.autograd
+        self._numbers = context.scalars.operands
         self._is_hooked = context.state.is_hooked
         self._runner = shape_only.DryRunner()
         graph = context.recorder.graph
@@ -100,6 +101,9 @@ class DryBackward:
             backward.skipped.add(number)
             return None
 
+        source = self._numbers.autograd_nodes.get(_torch.sequence_number(node))
+        if source is not None and not self._numbers.note(*source, recorder.log[first_op:]):
+            raise NotReplayableError(f"{node.name()} uses a varying number in an unforeseen way")
         kept = [*saved_by(node), *self._unpacked]
         if kept or type(node) is _torch.CopySlices:  # That node hides the one it wraps.
             backward.saving_masks.add(mask)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -40,7 +42,7 @@ def _run_backward(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any
         saved = backward.values_of(context.recorder, _saved_by_running_nodes(nodes, targets))
     first_op = len(context.recorder.log)
     # Hooks on nodes are detected only on this thread, and the engine has a thread for each GPU.
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False), _following_numbers(vm, args[3]):
         result = context.call(_torch.run_engine, args, kwargs)
     if not backward.are_integers_dispatched(context.recorder, saved, first_op):
         vm.refuse(Reason.HIDDEN_DATA_READ, "a backward may read a tensor's memory directly")
@@ -53,6 +55,34 @@ def _run_backward(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any
     if vm.is_recording:
         context.tape.add(function, args, kwargs, result)
     return result
+
+
+@contextlib.contextmanager
+def _following_numbers(vm: Machine, creates_graph: bool) -> Iterator[None]:
+    """Pass varying numbers on to the ops of the autograd nodes that have saved them."""
+    context = context_of(vm)
+    recorder, operands = context.recorder, context.scalars.operands
+    makers: dict[int, int] = {}  # by index in the log, the sequence number of the running node
+    usual = recorder.hooks.before_op
+
+    def before_op(*op: Any) -> None:
+        if (node := _torch.running_node()) is not None:
+            makers[len(recorder.log)] = _torch.sequence_number(node)
+        if usual is not None:
+            usual(*op)
+
+    hooks = recorder.hooks._replace(before_op=before_op if operands.autograd_nodes else usual)
+    with recorder.using(hooks):
+        yield
+    ran: dict[int, list[Any]] = collections.defaultdict(list)
+    for index, number in makers.items():
+        ran[number] += recorder.log[index : index + 1]
+    for number in sorted(ran.keys() & operands.autograd_nodes.keys()):
+        derived, part = operands.autograd_nodes[number]
+        # With `create_graph`, new nodes save the scalars, and no dry call has run those.
+        is_saved_again = creates_graph and derived.ops_in(part)
+        if is_saved_again or not operands.note(derived, part, ran[number]):
+            vm.numbers.specialize(derived.numbers)
 
 
 def _saved_by_running_nodes(nodes: set[Any], targets: Any) -> list[Any]:

@@ -1,20 +1,22 @@
-"""Passes a varying Python number to torch as a tensor, which avoids specializing on its value.
+"""Passes a varying Python number to torch as a tensor, where the result is the same.
 
-This is done only where the result is the same as with the number.
+That needs no dry call, and works for subclasses and under transforms. ``runtime_numbers`` has the
+general way.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from firstlight import _torch
-from firstlight.capture.models import ops
+from firstlight.capture.models import factory_numbers, ops, runtime_numbers
 from firstlight.capture.models.ops import context_of
+from firstlight.capture.models.runtime_numbers import name_of
 from firstlight.interpreter.machine import Args, Kwargs, Machine
+from firstlight.interpreter.models.arrays import as_python_number
 from firstlight.interpreter.state.escapes import guard_contents
 from firstlight.interpreter.state.scalars import own_copy
 from firstlight.ir.loops import COMPARISONS
@@ -38,36 +40,47 @@ _SAVE_THE_NUMBER = _SCALINGS | _SUMS
 # These save the same tensors whether they get a number or a tensor.
 _SAVE_AS_FOR_A_NUMBER = {*COMPARISONS, "fill", "masked_fill"}
 _DEVICES = ("cpu", "cuda")  # Ops on these devices accept a 0-d CPU tensor as a scalar.
-_COPIERS = {"tensor", "as_tensor"}
-# Each factory maps to the position of its fill value.
-_FACTORIES = {"tensor": 0, "as_tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1}
 
 
 def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     for keyword in ("alpha", "value") if kwargs else ():
         scalar = kwargs.get(keyword)
         is_number = type(scalar) is _Tensor and not scalar.dim() and not scalar.requires_grad
-        if is_number and _name(function).removeprefix("foreach_") in _SCALED_OPERANDS:
+        if is_number and name_of(function).removeprefix("foreach_") in _SCALED_OPERANDS:
             kwargs = kwargs | {keyword: read_number(vm, _Tensor.item, (scalar,), {})}
     varying = vm.numbers.varying
+    if not varying:
+        return ops.call(vm, function, args, kwargs)
+    if (tensor := factory_numbers.call(vm, function, args, kwargs)) is not None:
+        return tensor
+    args = tuple([as_python_number(vm, arg) for arg in args])
+    kwargs = {name: as_python_number(vm, arg) for name, arg in kwargs.items()}
+    name = getattr(function, "__name__", "")
+    if name == "__setitem__" and len(args) == 3 and id(args[2]) in varying:
+        args = *args[:2], _as_element(vm, args[2], args[0])
     # The caller's saved-tensor hooks would see a substituted tensor, which eager does not have.
-    if varying and context_of(vm).state.saved_tensor_hooks is torch_state.Hooks.NONE:
-        name = getattr(function, "__name__", "")
+    elif context_of(vm).state.saved_tensor_hooks is torch_state.Hooks.NONE:
         if name.startswith("_foreach_") and (tensors := _foreach_tensors(vm, args, kwargs)):
             return _unroll_foreach(vm, name.removeprefix("_foreach_"), tensors, args, kwargs)
-        sizes = context_of(vm).sizes.numbers
-        # An op takes a symbolic size as it is, but `torch.tensor` would specialize it.
-        numbers = [value for value in (*args, *kwargs.values()) if id(value) in varying]
-        if numbers and (name in _COPIERS or not all(number in sizes for number in numbers)):
+        sizes = context_of(vm).sizes.numbers  # An op takes a symbolic size as it is.
+        if any(id(x) in varying and x not in sizes for x in (*args, *kwargs.values())):
             substitute = _substitute(vm, function, args, kwargs)
             if substitute is not None:
                 is_hooked = _is_saved_through_hooks((*args, *kwargs.values()))
-                if not is_hooked or _name(function) in {*_SAVE_AS_FOR_A_NUMBER, *_FACTORIES}:
+                if not is_hooked or name_of(function) in _SAVE_AS_FOR_A_NUMBER:
                     return substitute()
                 # A checkpoint recomputes with Python numbers, and must pack the same tensors.
-                if _name(function) in _SAVE_THE_NUMBER:
+                if name_of(function) in _SAVE_THE_NUMBER:
                     return _without_saved_tensor_hooks(substitute)
-    return ops.call(vm, function, args, kwargs)
+    return runtime_numbers.call(vm, function, args, kwargs)
+
+
+def _as_element(vm: Machine, number: Any, target: torch.Tensor) -> Any:
+    """Indexing makes a tensor of the number, with no op that a recorder could see."""
+    scalars = context_of(vm).scalars
+    if type(target) in PLAIN_TYPES and target.is_cpu and scalars.fits(number, target.dtype):
+        return scalars.tensor_for(number, target.dtype)
+    return number
 
 
 def _is_saved_through_hooks(values: Args) -> bool:
@@ -85,15 +98,10 @@ def _without_saved_tensor_hooks(function: Callable[[], Any]) -> Any:
         _torch.suspend_saved_tensor_hooks(was_tracing)
 
 
-def _name(function: Any) -> str:
-    """Return "mul" for each of ``mul``, ``mul_``, ``__mul__``, ``__imul__`` and ``__rmul__``."""
-    return function.__name__.removeprefix("__i").removeprefix("__r").strip("_")
-
-
 def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
     """Return a function that makes the call with tensors for the varying numbers, or None."""
     scalars, varying = context_of(vm).scalars, vm.numbers.varying
-    name = _name(function)
+    name = name_of(function)
     values = (*args, *kwargs.values())
     numbers = [value for value in values if id(value) in varying]
     if not all(map(scalars.can_hold, numbers)):
@@ -101,8 +109,6 @@ def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Calla
     if name.startswith("fused_") and len(numbers) == 1 and numbers[0] is kwargs.get("lr"):
         rate = scalars.tensor_for(numbers[0], torch.float64)
         return lambda: ops.call(vm, function, args, kwargs | {"lr": rate})
-    if name in _FACTORIES:
-        return _substitute_in_factory(vm, function, args, kwargs, numbers)
 
     operands = [x for x in values if isinstance(x, _Tensor) and x.dtype is not torch.bool]
     if not operands or operands[0] is not args[0] or "out" in kwargs:
@@ -113,7 +119,7 @@ def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Calla
     is_half = dtype.itemsize < 4
     factor = kwargs.get(_SCALED_OPERANDS.get(name, ""))
     checks_range = name in _CHECK_RANGE or id(factor) in varying or dtype is torch.float16
-    if checks_range and not all(_fits(vm, number, dtype) for number in numbers):
+    if checks_range and not all(scalars.fits(number, dtype) for number in numbers):
         return None
 
     if id(factor) in varying:
@@ -138,12 +144,6 @@ def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Calla
 
     converted = {key: convert(value) for key, value in kwargs.items()}
     return lambda: ops.call(vm, function, tuple(map(convert, args)), converted)
-
-
-def _fits(vm: Machine, number: Any, dtype: torch.dtype) -> bool:
-    """Eager raises for a number that overflows, whereas a tensor would become infinite."""
-    apply, limit = vm.numbers.apply, torch.finfo(dtype).max
-    return dtype is torch.float64 or apply(operator.le, apply(abs, number), limit)
 
 
 def _is_like(tensor: Any, dtype: torch.dtype) -> bool:
@@ -176,36 +176,6 @@ def _scaled(vm: Machine, function: Any, name: str, args: Args, factor: Any) -> A
         method = _Tensor.addcmul_ if is_in_place else _Tensor.addcmul
         result = run(method, first, second, scale, value=-1 if name == "sub" else 1)
     return result if result.dtype is first.dtype else run(_Tensor.to, result, first.dtype)
-
-
-def _substitute_in_factory(
-    vm: Machine, function: Any, args: Args, kwargs: Kwargs, numbers: list[Any]
-) -> Callable[[], Any] | None:
-    position, number = _FACTORIES[function.__name__], numbers[0]
-    is_integer = type(number) is int and function.__name__ in _COPIERS
-    is_plain = len(numbers) == 1 and (type(number) is float or is_integer)
-    is_fill_value = len(args) > position and args[position] is number
-    if kwargs.get("requires_grad") or not (is_plain and is_fill_value):
-        return None
-
-    def make() -> Any:
-        # The factory gets a constant copy of the number, and its result is then overwritten.
-        constant = number + 0 if is_integer else own_copy(number)
-        tensor = ops.call(vm, function, (*args[:position], constant, *args[position + 1 :]), kwargs)
-        dtype = tensor.dtype
-        can_fill = is_integer or (
-            dtype.is_floating_point and _is_like(tensor, dtype) and _fits(vm, number, dtype)
-        )
-        if not can_fill:
-            vm.numbers.specialize(number)
-        elif vm.is_recording:
-            fill = number if is_integer else context_of(vm).scalars.tensor_for(number, dtype)
-            ops.call(vm, _Tensor.fill_, (tensor, fill), {})
-            if not tensor.is_inference():
-                _torch.set_versions((tensor,), (0,))
-        return tensor
-
-    return make
 
 
 def _foreach_tensors(vm: Machine, args: Args, kwargs: Kwargs) -> Any:

@@ -18,9 +18,6 @@ from firstlight.program.subclasses import PLAIN_TYPES, is_wrapper_type
 def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if args and type(args[0]) not in (torch.Tensor, list) and arrays.is_array(args[0]):
         vm.break_or_refuse(Reason.OPAQUE_OBJECT, f"C code looks into {describe(args[0])}")
-    if vm.numbers.varying:
-        args = tuple([arrays.as_python_number(vm, arg) for arg in args])
-        kwargs = {name: arrays.as_python_number(vm, arg) for name, arg in kwargs.items()}
     model = _one_hot if function is torch.nn.functional.one_hot else scalar_args.call
     return model(vm, function, args, kwargs)
 

@@ -13,6 +13,7 @@ from firstlight.capture.models import (
     autograd,
     custom_functions,
     custom_ops,
+    data_sizes,
     devices,
     distributed,
     fields,
@@ -40,6 +41,7 @@ _ENUM_METHODS = ("__eq__", "__ne__", "__hash__", "__int__", "__index__")
 # These are the C functions with a model of their own. `_family_model` covers the rest.
 _MODELS: dict[Any, Model] = {
     **autograd.MODELS,
+    **data_sizes.MODELS,
     **fields.MODELS,
     **functorch.MODELS,
     **generators.MODELS,
@@ -126,7 +128,7 @@ def _takes_tensors(function: Any) -> bool:
 
 def _family_model(function: Any) -> Model | None:
     if isinstance(function, type):
-        return ops.call if _takes_tensors(function) else None
+        return special_ops.call if _takes_tensors(function) else None
     name, module = function.__name__, getattr(function, "__module__", None) or ""
     if _takes_tensors(function):
         if name in ops.METADATA:

@@ -25,7 +25,7 @@ from firstlight.interpreter.models import (
 from firstlight.interpreter.models.frames import frame_reader as frame_reader
 from firstlight.interpreter.models.rules import rule, unread
 from firstlight.interpreter.protocols import attributes
-from firstlight.interpreter.state.scalars import NUMBER_TYPES
+from firstlight.interpreter.state.scalars import is_real
 from firstlight.interpreter.state.values import (
     BOUND_C_METHOD_TYPES,
     C_METHOD_TYPES,
@@ -68,8 +68,8 @@ def call_c(vm: Machine, callee: Any, args: Args, kwargs: Kwargs) -> Any:
     if vm.numbers.varying and not kwargs:
         if _is_arithmetic(vm, callee, args):
             return vm.numbers.apply(callee, *args)
-        if arrays.is_arithmetic(vm, callee, args):
-            return arrays.compute(vm, callee, *args)
+        if arrays.is_item(vm, callee, args):
+            return arrays.as_python_number(vm, args[0])
     model = vm.models.get(callee)
     if model is None:
         model = vm.models[callee] = (
@@ -87,7 +87,7 @@ def _is_arithmetic(vm: Machine, callee: Any, args: Args) -> bool:
         return len(args) == 2 and type(args[0]) is type(args[1]) in (int, float)
     if not (callee in (float, int, round) or getattr(callee, "__self__", None) is math):
         return False
-    is_plain = all(type(arg) in NUMBER_TYPES and arg not in vm.addresses for arg in args)
+    is_plain = all(is_real(arg) and arg not in vm.addresses for arg in args)
     return is_plain and callee not in (math.factorial, math.comb, math.perm)
 
 

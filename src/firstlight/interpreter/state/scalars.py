@@ -65,12 +65,11 @@ def own_copy(value: Any) -> Any:
     """Return an equal value with an identity of its own, or None if none can be made."""
     if type(value) is float:
         return value * 1.0
-    if type(value) is str:
+    if type(value) in (str, bytes) and len(value) > 1:
+        return (value + value[:1])[:-1]
+    if type(value) in (str, bytes):
         # CPython shares one-character slices, but not the results of changing case.
-        copies = (value.lower(), value.upper()) if len(value) == 1 and value.isascii() else ()
-        return f"{value} "[:-1] if len(value) > 1 else next((x for x in copies if x == value), None)
-    if type(value) is bytes:
-        return (value + b" ")[:-1] if len(value) > 1 else None
+        return next((x for x in (value.lower(), value.upper()) if x == value and value), None)
     if isinstance(value, (str, bytes)):  # An array's string drops any trailing zeros.
         kind: Any = type(value)
         return copy if (copy := kind(value)) == value and copy is not value else None

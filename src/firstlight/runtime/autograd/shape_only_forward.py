@@ -60,7 +60,10 @@ class ShapeOnlyForward(_torch.DispatchMode):
                 return torch.tensor(call.contents[value], dtype=like.dtype, device=like.device)
             return tensors[value]
 
-        args, kwargs = map_leaves((call.args, call.kwargs), (TensorId, Sym), operand)
+        args, kwargs = map_leaves((list(call.args), call.kwargs), (TensorId, Sym), operand)
+        for key, ref in call.numbers.items():
+            given = args if type(key) is int else kwargs
+            given[key] = type(given[key])(tensors[ref].item())
         self._next, self._end, self._caller = call.span.start, call.span.stop, call.function
         _torch.push_dispatch_mode(self)
         try:

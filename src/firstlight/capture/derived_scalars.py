@@ -1,0 +1,128 @@
+"""Finds the scalar arguments of ops that torch's C++ derives from a call's varying numbers.
+
+Dry calls with other numbers show which they are. In general a replay makes the dry call again, to
+get their values and to check that all else is the same. It needs none for a function that is known
+not to branch on its numbers, if each scalar is a simple formula of one of them.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from firstlight.diagnostics import CheckFailedError
+from firstlight.eager.dry_call import DryCall, Trace
+from firstlight.trees import same_value
+
+_REMEMBERED_CALLS = 256
+
+# Above the dispatcher, these functions and their derivatives compare a number with these alone.
+BRANCH_POINTS: dict[str, tuple[int, ...]] = {
+    name: points
+    for points, names in {
+        (): """clamp clip clamp_min clamp_max hardtanh leaky_relu threshold elu softplus hardshrink
+            softshrink where masked_fill index_fill fill new_full nan_to_num constant_pad_nd mul div
+            truediv lt le gt ge eq ne fmod remainder mod lerp addcmul addcdiv layer_norm group_norm
+            rms_norm smooth_l1_loss huber_loss uniform normal exponential bernoulli""",
+        (0,): "pow pad batch_norm instance_norm",
+        (1,): "add sub rsub",
+        (0, 1): "dropout feature_dropout scaled_dot_product_attention cross_entropy_loss",
+    }.items()
+    for name in names.split()
+}
+
+
+class Probe(NamedTuple):
+    """A dry call in which one number was different, and only scalars changed."""
+
+    number: Any
+    trace: Trace
+
+
+class Formula(NamedTuple):
+    place: int  # of the number among the call's values
+    function: Callable[..., Any] | None = None  # None for the number itself
+    constant: int = 0
+    is_reflected: bool = False
+
+    def __call__(self, number: Any, apply: Callable[..., Any] = operator.call) -> Any:
+        operands = (self.constant, number) if self.is_reflected else (number, self.constant)
+        return apply(self.function, *operands) if self.function else number
+
+
+def probe(call: DryCall, trace: Trace, place: int) -> Probe | None:
+    """Return None if the number seems to decide more than scalars, such as a size or a branch."""
+    number = call.values[place]
+    others = (number + 1, number - 1) if type(number) is int else (number * 0.71, number * 1.37)
+    for other in others if number else (type(number)(1.37), 0.71 if type(number) is float else -1):
+        found = call.trace({place: other})
+        if found is not None and found.outline == trace.outline:
+            return Probe(other, found)
+    return None
+
+
+def changed_scalars(trace: Trace, probes: Mapping[int, Probe]) -> dict[int, list[int]]:
+    """Map the index of each scalar that a probe has changed to the places of those numbers."""
+    changed: dict[int, list[int]] = {}
+    for place, (_, other) in probes.items():
+        for index, pair in enumerate(zip(trace.scalars, other.scalars, strict=True)):
+            if not same_value(*pair):
+                changed.setdefault(index, []).append(place)
+    return changed
+
+
+def formulas(
+    call: DryCall, trace: Trace, probes: Mapping[int, Probe], sizes: Sequence[int]
+) -> dict[int, Formula] | None:
+    """Explain each scalar that changes, or return None."""
+    found = {}
+    for index, (place, *others) in changed_scalars(trace, probes).items():
+        runs = (call.values[place], trace), probes[place]
+        fitting = [
+            formula
+            for formula in _candidates(place, sizes)
+            if all(formula(number) == run.scalars[index] for number, run in runs)
+        ]
+        if others or not fitting:
+            return None
+        found[index] = fitting[0]
+    return found
+
+
+def _candidates(place: int, sizes: Sequence[int]) -> Iterator[Formula]:
+    yield Formula(place)
+    yield Formula(place, operator.sub, 1, is_reflected=True)
+    yield Formula(place, operator.sub, 1)
+    yield from (Formula(place, operator.truediv, size) for size in sizes if size)
+
+
+class Derivation:
+    """The function of a ``derive`` node. It takes the numbers, and returns the derived scalars."""
+
+    def __init__(
+        self, call: DryCall, trace: Trace, probes: Mapping[int, Probe], limit: float
+    ) -> None:
+        self.indices = sorted(changed_scalars(trace, probes))
+        self._call, self._trace, self._places, self._limit = call, trace, list(probes), limit
+        self._derive = functools.lru_cache(_REMEMBERED_CALLS)(self._run)
+
+    def __call__(self, *numbers: float) -> list[float]:
+        scalars = self._derive(array.array("d", numbers).tobytes())  # Bytes tell 0.0 from -0.0.
+        if scalars is None:
+            raise CheckFailedError("a number takes another path through a torch function")
+        return scalars
+
+    def _run(self, packed: bytes) -> list[float] | None:
+        values, known = self._call.values, self._trace
+        pairs = zip(self._places, array.array("d", packed), strict=True)
+        found = self._call.trace({place: type(values[place])(x) for place, x in pairs})
+        if found is None or found.outline != known.outline:
+            return None
+        derived = [found.scalars[index] for index in self.indices]
+        for index in self.indices:
+            found.scalars[index] = known.scalars[index]
+        fit = all(abs(scalar) <= self._limit for scalar in derived)
+        return derived if fit and same_value(found.scalars, known.scalars) else None
