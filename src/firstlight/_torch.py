@@ -522,6 +522,8 @@ def compile_backend(backend: Any, mode: str | None, options: Any) -> Any:
 
 # What torch.compiler.disable wraps a function in: the file under torch/, and the code's name.
 DISABLING_WRAPPERS = (
+    # What torch's own `compile` wraps one in. If this were interpreted, Dynamo would trace us.
+    ("_dynamo/eval_frame.py", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"),
     ("_dynamo/eval_frame.py", "DisableContext.__call__.<locals>._fn"),
     (
         "_dynamo/external_utils.py",
@@ -533,4 +535,7 @@ DISABLING_WRAPPERS = (
 # `Module.__call__` calls a module's attribute of this name, if it is set, in place of `_call_impl`.
 CALL_OVERRIDE = "_compiled_call_impl"
 MODULE_CALL = "nn/modules/module.py", "Module._wrapped_call_impl"
-call_impl = operator.attrgetter("_call_impl")
+
+
+def call_impl(module: Any) -> Any:
+    return module._call_impl

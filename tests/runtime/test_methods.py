@@ -306,3 +306,28 @@ def test_a_copy_has_its_own_methods_and_nothing_keeps_a_module_alive():
     del other
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("name", ["sample", "decode"])
+def test_a_submodule_that_torch_has_compiled(name):
+    model = Model()
+    model.decoder = torch.compile(model.decoder, backend="eager", fullgraph=True)
+    arguments = [3] * (name == "sample")
+    settled(lambda m, x: getattr(m, name)(x, *arguments), firstlight.compile(model), model)
+
+
+@torch.no_grad()
+def test_the_lengths_of_tokens_in_a_loop_are_symbolic_at_once():
+    class Writer(nn.Sequential):
+        def generate(self, tokens):
+            for _ in range(3):
+                tokens = torch.cat([tokens, self(tokens)[:, -1:].argmax(-1)], 1)
+            return tokens
+
+    model = Writer(nn.Embedding(9, 4), block())
+    compiled = firstlight.compile(model)
+    with counting() as counts, running_kernels(8):
+        for length in (2, 7, 4):
+            prompt = torch.randint(9, (1, length))
+            assert torch.equal(compiled.generate(prompt), model.generate(prompt))
+    assert counts.captures == 1

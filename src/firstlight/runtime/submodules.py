@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from firstlight import _torch
 from firstlight.interpreter.machine import Args, Kwargs, Machine
 from firstlight.runtime import stances
@@ -70,22 +72,25 @@ class Submodules:
                 self._restore(root)
 
     def _override(self, root: Any) -> None:
-        found, seen = [vars(root)], {id(root)}
-        for attributes in found:
+        found, seen = [root], {id(root)}
+        for module in found:
+            attributes = vars(module)
             for child in list(attributes["_modules"].values()):
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
-                    found.append(vars(child))
-            if attributes.get(_torch.CALL_OVERRIDE) is None:
-                attributes[_torch.CALL_OVERRIDE] = _OVERRIDE
+                    found.append(child)
+            # Only torch's own `__getstate__` is sure to keep the override out of a pickle.
+            is_usual = type(module).__getstate__ is torch.nn.Module.__getstate__
+            if is_usual and attributes.get(_torch.CALL_OVERRIDE) is None:
                 self._overridden.append(attributes)
+                attributes[_torch.CALL_OVERRIDE] = _override_for(module)
 
     def _restore(self, root: Any) -> None:
         """This takes no lock, which a fork or a signal handler could find held."""
         while not self._drivers and self._overridden:
             overridden, self._overridden = self._overridden, []
             for attributes in overridden:
-                if attributes.get(_torch.CALL_OVERRIDE) is _OVERRIDE:
+                if _is_ours(attributes.get(_torch.CALL_OVERRIDE)):
                     attributes.pop(_torch.CALL_OVERRIDE, None)
             if self._drivers:  # another thread has come in meanwhile
                 self._override(root)
@@ -123,30 +128,33 @@ def _call_eagerly(module: Any, args: Args, kwargs: Kwargs) -> Any:
     return _torch.call_impl(module)(*args, **kwargs)
 
 
-class _Override:
-    """This has no state, since a module's attributes may be copied to another module."""
-
-    __class__: Any = types.FunctionType  # TorchScript accepts nothing else in this attribute
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+def _override_for(owner: Any) -> Callable[..., Any]:
+    def override(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the rest
+            return _torch.call_impl(owner)(*args, **kwargs)
+        # The caller knows better than `owner`, whose attributes may have been copied to another.
         module, driver = sys._getframe(1).f_locals["self"], thread.driver
         if driver is None or stances.must_call_original():
             return _torch.call_impl(module)(*args, **kwargs)
         call = driver.submodules.call if driver.note_call(module) else _call_eagerly
         return as_one_call(call, module, args, kwargs)
 
-    def __reduce__(self) -> Any:
-        return type(None), ()  # so that a module that is saved meanwhile loads without firstlight
+    return override
 
 
-_OVERRIDE = _Override()
+_OVERRIDE_CODE = _override_for(None).__code__
+
+
+def _is_ours(override: Any) -> bool:
+    return type(override) is types.FunctionType and override.__code__ is _OVERRIDE_CODE
 
 
 def _ignore_override(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The override comes and goes, and changes no result, so a capture must not guard it."""
     if args:
         key = id(type(args[0])), _torch.CALL_OVERRIDE
-        if vars(args[0]).get(_torch.CALL_OVERRIDE, _OVERRIDE) is _OVERRIDE:
+        override = vars(args[0]).get(_torch.CALL_OVERRIDE)
+        if override is None or _is_ours(override):
             vm.attribute_cache[key] = None, None
         else:
             vm.attribute_cache.pop(key, None)
