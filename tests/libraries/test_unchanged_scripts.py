@@ -36,7 +36,10 @@ def test_it_replays_and_gives_eagers_results_and_checkpoint(library, tmp_path):
     python(script, eager, TORCHDYNAMO_DISABLE=1)
     summary = firstlight_command("run", script, ours).stderr.splitlines()[-1]
 
-    counts = re.search(r"calls 8, captures 1, replays (\d+), eager calls 0", summary)
+    # Lightning's `log` is a graph break in `training_step`, whose first call captures the model.
+    captures, eager_calls = (3, 6) if library == "lightning" else (1, 0)
+    pattern = rf"calls 8, captures {captures}, replays (\d+), eager calls {eager_calls}"
+    counts = re.search(pattern, summary)
     assert counts and int(counts[1]) >= 7, summary
     torch.testing.assert_close(torch.load(ours / "result.pt"), torch.load(eager / "result.pt"))
     package = "transformers" if library == "trainer" else library

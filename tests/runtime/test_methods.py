@@ -60,6 +60,13 @@ class Model(nn.Module):
             x = self.step(x)
         return x
 
+    def fit(self, batches):
+        losses = [self.training_step({"x": x, "y": x.cos()}, 0) for x in batches]
+        return torch.autograd.grad(losses, self.scale)
+
+    def moved(self, batch):
+        return [x.to("cpu") for x in batch]
+
     def stream(self, x):
         while (gain := (yield x)) != 0:
             x = self.decoder(x) * (gain or 1)
@@ -129,7 +136,19 @@ def test_the_step_of_a_loop_is_one_graph(model, compiled):
     assert counts.captures == 1
 
 
+def test_a_training_step_that_another_method_calls(model, compiled):
+    settled(lambda m, x: m.fit([x, -x]), compiled, model)
+    assert any("square" in line.text for line in firstlight.explain(compiled).graphs[-1].sources)
+
+
 def test_a_generator_method(model, compiled):
+    def fit(self, batches):
+        losses = [self.training_step({"x": x, "y": x.cos()}, 0) for x in batches]
+        return torch.autograd.grad(losses, self.scale)
+
+    def moved(self, batch):
+        return [x.to("cpu") for x in batch]
+
     def stream(m, x):
         steps = m.stream(x)
         values = [next(steps), next(steps), steps.send(3), m.encoder(x)]
@@ -230,7 +249,7 @@ def test_methods_that_do_no_model_work_compile_nothing(compiled):
     with counting() as counts:
         for _ in range(3):
             compiled.load_state_dict(compiled.to(torch.float32).train().state_dict())
-            assert compiled.describe() == "3 layers"
+            assert compiled.describe() == "3 layers" and compiled.moved([torch.ones(1)])
     assert counts.calls == 0
     assert type(compiled).decode is Model.decode and compiled.decode == compiled.decode
     assert list(inspect.signature(compiled.decode).parameters) == ["z"]

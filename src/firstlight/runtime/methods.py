@@ -7,13 +7,14 @@ settle, stays in Python, and the modules that it calls are compiled.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,14 +23,14 @@ from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.runtime import stances, submodules
 from firstlight.runtime.call_sites import CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
-from firstlight.runtime.functions import Caller, Settings, caller_of, inline
+from firstlight.runtime.functions import Settings, caller_of, inline
 from firstlight.runtime.submodules import Driver, Submodules, as_one_call
 
 # A method is no longer captured whole after more captures in one call, or calls in a row with one.
 _MAX_CAPTURES = 4
 # After this many calls that call no module, only one call in so many looks for modules.
 _IDLE_CALLS = 16
-_MAX_DEPTH, _MAX_ITEMS = 3, 64  # of the search for a tensor in a batch
+_MAX_DEPTH, _MAX_ITEMS = 3, 16  # of the search for tensors in a batch
 
 
 def is_own_method(name: str, function: Any) -> bool:
@@ -90,8 +91,12 @@ class _Method:
 
     def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         whole, driver = self.whole, submodules.thread.driver
-        if whole is not None and (driver is None or self._is_whole_in_driver):
-            return self._call_whole(whole, module, args, kwargs)
+        if whole and not whole.has_failed and (driver is None or self._is_whole_in_driver):
+            if driver is not None:
+                driver.note_call(self)
+            target = self._bound(module)
+            result = as_one_call(whole.call, target, args, kwargs)
+            return module if result is target.__self__ else result
         run = functools.partial(self.function, module, *args, **kwargs)
         if self._is_new:
             return self._watch(module, run, (*args, *kwargs.values()))
@@ -111,47 +116,27 @@ class _Method:
         sites = CallSites(sys._getframe())
         result = self._submodules.drive(module, Driver(self._submodules, sites), run)
         callees = sites.count_callees()
-        if _holds_tensor(arguments):
-            computes = callees > 0 or not (result is None or result is module)
-        else:  # text would be guarded, and so captured again on each call
-            are_numbers = all(type(x) in (int, float, bool, types.NoneType) for x in arguments)
-            computes = are_numbers and _holds_tensor((result,))
-        if self._is_new and computes and not sites.is_driver():
-            # A driver has many helpers. Those that only prepare or wrap one call stay in Python.
-            names = inspect.unwrap(self.function).__code__.co_names
-            uses_weights = not module._parameters.keys().isdisjoint(names)
-            self._is_whole_in_driver = callees > 1 or uses_weights
-            self.whole = _Whole(self.function, self._submodules.settings)
+        if self._is_new and _computes(arguments, result, callees) and not sites.is_driver():
+            self._is_whole_in_driver = _is_step(self.function, module, arguments, callees)
+            self.whole = _Whole(self._bound(module), self._submodules.settings)
         self._is_new = False
         return result
 
-    def _call_whole(self, whole: _Whole, module: Any, args: Args, kwargs: Kwargs) -> Any:
-        if submodules.thread.driver is not None:
-            submodules.thread.driver.note_call(self)
-        original = module._orig_mod if hasattr(type(module), "_orig_mod") else module
-        result = as_one_call(whole.call, types.MethodType(self.function, original), args, kwargs)
-        if whole.has_failed:
-            self.whole = None
-        return module if result is original else result
+    def _bound(self, module: Any) -> types.MethodType:
+        """A capture has no use for the compiled module, which only adds guards."""
+        is_compiled = hasattr(type(module), "_orig_mod")
+        return types.MethodType(self.function, module._orig_mod if is_compiled else module)
 
 
 class _Whole:
     """A method that is compiled as a function, for as long as that works."""
 
-    def __init__(self, function: Any, settings: Settings) -> None:
-        self._function, self._settings = function, settings
+    def __init__(self, target: Any, settings: Settings) -> None:
+        self.dispatcher, self._call = caller_of(target, settings)
         self._unsettled_calls, self.has_failed = 0, False
 
-    @functools.cached_property
-    def _caller(self) -> tuple[Dispatcher, Caller]:
-        return caller_of(self._function, self._settings)
-
-    @property
-    def dispatcher(self) -> Dispatcher:
-        return self._caller[0]
-
     def call(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
-        (dispatcher, call), captures = self._caller, 0
+        captures = 0
 
         def may_capture() -> bool:
             nonlocal captures
@@ -161,13 +146,13 @@ class _Whole:
         outer = stances.thread.may_capture
         try:
             stances.thread.may_capture = may_capture
-            result = call(target, args, kwargs)
+            result = self._call(target, args, kwargs)
         finally:
             stances.thread.may_capture = outer
         self._unsettled_calls = self._unsettled_calls + 1 if captures else 0
         if captures:
-            entries = list(dispatcher.entries)
-            self.has_failed = (
+            entries = list(self.dispatcher.entries)
+            self.has_failed |= (
                 max(captures, self._unsettled_calls) > _MAX_CAPTURES
                 or any(entry.refusal for entry in entries)
                 or (bool(entries) and not any(entry.op_count for entry in entries))
@@ -196,17 +181,41 @@ def _is_module(value: Any) -> bool:
     return issubclass(type(value), torch.nn.Module)
 
 
-def _holds_tensor(value: Any, depth: int = 0) -> bool:
-    """Whether this is data for the model. Its weights are not, and none of its code is run."""
+def _computes(arguments: Args, result: Any, callees: int) -> bool:
+    """Whether a call has done tensor work on data that a capture can take as its input."""
+    given = set(_tensor_ids(arguments))
+    has_made_tensor = not given.issuperset(_tensor_ids((result,)))
+    if given:
+        return has_made_tensor or callees > 0 or type(result) is float
+    return has_made_tensor and all(map(_is_plain, arguments))  # text would be captured each time
+
+
+def _is_step(function: Any, module: Any, arguments: Args, callees: int) -> bool:
+    """Whether a driver's helper is worth its own captures. Most only keep the driver's books."""
+    names = getattr(inspect.unwrap(function), "__code__", function.__code__).co_names
+    if callees > 1 or not module._parameters.keys().isdisjoint(names):
+        return True
+    return callees == 1 and (torch.is_grad_enabled() or all(map(_is_plain, arguments)))
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or issubclass(type(value), (torch.Tensor, int, float, torch.Generator))
+
+
+def _tensor_ids(value: Any, depth: int = 0) -> Iterator[int]:
+    """Find the data in a batch, without running any of its code. Weights are not data."""
     kind = type(value)
+    items: Iterable[Any] = ()
+    if issubclass(kind, (torch.nn.Parameter, torch.optim.Optimizer)) or callable(value):
+        return
     if issubclass(kind, torch.Tensor):
-        return not issubclass(kind, torch.nn.Parameter)
-    if depth > _MAX_DEPTH or callable(value):
-        return False
-    if issubclass(kind, (list, tuple)):
-        items: Iterable[Any] = (list if issubclass(kind, list) else tuple).__iter__(value)
+        yield id(value)
+    elif issubclass(kind, (list, tuple)):
+        items = (list if issubclass(kind, list) else tuple).__iter__(value)
     elif issubclass(kind, dict):
         items = dict.values(value)
     else:
-        items = vars(value).values() if kind.__dictoffset__ else ()
-    return any(_holds_tensor(x, depth + 1) for x in list(itertools.islice(items, _MAX_ITEMS)))
+        with contextlib.suppress(AttributeError):
+            items = object.__getattribute__(value, "__dict__").values()
+    for item in list(itertools.islice(items, _MAX_ITEMS if depth <= _MAX_DEPTH else 0)):
+        yield from _tensor_ids(item, depth + 1)
