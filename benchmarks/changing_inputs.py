@@ -156,7 +156,7 @@ def sentences() -> Program:
     """Pretrained MiniLM, on 6 padded batches of 1 to 6 sentences of 8 to 44 tokens"""
 
     def padded(count: int, longest: int) -> dict[str, Tensor]:
-        lengths = [longest, *(_random.randint(4, longest) for _ in range(count - 1))]
+        lengths = [longest, *(_random.randrange(4, longest) for _ in range(count - 1))]
         mask = (torch.arange(longest) < torch.tensor(lengths)[:, None]).long()
         return {"input_ids": torch.randint(1000, 9000, mask.shape) * mask, "attention_mask": mask}
 
