@@ -97,7 +97,7 @@ def _unusable(detail: str) -> UnsupportedError:
 
 def _require_memory(size: int) -> None:
     if not has_memory(size):
-        raise _unusable("too little memory is left for LLVM")
+        raise _unusable("too little memory is left for LLVM") from MemoryError()
 
 
 @functools.cache
