@@ -15,7 +15,7 @@ import torch
 
 from firstlight.backends.cpu import jit
 from firstlight.backends.cpu.executable import loop_nest, summary
-from firstlight.backends.cpu.gemm import loops
+from firstlight.backends.cpu.gemm import loops, skinny
 from firstlight.backends.cpu.gemm.microkernel import panel_columns
 from firstlight.backends.cpu.launcher import TableEntry, table_of
 from firstlight.backends.cpu.llvm.builder import KERNEL_PARAMETERS, Module
@@ -68,6 +68,8 @@ def matmul_work(spec: jit.KernelSpec, items: int, *words: int) -> tuple[str, flo
     if spec.kind == "gemm":
         panels = -(-args.n // panel_columns(jit.host_target(), spec.options))
         batch //= panels * -(-args.m // args.mc)
+    elif spec.kind == "skinny_gemm":
+        batch //= -(-args.n // skinny.NR)
     sizes = [*[batch] * (batch > 1), args.m, args.n, args.k]
     return f"matmul {'x'.join(map(str, sizes))}", math.prod(sizes) / multiply_adds_per_second()
 

@@ -10,6 +10,7 @@ from backends.cpu.agreement import build, eager, twin
 from backends.cpu.random_programs import random_program, random_values
 from backends.cpu.test_channels_last import channels_last_convolution
 from backends.cpu.test_gemm import OURS, random_convolution, random_matmul
+from backends.cpu.test_skinny_gemm import skinny_matmul
 
 from firstlight.ir.types import TensorType
 
@@ -36,7 +37,14 @@ def program_with_values(seed):
 
 
 @pytest.mark.parametrize(
-    "make", [program_with_values, random_matmul, random_convolution, channels_last_convolution]
+    "make",
+    [
+        program_with_values,
+        random_matmul,
+        random_convolution,
+        channels_last_convolution,
+        skinny_matmul,
+    ],
 )
 def test_inputs_beside_forbidden_pages(make):
     for seed in range(5000, 5030):

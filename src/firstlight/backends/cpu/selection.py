@@ -25,7 +25,7 @@ class KernelSelector:
         self._target = target
         self._ids: dict[KernelSpec, KernelId] = {}
         self._versions: dict[Kernel, list[Launch[KernelId]]] = {}  # without their pointers
-        self._matmuls: dict[Hashable, Launch[KernelId]] = {}
+        self._matmuls: dict[Hashable, list[Launch[KernelId]]] = {}
 
     @property
     def specs(self) -> list[KernelSpec]:
@@ -40,8 +40,9 @@ class KernelSelector:
                     steps.append(Launch(version.code, args, step.writes, *work))
             elif isinstance(step, Gemm):
                 if (signature := step.signature) not in self._matmuls:
-                    self._matmuls[signature] = self._numbered(launch_gemm(step, self._target))
-                steps.append(placed(self._matmuls[signature], step))
+                    launches = launch_gemm(step, self._target)
+                    self._matmuls[signature] = list(map(self._numbered, launches))
+                steps += [placed(launch, step) for launch in self._matmuls[signature]]
             elif isinstance(step, Pack):
                 steps.append(self._numbered(launch_packing(step)))
             else:

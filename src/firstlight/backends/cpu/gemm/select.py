@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from firstlight.backends.cpu.gemm import loops, microkernel, packing
+from firstlight.backends.cpu.gemm import loops, microkernel, packing, skinny
 from firstlight.backends.cpu.gemm.blas import write_blas_bridge
 from firstlight.backends.cpu.jit import KernelSpec
 from firstlight.backends.cpu.target import Target, torch_symbol
@@ -42,6 +42,9 @@ _NARROW_IF_PACKED = 200
 # Where BLAS is tuned so is oneDNN, which loses only its fixed cost on a channels-last convolution.
 _SMALL_CONVOLUTION = 1 << 26
 
+# The skinny GEMM takes up to this many rows, and a B that is large enough to repay its build.
+_SKINNY_M, _SKINNY_B = 12, 1 << 15
+
 _MIN_MC = 24
 _MIN_IM2COL_RUN = 4
 _MIN_DOT_VECTORS = 8  # The dot kernel pays off once K is this many vectors long.
@@ -63,10 +66,44 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
     return target.favours_blas and hint(im2row_work(node)) > _SMALL_CONVOLUTION
 
 
-def launch_gemm(step: Gemm, target: Target) -> Launch[KernelSpec]:
-    """Return a launch for any matmul with this signature. ``placed`` fills in its pointers."""
+def launch_gemm(step: Gemm, target: Target) -> list[Launch[KernelSpec]]:
+    """Return the launches for any matmul with this signature. ``placed`` fills in their pointers.
+
+    If there are two, each run gives one of them no threads, and so skips it.
+    """
+    m, few = step.sizes[0], _skinny(step, target)
+    if few and proves(_SKINNY_M - m):
+        return [few]
     prefers_blas = not step.is_packed and _suits_blas(step, target, _NARROW)
-    return (_blas(step) if prefers_blas else None) or _generated(step, target)
+    many = (_blas(step) if prefers_blas else None) or _generated(step, target)
+    if not few:
+        return [many]
+    choice = (m, few.threads, many.threads)
+    few.threads, many.threads = (Deferred(_threads_by_rows, choice, i) for i in range(2))
+    return [few, many]
+
+
+def _threads_by_rows(m: int, skinny_threads: int, threads: int) -> tuple[int, int]:
+    return (skinny_threads, 0) if m <= _SKINNY_M else (0, threads)
+
+
+def _skinny(step: Gemm, target: Target) -> Launch[KernelSpec] | None:
+    dtype, (m, n, k) = step.result.type.dtype, step.sizes
+    if step.im2col or step.im2row or step.is_packed or target.vector_bytes < 32:
+        return None
+    is_along_k = step.left.type.strides[-1] == step.right.type.strides[-2] == 1
+    is_long = proves(k - _MIN_DOT_VECTORS * target.vector_bytes // dtype.itemsize)
+    is_wide = proves(n - skinny.NR) and hint(n * k) >= _SKINNY_B
+    if not (is_along_k and is_long and is_wide and hint(m) <= _SKINNY_M):
+        return None
+    batch = math.prod(step.batch)
+    items, threads = (
+        batch * _ceil_div(n, skinny.NR),
+        _ceil_div(batch * m * n * k, _WORK_FOR_A_THREAD),
+    )
+    return Launch(
+        KernelSpec(skinny.write_skinny_gemm, dtype), _arguments(step, 0), (), items, threads
+    )
 
 
 def _suits_blas(step: Gemm, target: Target, narrow_m: int) -> bool:
