@@ -55,6 +55,11 @@ CARRIERS = {
     "copied ordered dict": (lambda v: collections.OrderedDict(b=v), lambda b: b.copy()["b"]),
     "keywords": (lambda v: {"value": v}, lambda b: passed_on(0, **b)),
     "arguments": (lambda v: (0, v), lambda b: passed_on(*b)),
+    "partial": (lambda v: functools.partial(passed_on, 0, v), lambda b: b()),
+    "partial of a partial": (
+        lambda v: functools.partial(passed_on, value=v),
+        lambda b: functools.partial(b, 0)(),
+    ),
     "dataclass": (Record, lambda b: dataclasses.replace(b).value),
     "slots": (Slotted, lambda b: dataclasses.replace(b).value),
     "namespace": (lambda v: types.SimpleNamespace(b=v), lambda b: dict(vars(b))["b"]),
@@ -71,6 +76,7 @@ KINDS = {
     "array": np.arange,
     "list": lambda i: [f"n{i}"] * (i % 5),
     "tuple": lambda i: tuple(f"n{i}{k}" for k in range(1 + i % 5)),
+    "flags": lambda i: tuple(bool(i >> k & 1) for k in range(4)),
     "long tuple": lambda i: tuple(range(i, i + 2000)),
     "tuple of paths": lambda i: (pathlib.Path(f"{i}"),) * (1 + i % 5),
 }
@@ -112,6 +118,26 @@ def test_the_callers_containers_keep_their_objects():
         assert batch[0][0]["key"] is value and batch[1] is value and batch[2] is i
 
 
+@pytest.mark.parametrize("kind", [list, tuple])
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_log_is_extended_by_any_number_of_names(kind, looks):
+    def program(log, names):
+        log += names
+        return (len(log), log[-1]) if looks else None
+
+    compiled = Compiled(program, history={})
+    for i in range(12):
+        names, log = kind(f"n{i}{k}" for k in range(i % 5 + 1)), ["first"]
+        assert compiled(log, names) == program(["first"], names)
+        assert log == ["first", *names]
+    assert looks or len(compiled.entries) <= 2
+
+
+def test_a_flattened_partial_has_this_calls_arguments():
+    compiled = Compiled(lambda f: functools.partial(f, 1)(), history={})
+    assert [compiled(functools.partial(operator.add, i)) for i in range(4)] == [1, 2, 3, 4]
+
+
 def test_a_tuple_keeps_its_id():
     known = {}
     compiled = Compiled(lambda batch: known.get(id(batch)), history={})
@@ -143,6 +169,13 @@ def raised(value):
         return str(error), list(error.args)
 
 
+@functools.cache
+def cached(value):
+    return repr(value)
+
+
+TABLE = {1: "a", "ab": "b", (1, 2): "c", (2, 1): "d", (1, 2, 3): "e", ((1,), 0): "f", (1,): "g"}
+MEMBERS, ROWS = set(TABLE), ["a", "b", "c"]
 USES = [
     *(len, bool, str, repr, list, tuple, sorted, sum, max, set, hash, any, abs, int, bytes),
     *(starred, matched, raised, copy.copy, copy.deepcopy, dict.fromkeys, type),
@@ -161,6 +194,9 @@ USES = [
     lambda v: v.count(1) + v.index(v[-1]),
     lambda v: {1: "a", "ab": "b", (1, 2): "c", b"ab": "d"}.get(v),
     lambda v: {v: 0},
+    lambda v: (TABLE.get(v), TABLE.get((v, 0)), v in TABLE, v in MEMBERS),
+    lambda v: cached(v),
+    lambda v: ROWS[v],
     lambda v: f"{v} {v!r:>9} {[v]}",
     lambda v: "%s" % v,  # noqa: UP031
     lambda v: "%s %s" % v,  # noqa: UP031

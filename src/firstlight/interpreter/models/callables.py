@@ -18,17 +18,17 @@ from firstlight.interpreter.models.rules import (
 )
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
-from firstlight.interpreter.state.escapes import as_key, inspect
+from firstlight.interpreter.state.escapes import as_key, guard_contents, inspect
 from firstlight.interpreter.state.records import Write
 
 
 def _partial_parts(vm: Machine, partial: Any) -> tuple[Any, Any, Any]:
-    function, args, keywords = (
+    function, keywords = (
         attributes.read_field(vm, vars(functools.partial)[name], partial)
-        for name in ("func", "args", "keywords")
+        for name in ("func", "keywords")
     )
-    vm.ledger.whole(keywords)
-    return function, args, keywords
+    args = vm.ledger.variable(partial, "arguments", vars(functools.partial)["args"].__get__)
+    return function, guard_contents(vm, args), guard_contents(vm, keywords)
 
 
 def _call_partial(vm: Machine, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,7 @@ def _call_partial(vm: Machine, partial: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _to_flatten(vm: Machine, function: Any) -> Any:
     if issubclass(type(function), functools.partial):
-        _partial_parts(vm, function)
+        vm.numbers.specialize(_partial_parts(vm, function)[1])  # C code takes the originals.
     return function
 
 

@@ -109,6 +109,8 @@ def _extend(vm: Machine, function: Any, container: Any, /, *sources: Any) -> Any
     if len(sources) != 1 and kind is not set:
         fail(function, container, *sources)
     for source in sources:
+        if kind is list and vm.ledger.extend_unseen(container, source):
+            continue
         if type(source) in (*SEQUENCES, range) and kind is not set:
             _ADDS(vm, function, (container, iteration.drain(vm, source)), {})
         elif kind is set and issubclass(type(source), _SETS):

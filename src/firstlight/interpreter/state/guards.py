@@ -153,7 +153,14 @@ def _in_steps(ledger: Ledger) -> list[tuple[Callable[..., Step], list[Read]]]:
             # Group by the class that owns the dict, as the dicts of some classes are all empty.
             key += (getattr(origin.operands[0], "kind", None),)
         steps.setdefault(key, []).append(read)
-    return [(key[1], steps[key]) for key in sorted(steps, key=operator.itemgetter(0))]
+    return [(key[1], _distinct(steps[key])) for key in sorted(steps, key=operator.itemgetter(0))]
+
+
+def _distinct(reads: list[Read]) -> list[Read]:
+    """Drop repeats. The ledger notes a dict's item only once, and most reads are of those."""
+    if reads[0].function is dict.get:
+        return reads
+    return list({(id(x.expected), *map(id, x.operands)): x for x in reads}.values())
 
 
 def _test(read: Read) -> Callable[..., Step]:

@@ -104,6 +104,7 @@ class Ledger:
         self._olds: dict[int, _Contents] = {}
         self._arguments: tuple[Any, ...] = ()
         self._pending_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
+        self._unseen: dict[int, list[tuple[Any, ...]]] = {}  # by the id of the list that got them
         self._compared: set[Slot] = set()
         self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
         self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
@@ -115,6 +116,7 @@ class Ledger:
         self.numbers.varying.clear()
         self._olds.clear()
         self._arguments = ()
+        self._unseen.clear()
         self._written_keys.clear()
         self.cache_hits.clear()
         self.insertions.clear()
@@ -339,6 +341,8 @@ class Ledger:
         if issubclass(type(container), tuple):
             self._unseal(container)
             return
+        for added in self._unseen.pop(id(container), ()):
+            self._guard_tuple(added)
         lister = tuple if type(container) in EXACT_CONTAINERS else elements
         original = elements(container) if contents.original is None else contents.original
         if issubclass(type(container), (list, collections.deque)) and contents.original is None:
@@ -539,6 +543,21 @@ class Ledger:
             self.store(items, index, list.__setitem__, items, index, value)
             self._written_keys[list].add(_ANY_KEY)  # A negative index may alias this one.
         contents.growth = growth + (index is None)
+
+    def extend_unseen(self, items: list[Any], source: Any) -> bool:
+        """Extend an old list by an old sequence, with no guard on what it adds, if that can be."""
+        contents, is_sealed = self._olds.get(id(items)), id(source) in self.copies.sealed
+        is_unseen = is_sealed or (type(source) is list and self.is_untouched(source))
+        if contents is None or contents.is_whole or not is_unseen or source is items:
+            return False
+        if not (added := (*self.numbers.originals.get(id(source), source),)):
+            return False
+        self.derive(added, tuple, source)
+        self._unseen.setdefault(id(items), []).append(added)
+        self.before_change(items)
+        list.extend(items, added)
+        self.change(items, list.extend, items, added)
+        return True
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
         """Note a call that each replay makes, in order with the writes."""
