@@ -27,6 +27,7 @@ from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import iteration, operators
 from firstlight.interpreter.state import lookups, set_order
 from firstlight.interpreter.state.escapes import VIEWS, as_key, guard_contents, guard_order, inspect
+from firstlight.interpreter.state.lookups import UNFOLLOWED
 from firstlight.interpreter.state.values import MISSING
 
 _deque = collections.deque
@@ -58,9 +59,9 @@ def _subscript(vm: Machine, function: Any, key: Any) -> Any:
 
 
 def _get_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> Any:
-    if type(key) is int and type(sequence) is list and -len(sequence) <= key < len(sequence):
-        if (value := lookups.follow(vm, function, sequence, key)) is not lookups.UNFOLLOWED:
-            return value
+    fits = type(key) is int and type(sequence) is list and -len(sequence) <= key < len(sequence)
+    if fits and (value := lookups.follow(vm, function, sequence, key)) is not UNFOLLOWED:
+        return value
     key = _subscript(vm, function, key)
     if type(key) is int and vm.ledger.is_untouched(sequence):
         size = function.__objclass__.__len__(sequence)
@@ -138,10 +139,10 @@ def _set_contains(vm: Machine, function: Any, container: Any, key: Any, /) -> bo
     key = stored_key(vm, container, key)
     if type(key) in (str, int) and vm.ledger.is_untouched(container):
         return vm.ledger.location(container, key, function, key)
-    if vm.ledger.is_old(key) and vm.ledger.is_untouched(container):
-        if vm.lookup(type(key), "__hash__") is object.__hash__:  # The set may then keep growing.
-            vm.ledger.note_identity(container)
-            return vm.ledger.read(function, container, key)
+    is_found = vm.ledger.is_old(key) and vm.ledger.is_untouched(container)
+    if is_found and vm.lookup(type(key), "__hash__") is object.__hash__:
+        vm.ledger.note_identity(container)
+        return vm.ledger.read(function, container, key)  # The set may then keep growing.
     return vm.native(function, (_members(vm, container), key))
 
 
