@@ -79,7 +79,8 @@ def binary(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     if not vm.is_recording:
         return vm.native(op.function, (left, right))
     first, second = type(left), type(right)
-    if first in _SCALARS and second in _SCALARS and first is not str and _no_ids(vm, left, right):
+    is_plain = first in _SCALARS and second in _SCALARS and first is not str
+    if (is_plain or vm.numbers.are_reals(left, right)) and _no_ids(vm, left, right):
         return vm.numbers.apply(op.function, left, right)
 
     attempts = [(vm.lookup(first, op.method), left, right)]
@@ -104,7 +105,7 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
         return vm.native(op.function, (left, right))
     first, second = type(left), type(right)
     is_equality = op.method == op.reflected
-    if first in _SCALARS and second in _SCALARS:
+    if (first in _SCALARS and second in _SCALARS) or vm.numbers.are_reals(left, right):
         # Two ids are equal only if the objects are the same, and that is guarded.
         compares_ids = is_equality and left in vm.addresses and right in vm.addresses
         if compares_ids or _no_ids(vm, left, right):
@@ -147,7 +148,7 @@ def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
 
 def truth(vm: Machine, value: Any) -> bool:
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in _SCALARS or vm.numbers.are_reals(value):
         return vm.numbers.apply(bool, value) if id(value) in vm.numbers.varying else bool(value)
     if kind is tuple:
         return bool(guard_contents(vm, value))
