@@ -121,6 +121,44 @@ def test_a_call_that_always_raises_is_not_captured_for_ever(monkeypatch):
     assert_replays(compiled, checked, shape=(5,))
 
 
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.adapters, self.active = nn.Linear(4, 4), nn.ModuleDict(), None
+
+    def forward(self, x):
+        assert self.active in list(self.adapters)
+        return self.base(x) + self.adapters[self.active](x)
+
+
+def swap_and_serve(model, compiled, name):
+    if name not in model.adapters:
+        model.adapters[name] = nn.Linear(4, 4)
+    model.active = name
+    for x in torch.randn(3, 2, 4):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_each_of_many_new_adapters_takes_one_capture():
+    compiled = firstlight.compile(model := Adapted(), backend="aten")
+    with warnings.catch_warnings(action="error"), counting() as counts:
+        for number in range(50):
+            swap_and_serve(model, compiled, f"task{number}")
+    assert (counts.captures, counts.replays, counts.eager_calls) == (50, 100, 0)
+
+
+@torch.no_grad()
+def test_more_adapters_in_turn_than_the_limit_do_not_thrash():
+    compiled = firstlight.compile(model := Adapted(), backend="aten")
+    model.adapters.update({f"task{number}": nn.Linear(4, 4) for number in range(20)})
+    for _ in range(5):
+        with counting() as counts:
+            for name in list(model.adapters):
+                swap_and_serve(model, compiled, name)
+    assert (counts.captures, counts.replays) == (0, 48)
+
+
 CELLS = {
     "helper": "def helper(x):\n    return x + {0}",
     "method": "def forward(self, x):\n    return x - {0}\nBlock.forward = forward",

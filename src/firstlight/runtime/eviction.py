@@ -1,8 +1,10 @@
 """Decides when a call that misses a full region may replace the least recently used capture.
 
-Only a kind of call that recurs gets a capture, and only in the place of one that has fallen out of
-use. Each replacement is a debt that replays repay. As the debt grows, a call must recur more often,
-so traffic that drifts faster than a capture pays off ends up running eagerly. Time is in calls.
+A dead capture, whose code or model has changed, is replaced at once. Otherwise only a kind of call
+that recurs gets a capture, and only in the place of one that has fallen out of use.
+
+Each replacement is a debt that replays repay. As the debt grows, a call must recur more often, so
+traffic that drifts faster than a capture pays off ends up running eagerly. Time is in calls.
 """
 
 from __future__ import annotations
@@ -17,8 +19,8 @@ from firstlight.runtime.misses import Miss, Redefinition
 # A capture is unused once it has been idle this long, and for this many of its usual gaps.
 _MIN_IDLE, _IDLE_GAPS = 16, 12
 _SIGHTINGS_TO_DISPLACE = 20  # More of these are needed to replace one that is not unused.
-# The replays that repay a capture. Code that is defined again is usually being edited by hand.
-_COST, _COST_OF_EDIT, _COST_OF_UNUSED_EDIT = 256, 16, 64
+# The replays that repay a replacement. People edit code and swap adapters by hand, and so seldom.
+_COST, _COST_OF_DEAD, _COST_OF_DEAD_UNUSED = 256, 24, 64
 _DEBT_PER_DOUBLING = 8 * _COST
 _FREE_MISSES, _MAX_SKIP = 32, 1024
 _MAX_KINDS = 256
@@ -57,22 +59,29 @@ class Demand:
         self._misses = ((self._misses + skipped) >> replays) + 1
         patience = 2 ** (1 + self._debt // _DEBT_PER_DOUBLING)
         kind = self._sight(miss.signature, victim, now, skipped)
-        if patience == 2 and (edit := miss.redefinition) and self._is_dead(victim, edit):
-            self._replaced[id(edit.old)] = edit.old
-            self._debt += _COST_OF_EDIT if victim.calls else _COST_OF_UNUSED_EDIT
-        elif kind.sightings >= patience * 4**kind.captures + _resistance(victim, now):
+        is_unused = now - victim.last_used >= _idle_time_of_unused(victim)
+        needed = patience * 4**kind.captures + (0 if is_unused else _SIGHTINGS_TO_DISPLACE)
+        # The model has moved on from a state that was in use, as when an adapter is swapped.
+        is_outdated = miss.is_in_state and victim.calls and is_unused and not kind.captures
+        if patience == 2 and (self._is_edit(miss.redefinition, victim) or is_outdated):
+            self._debt += _COST_OF_DEAD if victim.calls else _COST_OF_DEAD_UNUSED
+        elif kind.sightings >= needed:
             self._debt += _COST
-            kind.sightings, kind.captures = 0, kind.captures + 1
         else:
             excess = max(0, self._misses - _FREE_MISSES) * self._backs_off
             self.calls_to_skip = min(4 * math.isqrt(excess), _MAX_SKIP)
             return False
+        if edit := miss.redefinition:
+            self._replaced[id(edit.old)] = edit.old
+        kind.sightings, kind.captures = 0, kind.captures + 1
         self._misses = self.calls_to_skip = 0
         return True
 
-    def _is_dead(self, victim: Usage, edit: Redefinition) -> bool:
+    def _is_edit(self, edit: Redefinition | None, victim: Usage) -> bool:
         """Not if the program makes a class for each call, or comes back to an old definition."""
-        return bool(victim.calls or edit.has_new_code) and id(edit.new) not in self._replaced
+        if edit is None or id(edit.new) in self._replaced:
+            return False
+        return victim.calls > 0 or edit.has_new_code
 
     def _sight(self, signature: int, victim: Usage, now: int, skipped: int) -> _Kind:
         """Count the calls of this kind since the victim was last used."""
@@ -87,7 +96,6 @@ class Demand:
         return kind
 
 
-def _resistance(victim: Usage, now: int) -> int:
-    gap = (victim.last_used - victim.added) / max(1, victim.calls)
-    is_unused = now - victim.last_used >= max(_MIN_IDLE, _IDLE_GAPS * gap)
-    return 0 if is_unused else _SIGHTINGS_TO_DISPLACE
+def _idle_time_of_unused(entry: Usage) -> float:
+    gap = (entry.last_used - entry.added) / max(1, entry.calls)
+    return max(_MIN_IDLE, _IDLE_GAPS * gap)

@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
 from firstlight.interpreter.state.guards import Guards
-from firstlight.interpreter.state.records import Expect, Slot
+from firstlight.interpreter.state.records import Expect, Read, Slot
 from firstlight.interpreter.state.values import MISSING, is_constant
 from firstlight.program.recording import Conditions
 from firstlight.program.torch_state import TorchState
@@ -36,20 +38,24 @@ class Redefinition(NamedTuple):
 class Miss(NamedTuple):
     signature: int  # equal for calls that differ from the capture in the same way
     redefinition: Redefinition | None
+    is_in_state: bool  # whether a model or a global differs, and not just the arguments
 
 
 def compare(conditions: Conditions, state: TorchState, roots: tuple[Any, ...]) -> Miss:
-    differences = list(itertools.islice(_differences(conditions.guards, roots), _MAX_DIFFERENCES))
+    guards = conditions.guards
+    found = guards.given(*roots)
+    arguments = list(found)[1:3]
+    differences = list(itertools.islice(_differences(guards, found), _MAX_DIFFERENCES))
     parts: list[Hashable] = [(index, _token(now)) for index, _, now in differences]
     if not parts or state != conditions.state:
         parts.append(conditions.mismatch(state, *roots)[1]())
     redefinitions = (Redefinition(was, now) for _, was, now in differences if _redefines(now, was))
-    return Miss(hash(tuple(parts)), next(redefinitions, None))
+    is_in_state = any(_reads_state(guards.reads[index], arguments) for index, _, _ in differences)
+    return Miss(hash(tuple(parts)), next(redefinitions, None), is_in_state)
 
 
-def _differences(guards: Guards, roots: tuple[Any, ...]) -> Iterator[tuple[int, Any, Any]]:
+def _differences(guards: Guards, found: dict[Slot, Any]) -> Iterator[tuple[int, Any, Any]]:
     """Yield the index of each read that fails, what it expects and what it finds."""
-    found = guards.given(*roots)
     for index, read in enumerate(guards.reads):
         function, operands, expect, expected = read[:4]
         slots = [x for x in operands if type(x) is Slot]
@@ -72,6 +78,16 @@ def _differences(guards: Guards, roots: tuple[Any, ...]) -> Iterator[tuple[int, 
             found[expected] = value
         else:
             yield index, expected.kind, value if is_constant(value) else type(value)
+
+
+def _reads_state(read: Read | None, arguments: list[Slot]) -> bool:
+    while read and (owner := next((x for x in read.operands if type(x) is Slot), None)):
+        if issubclass(owner.kind, torch.nn.Module):
+            return True
+        if owner in arguments:
+            return False
+        read = owner.origin
+    return True
 
 
 def _token(value: Any) -> Hashable:
