@@ -296,3 +296,26 @@ def test_a_failed_allocation_costs_one_call(stage, fail, fullgraph, monkeypatch)
         for x in torch.randn(2, 3, 4):
             torch.testing.assert_close(compiled(x), wave(x))
     assert (counts.captures, counts.eager_calls) == (stage == "capture", 0)
+
+
+@pytest.mark.falls_back("PLATFORM")
+@pytest.mark.parametrize("place", ["LLVM", "backward"])
+def test_a_build_without_memory_is_tried_again(place, monkeypatch):
+    def gradient(function, x):
+        return torch.autograd.grad(function(x).sum(), x)
+
+    def wave(x):
+        return (x * 1.0625).sin().square()
+
+    compiled, inputs = firstlight.compile(wave), torch.randn(3, 5, 7, requires_grad=True)
+    gradient(compiled, inputs[0])
+    with monkeypatch.context() as patch, pytest.warns(firstlight.FallbackWarning, match="memory"):
+        firstlight.diagnostics.forget_warnings()
+        if place == "LLVM":
+            patch.setattr("firstlight.backends.cpu.jit.has_memory", lambda size: False)
+        y = compiled(x := inputs[1])
+        patch.setattr(build, "build", raise_memory_error if place == "backward" else build.build)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x), gradient(wave, x))
+    with counting() as counts, running_kernels(2):
+        torch.testing.assert_close(gradient(compiled, inputs[2]), gradient(wave, inputs[2]))
+    assert (counts.replays, counts.eager_calls) == (2, 0)

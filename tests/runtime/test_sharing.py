@@ -13,6 +13,7 @@ from public import assert_replays, counting, running_kernels
 from torch import nn
 
 import firstlight
+from firstlight import gc_pause
 from firstlight.program.recording import Conditions
 from firstlight.runtime import build, turns
 
@@ -51,13 +52,13 @@ def test_a_local_class_is_shared_and_yet_freed():
     class Local(nn.Linear):
         pass
 
-    with counting() as counts:
+    with counting() as counts, gc_pause.paused():
         for _ in range(3):
             fold(lambda kind=Local: kind(4, 2))
     assert counts.captures == 1
     reference = weakref.ref(Local)
     del Local
-    gc.collect()
+    gc.collect(), gc.collect()  # The first frees the compiled module's subclass.
     assert reference() is None
 
 
@@ -203,7 +204,7 @@ def branching(x):
     for _ in range(100):
         x = x.sin() + 1
     sys.stdout.flush()
-    return x * 2 if x.dim() > 1 else x
+    return x * 2 if x.dim() > 1 else -x
 
 
 @pytest.mark.parametrize("has_own_callable", [False, True])

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch, gc_pause
-from firstlight.backends import Backend, Build, BuildOptions, Executable, KernelInfo, run_build
+from firstlight.backends import Backend, BuildOptions, Executable, KernelInfo, run_build
 from firstlight.diagnostics import (
     UNKNOWN_LOCATION,
     Location,
@@ -138,8 +138,12 @@ class BackgroundJob:
 class Built:
     """A graph and its executable. ATen runs the graph until the backend has finished."""
 
-    def __init__(self, compiler: Compiler, graph: Graph, phases: Phases) -> None:
+    def __init__(
+        self, compiler: Compiler, graph: Graph, phases: Phases, frozen: Sequence[int] = ()
+    ) -> None:
         self.compiler, self.graph, self._phases = compiler, graph, phases
+        self._options = BuildOptions(phases, exclusively, frozen, compiler.is_private)
+        self._retry_at: int | None = None  # in runs on ATen, after a build ran out of memory
         self.refusal: Refusal | None = None  # why the graph stays on ATen
         self.runs_on_aten = 0
         self.kernel_seconds: dict[str, float] = {}  # filled in by `firstlight profile`
@@ -153,6 +157,8 @@ class Built:
         job = self._job
         if job is not None and job.is_done():
             exclusively(lambda: self._resume(job))
+        if self.refusal is not None and self._is_retry_due():
+            exclusively(self._retry)
         if self.refusal is not None:
             self.runs_on_aten += 1
             count_fallback(self.refusal)
@@ -162,13 +168,25 @@ class Built:
             return self.program.run_with_hook(inputs, _profiler_range)
         return self.program(*inputs)
 
-    def start(self, build: Build[Executable]) -> None:
-        self._build = build
+    def start(self) -> None:
+        self._build = self.compiler.backend.build(self.graph, self._options)
         with self._staying_on_aten():
             if self.compiler.background:
                 self._advance(None)
             else:
-                self.program = run_build(build)
+                self.program = run_build(self._build)
+
+    def _is_retry_due(self) -> bool:
+        return self._retry_at is not None and self.runs_on_aten >= self._retry_at
+
+    def _retry(self) -> None:
+        if self._is_retry_due():  # unless another thread has done it
+            self.refusal = self._retry_at = None
+            try:
+                with self._phases.timing("build"):
+                    self.start()
+            except Exception as error:
+                self.note_fault(error)
 
     def finish(self) -> None:
         while (job := self._job) is not None:
@@ -200,16 +218,22 @@ class Built:
         except UnsupportedError as error:
             if error.refusal.reason is not Reason.PLATFORM:
                 raise
-            self._refuse(Reason.PLATFORM, f"{error}; graphs replay through ATen")
+            self._refuse(Reason.PLATFORM, f"{error}; graphs replay through ATen", error.__cause__)
 
     def note_fault(self, error: Exception) -> None:
         reraise_if_asynchronous(error)
-        if is_strict():
+        if is_out_of_memory(error):
+            detail = "a build ran out of memory; the graph replays through ATen until one succeeds"
+            self._refuse(Reason.PLATFORM, detail, error)
+        elif is_strict():
             raise error
-        detail = f"a build raised {describe_error(error)}; the graph replays through ATen"
-        self._refuse(Reason.COMPILER_FAULT, detail)
+        else:
+            detail = f"a build raised {describe_error(error)}; the graph replays through ATen"
+            self._refuse(Reason.COMPILER_FAULT, detail, error)
 
-    def _refuse(self, reason: Reason, detail: str) -> None:
+    def _refuse(self, reason: Reason, detail: str, cause: BaseException | None) -> None:
+        if is_out_of_memory(cause):
+            self._retry_at = 2 * self.runs_on_aten + 1
         self.refusal = Refusal(reason, detail, location_of(self.graph))
         warn_once(f"{detail}. {reason.value}" if reason is Reason.COMPILER_FAULT else detail)
 
@@ -226,10 +250,9 @@ _unfinished: weakref.WeakSet[Built] = weakref.WeakSet()
 def build(compiler: Compiler, graph: Graph, phases: Phases, weights: Sequence[int] = ()) -> Built:
     """``weights`` has the positions of the inputs that the ``freeze`` option applies to."""
     frozen = weights if compiler.freeze else ()
-    options = BuildOptions(phases, exclusively, frozen, compiler.is_private)
     with phases.timing("build"):
-        built = Built(compiler, compiler.simplify(graph, phases), phases)
-        built.start(compiler.backend.build(built.graph, options))
+        built = Built(compiler, compiler.simplify(graph, phases), phases, frozen)
+        built.start()
     return built
 
 
