@@ -52,8 +52,11 @@ class Demand:
         self._last: _Kind | None = None
         self._last_miss = self._misses = self._debt = 0
 
-    def admits(self, miss: Miss, victim: Usage, now: int) -> bool:
-        """Note a miss. Return whether it should be captured in the place of the victim."""
+    def admits(self, miss: Miss, victim: Usage, now: int, have_replayed: bool) -> bool:
+        """Note a miss. Return whether it should be captured in the place of the victim.
+
+        ``have_replayed`` says so of the newest captures, which shows that such traffic settles.
+        """
         replays, skipped = max(0, now - self._last_miss - 1), self.calls_to_skip
         self._last_miss, self._debt = now, max(0, self._debt - replays)
         self._misses = ((self._misses + skipped) >> replays) + 1
@@ -62,9 +65,9 @@ class Demand:
         is_unused = now - victim.last_used >= _idle_time_of_unused(victim)
         needed = patience * 4**kind.captures + (0 if is_unused else _SIGHTINGS_TO_DISPLACE)
         # The model has moved on from a state that was in use, as when an adapter is swapped.
-        is_outdated = miss.is_in_state and victim.calls and is_unused and not kind.captures
-        if patience == 2 and (self._is_edit(miss.redefinition, victim) or is_outdated):
-            self._debt += _COST_OF_DEAD if victim.calls else _COST_OF_DEAD_UNUSED
+        is_outdated = miss.is_in_state and have_replayed and is_unused and not kind.captures
+        if patience == 2 and (self._is_edit(miss.redefinition, have_replayed) or is_outdated):
+            self._debt += _COST_OF_DEAD if have_replayed else _COST_OF_DEAD_UNUSED
         elif kind.sightings >= needed:
             self._debt += _COST
         else:
@@ -77,11 +80,11 @@ class Demand:
         self._misses = self.calls_to_skip = 0
         return True
 
-    def _is_edit(self, edit: Redefinition | None, victim: Usage) -> bool:
+    def _is_edit(self, edit: Redefinition | None, have_replayed: bool) -> bool:
         """Not if the program makes a class for each call, or comes back to an old definition."""
         if edit is None or id(edit.new) in self._replaced:
             return False
-        return victim.calls > 0 or edit.has_new_code
+        return have_replayed or edit.has_new_code
 
     def _sight(self, signature: int, victim: Usage, now: int, skipped: int) -> _Kind:
         """Count the calls of this kind since the victim was last used."""

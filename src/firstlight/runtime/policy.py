@@ -15,7 +15,7 @@ MAX_OVERDRAFT = 1024  # ops that the rest of a call may yet make up for
 OPS_WORTH_A_BREAK = 64  # With fewer before a region that never settles, the whole call is eager.
 MAX_FRUITLESS = 16  # captures in a row that leave nothing to replay
 _MAX_FAILURES_PER_REPLAY = 4
-_IDLE_CAPTURES = 3
+_IDLE_CAPTURES = _NEWEST = 3
 
 
 def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any, ...]) -> bool:
@@ -24,7 +24,8 @@ def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any,
     if victim is None:  # another thread has cleared the region
         return True
     miss = misses.compare(victim.program.conditions, state, roots)
-    if region.demand.admits(miss, victim, region.clock):
+    have_replayed = any(entry.calls for entry in region.entries[-_NEWEST:])
+    if region.demand.admits(miss, victim, region.clock, have_replayed):
         cache.evict(region, victim)
         return True
     region.calls_to_skip = region.demand.calls_to_skip
