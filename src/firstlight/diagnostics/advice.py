@@ -9,6 +9,10 @@ _Rules = tuple[tuple[str, str], ...]  # a pattern in the detail, and the advice 
 _OUTSIDE = "outside the compiled function"
 _SPARSE = f"Keep the sparse, nested or quantized tensor {_OUTSIDE}, or make it dense."
 _WHOLE_DIMENSION = "Use ops on the whole dimension in place of its parts, or pad to a few sizes."
+_NUMBER = (
+    "If this number keeps causing captures, let it take only a few values, or do what that line "
+    f"does with it {_OUTSIDE} and pass in the result."
+)
 
 # A reason code covers several causes. The first pattern that matches wins, and if none does, the
 # reason's own advice applies.
@@ -130,7 +134,7 @@ _BY_DETAIL: dict[str, _Rules] = {
             "Take that gradient inside the compiled function, with autograd.grad.",
         ),
         (r"Function CheckpointFunction", "Pass use_reentrant=False to checkpoint."),
-        (r"custom Function", "Compile the function that its backward calls, or use plain ops."),
+        (r"custom Function", "Write it with plain ops, whose backward is compiled."),
         (r"anomaly detection", "Turn anomaly detection off when you have finished debugging."),
         (r" is on$", "Call backward outside that mode."),
         (r"batched", "Take batched gradients with torch.func inside the compiled function."),
@@ -177,11 +181,7 @@ _BY_MISMATCH: dict[str, _Rules] = {
             "If this length keeps changing, stack the items in one tensor, or pad.",
         ),
         (r"^the (call has other|number of arg)", "Nothing is needed: each signature is captured."),
-        (
-            r"is -?\d[^,]*, was -?\d|another (int|float\d*)$",
-            f"If this number keeps changing, do what that line does with it {_OUTSIDE}, "
-            "and pass in the result.",
-        ),
+        (r"is -?\d[^,]*, was -?\d|another (int|float\d*)$", _NUMBER),
         (
             r"is (True|False|None), was|, was None$",
             "Nothing is needed: each case is captured.",
@@ -215,6 +215,8 @@ def for_recapture(mismatch: str, cause: str, keeps_happening: bool = False) -> s
     found = _first_match(_BY_MISMATCH[mismatch], cause) or ""
     if keeps_happening and found.startswith("Nothing"):
         return "Compile a function for each kind of call, or raise recompile_limit."
+    if not keeps_happening and found is _NUMBER:
+        return f"Usually nothing: a changed number becomes a variable of the graph. {found}"
     return found
 
 

@@ -48,7 +48,7 @@ class Site:
     runs: int = 0
     warm_up_runs: int = 0  # of those
     samples: int = 0
-    sampled_at: int = 0  # the number of the last run that was measured
+    next_sample: float = 0  # No run before this one is measured.
     sampled: Work = field(default_factory=Work)  # the sum of the samples
     cut_short: int = 0  # samples that ended before their runs did, while no sample is whole
 

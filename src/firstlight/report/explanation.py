@@ -210,7 +210,7 @@ def _graph_report(entry: Entry, account: Account) -> GraphReport:
         sources=tuple(SourceLine(*line) for line in lines.most_common()),
         kernel_list=_kernel_reports(built),
         split=_fallback_report(account, graph_break, entry.calls + 1) if graph_break else None,
-        cause_location=cause.location if cause else None,
+        cause_location=account.users_line(cause.location) if cause else None,
     )
 
 

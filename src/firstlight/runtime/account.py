@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import math
 import os
 import types
 import warnings
@@ -43,6 +44,7 @@ _RETRIES = 4  # more samples, if none of those was whole
 _FIRST_LATE_SAMPLE, _SAMPLE_SPACING = 256, 16  # Later samples come ever more rarely.
 _EMPTY_REPLAYS = 16
 _EMPTY = "it computes on no tensor. Compile the code that does the tensor work."
+_MANY_OPS = Work(100_000 * work.PER_OP)
 _UNMEASURED = contextlib.nullcontext()
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 
@@ -92,6 +94,7 @@ class Account:
         self._left_on_aten = weakref.WeakKeyDictionary[Built, tuple[Any, Refusal | None]]()
         self._typical = Work(work.PER_OP)  # that of the latest recording
         self._latest: Site | None = None
+        self._latest_refusal: Refusal | None = None
         self._calls = self._warm_up_calls = self._empty_replays = 0
         self._is_warming_up = self._has_warned = False
 
@@ -126,17 +129,18 @@ class Account:
         self.tally.has_run_backward = True
         if isinstance(how, Refusal):
             if self._add(how, Work(backward=amount)).runs == 2:
-                self.warn(how, "the backward of {} runs eagerly")
+                self.warn(how, "part of {} runs eagerly")
         elif how.program.kernels or not self._ran_on_aten(how, Work(backward=amount)):
             self.tally.backward += amount
 
     def eagerly(self, refusal: Refusal) -> AbstractContextManager[None]:
         """The block runs a whole call or region eagerly."""
-        site = self._latest = self._site(Kind.CALL, refusal)
-        site.guess = self._typical
-        if refusal.reason is Reason.TOO_MANY_OPS:  # Measuring so many ops takes too much memory.
-            site.guess = Work(max(self._typical.forward, 100_000 * work.PER_OP))
-            return self._run(site, 0)
+        site = self._latest
+        if site is None or refusal is not self._latest_refusal:
+            site = self._latest = self._site(Kind.CALL, refusal)
+            site.guess, self._latest_refusal = self._typical, refusal
+            if refusal.reason is Reason.TOO_MANY_OPS:  # Measuring these takes too much memory.
+                site.guess, site.next_sample = _MANY_OPS, math.inf
         return self._run(site, _SAMPLES_OF_A_CALL)
 
     def repeat_eager_run(self) -> None:
@@ -152,10 +156,15 @@ class Account:
 
     def in_method(self, code: types.CodeType) -> AbstractContextManager[None]:
         """The block runs a method as plain Python, apart from the modules that it calls."""
+        return self._run(self._method_site(code), _SAMPLES_OF_A_CALL)
+
+    def note_unmeasured_method(self, code: types.CodeType) -> None:
+        self._method_site(code).runs += 1
+
+    def _method_site(self, code: types.CodeType) -> Site:
         detail = f"{code.co_name} runs its own ops eagerly, between its calls of modules"
         location = Location(code.co_filename, code.co_firstlineno)
-        refusal = Refusal(Reason.UNSUPPORTED_CODE, detail, location)
-        return self._run(self._site(Kind.METHOD, refusal), _SAMPLES_OF_A_CALL)
+        return self._site(Kind.METHOD, Refusal(Reason.UNSUPPORTED_CODE, detail, location))
 
     def end_call(self) -> None:
         """End a call that was more than one replay. Warn if most of the work stays eager."""
@@ -193,8 +202,9 @@ class Account:
         if miss is None:
             return Refusal(Reason.TOO_MANY_CAPTURES, what, self._user_line)
         fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening)
-        location = miss.location or self._user_line
-        return Refusal(Reason.TOO_MANY_CAPTURES, f"{what} because {miss.text}", location, fix)
+        location = miss.location or UNKNOWN_LOCATION
+        detail = f"{what} because {miss.text}"
+        return self.placed(Refusal(Reason.TOO_MANY_CAPTURES, detail, location, fix))
 
     def named(self, refusal: Refusal | None, miss: Miss | None) -> Refusal | None:
         """The interpreter knows a changing value's line, and only the guards know its name."""
@@ -202,6 +212,10 @@ class Account:
             return refusal
         fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening=True)
         return dataclasses.replace(refusal, detail=f"{refusal.detail}: {miss.text}", fix=fix)
+
+    @staticmethod
+    def users_line(location: Location | None) -> Location | None:
+        return location if location and _is_users(location.file) else None
 
     def placed(self, refusal: Refusal) -> Refusal:
         """If the user's code has no line in the call, blame the line that compiled it."""
@@ -227,13 +241,14 @@ class Account:
     def _run(self, site: Site, first_samples: int) -> AbstractContextManager[None]:
         site.runs += 1
         site.warm_up_runs += self._is_warming_up
-        is_due = site.runs >= max(_FIRST_LATE_SAMPLE, site.sampled_at * _SAMPLE_SPACING)
-        if first_samples and (
-            is_due or site.samples < first_samples + _RETRIES * bool(site.cut_short)
-        ):
-            site.sampled_at = site.runs
-            return Meter(site.add_sample)
-        return _UNMEASURED
+        if site.runs < site.next_sample:
+            return _UNMEASURED
+        if site.samples >= first_samples + _RETRIES * bool(site.cut_short):
+            is_due = site.runs >= _FIRST_LATE_SAMPLE
+            site.next_sample = site.runs * _SAMPLE_SPACING if is_due else _FIRST_LATE_SAMPLE
+            if not is_due:
+                return _UNMEASURED
+        return Meter(site.add_sample)
 
     def _ran_on_aten(self, built: Built, amount: Work) -> bool:
         """Count a run of a graph that has no generated kernel, unless it needs none."""

@@ -27,8 +27,10 @@ _WOULD_NOTICE_IDS = set(map(id, _WOULD_NOTICE))
 # The meter pauses in these. Compiled code counts its own work, and a range that the program opens
 # may close under another profiler.
 _ELSEWHERE = {"Dispatcher.call", "CompiledSegment.backward"}
+_COMPILES = {"Dispatcher._capture", "exclusively"}  # It stops here, as it would slow them.
 _OPENS_A_RANGE = _torch.open_profiler_range.__code__
 _FORMATS = torch.Tensor.__repr__.__code__  # Its many small ops count as one.
+_PAUSING_IDS = {id(_OPENS_A_RANGE), id(_FORMATS)}
 _ENGINE = "autograd::engine::evaluate_function"
 
 
@@ -58,24 +60,22 @@ class Meter:
 
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
         self._events += 1
-        if event == "c_call":
-            is_ours = frame.f_code.co_filename.startswith(OWN_FILES) and bool(self._paused_in)
-            must_stop = self._events > _MAX_EVENTS or (
-                id(function) in _WOULD_NOTICE_IDS and not is_ours
-            )
-            # The engine restores the profiler after each node, so it cannot be stopped in one.
-            if must_stop and _torch.graph_task_id() == self._task:
-                self._stop(is_whole=False)
-        elif event == "call" and self._paused_in is None:
-            code = frame.f_code
-            is_ours = code.co_qualname in _ELSEWHERE and code.co_filename.startswith(OWN_FILES)
-            self._formatted += code is _FORMATS
-            if is_ours or code is _OPENS_A_RANGE or code is _FORMATS:
+        must_stop, code = self._events > _MAX_EVENTS, frame.f_code
+        if event == "c_call" and id(function) in _WOULD_NOTICE_IDS:
+            must_stop |= not code.co_filename.startswith(OWN_FILES) or self._paused_in is None
+        elif event == "call":
+            name = code.co_qualname if code.co_filename.startswith(OWN_FILES) else None
+            must_stop |= name in _COMPILES
+            if not self._paused_in and (name in _ELSEWHERE or id(code) in _PAUSING_IDS):
+                self._formatted += code is _FORMATS
                 self._paused_in = frame
                 _torch.set_listening(False)
         elif event == "return" and frame is self._paused_in:
             self._paused_in = None
             _torch.set_listening(True)
+        # The engine restores the profiler after each node, so it cannot be stopped in one.
+        if must_stop and _torch.graph_task_id() == self._task:
+            self._stop(is_whole=False)
 
     def _stop(self, is_whole: bool) -> None:
         if not self._is_on:
@@ -91,6 +91,11 @@ class Meter:
         expected = work.BACKWARD_PER_FORWARD * forward if made_nodes and not backward else 0.0
         forward += self._formatted * work.PER_OP
         self._report(Work(forward, backward, expected), is_whole)
+
+
+def is_on() -> bool:
+    """Whether the profiler of this thread is a meter, and not the user's."""
+    return type(getattr(sys.getprofile(), "__self__", None)) is Meter
 
 
 @dataclass

@@ -116,7 +116,9 @@ class GuardMessages:
             return self._item(read, *names[:2])
         if function in _COMPARISONS and len(names) == 2:
             return f"{names[0]} {_COMPARISONS[function]} {names[1]}"
-        if function.startswith("_") and not function.endswith("__") and len(names) == 1:
+        if function in ("len", "__len__") and len(names) == 1:
+            return f"len({self._unlisted(operands[0], names[0])})"
+        if function.startswith("_") and not function.endswith("__") and names:
             return names[0]  # This is a helper of ours, which means nothing to the user.
         return f"{function}({', '.join(names)})"
 
@@ -126,9 +128,7 @@ class GuardMessages:
         if root == "args" and self.names and key in range(len(self.names.arguments)):
             return self.names.arguments[key]
         if read.function is tuple.__getitem__ and type(key) is int:
-            # An index into a tuple reveals no data. A whole list is guarded as a tuple.
-            is_listed = self.names and getattr(container.origin, "function", None) is tuple
-            return f"{owner[len('tuple(') : -1] if is_listed else owner}[{key}]"
+            return f"{self._unlisted(container, owner)}[{key}]"  # This index reveals no data.
         if type(key) is int and key in self._words:
             return f"{owner}[{key}]"
         if owner.endswith("._modules") and type(key) is str and key.isdecimal() and len(key) <= 3:
@@ -141,6 +141,11 @@ class GuardMessages:
             owner = owner.rpartition(".")[0]
             return f"{owner}[{key}]" if key.isdecimal() else f"{owner}.{key}"
         return f"{owner}[{shown_key}]"
+
+    def _unlisted(self, operand: Any, path: str) -> str:
+        """The guards read a whole list as a tuple, which the user's code does not."""
+        origin = operand.origin if type(operand) is Slot and self.names else None
+        return path[len("tuple(") : -1] if origin and origin.function is tuple else path
 
     def _variable_in(self, cell: Any, path: str) -> str:
         """Name the variable that a cell holds."""
