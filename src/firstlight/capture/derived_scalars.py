@@ -24,12 +24,14 @@ BRANCH_POINTS: dict[str, tuple[int, ...]] = {
     name: points
     for points, names in {
         (): """clamp clip clamp_min clamp_max hardtanh leaky_relu threshold elu softplus hardshrink
-            softshrink where masked_fill index_fill fill new_full nan_to_num constant_pad_nd mul div
-            truediv lt le gt ge eq ne fmod remainder mod lerp addcmul addcdiv layer_norm group_norm
-            rms_norm smooth_l1_loss huber_loss uniform normal exponential bernoulli""",
-        (0,): "pow pad batch_norm instance_norm",
+            softshrink logit where masked_fill index_fill fill scatter nan_to_num constant_pad_nd
+            mul div truediv lt le gt ge eq ne fmod remainder mod lerp addcmul addcdiv linspace
+            layer_norm group_norm rms_norm smooth_l1_loss huber_loss margin_ranking_loss
+            cosine_embedding_loss hinge_embedding_loss uniform normal exponential bernoulli""",
+        (0,): "pow celu pad batch_norm instance_norm cosine_similarity",
         (1,): "add sub rsub",
-        (0, 1): "dropout feature_dropout scaled_dot_product_attention cross_entropy_loss",
+        (0, 1): """dropout feature_dropout scaled_dot_product_attention lstm gru rnn_tanh rnn_relu
+            cross_entropy_loss addmm baddbmm""",
     }.items()
     for name in names.split()
 }
@@ -96,6 +98,7 @@ def _candidates(place: int, sizes: Sequence[int]) -> Iterator[Formula]:
     yield Formula(place)
     yield Formula(place, operator.sub, 1, is_reflected=True)
     yield Formula(place, operator.sub, 1)
+    yield Formula(place, operator.mul, -1)
     yield from (Formula(place, operator.truediv, size) for size in sizes if size)
 
 

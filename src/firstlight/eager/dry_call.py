@@ -56,13 +56,14 @@ class DryCall:
     values: list[Any]  # the positional arguments and then the keyword ones
     keywords: tuple[str, ...]
     state: torch_state.TorchState
-    results: list[tuple[Any, Any]]  # each op that is no view, with the types of what it returned
+    # Each op that is no view, with the types of its results. The first trace adds the backward's.
+    results: list[tuple[Any, Any]]
 
     def trace(self, numbers: Mapping[int, Any]) -> Trace | None:
-        """Replace some of the values. Return None if the call raises, or needs other ops."""
+        """Replace some values, or none in the first trace. None means an error, or other ops."""
         try:
             with self._in_state():
-                return _Tracer(self).run(numbers)
+                return _Tracer(self, is_learning=not numbers).run(numbers)
         except Exception as error:
             reraise_if_asynchronous(error)
             return None
@@ -80,10 +81,10 @@ class DryCall:
 
 
 class _Tracer(_torch.DispatchMode):
-    def __init__(self, call: DryCall) -> None:
+    def __init__(self, call: DryCall, is_learning: bool) -> None:
         super().__init__()
         self._call, self._trace, self._done = call, Trace(parts=[[]]), 0
-        self._ops, self._is_backward = self._trace.parts[0], False
+        self._ops, self._is_learning, self._is_backward = self._trace.parts[0], is_learning, False
         self._runner = shape_only.DryRunner()
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}  # numbered, by address
 
@@ -150,9 +151,8 @@ class _Tracer(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs, trace = aten_op(func), kwargs or {}, self._trace
         if expansion(op) is not None:
-            return expand(
-                self, op, None if self._is_backward else self._call.function, args, kwargs
-            )
+            caller = None if self._is_backward else self._call.function
+            return expand(self, op, caller, args, kwargs)
         bound, places, outline = op.bind(args, kwargs), {}, [func]
         for position, value in enumerate(bound):
             if type(value) is float or (type(value) is int and position in _scalar_positions(op)):
@@ -162,10 +162,14 @@ class _Tracer(_torch.DispatchMode):
         trace.outline.append(outline)
         self._ops.append((func, places))
 
-        if self._is_backward or is_view(op):
+        is_new = self._is_learning and self._is_backward
+        if is_new or is_view(op):
             result = self._runner(func, args, kwargs)
             for tensor in leaves(result, torch.Tensor):
                 self._note(tensor)
+            if not is_view(op):  # Later runs reuse the types, as the runner may run the kernel.
+                types = Written(0) if op.writes else map_leaves(result, torch.Tensor, TensorType.of)
+                self._call.results.append((func, types))
             return result
         (expected, results), self._done = self._call.results[self._done], self._done + 1
         if func is not expected:
@@ -175,7 +179,9 @@ class _Tracer(_torch.DispatchMode):
 
 
 def is_view(op: AtenOp) -> bool:
-    return op.overload.is_view or op.changes_layout or op.base_name == "_unsafe_view"
+    """These ops compute nothing, so they really run."""
+    is_free = op.base_name == "_unsafe_view" or op.overload is shape_only.LAZY_ZEROS
+    return op.overload.is_view or op.changes_layout or is_free
 
 
 @functools.cache

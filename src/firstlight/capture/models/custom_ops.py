@@ -9,7 +9,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture.callbacks.custom_kernels import KernelWatch
-from firstlight.capture.models import ops, torch_function
+from firstlight.capture.models import ops, runtime_numbers, torch_function
 from firstlight.capture.models.ops import context_of
 from firstlight.diagnostics import Reason
 from firstlight.eager import dispatch_keys
@@ -38,7 +38,8 @@ def _call_operator(vm: Machine, _: Any, args: Args, kwargs: Kwargs) -> Any:
             vm.ledger.makers[id(result)] = Write(operator, args)
             vm.memo[operator, id(result)] = result
         return result
-    return (ops.call if namespace == "aten" else _call_custom)(vm, operator, args, kwargs)
+    call = runtime_numbers.call if namespace == "aten" else _call_custom
+    return call(vm, operator, args, kwargs)
 
 
 def _find_operator(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -58,7 +59,7 @@ def _call_custom(vm: Machine, operator: Any, args: Args, kwargs: Kwargs) -> Any:
         vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} may do more than compute tensors")
         return vm.native(operator, args, kwargs)
     operands: list[torch.Tensor] = []
-    ops.guard_operands(vm, (*args, *kwargs.values()), operands)
+    ops.guard_operands(vm, [x for x in (*args, *kwargs.values()) if type(x) is not float], operands)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     if (detail := _obstacle(vm, pure, needs_grad)) is not None:
         vm.break_or_refuse(Reason.UNSUPPORTED_OP, f"{operator} {detail}")
@@ -101,7 +102,7 @@ def _call_watched(vm: Machine, operator: Any, pure: list[Any], args: Args, kwarg
     recorder.vouched_for.update(map(str, pure))
     try:
         with recorder.using(recorder.hooks._replace(run=run)):
-            result = ops.call(vm, operator, args, kwargs)
+            result = runtime_numbers.call(vm, operator, args, kwargs)
     finally:
         recorder.vouched_for.clear()
     if watch.problem is not None:

@@ -78,7 +78,8 @@ def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def name_of(function: Any) -> str:
     """Return "mul" for each of ``mul``, ``mul_``, ``__mul__``, ``__imul__`` and ``__rmul__``."""
-    return function.__name__.removeprefix("__i").removeprefix("__r").strip("_")
+    name = function.__name__.partition(".")[0]  # An overload has its own name after a dot.
+    return name.removeprefix("__i").removeprefix("__r").strip("_")
 
 
 def _is_in(number: Any, numbers: Sequence[Any]) -> bool:
@@ -149,7 +150,9 @@ def _derive_once(vm: Machine, dry: DryCall, numbers: Mapping[int, Any]) -> Deriv
 def _derive(vm: Machine, dry: DryCall, numbers: Mapping[int, Any]) -> Derived | None:
     """Add the nodes that give the call's scalars, for those numbers that can vary."""
     scalars, apply = context_of(vm).scalars, vm.numbers.apply
-    trace, points = dry.trace({}), BRANCH_POINTS.get(name_of(dry.function))
+    is_operator = isinstance(dry.function, (_torch.OpOverload, _torch.OpOverloadPacket))
+    points = None if is_operator else BRANCH_POINTS.get(name_of(dry.function))  # Names may clash.
+    trace = dry.trace({})
     if trace is None:
         return None
     types = [x.type for x in leaves(dry.values, Operand)] + leaves(dry.results, TensorType)

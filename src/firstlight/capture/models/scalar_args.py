@@ -125,6 +125,8 @@ def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Calla
     if id(factor) in varying:
         is_plain = len(kwargs) == 1 and len(operands) == len(args)
         return (lambda: _scaled(vm, function, name, args, factor)) if is_plain else None
+    if id(kwargs.get("alpha")) in varying:
+        return None  # Torch would read the tensor's value.
     is_on_gpu = args[0].device.type == "cuda"
     scalings = _SCALINGS | _SUMS if is_on_gpu else _SCALINGS
     if name in scalings and is_half and args[0].dim():
@@ -213,7 +215,9 @@ def read_number(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     context, tensor = context_of(vm), args[0] if len(args) == 1 and not kwargs else None
     node = context.recorder.value_of(tensor) if isinstance(tensor, _Tensor) else None
     type = node and node.tensor
-    if node is None or not (type and type.dtype.is_floating_point and type.device.type in _DEVICES):
+    is_cast = type and function is not _Tensor.item and not type.dtype.is_complex
+    gives_float = type and (type.dtype.is_floating_point or is_cast)
+    if node is None or not (type and gives_float and type.device.type in _DEVICES):
         return ops.call(vm, function, args, kwargs)
     with context.pause():
         value = function(tensor)  # This raises unless the tensor has one element.

@@ -24,6 +24,7 @@ NUMBER_TYPES = (int, float, bool)
 _VARIES = object()
 # These can take very long, and a guard runs them before it knows that the call would.
 _UNBOUNDED = {operator.pow, operator.ipow, operator.lshift, operator.ilshift}
+_MAX_EXPONENT = 1024
 
 
 class Calculator(Protocol):
@@ -167,7 +168,9 @@ class Numbers:
             return relay(function, *operands)
         are_ints = all(isinstance(x, int) for x in operands)
         is_unbounded = function in _UNBOUNDED and are_ints and self.holds(operands[1])
-        if is_unbounded or not all(map(is_real, operands)):
+        if not all(map(is_real, operands)) or (
+            is_unbounded and not self.apply(operator.le, operands[1], _MAX_EXPONENT)
+        ):
             return relay(function, *self.specialize(operands))
         # Marshalling keeps 1, 1.0 and True apart, and unlike `repr` takes an integer of any length.
         key = (
