@@ -203,6 +203,11 @@ class _Loops:
         next_rows = block.mc * args.rs_a - block.pc * size
         next_a = block.a + select(is_last, next_rows, block.kc * size)
         next_a = select(has_image, a, next_a)
+        # With many panels A needs no prefetch. If a transposed B then has more columns than these
+        # calls prefetch, those for A take the rest.
+        is_wide = args.n > _MANY_PANELS * self._nr
+        covered = block.mc.ceil_div(MR) * panel_lines(self._target)
+        helps_b = select(is_wide, select(is_transposed, self._nr, 0), 0) > covered
         self._set_args(
             k=block.kc,
             sum_lines=args.sum_lines,
@@ -212,6 +217,7 @@ class _Loops:
             rs_c=args.rs_c,
             next_b_step=step,
             next_b_stride=select(is_transposed, args.cs_b, CACHE_LINE),
+            next_a_stride=select(helps_b, args.cs_b, rs_a),
         )
 
         with function.loop(begin, end) as panels:
@@ -238,11 +244,13 @@ class _Loops:
             with self._micro_panels(block.mc) as (index, row, rows):
                 packed = self._packed_a + self._packed_offset(index, block.kc)
                 ahead = next_a + (row + next_row) * rs_a
+                left_out = (covered + index * prefetched).at_most(self._nr - prefetched)
+                more_b = next_b + left_out * args.cs_b
                 self._set_args(
                     m=rows,
                     a=select(packs_a, packed, a + row * rs_a),
                     next_b=next_b + index.at_most(line - 1) * piece,
-                    next_a=select(args.n > _MANY_PANELS * self._nr, self._panel, ahead),
+                    next_a=select(helps_b, more_b, select(is_wide, self._panel, ahead)),
                 )
                 self._call(select(rows > SHORT_MR, tall, short), block, row, column, wide, panel)
                 self._call(args.dot_kernel, block, row, column + wide, dots, self._dot_panel)

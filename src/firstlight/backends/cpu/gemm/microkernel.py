@@ -51,6 +51,7 @@ class MicrokernelArguments(NamedTuple):
     next_b_step: Any
     next_b_stride: Any
     next_a: Any
+    next_a_stride: Any
 
 
 _FIELDS = MicrokernelArguments._fields
@@ -161,7 +162,7 @@ def _prefetch(function: Function, args: MicrokernelArguments, line: Integer) -> 
     for i in range(panel_lines(target)):
         function.prefetch(b + args.next_b_stride * i, level=2)
     for row in range(prefetched_rows(target)):
-        function.prefetch(a + args.rs_a * row, level=2)
+        function.prefetch(a + args.next_a_stride * row, level=2)
 
 
 def write_dot_kernel(module: Module, name: str, dtype: torch.dtype) -> None:
