@@ -7,9 +7,17 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from firstlight.ir.assumptions import Assumptions
-from firstlight.ir.expressions import Concatenation, Value, Window, apply, concatenated, memory_of
+from firstlight.ir.expressions import (
+    Concatenation,
+    Value,
+    Window,
+    apply,
+    concatenated,
+    copied,
+    memory_of,
+)
 from firstlight.ir.sizes import Sym, hint
-from firstlight.ir.types import Shape, Size, TensorType
+from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides
 from firstlight.ops.arithmetic import rsqrt
 from firstlight.ops.reductions import average, count_along, precise_average
 from firstlight.ops.shapes import MaybeTensor, same, same_numel, same_shape
@@ -152,10 +160,18 @@ def group_norm(
 
 
 def _with_channels_last(x: Value) -> Value | None:
-    """Return ``x``, or what it is a copy of, if that has adjacent channels."""
-    if x.op == "copy" and x.operands[0].shape == x.shape and x.operands[0].strides is not None:
-        return _with_channels_last(x.operands[0])
-    return x if x.shape[1] != 1 and memory_of(x)[1].strides[1] == 1 else None
+    """Return ``x`` with adjacent channels, if it has them or is a copy of a tensor that has."""
+    is_copy = x.op == "copy" and x.operands[0].shape == x.shape
+    source = x.operands[0] if is_copy and x.operands[0].strides is not None else x
+    if x.shape[1] == 1 or memory_of(source)[1].strides[1] != 1:
+        return None
+    if source is x:
+        return x
+    # New views of the source itself would see any write to its memory since the copy.
+    x = copied(source)
+    image, *pixel, channel = contiguous_strides((x.shape[0], *x.shape[2:], x.shape[1]))
+    x.strides = (image, channel, *pixel)
+    return x
 
 
 def _channels_last_group_norm(

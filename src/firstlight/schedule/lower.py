@@ -234,11 +234,22 @@ class Lowering:
 
     def _fill(self, buffer: Buffer, contents: Concatenation | Matmul) -> None:
         if isinstance(contents, Matmul):
-            self._emit(gemm_step(contents, buffer, self._stored))
+            self._emit(gemm_step(contents, buffer, self._stored, self._is_intact))
             return
         pieces = [(window, self._place(x.to(buffer.type.dtype))) for window, x in contents.pieces]
         for window, piece in pieces:
             self._store(buffer, window, piece, contents.is_disjoint)
+
+    def _is_intact(self, view: Value) -> bool:
+        """Whether a view was placed lately, and no step has written to its buffer since."""
+        for item in reversed(self._plan.sequence[-self._caps.max_fusion_distance :]):
+            if item is view:
+                return True
+            if isinstance(item, Value):
+                continue
+            if view.source in ([item.buffer] if isinstance(item, Store) else item.writes):
+                return False
+        return False
 
     def _require_none(self, failure: Value, op_to_decline: Op | None = None) -> None:
         """Stop the run if any element of ``failure`` is true."""

@@ -113,6 +113,16 @@ def test_group_norm_and_its_statistics(shape, groups, dtype):
     check(fn, *[x.to(dtype) for x in tensors])
 
 
+def test_group_norm_of_a_copy_whose_source_is_then_written():
+    def fn(x, weight):
+        image = x @ weight
+        copy = image.mT.contiguous()
+        image[:, :3] = 7
+        return functional.group_norm(copy, 3), image
+
+    check(fn, torch.randn(2, 33, 8), torch.randn(8, 12), library_calls=None)
+
+
 @pytest.mark.parametrize("spread", [0, 1])
 def test_group_norm_far_from_zero(spread):
     def fn(x):
