@@ -20,7 +20,7 @@ def empty_kernel_cache(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_captures_of_other_tests():
-    if sharing := sys.modules.get("firstlight.runtime.sharing"):
+    if sharing := sys.modules.get("firstlight.runtime.cache.sharing"):
         sharing.forget_families()
 
 

@@ -14,7 +14,8 @@ from public import assert_replays, counting, running_kernels
 from torch import nn
 
 import firstlight
-from firstlight.runtime import build, misses
+from firstlight.runtime import build, capturer
+from firstlight.runtime.cache import misses
 
 pytestmark = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
 
@@ -103,6 +104,33 @@ def test_traffic_that_drifts_too_fast_stops_capturing_and_warns_once(calls, monk
     assert [serve(compiled, 9999) for _ in range(600)][-1]
 
 
+def test_kinds_that_come_back_rarely_get_no_capture():
+    compiled = warmed_up(16)
+    with counting() as counts:
+        for call in range(6000):
+            serve(compiled, 16 + call % 300)
+    assert counts.captures <= 1
+
+
+def test_graph_breaks_at_a_changing_value_are_given_up_if_they_cost_too_much():
+    def function(x, options):
+        for _ in range(4):
+            x = x.sin() if options["tag"].startswith("r") else x
+        return x
+
+    compiled, x = firstlight.compile(function, backend="aten"), torch.randn(3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for calls in (range(200), range(200, 300)):
+            with counting() as counts:
+                for call in calls:
+                    options = {"tag": f"r{call}"}
+                    torch.testing.assert_close(compiled(x, options), function(x, options))
+    assert (counts.captures, counts.replays, counts.eager_calls) == (0, 0, 100)
+    assert len(caught) == 1 and "options['tag']" in str(caught[0].message)
+    assert caught[0].lineno == function.__code__.co_firstlineno + 2
+
+
 def test_a_call_that_always_raises_is_not_captured_for_ever(monkeypatch):
     def checked(x):
         if x.dim() != 1:
@@ -110,9 +138,8 @@ def test_a_call_that_always_raises_is_not_captured_for_ever(monkeypatch):
         return x.sin()
 
     compiled, captures = firstlight.compile(checked), []
-    dispatch = firstlight.runtime.dispatch
-    capture = dispatch.capture
-    monkeypatch.setattr(dispatch, "capture", lambda *args: captures.append(0) or capture(*args))
+    capture = capturer.capture
+    monkeypatch.setattr(capturer, "capture", lambda *args: captures.append(0) or capture(*args))
     for _ in range(100):
         with pytest.raises(ValueError, match="not a vector"):
             compiled(torch.ones(2, 2))

@@ -4,18 +4,59 @@ from __future__ import annotations
 
 from typing import Any
 
+from firstlight.diagnostics import Reason, Refusal
+from firstlight.ir import work
 from firstlight.program.torch_state import TorchState
-from firstlight.runtime import misses
-from firstlight.runtime.cache import Cache, Entry, Region
+from firstlight.runtime.cache import Cache, Entry, Region, misses
 
 # Entering a region costs as much as a few ops save, so past the free regions of a call they must
 # average this many ops, or graph breaks are turned off.
-FREE_REGIONS, OPS_PER_REGION = 32, 4
-MAX_OVERDRAFT = 1024  # ops that the rest of a call may yet make up for
-OPS_WORTH_A_BREAK = 64  # With fewer before a region that never settles, the whole call is eager.
+_FREE_REGIONS, _OPS_PER_REGION = 32, 4
+_MAX_OVERDRAFT = 1024  # ops that the rest of a call may yet make up for
+_OPS_WORTH_KEEPING = 64  # With fewer before a region that never settles, the whole call is eager.
+# A break at a changing value was our choice, so in the long run it must cost less than is gained.
+_OPS_PER_CHOSEN_BREAK, _MAX_LOSING_CALLS = 12, 128
+_WORK_PER_OP = 20 * work.PER_OP  # A break is hardly felt beside large ops either.
 MAX_FRUITLESS = 16  # captures in a row that leave nothing to replay
 _MAX_FAILURES_PER_REPLAY = 4
-_IDLE_CAPTURES = _NEWEST = 3
+_IDLE_CAPTURES = 3
+
+
+class Balance:
+    """Weighs the regions of one call against what its graph breaks cost."""
+
+    def __init__(self, first: Region) -> None:
+        self._credit, self._gain, self._chosen_breaks = 0, 0.0, 0
+        self._blamed: Refusal | None = None
+        self.add_region(first)
+        self._credit = _FREE_REGIONS * _OPS_PER_REGION  # The first region is always free.
+
+    def add_region(self, region: Region) -> None:
+        self._credit -= _OPS_PER_REGION
+        for entry in region.to_try[:1]:
+            self._credit += entry.op_count
+            self._gain += entry.op_count + entry.captured.cost.forward / _WORK_PER_OP
+
+    def add_break(self, cause: Refusal | None) -> None:
+        if cause is not None and cause.reason is Reason.TOO_MANY_CAPTURES:
+            self._chosen_breaks, self._blamed = self._chosen_breaks + 1, cause
+
+    @property
+    def has_gained(self) -> bool:
+        return self._gain >= _OPS_WORTH_KEEPING
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._credit < -_MAX_OVERDRAFT
+
+    def settle(self, cache: Cache) -> Refusal | None:
+        """Turn off graph breaks that do not pay. Return the changing value to blame, if any."""
+        is_losing = self._gain < self._chosen_breaks * _OPS_PER_CHOSEN_BREAK
+        cache.losing_calls = max(0, cache.losing_calls + (1 if is_losing else -1))
+        if self._credit >= 0 and cache.losing_calls < _MAX_LOSING_CALLS:
+            return None
+        cache.forbid_breaks()
+        return self._blamed if is_losing else None
 
 
 def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any, ...]) -> bool:
@@ -24,8 +65,7 @@ def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any,
     if victim is None:  # another thread has cleared the region
         return True
     miss = misses.compare(victim.program.conditions, state, roots)
-    have_replayed = any(entry.calls for entry in region.entries[-_NEWEST:])
-    if region.demand.admits(miss, victim, region.clock, have_replayed):
+    if region.demand.admits(miss, victim, region.entries, region.clock):
         cache.evict(region, victim)
         return True
     region.calls_to_skip = region.demand.calls_to_skip

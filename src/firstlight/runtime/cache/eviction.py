@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from firstlight.runtime.misses import Miss, Redefinition
+from firstlight.runtime.cache.misses import Miss, Redefinition
 
 # A capture is unused once it has been idle this long, and for this many of its usual gaps.
 _MIN_IDLE, _IDLE_GAPS = 16, 12
@@ -23,7 +24,7 @@ _SIGHTINGS_TO_DISPLACE = 20  # More of these are needed to replace one that is n
 _COST, _COST_OF_DEAD, _COST_OF_DEAD_UNUSED = 256, 24, 64
 _DEBT_PER_DOUBLING = 8 * _COST
 _FREE_MISSES, _MAX_SKIP = 32, 1024
-_MAX_KINDS = 256
+_MAX_KINDS, _NEWEST = 256, 3
 
 
 class Usage(Protocol):
@@ -38,6 +39,7 @@ class _Kind:
 
     since: int
     sightings: int = 0
+    last_look: int = -1
     captures: int = 0  # A capture that did not end its misses is a reason to wait longer.
 
 
@@ -49,21 +51,22 @@ class Demand:
         self.calls_to_skip = 0  # after the last miss, since looking costs time too
         self._kinds: dict[int, _Kind] = {}
         self._replaced = weakref.WeakValueDictionary[int, Any]()  # classes and code
-        self._last: _Kind | None = None
-        self._last_miss = self._misses = self._debt = 0
+        self._last_miss = self._debt = 0
+        self._misses = 0  # Skipped calls count, and each replay halves it.
+        self._looks = 0  # all the misses that were not skipped
 
-    def admits(self, miss: Miss, victim: Usage, now: int, have_replayed: bool) -> bool:
-        """Note a miss. Return whether it should be captured in the place of the victim.
-
-        ``have_replayed`` says so of the newest captures, which shows that such traffic settles.
-        """
+    def admits(self, miss: Miss, victim: Usage, entries: Sequence[Usage], now: int) -> bool:
+        """Note a miss. Return whether it should be captured in the place of the victim."""
         replays, skipped = max(0, now - self._last_miss - 1), self.calls_to_skip
         self._last_miss, self._debt = now, max(0, self._debt - replays)
         self._misses = ((self._misses + skipped) >> replays) + 1
         patience = 2 ** (1 + self._debt // _DEBT_PER_DOUBLING)
-        kind = self._sight(miss.signature, victim, now, skipped)
+        kind = self._sight(miss.signature, victim, now, 2 * max(len(entries), _MIN_IDLE))
+        have_replayed = any(entry.calls for entry in entries[-_NEWEST:])  # so such traffic settles
         is_unused = now - victim.last_used >= _idle_time_of_unused(victim)
-        needed = patience * 4**kind.captures + (0 if is_unused else _SIGHTINGS_TO_DISPLACE)
+        # While calls are skipped, a capture may only seem to be unused.
+        needed = patience * 4**kind.captures * (2 if skipped else 1)
+        needed += 0 if is_unused else _SIGHTINGS_TO_DISPLACE
         # The model has moved on from a state that was in use, as when an adapter is swapped.
         is_outdated = miss.is_in_state and have_replayed and is_unused and not kind.captures
         if patience == 2 and (self._is_edit(miss.redefinition, have_replayed) or is_outdated):
@@ -86,16 +89,17 @@ class Demand:
             return False
         return have_replayed or edit.has_new_code
 
-    def _sight(self, signature: int, victim: Usage, now: int, skipped: int) -> _Kind:
-        """Count the calls of this kind since the victim was last used."""
+    def _sight(self, signature: int, victim: Usage, now: int, window: int) -> _Kind:
+        """Count this kind's calls since the victim was last used, unless they are far apart."""
+        self._looks += 1
         if len(self._kinds) >= _MAX_KINDS:
             self._kinds = {}
         kind = self._kinds.setdefault(signature, _Kind(now))
-        if kind.since < victim.last_used:
+        if kind.since < victim.last_used or self._looks - kind.last_look > window:
             kind.since, kind.sightings = now, 0
         # The calls between two equal ones were probably equal too.
-        kind.sightings += 1 + (skipped if kind is self._last else 0)
-        self._last = kind
+        kind.sightings += 1 + (self.calls_to_skip if kind.last_look == self._looks - 1 else 0)
+        kind.last_look = self._looks
         return kind
 
 

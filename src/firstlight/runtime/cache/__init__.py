@@ -12,9 +12,9 @@ from firstlight.interpreter.frame import Place
 from firstlight.program.recording import Mismatch
 from firstlight.program.torch_state import TorchState
 from firstlight.program.variables import names_in
-from firstlight.runtime.eviction import Demand
+from firstlight.runtime.cache.eviction import Demand
+from firstlight.runtime.cache.sharing import Captured, Family, Shelf
 from firstlight.runtime.replay import Replay
-from firstlight.runtime.sharing import Captured, Family, Shelf
 
 _REGIONS_PER_SWEEP = 512
 
@@ -88,6 +88,7 @@ class Cache:
         self.entries: list[Entry] = []  # of all regions, in capture order
         self.start = Region((), family.shelves[()], Demand(backs_off=not fullgraph))
         self.breaks = None if fullgraph else family.breaks
+        self.losing_calls = 0  # whose graph breaks cost more than was gained, less the others
         self._resumed: dict[Key, Region] = {}  # by the place where each starts
         self._swept: dict[Key, int] = {}  # the clocks of the regions that the last sweep left
 
