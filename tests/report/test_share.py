@@ -258,3 +258,29 @@ def test_an_error_in_a_measured_run_leaves_no_meter_on():
     with pytest.raises(RuntimeError, match="invalid for input"):
         compiled(torch.ones(4), 5)
     assert sys.getprofile() is None and not torch.autograd._profiler_enabled()
+
+
+def test_a_graph_without_a_kernel_says_so_once():
+    compiled = firstlight.compile(lambda z: torch.fft.fft(z) * z)
+    with pytest.warns(firstlight.FallbackWarning, match="compiles nothing.*no op") as caught:
+        for _ in range(40):
+            compiled(torch.ones(8, dtype=torch.cfloat))
+    assert len(caught) == 1 and shares(compiled) == (0, 0)
+
+
+@silent
+def test_an_idle_submodule_of_a_method_says_nothing():
+    class Sampler(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step, self.drop = block(), nn.Dropout()
+
+        def sample(self, x):
+            for _ in range(40):
+                x = self.drop(self.step(x))
+            return x
+
+    compiled = firstlight.compile(Sampler().eval())
+    for _ in range(2):
+        compiled.sample(torch.randn(16, 64))
+    assert kernel_replays(compiled) > 40

@@ -177,9 +177,14 @@ def log(topic: str, text: Callable[[], str]) -> None:
 _warned: set[str] = set()
 
 
+def is_first_time(message: str) -> bool:
+    is_new = message not in _warned
+    _warned.add(message)
+    return is_new
+
+
 def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
+    if is_first_time(message):
         warnings.warn(f"firstlight: {message}", FallbackWarning, stacklevel=2)
 
 

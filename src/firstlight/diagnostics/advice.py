@@ -32,6 +32,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         ),
         (r"manual_seed|\.seed ", f"Set the seed {_OUTSIDE}."),
         (r"__deepcopy__", "Use tensor.detach().clone() in place of copy.deepcopy."),
+        (r"^\w*[lL]ock\.", f"Take the lock {_OUTSIDE}."),
         (r"__build_class__", f"Define the class {_OUTSIDE}."),
         (r"torch\.distributed may", "Nothing is needed, unless a functional collective will do."),
         (r"lru_cache keeps losing", "Give the lru_cache a larger maxsize, or remove it."),
@@ -124,7 +125,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"view.* outlives? the call|two layouts", "Return a clone in place of the view."),
         (r"new leaf outlives", "Return the leaf's gradient, and the leaf detached."),
         (
-            r"in the backward|backward fails|memory unseen|derivative",
+            r"in the backward|backward fails|memory unseen|derivative|varying number",
             f"Call the op whose backward this is {_OUTSIDE}, or in a disabled function.",
         ),
     ),
@@ -155,14 +156,14 @@ _BY_DETAIL: dict[str, _Rules] = {
     ),
     "PLATFORM": (
         (r"too little memory", "Free some memory before the second call, which builds kernels."),
-        (r"ran out of memory", "Nothing is needed: the next call replays again."),
+        (r"ran out of memory", "Nothing is needed if it was brief: a later call tries again."),
         (r"no native code", "Run where LLVM may load and map executable memory."),
         (r"backend='aten'", "Use the default backend."),
         (r"still being built", "Nothing is needed, or call firstlight.wait() after warming up."),
         (r"not on the CPU", "Use torch.compile's own backends for this device."),
         (
             r"no op of this graph",
-            "Nothing is needed, unless the ops could use a real dtype.",
+            "Nothing is needed: these ops run as they do in eager.",
         ),
     ),
 }

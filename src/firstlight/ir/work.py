@@ -25,6 +25,7 @@ _MULTIPLY_ADDS_PER_UNIT = 16
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 _FREE |= {"item", "_local_scalar_dense", "is_nonzero", "result_type", "_unsafe_view", "detach_"}
 _GATHERS = {"embedding", "index", "index_select", "gather", "take"}
+_LAYERS = {"_transformer_encoder_layer_fwd", "_native_multi_head_attention"}
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "_int_mm", "_addmm_activation"}
 
 
@@ -48,6 +49,8 @@ def is_product(name: str) -> bool:
 
 
 def _multiply_adds(name: str, shapes: Sequence[Shape]) -> float:
+    if name in _LAYERS:
+        return math.prod(shapes[0][:-1]) * sum(math.prod(x) for x in shapes[1:] if len(x) == 2)
     if not is_product(name):
         return 0
     if name in _MATMULS:

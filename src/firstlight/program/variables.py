@@ -13,7 +13,7 @@ from firstlight.interpreter import decoding
 from firstlight.interpreter.breaks.frames import line_at
 from firstlight.interpreter.breaks.regions import Resumption
 from firstlight.interpreter.frame import Code, Place
-from firstlight.interpreter.state.guard_messages import CELL, GLOBALS, Names
+from firstlight.interpreter.state.guard_messages import CELL, GLOBALS, UNNAMED, Names
 
 _MAX_WRAPPERS = 16
 
@@ -61,6 +61,8 @@ def _of_frames(place: Place) -> list[str]:
         code = decoding.decode(source)
         assert isinstance(code, Code)
         cells = source.co_cellvars + source.co_freevars
-        names += [GLOBALS, GLOBALS, *[CELL + x if x in cells else x for x in code.names]]
-        names += [f"<a value on line {line_at(place[:depth])} of {source.co_name}>"] * height
+        unnamed = f"{UNNAMED} on line {line_at(place[:depth])}>"
+        variables = [x if x.isidentifier() else unnamed for x in code.names]  # as in comprehensions
+        names += [GLOBALS, GLOBALS, *[CELL + x if x in cells else x for x in variables]]
+        names += [unnamed] * height
     return names

@@ -25,6 +25,7 @@ from firstlight.diagnostics import (
     Reason,
     Refusal,
     advice,
+    is_first_time,
 )
 from firstlight.diagnostics.tally import Kind, Site, Work, new_tally
 from firstlight.interpreter.state.values import is_standard_library
@@ -32,6 +33,7 @@ from firstlight.ir import work
 from firstlight.ir.types import CPU
 from firstlight.program.outputs import AttachFunction
 from firstlight.program.recording import Mismatch, Recording
+from firstlight.runtime import stances
 from firstlight.runtime.build import Built, location_of
 from firstlight.runtime.meter import Meter
 from firstlight.runtime.replay import Replay
@@ -44,6 +46,7 @@ _RETRIES = 4  # more samples, if none of those was whole
 _FIRST_LATE_SAMPLE, _SAMPLE_SPACING = 256, 16  # Later samples come ever more rarely.
 _EMPTY_REPLAYS = 16
 _EMPTY = "it computes on no tensor. Compile the code that does the tensor work."
+_NO_KERNEL = "no op of this graph has a generated kernel"
 _MANY_OPS = Work(100_000 * work.PER_OP)
 _UNMEASURED = contextlib.nullcontext()
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
@@ -119,11 +122,20 @@ class Account:
             segment.on_run, tally.has_backward = self._note_backward, True
         for refusal, amount in cost.functions:
             self._add(refusal, amount)
-        if not tally.forward and not tally.sites:
+        if not tally.forward:
             self._empty_replays += 1
             if self._empty_replays == _EMPTY_REPLAYS:
-                line = self._user_line
-                self._say(f"{self._name} compiles nothing. {line}: {_EMPTY}", line)
+                self._review_empty_replays()
+
+    def _review_empty_replays(self) -> None:
+        """A module that a method calls may well be idle, as dropout is in inference."""
+        refusals, line = [site.refusal for site in list(self.tally.sites.values())], self._user_line
+        if stances.thread.is_driven or self.tally.backward:
+            return
+        if not refusals:
+            self._say(f"{self._name} compiles nothing. {line}: {_EMPTY}", line)
+        elif all(refusal.detail == _NO_KERNEL for refusal in refusals):
+            self.warn(refusals[0], "{} compiles nothing")
 
     def _note_backward(self, amount: float, how: Built | Refusal) -> None:
         self.tally.has_run_backward = True
@@ -193,8 +205,10 @@ class Account:
             self._say(f"{claim.format(self._name)}. {refusal}", refusal.location)
 
     def _say(self, message: str, location: Location) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        # The equal layers that a method calls have an account each, and one warning among them.
+        is_new = not self._has_warned and (not stances.thread.is_driven or is_first_time(message))
+        self._has_warned = True
+        if is_new:
             warnings.warn_explicit(f"firstlight: {message}", FallbackWarning, *location)
 
     def unsettled(self, what: str, miss: Miss | None, keeps_happening: bool = True) -> Refusal:
@@ -270,7 +284,7 @@ def _why_on_aten(built: Built) -> str | None:
     if not executable.is_reference:
         has_product = any(work.is_product(node.op.base_name) for node in nodes)
         is_idle = executable.library_calls and not has_product
-        return "no op of this graph has a generated kernel" if is_idle else None
+        return _NO_KERNEL if is_idle else None
     if any(getattr(node.type, "device", CPU) != CPU for node in nodes):
         return "the graph replays on ATen, as it is not on the CPU"
     if built.compiler.background:

@@ -20,8 +20,9 @@ _MAX_SHOWN_INTEGER = 1 << 64
 _TABLES = (".__dict__", "._modules", "._parameters", "._buffers")  # Their keys read as attributes.
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
-# Among the names of arguments, these mark a table of global variables, and a variable's cell.
-GLOBALS, CELL = "<globals>", "<cell> "
+# Among the names of arguments, these mark a table of global variables, a variable's cell, and a
+# value that is in no variable.
+GLOBALS, CELL, UNNAMED = "<globals>", "<cell> ", "<a value"
 
 
 class Names(NamedTuple):
@@ -126,7 +127,8 @@ class GuardMessages:
         container, key = read.operands[:2]
         root = self._roots.get(container) if self.names and type(container) is Slot else None
         if root == "args" and self.names and key in range(len(self.names.arguments)):
-            return self.names.arguments[key]
+            is_loop = type(read.expected) is Slot and hasattr(read.expected.kind, "__next__")
+            return self.names.arguments[key].replace(UNNAMED, "<the loop" if is_loop else UNNAMED)
         if read.function is tuple.__getitem__ and type(key) is int:
             return f"{self._unlisted(container, owner)}[{key}]"  # This index reveals no data.
         if type(key) is int and key in self._words:
