@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 # These look like paths of the project, but are the reader's own files, or a model's name.
 NOT_IN_THE_REPOSITORY = ("train.py", "script.py", ".venv/", "~/", "sentence-transformers/")
 RUNNABLE = ["api", "from-torch-compile", "troubleshooting", "contributing", "training", "sizes"]
+RUNNABLE += ["serving"]
 ROWS = re.findall(r"(?m)^\| `[A-Z_]+` \|.*", (DOCS / "troubleshooting.md").read_text())
 REASONS = {row.split("|")[1].strip(" `"): row.split("|")[3].strip(" `") for row in ROWS}
 

@@ -28,8 +28,8 @@ from firstlight.runtime.submodules import Driver, Submodules, as_one_call
 
 # A method is no longer captured whole after more captures in one call, or calls in a row with one.
 _MAX_CAPTURES = 4
-# After this many calls that call no module, only one call in so many looks for modules.
-_IDLE_CALLS = 16
+# A method that has called no module this many times in a row is ever more rarely a driver.
+_IDLE_CALLS = 8
 _MAX_DEPTH, _MAX_ITEMS = 3, 16  # of the search for tensors in a batch
 
 
@@ -103,7 +103,7 @@ class _Method:
         return self.drive(module, run)
 
     def drive(self, module: Any, run: Callable[[], Any]) -> Any:
-        if self._idle_calls > _IDLE_CALLS and self._idle_calls % _IDLE_CALLS:
+        if self._idle_calls > _IDLE_CALLS and self._idle_calls.bit_count() > 1:
             self._idle_calls += 1
             return run()
         driver = Driver(self._submodules, None)

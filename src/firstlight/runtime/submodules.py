@@ -23,6 +23,9 @@ from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
 from firstlight.runtime.functions import Caller, Settings, caller_of
 
 
+_GETSTATE: Any = torch.nn.Module.__getstate__
+
+
 class Driver:
     """One call of a method that runs as plain Python."""
 
@@ -79,9 +82,7 @@ class Submodules:
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     found.append(child)
-            # Only torch's own `__getstate__` is sure to keep the override out of a pickle.
-            is_usual = type(module).__getstate__ is torch.nn.Module.__getstate__
-            if is_usual and attributes.get(_torch.CALL_OVERRIDE) is None:
+            if attributes.get(_torch.CALL_OVERRIDE) is None and _may_override(module):
                 self._overridden.append(attributes)
                 attributes[_torch.CALL_OVERRIDE] = _override_for(module)
 
@@ -126,6 +127,16 @@ def whole_module(call: Caller) -> Caller:
 
 def _call_eagerly(module: Any, args: Args, kwargs: Kwargs) -> Any:
     return _torch.call_impl(module)(*args, **kwargs)
+
+
+def _may_override(module: Any) -> bool:
+    """Only torch's own ``__getstate__`` is sure to keep the override out of a pickle.
+
+    One of torch's layers that has no weights, such as an activation, gains nothing on its own.
+    """
+    kind = type(module)
+    is_bare = not (module._modules or module._parameters) and kind.__module__.startswith("torch.")
+    return kind.__getstate__ is _GETSTATE and not is_bare
 
 
 def _override_for(owner: Any) -> Callable[..., Any]:
