@@ -109,7 +109,9 @@ def test_the_paths_and_modules_that_the_manual_names_exist():
     paths = {
         word for word in text.split() if re.fullmatch(r"[\w.~-]+(/[\w./-]*|\.py|\.toml)", word)
     }
-    paths |= {f"tests/{name.replace('.', '/')}.py" for name in re.findall(r"-m (\w+\.\S+)", text)}
+    paths |= {
+        f"tests/{name.replace('.', '/')}.py" for name in re.findall(r"-m (?!torch)(\w+\.\S+)", text)
+    }
     paths |= {f"tests/sweeps/{name}.py" for name in re.findall(r"scripts/sweep ([a-z_]+)", text)}
     missing = {path for path in paths if not ((ROOT / path).exists() or (SOURCE / path).exists())}
     assert "runtime/dispatch.py" in paths

@@ -22,7 +22,6 @@ from firstlight.runtime.call_sites import WHOLE_MODULE, CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
 from firstlight.runtime.functions import Caller, Settings, caller_of
 
-
 _GETSTATE: Any = torch.nn.Module.__getstate__
 
 
