@@ -36,6 +36,12 @@ class Capabilities(NamedTuple):
     im2col_chunk: int  # a weight's gradient stores this much im2col at a time...
     max_im2col_chunks: int  # ...unless that would take more chunks than this
 
+    # Whether im2row beats the library's convolution. The unit is our loss on one multiply-add.
+    library_call_cost: int
+    library_weight_cost: int  # of reordering one weight
+    im2row_packing_cost: int  # of each element of the im2row matrix
+    im2row_store_cost: int  # of each result
+
     # When a reduction is split in two stages, so that threads can share the first.
     few_results: int  # it is split if it has fewer results than this...
     long_reduction: int  # ...and this many terms in each

@@ -34,7 +34,7 @@ from firstlight.ir.types import Shape, Size, TensorType, contiguous_strides, is_
 from firstlight.ops.pooling import per_dimension, taps_of, windows
 from firstlight.ops.shapes import same, same_numel
 from firstlight.ops.split_reductions import reduce
-from firstlight.ops.table import IfFinite, Kind, OpContext, lowers, record_of, shapes
+from firstlight.ops.table import IfFinite, Kind, OpContext, lowers, shapes
 from firstlight.ops.views import narrowed, permuted, reshaped, split, transposed
 
 
@@ -42,6 +42,20 @@ def _limits(node: Node, caps: Capabilities) -> list[Size]:
     """Im2col reads an operand, or a copy of one in another layout, at offsets of limited size."""
     types = [*(x.tensor for x in node.inputs), *filter(None, node.result_types)]
     return [caps.max_im2col_offset - 1 - n for type in types for n in (type.numel, type.span)]
+
+
+def _forward_limits(node: Node, caps: Capabilities) -> list[Size]:
+    """With channels last, the library has the faster loop. We save its setup and weight packing."""
+    weight, (*_, is_transposed, _, groups) = node.args[1].tensor, node.args
+    if not _takes_im2row(node.tensor, weight.shape, is_transposed, groups):
+        return _limits(node, caps)
+    count, filters, *image = node.tensor.shape
+    depth, pixels = math.prod(weight.shape[1:]), count * math.prod(image)
+    loss = pixels * (depth + caps.im2row_store_cost) * (filters + caps.im2row_packing_cost)
+    return [
+        *_limits(node, caps),
+        caps.library_call_cost + caps.library_weight_cost * weight.numel - loss,
+    ]
 
 
 def _backward_limits(node: Node, caps: Capabilities) -> list[Size]:
@@ -90,7 +104,7 @@ def _shape(
     stores_operands=_stores_operands,
     has_fast_binding=True,
     kind=Kind.CONVOLUTION,
-    limits=_limits,
+    limits=_forward_limits,
 )
 def convolution(
     ctx: OpContext,
@@ -204,15 +218,6 @@ def _takes_im2row(out: TensorType, weight: Shape, is_transposed: bool, groups: i
     if len(out.shape) != 4 or is_transposed or groups != 1 or is_symbolic(weight[2:]):
         return False
     return out.dtype.is_floating_point and out.strides != contiguous_strides(out.shape)
-
-
-def im2row_work(node: Node) -> Size:
-    """Count the multiply-adds of a convolution with channels last. Any other node has none."""
-    if record_of(node.op).lowering is not convolution:
-        return 0
-    weight, (*_, is_transposed, _, groups) = node.args[1].tensor.shape, node.args
-    is_taken = _takes_im2row(node.tensor, weight, is_transposed, groups)
-    return node.tensor.numel * math.prod(weight[1:]) * is_taken
 
 
 def _is_depthwise(ctx: OpContext, weight: Value, groups: int) -> bool:

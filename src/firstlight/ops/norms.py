@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import torch
+
 from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.expressions import (
     Concatenation,
@@ -151,7 +153,7 @@ def group_norm(
     if x.shape[:2] != (batch, channels) or _is_pair(channels // groups, area):
         return None
     if area != 1 and (source := _with_channels_last(x)):
-        return _channels_last_group_norm(ctx, source.widened(), weight, bias, groups, eps)
+        return _channels_last_group_norm(ctx, source, weight, bias, groups, eps)
     grouped = split(x, 1, groups).widened()
     mean, deviation, variance = _moments(ctx, grouped, range(2, grouped.rank))
     scale = rsqrt(variance + eps)
@@ -182,35 +184,70 @@ def _channels_last_group_norm(
     Moments are found for each band of each channel, and pooled for each channel and then group.
     """
     batch, channels = x.shape[:2]
-    grouped = TensorType(x.dtype, (batch, groups, channels // groups))
-    bands = split(permuted(x, (0, *range(2, x.rank), 1)), 1, _band_count(ctx, x))
-    pixels = range(2, x.rank)
+    grouped = (batch, groups, channels // groups)
+    bands, pixels = _bands(ctx, x), range(2, x.rank)
     precise = precise_average(ctx, bands, pixels)
     deviation = _centred(bands, precise)[1]
     moments = _pooled(ctx, precise, average(ctx, deviation * deviation, pixels), 1)
-    means, variances = (reshaped(each, grouped.shape) for each in moments)
+    means, variances = (reshaped(each, grouped) for each in moments)
     precise, variance = _pooled(ctx, means, variances, 2)
 
+    x = x.widened()
     mean, scale = precise.to(x.dtype), rsqrt(variance + eps)
-    weight, bias = (p and reshaped(p, grouped.shape[1:]) for p in (weight, bias))
+    weight, bias = (p and reshaped(p, grouped[1:]) for p in (weight, bias))
     slope = _affine(scale, weight, None)
     shift = _affine((mean.to(precise.dtype) - precise).to(x.dtype) * slope, None, bias)
-
-    def stored(factor: Value) -> Value:
-        factor = concatenated(grouped, Concatenation([(Window.of(grouped), factor)]))
-        return reshaped(factor, (batch, channels, *[1] * (x.rank - 2)))
-
-    result = apply("fma", stored(slope), x - stored(mean), stored(shift))
+    slope, centre, shift = (_for_each_channel(each, x, groups) for each in (slope, mean, shift))
+    result = apply("fma", slope, x - centre, shift)
     return result, *[reshaped(s, (batch, groups)) for s in (mean, scale)]
 
 
-def _band_count(ctx: OpContext, x: Value) -> Size:
-    """Cut an image into equal bands of rows, which threads share and which stay in cache."""
+def _channels_last_group_norm_backward(
+    ctx: OpContext, grad: Value, x: Value, mean: Value, scale: Value, weight: Value | None
+) -> Results:
+    """``mean`` and ``scale`` have the shape (batch, groups, 1)."""
+    (batch, groups, _), channels = mean.shape, x.shape[1]
+    grouped = (batch, groups, channels // groups)
+    grads, images = _bands(ctx, grad), _bands(ctx, x)
+    grad, x = grad.widened(), x.widened()
+    centre, count = _for_each_channel(mean, x, groups), math.prod(x.shape[2:]) * grouped[2]
+
+    def total(terms: Value) -> Value:
+        return reshaped(
+            reduce(ctx, "sum", reduce(ctx, "sum", terms, range(2, x.rank)), [1]), grouped
+        )
+
+    deviations = images - _bands(ctx, centre)
+    along, plain = total(grads * deviations) * scale, total(grads.to(torch.float64))
+    factors = weight and reshaped(weight, grouped[1:])
+    slant, level = (
+        reduce(ctx, "sum", _affine(s, factors, None), [2]) / count for s in (along, plain)
+    )
+    slant, level, scale = (_for_each_channel(s, x, groups) for s in (slant * scale, level, scale))
+    weighted = _affine(grad, weight and _by_channel(weight, x), None)
+    sums = [reshaped(reduce(ctx, "sum", terms, [0]), (channels,)) for terms in (along, plain)]
+    return (weighted - level - (x - centre) * slant) * scale, *sums
+
+
+def _for_each_channel(value: Value, x: Value, groups: int) -> Value:
+    """Store a value of each group, or of each of its channels, to broadcast to ``x``."""
+    type = TensorType(x.dtype, (x.shape[0], groups, x.shape[1] // groups))
+    stored = concatenated(type, Concatenation([(Window.of(type), value)]))
+    return reshaped(stored, (*x.shape[:2], *[1] * (x.rank - 2)))
+
+
+def _bands(ctx: OpContext, x: Value) -> Value:
+    """Cut each image into equal bands of rows, which threads share and which stay in cache.
+
+    The dimensions become the batch, the bands, the pixels of a band, and last the channels.
+    """
     height, row = x.shape[2], hint(math.prod(x.shape[3:]))
     if isinstance(height, Sym):
-        return height if row >= ctx.caps.band_rows else 1
-    most = min(height * row // ctx.caps.band_pixels, height)
-    return max((n for n in range(1, most + 1) if height % n == 0), default=1)
+        count: Size = height if row >= ctx.caps.band_rows else 1
+    else:
+        most = min(height * row // ctx.caps.band_pixels, height)
+        count = max((n for n in range(1, most + 1) if height % n == 0), default=1)
+    return split(permuted(x, (0, *range(2, x.rank), 1)), 1, count).widened()
 
 
 def _pooled(ctx: OpContext, means: Value, variances: Value, dim: int) -> tuple[Value, Value]:
@@ -244,6 +281,9 @@ def group_norm_backward(
         return None
     if _is_pair(channels // groups, area):
         return None
+    if area != 1 and _with_channels_last(x) is x:
+        mean, scale = (reshaped(s.widened(), (batch, groups, 1)) for s in (mean, scale))
+        return _channels_last_group_norm_backward(ctx, grad, x, mean, scale, weight)
     grouped, grad = split(x, 1, groups).widened(), split(grad, 1, groups).widened()
     mean, scale = (
         reshaped(s.widened(), (batch, groups, *[1] * (x.rank - 1))) for s in (mean, scale)

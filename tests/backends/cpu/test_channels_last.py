@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from backends.cpu.agreement import build, check
-from backends.cpu.test_gemm import HAS_MASKS, OURS, THEIRS, WIDE, assert_exact, whole_numbers
+from backends.cpu.test_gemm import HAS_MASKS, OURS, WIDE, assert_exact, whole_numbers
 from torch import nn
 from torch.nn import functional
 
@@ -59,15 +59,17 @@ def test_an_image_that_repeats_one_pixel():
 
 
 def test_a_large_image_is_packed_in_blocks():
-    tensors = [channels_last(whole_numbers(*x)) for x in ((1, 3, 131, 127), (5, 3, 2, 2))]
+    tensors = [channels_last(whole_numbers(*x)) for x in ((1, 3, 91, 87), (5, 3, 2, 2))]
     assert_exact(functional.conv2d, tensors)
 
 
-@pytest.mark.skipif(not HAS_MASKS, reason="with narrow vectors, ATen takes every convolution")
-@pytest.mark.parametrize(("size", "library_calls"), [(8, 0), (64, 1)])
-def test_only_a_small_convolution_is_generated_where_blas_is_tuned(size, library_calls):
-    tensors = [channels_last(whole_numbers(*x)) for x in ((1, 64, size, size), (64, 64, 3, 3))]
-    program = build(functional.conv2d, *tensors, target=THEIRS)[1]
+@pytest.mark.parametrize(
+    ("size", "channels", "library_calls"), [(32, 64, 0), (64, 64, 1), (16, 256, 0), (32, 256, 1)]
+)
+def test_an_image_that_is_large_beside_the_weights_stays_with_aten(size, channels, library_calls):
+    shapes = (1, channels, size, size), (channels, channels, 3, 3)
+    tensors = [channels_last(whole_numbers(*shape)) for shape in shapes]
+    program = build(functional.conv2d, *tensors, target=OURS)[1]
     assert program.library_calls == library_calls
 
 
@@ -110,6 +112,22 @@ def test_group_norm_and_its_statistics(shape, groups, dtype):
         return plain, *torch.native_group_norm(x, weight, bias, *sizes, 1e-5)
 
     tensors = [channels_last(torch.randn(shape) + 0.5), *torch.randn(2, shape[1])]
+    check(fn, *[x.to(dtype) for x in tensors])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("is_affine", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((1, 16, 32, 32), 16), ((3, 21, 17, 19), 7), ((2, 12, 3, 4, 5), 1)]
+)
+def test_group_norm_backward(shape, groups, is_affine, dtype):
+    def fn(grad, *tensors):
+        with torch.enable_grad():
+            x, *parameters = leaves = [x.detach().requires_grad_() for x in tensors]
+            return torch.autograd.grad(functional.group_norm(x, groups, *parameters), leaves, grad)
+
+    tensors = [channels_last(torch.randn(shape) + 0.5) for _ in range(2)]
+    tensors += torch.randn(2 * is_affine, shape[1])
     check(fn, *[x.to(dtype) for x in tensors])
 
 

@@ -23,7 +23,6 @@ from firstlight.ir.expressions import HALF_TYPES, Buffer, Im2col
 from firstlight.ir.graph import Node
 from firstlight.ir.sizes import Sym, exact_quotient, hint, largest, proves, smallest
 from firstlight.ir.types import Size, TensorType
-from firstlight.ops.convolutions import im2row_work
 from firstlight.ops.table import Kind, record_of
 from firstlight.schedule.steps import Deferred, Gemm, Launch, Pack, Ref
 
@@ -38,9 +37,6 @@ _SMALL = 1 << 21  # For less work, the overhead of calling BLAS outweighs its tu
 # BLAS packs both operands on every call, which does not pay off for an M or N this small.
 _NARROW = 60
 _NARROW_IF_PACKED = 200
-
-# Where BLAS is tuned so is oneDNN, which loses only its fixed cost on a channels-last convolution.
-_SMALL_CONVOLUTION = 1 << 26
 
 # The skinny GEMM takes up to this many rows, and a B that is large enough to repay its build.
 _SKINNY_M, _SKINNY_B = 12, 1 << 15
@@ -63,7 +59,7 @@ def leaves_to_aten(node: Node, target: Target) -> bool:
         return True
     if target.favours_blas and target.vector_bytes < 32:  # im2col needs fast masked loads.
         return record_of(node.op).kind is Kind.CONVOLUTION or torch_symbol("sgemm_") is None
-    return target.favours_blas and hint(im2row_work(node)) > _SMALL_CONVOLUTION
+    return False
 
 
 def launch_gemm(step: Gemm, target: Target) -> list[Launch[KernelSpec]]:
