@@ -62,6 +62,8 @@ class Assumptions:
         self.algebra = Algebra()
         self.symbols: list[Sym] = []
         self.location = UNKNOWN_LOCATION  # blamed for what is assumed next
+        self.has_oblivious = False  # whether any symbol has been size-oblivious
+        self.allows_small = False  # whether a number that is used as a dimension may be 0 or 1
         self.on_specialize: Callable[[int], None] = lambda value: None
         self._equations: list[Condition] = []  # the solved ones, before substitution
         self._others: dict[tuple[Size, str], Location] = {}
@@ -78,6 +80,16 @@ class Assumptions:
         self.symbols.append(symbol)
         self._others[symbol - least, ">="] = self.location
         return symbol
+
+    def dimension(self, value: int, least: int, name: str, is_unbacked: bool = False) -> Sym:
+        """Make a symbol that is size-oblivious if ``least`` is below 2."""
+        return self._as_dimension(self.symbol(value, least, name, is_unbacked))
+
+    def _as_dimension(self, size: Sym) -> Sym:
+        for symbol in size.symbols:
+            symbol.is_dimension = True
+        self.has_oblivious |= may_be_small(size)
+        return size
 
     def conditions(self) -> list[Condition]:
         """A replay is right if all of them hold."""
@@ -96,10 +108,7 @@ class Assumptions:
         if not isinstance(difference, Sym):
             return difference == 0
         if difference.captured == 0:
-            if may_be_small(difference) and not all(x.is_unbacked for x in difference.symbols):
-                self.exclude_small([difference])  # or a symbol of another kind would replace it
-            if isinstance(now := self.resolved(difference), Sym):
-                self._assume_zero(now)
+            self._assume_zero(difference)
         elif not proves(difference - 1 if difference.captured > 0 else -difference - 1):
             self._others.setdefault((difference, "!="), self.location)
         return difference.captured == 0
@@ -148,6 +157,8 @@ class Assumptions:
 
         The exception is a sum of products with size-oblivious symbols, which grows with each.
         """
+        if self.allows_small and isinstance(size, Sym) and size.symbol is not None:
+            self._as_dimension(size)
         if may_be_small(size):
             size = self.resolved(size)
             if isinstance(size, Sym) and _is_growing(size):
@@ -220,9 +231,12 @@ class Assumptions:
         place = self._unknown_of(size)
         if place is None:
             return False
+        solution = self.algebra.atom(place) - size * size.terms[place,]
+        is_oblivious = may_be_small(self.algebra.atom(place))
+        if is_oblivious and isinstance(solution, Sym) and not _is_growing(solution):
+            return False  # It could be 0 or 1 without looking so.
         if not size.is_unbacked:  # otherwise the check on the op's result enforces the equation
             self._equations.append(Condition(size, "==", self.location))
-        solution = self.algebra.atom(place) - size * size.terms[place,]
         for atom in (self.algebra.atoms[p] for monomial in terms_of(solution) for p in monomial):
             if isinstance(atom, Derived) and not size.is_unbacked:
                 atom.is_opaque = True  # its operands might contain the atom that it replaces
@@ -265,5 +279,5 @@ class Assumptions:
 
 def _is_growing(size: Sym) -> bool:
     atoms = [size.algebra.atoms[place] for monomial in size.terms for place in monomial]
-    are_dimensions = all(isinstance(x, Symbol) and (x.is_unbacked or x.least >= 2) for x in atoms)
+    are_dimensions = all(isinstance(x, Symbol) and (x.is_dimension or x.least >= 2) for x in atoms)
     return are_dimensions and all(factor > 0 for factor in size.terms.values())

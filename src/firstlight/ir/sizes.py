@@ -30,19 +30,20 @@ class UndecidedError(Exception):
 class Symbol:
     """An unbacked symbol is a dimension of an op's result, and has no value until that op runs.
 
-    It is size-oblivious if it may be 0 or 1. Its hint is then at least 2 all the same.
+    A size-oblivious symbol is a dimension that may be 0 or 1. Every hint is at least 2.
     """
 
-    __slots__ = ("captured", "hint", "is_unbacked", "least", "name", "number")
+    __slots__ = ("captured", "hint", "is_dimension", "is_unbacked", "least", "name", "number")
 
     def __init__(self, number: int, value: int, least: int, name: str, is_unbacked: bool) -> None:
         self.number, self.captured, self.name, self.is_unbacked = number, value, name, is_unbacked
-        self.hint = max(value, 2) if is_unbacked else value
+        self.hint = max(value, 2)
         self.least: float = least
+        self.is_dimension = False
 
     @property
     def is_oblivious(self) -> bool:
-        return self.is_unbacked and self.least < 2
+        return self.is_dimension and self.least < 2
 
 
 class Derived:
@@ -211,7 +212,7 @@ def hint(size: Size) -> int:
 
 
 def captured(size: Size) -> int:
-    """The value in the recorded call. It is the hint, unless a size-oblivious symbol was small."""
+    """The value in the recorded call. It is the hint, unless a symbol was 0 or 1."""
     return size.captured if isinstance(size, Sym) else size
 
 

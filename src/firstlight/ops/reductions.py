@@ -11,7 +11,7 @@ import torch
 
 from firstlight.ir.assumptions import Assumptions
 from firstlight.ir.expressions import Number, Value, apply, constant, positions, where
-from firstlight.ir.sizes import hint
+from firstlight.ir.sizes import captured
 from firstlight.ir.types import Shape, TensorType
 from firstlight.ops.promotion import rounded
 from firstlight.ops.shapes import at_least, same_shape, unchanged, with_size
@@ -130,7 +130,7 @@ def _moment_shapes(
 ) -> list[Shape]:
     shape = _reduced(a, x, dim, keepdim)
     count = x.numel // TensorType(x.dtype, shape).numel if x.numel != 0 else 0
-    a.at_least(count, int(hint(1 if correction is None else correction)) + 1)  # else it is NaN
+    a.at_least(count, int(captured(1 if correction is None else correction)) + 1)  # else it is NaN
     return [shape, shape]
 
 
@@ -161,7 +161,7 @@ def std(ctx: OpContext, x: Value, dims: Dims, *, correction: Number | None, keep
 
 
 def _norm_shape(a: Assumptions, x: TensorType, ord: Any, dim: Dims, keepdim: bool) -> Shape:
-    return (_reduced if 0 <= hint(ord) < math.inf else _picked)(a, x, dim, keepdim)
+    return (_reduced if 0 <= captured(ord) < math.inf else _picked)(a, x, dim, keepdim)
 
 
 @lowers("linalg_vector_norm", shape=_norm_shape)

@@ -180,6 +180,7 @@ def _unbind(a: Assumptions, x: TensorType, dim: int) -> list[TensorType]:
 def _split_with_sizes(
     a: Assumptions, x: TensorType, split_sizes: Sequence[Size], dim: int
 ) -> list[TensorType]:
+    split_sizes = [a.extent(size) for size in split_sizes]
     *starts, end = itertools.accumulate(split_sizes, initial=0)
     same(a, end, x.shape[dim])
     return [_narrowed(a, x, dim, *piece) for piece in zip(starts, split_sizes, strict=True)]

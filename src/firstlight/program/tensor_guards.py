@@ -64,7 +64,9 @@ class TensorCheck:
         self._offsets = [
             (i, inp.tensor.storage_offset()) for i, inp in enumerate(inputs) if inp.node in anchored
         ]
-        self._has_memory = [inp.node is not None and _has_memory(inp.node.tensor) for inp in inputs]
+        self._has_memory = [
+            inp.node is not None and _has_memory(inp.symbolic or inp.node.tensor) for inp in inputs
+        ]
         inputs = list(itertools.compress(inputs, self._has_memory))
         self._extents = [(x.node.tensor.nbytes, x.node in written) for x in inputs if x.node]
         self._resizable = [i for i, inp in enumerate(inputs) if inp.symbolic]
@@ -141,4 +143,4 @@ def _bytes_spanned(tensor: torch.Tensor) -> int:
 
 
 def _has_memory(type: TensorType) -> bool:
-    return type.numel > 0 and type.device.type != "meta"
+    return type.numel != 0 and type.device.type != "meta"

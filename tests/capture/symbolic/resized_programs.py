@@ -16,15 +16,17 @@ from sweeps.programs import Program
 import firstlight
 
 
-def check(seed):
+def check(seed, small=False):
     """Raises on a difference from eager. Counts the replays at sizes that no call had before."""
     program, rng = Program(seed), random.Random(seed)
     compiled = firstlight.compile(program.function(), dynamic=rng.choice([None, True]))
     settings, tally = [program.sizes], Counter()
     for growths in ((2, 4), (2, 4, 6), (0, 2, 14, 30), (-2, -1, 1, 3), (-4, -2, 0, 8)):
         settings.append([max(size + rng.choice(growths), 1) for size in program.sizes])
+    for _ in range(4 * small):
+        settings.insert(rng.randint(1, 3), [rng.choice((0, 1, 1, size)) for size in program.sizes])
     for number, sizes in enumerate(settings):
-        call = 8 * seed + number, sizes, program.sharing
+        call = (16 if small else 8) * seed + number, sizes, program.sharing
         with counting() as counts:
             actual = observe(program, compiled, *call)
         try:
@@ -46,7 +48,7 @@ def main(first, last):
     tally = Counter(wrong=0)
     for seed in range(first, last):
         try:
-            tally.update(check(seed))
+            tally.update(check(seed, small=seed % 2))
         except Exception as error:
             tally["wrong"] += 1
             notes = getattr(error, "__notes__", ())

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from capture.symbolic.resizing import compare, with_gradients
-from public import counting
+from public import counting, running_kernels
 from side_by_side import assert_same
 
 import firstlight
@@ -79,6 +79,8 @@ ANY_COUNT = {
     "gram": lambda x, mask: (lambda y: y.T @ y)(x[mask]),
     "two_masks": lambda x, mask: torch.cat([x[mask].sin(), x[~mask].cos()]) * 2,
     "reshaped": lambda x, mask: x[mask].view(-1, 2, 3).amax(-1).flatten(),
+    "dropout": lambda x, mask: (F.dropout(x[mask] @ WEIGHT, 0.3), torch.rand(3)),
+    "loss": lambda x, mask: F.cross_entropy(x[mask], x.argmax(1)[mask], reduction="sum"),
     "length": lambda x, mask: x.sum() + x.new_ones(len(x[mask]), 2).sum(),
     "elements": lambda x, mask: x[mask[:, None] & (x > 0)].tanh(),
 }
@@ -87,7 +89,8 @@ ANY_COUNT = {
 @pytest.mark.parametrize("name", ANY_COUNT)
 @pytest.mark.parametrize("second", [0, 1, 4])
 def test_one_capture_serves_every_count(name, second):
-    counted = counts_of(ANY_COUNT[name], (6, second, *COUNTS))
+    with running_kernels(len(COUNTS)):
+        counted = counts_of(ANY_COUNT[name], (6, second, *COUNTS))
     assert (counted.captures, counted.eager_calls) == (2, 0)
     assert counted.replays >= 2 * len(COUNTS)  # each has a forward and a backward
 
@@ -113,7 +116,7 @@ SOME_COUNTS = {
     "columns": lambda x, mask: x[mask].T * 2,
     "nonzero": lambda x, mask: (mask[:, None] & (x > 0)).nonzero(),
     "contiguity": lambda x, mask: x * x[mask][:, :2].is_contiguous(),
-    "dropout": lambda x, mask: (F.dropout(x[mask], 0.5), torch.rand(3)),
+    "dropout_across": lambda x, mask: (F.dropout(x[mask].T, 0.5), torch.rand(3)),
     "gather_from": lambda x, mask: x[mask][torch.zeros(3, dtype=torch.long)] * 2,
 }
 
@@ -170,9 +173,88 @@ def test_experts_that_get_few_tokens():
     compare(route, make, [(seed,) for seed in range(12)], parameters=parameters)
 
 
+def test_a_loop_over_the_experts_that_were_hit():
+    stacked = torch.randn(5, 6, 6, dtype=torch.float64, requires_grad=True)
+
+    def route(x, picks):
+        hot = F.one_hot(picks, 5).T
+        out = torch.zeros_like(x)
+        for (expert,) in (hot.sum(1) > 0).nonzero():
+            (rows,) = torch.where(hot[expert])
+            out.index_add_(0, rows, F.linear(x[rows], stacked[expert]).sin())
+        return out
+
+    def make(*picks):
+        return torch.randn(4, 6, dtype=torch.float64, requires_grad=True), torch.tensor(picks)
+
+    picks = [(0, 1, 1, 1), (2, 2, 4, 4), (0, 4, 0, 0), (3, 1, 3, 1), (0, 1, 1, 1)]
+    compare(route, make, picks, parameters=[stacked])
+
+
+def test_an_index_from_a_tensor_that_is_negative_or_out_of_range():
+    def function(x, mask, index):
+        return x[index] * x[mask].sum()
+
+    compiled = firstlight.compile(function)
+    for count, index in enumerate(map(torch.tensor, (1, 2, 0, 39, -1, 40, -2, -41, 3))):
+        seen = [outcome(lambda *x, f=f: f(*x, index), count) for f in (compiled, function)]  # noqa: B023
+        assert_same(*seen)
+
+
 @pytest.mark.parametrize("cast", ["float", "contiguous", "to", "type_as"])
 def test_a_cast_that_returns_an_input_with_history(cast):
     def function(x):
         return getattr(x, cast)(*[x] * (cast in ("to", "type_as"))).sin()
 
     compare(function, lambda rows, columns: torch.rand(rows, columns, requires_grad=True) + 1)
+
+
+def test_inputs_that_are_often_short():
+    def function(*parts):
+        return sum(F.silu(part @ WEIGHT).sum(0) for part in parts), parts[0] * 2
+
+    def make(seed):
+        counts = random.Random(seed).choices(range(4), k=5)
+        return tuple(torch.randn(n, 6, dtype=torch.float64, requires_grad=True) for n in counts)
+
+    compiled = firstlight.compile(function)
+    with counting() as counted, running_kernels(20):
+        for seed in range(30):
+            seen = []
+            for candidate in (compiled, function):
+                torch.manual_seed(seed)
+                seen.append(with_gradients(candidate, make(seed), [WEIGHT]))
+            assert_same(*seen)
+    assert counted.captures <= 5 and counted.eager_calls == 0
+
+
+def test_a_split_by_counts():
+    def function(x, picks):
+        counts = torch.bincount(picks, minlength=5).tolist()
+        parts = x[picks.argsort(stable=True)].split(counts)
+        return torch.cat([F.linear(part, WEIGHT * (i + 1)).relu() for i, part in enumerate(parts)])
+
+    def call(candidate, seed):
+        torch.manual_seed(seed)
+        x = torch.randn(7, 6, dtype=torch.float64, requires_grad=True)
+        return with_gradients(candidate, (x, torch.randint(5, (7,))), [WEIGHT])
+
+    compiled = firstlight.compile(function)
+    for seed in range(12):
+        assert_same(call(compiled, seed), call(function, seed))
+    with counting() as counted, running_kernels(20):
+        for seed in range(12, 32):
+            assert_same(call(compiled, seed), call(function, seed))
+    assert (counted.captures, counted.eager_calls) == (0, 0)
+
+
+def test_an_input_that_was_empty_may_later_share_memory_with_a_written_one():
+    def function(x, y):
+        x.add_(1)
+        return y * 2
+
+    compiled = firstlight.compile(function)
+    for rows in (3, 0):
+        compiled(torch.zeros(4, 2), torch.zeros(rows, 2))
+    x = torch.zeros(4, 2)
+    assert compiled(x, x[:3]).tolist() == [[2, 2]] * 3

@@ -17,6 +17,11 @@ def test_random_programs_at_other_sizes():
     assert sum(map(resized_programs.check, range(30)), Counter())["replays"] >= 30
 
 
+def test_random_programs_at_sizes_of_0_and_1():
+    tallies = [resized_programs.check(seed, small=True) for seed in range(30, 50)]
+    assert sum(tallies, Counter())["replays"] >= 20
+
+
 def test_samples_of_ops_at_other_sizes():
     ops = resized_samples.ops()
     names = [name for name in ops if random.Random(name).random() < 0.06]  # stable across versions

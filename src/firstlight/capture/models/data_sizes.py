@@ -26,7 +26,9 @@ def _short_type(vm: Machine, value: Any) -> TensorType | None:
     """Return the type of a tensor whose first dimension is size-oblivious."""
     sizes = ops.context_of(vm).sizes
     type = (
-        sizes.symbolic_type(value) if sizes.annotations.unbacked and _is_plain(vm, value) else None
+        sizes.symbolic_type(value)
+        if sizes.assumptions.has_oblivious and _is_plain(vm, value)
+        else None
     )
     return type if type and type.shape and may_be_small(type.shape[0]) else None
 
@@ -92,13 +94,12 @@ def _dropout(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if type is None or type.strides != contiguous_strides(type.shape) or args[2] is not True:
         return special_ops.call(vm, function, args, kwargs)
     tensor, rate, _ = args
-    if not (
-        isinstance(rate, float) and 0 < rate < 1 and type.dtype.is_floating_point
-    ) or vm.numbers.holds(rate):
+    apply, is_float = vm.numbers.apply, type.dtype.is_floating_point and isinstance(rate, float)
+    if not (is_float and apply(operator.lt, 0, rate) and apply(operator.lt, rate, 1)):
         return special_ops.call(vm, function, args, kwargs)
-    noise = ops.call(vm, torch.empty_like, (tensor,), {})
-    ops.call(vm, torch.Tensor.bernoulli_, (noise, 1 - rate), {})
-    ops.call(vm, torch.Tensor.div_, (noise, 1 - rate), {})
+    noise, kept = ops.call(vm, torch.empty_like, (tensor,), {}), apply(operator.sub, 1, rate)
+    special_ops.call(vm, torch.Tensor.bernoulli_, (noise, kept), {})
+    special_ops.call(vm, torch.Tensor.div_, (noise, kept), {})
     return ops.call(vm, torch.Tensor.mul, (tensor, noise), {})
 
 

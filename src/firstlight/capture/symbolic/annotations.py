@@ -59,7 +59,7 @@ class Annotations:
         size = node.tensor.shape[dim]
         if size >= least and (node, dim) not in self.unbacked:
             name = f"the size that {node.location} gives"
-            self.unbacked[node, dim] = self.assumptions.symbol(size, least, name, is_unbacked=True)
+            self.unbacked[node, dim] = self.assumptions.dimension(size, least, name, True)
         return self.assumptions.resolved(self.unbacked[node, dim]) if size >= least else size
 
     def specialize(self, value: Any) -> None:

@@ -188,7 +188,7 @@ class Matcher(_torch.DispatchMode):
         operands = dict(zip(leaves(args, Node), leaves(bound, torch.Tensor), strict=True))
         fresh = [x for x in leaves(entry.results, Node) if x not in operands]
         symbolic = self._symbolic(bound)
-        if annotations.unbacked and not oblivious.is_oblivious(op, symbolic):
+        if self._assumptions.has_oblivious and not oblivious.is_oblivious(op, symbolic):
             sizes = oblivious.small_sizes(leaves(symbolic, TensorType)) + leaves(symbolic, Sym)
             self._assumptions.exclude_small(sizes)
             symbolic = self._symbolic(bound)

@@ -14,6 +14,7 @@ from firstlight.capture.recorder import sizes_by_data
 from firstlight.capture.symbolic.annotations import Annotations, MismatchError, laid_out_like
 from firstlight.capture.symbolic.decompositions import symbolic_form
 from firstlight.capture.symbolic.matcher import Matcher, type_of
+from firstlight.capture.symbolic.oblivious import small_sizes
 from firstlight.capture.symbolic.symints import from_torch, to_torch
 from firstlight.capture.tape import Tape
 from firstlight.diagnostics import log
@@ -84,7 +85,13 @@ class Retracer:
         unbacked = self._annotations.unbacked.items()
         made = [size for (x, _), size in unbacked if any(op in (x, *x.args[:1]) for op in ops)]
         before = self._assumptions.solved
-        self._annotations.specialize(numbers)
+        # The real call may have taken another path for a size-oblivious size of 0 or 1.
+        small = small_sizes(leaves(types, TensorType)) + numbers
+        self._assumptions.exclude_small(
+            [n for n in small if any(x.captured < 2 for x in n.symbols)]
+        )
+        if self._assumptions.solved == before:
+            self._annotations.specialize(numbers)
         if self._assumptions.solved == before:
             self._annotations.specialize([*types, *made])
         if call.has_history:

@@ -5,6 +5,7 @@ A size that cannot be followed is specialized: the capture is then valid for its
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +28,8 @@ from firstlight.interpreter.state.records import Slot, path_of, root_of
 from firstlight.interpreter.state.scalars import own_copy
 from firstlight.ir.graph import Graph, Node
 from firstlight.ir.op import INPUT, VIEW
-from firstlight.ir.sizes import Sym, Symbol, captured
-from firstlight.ir.types import Shape, Size, TensorType, map_sizes
+from firstlight.ir.sizes import Sym, Symbol, captured, may_be_small
+from firstlight.ir.types import CPU, Shape, Size, TensorType, is_symbolic, map_sizes
 from firstlight.program.backward import Backward
 from firstlight.program.recording import Specialization
 from firstlight.program.size_guards import SizeGuard, function_of
@@ -41,6 +42,7 @@ from firstlight.trees import leaves, map_leaves
 if TYPE_CHECKING:
     from firstlight.capture.symbolic.retrace import Retracer
 
+_CAPTURES_FOR_SMALL = 2
 _FEW = 8  # A data-dependent size below this is likely to be 0 or 1 in another call.
 
 
@@ -49,7 +51,8 @@ class SizeHistory:
 
     def __init__(self) -> None:
         self.data_sizes_vary = False  # whether a data-dependent size has changed
-        self._has_seen_few = False
+        self._has_seen_few = self._has_seen_empty = self.rejects_small = False
+        self._with_small: set[int] = set()  # the captures in which a size that varies was 0 or 1
         self.captures: list[list[tuple[Slot, TensorType]]] = []
         # Finding a tensor's path is slow, so captures are indexed only once a layout differs.
         self._by_path: dict[Hashable, set[TensorType]] = {}
@@ -59,6 +62,18 @@ class SizeHistory:
         """Data-dependent sizes may be 0 or 1 only once one was small, as that costs some fusion."""
         self._has_seen_few |= size < _FEW
         return 0 if self._has_seen_few else 2
+
+    def note_small(self, is_empty: bool) -> None:
+        self._with_small.add(len(self.captures))
+        self._has_seen_empty |= is_empty
+
+    @property
+    def least_input_size(self) -> int:
+        """A capture of its own is the fastest for a size of 1, so inputs get a few of those."""
+        is_breeding = len(self._with_small - {len(self.captures)}) >= _CAPTURES_FOR_SMALL
+        if self.rejects_small or not (is_breeding or self._has_seen_empty):
+            return 2
+        return 0 if self._has_seen_empty else 1
 
     def changes(self, slot: Slot, type: TensorType) -> tuple[set[int], set[int]]:
         """Note an input, and return the dimensions whose sizes, and whose strides, have changed."""
@@ -73,10 +88,11 @@ class SizeHistory:
         self._indexed = len(earlier)
         dims = range(len(type.shape))
         others = [t for t in self._by_path.get(path_of(slot), ()) if len(t.shape) == len(dims)]
-        return (
-            {d for d in dims for other in others if other.shape[d] != type.shape[d]},
-            {d for d in dims for other in others if other.strides[d] != type.strides[d]},
-        )
+        sizes = {d for d in dims for other in others if other.shape[d] != type.shape[d]}
+        is_empty = any(x.shape[d] == 0 for d in sizes for x in (type, *others))
+        if is_empty or any(type.shape[d] == 1 for d in sizes):
+            self.note_small(is_empty)
+        return sizes, {d for d in dims for other in others if other.strides[d] != type.strides[d]}
 
 
 class SizeTracker:
@@ -103,6 +119,7 @@ class SizeTracker:
         """With ``at_once``, the arguments' sizes are symbols even if they have not changed."""
         self._is_allowed, self._history, self._at_once = True, history, at_once
         history.captures.append([])
+        self.assumptions.allows_small = history.least_input_size < 2
         if at_once or history.data_sizes_vary:
             self._start()
 
@@ -156,14 +173,17 @@ class SizeTracker:
         self._is_allowed, self.retracer = False, None
 
     def _note_specialization(self, value: int) -> None:
+        if value in (0, 1) and self._numbers:
+            self._history.note_small(is_empty=False)
         if self._vm.breaker is not None and self._vm.frame is not None:
             place = self._vm.outermost_place()
             self.specializations.setdefault(place, Specialization(value, self._is_in_op))
 
-    def _symbol(self, value: int, least: int) -> Any:
+    def _symbol(self, value: int, least: int, is_dimension: bool = False) -> Any:
         self._start()
         self.blame()
-        return self.assumptions.symbol(value, least, "a size")
+        make = self.assumptions.dimension if is_dimension else self.assumptions.symbol
+        return make(value, least, "a size")
 
     def _number_symbol(self, number: int) -> Size | None:
         slot = self._vm.ledger.slot_of(number)
@@ -211,17 +231,23 @@ class SizeTracker:
             sizes = sizes.union(*dynamic).difference(marks.get(_torch.STATIC_MARK, ()))
         if not sizes and not strides:
             return
-        shape = tuple(self._size(n, dim in sizes) for dim, n in enumerate(real.shape))
+        # A size of 0 or 1 does not show in the strides, so those must be the usual ones.
+        is_usual = real.strides == tuple(
+            math.prod(real.shape[d + 1 :]) for d in range(len(real.shape))
+        )
+        least = self._history.least_input_size if is_usual and real.device == CPU else 2
+        shape = tuple(self._size(n, dim in sizes, least) for dim, n in enumerate(real.shape))
         for dim, size in enumerate(shape):
             if isinstance(size, Sym):
                 self._dimensions[size] = id(inp.tensor), dim
-        type = TensorType(real.dtype, shape, self._strides(real, shape, strides), 0, real.device)
+        steps = None if any(map(may_be_small, shape)) else self._strides(real, shape, strides)
+        type = TensorType(real.dtype, shape, steps, 0, real.device)
         if type.is_symbolic:
             self._tensors[position] = inp.symbolic = type
             self.annotations.assign(inp.node, type)
 
-    def _size(self, value: int, varies: bool) -> Size:
-        return self._symbol(value, 2) if varies and value >= 2 else value
+    def _size(self, value: int, varies: bool, least: int = 2) -> Size:
+        return self._symbol(value, least, is_dimension=True) if varies and value >= least else value
 
     def _strides(self, real: TensorType, shape: Any, changed: set[int]) -> list[Size]:
         """Guess that a stride is the span of a dimension that equals it. The guard checks this."""
@@ -255,7 +281,7 @@ class SizeTracker:
             self._catch_up()
         if self.retracer is None or not any(type(resolved(x)) is Sym for x in symbols):
             return {}
-        if self.annotations.unbacked:
+        if self.assumptions.has_oblivious:
             self._fix_visible_strides(escaping)
         try:
             shapes = self.retracer.backward(escaping, segments, backwards) if segments else {}
@@ -279,6 +305,11 @@ class SizeTracker:
         annotations, assumptions, views = self.annotations, self.assumptions, self._recorder.views
         if not assumptions.symbols:
             return None
+        # If the program needs the value of a small input size, the attempt has only cost time.
+        small = [size for size in self._dimensions if size.captured < 2]
+        self._history.rejects_small |= bool(small) and not any(
+            is_symbolic(assumptions.resolved(x)) for x in small
+        )
         annotations.apply()
         for node, args in annotations.arguments.items():
             args = map_sizes(args, assumptions.resolved)
