@@ -30,7 +30,7 @@ class UndecidedError(Exception):
 class Symbol:
     """An unbacked symbol is a dimension of an op's result, and has no value until that op runs.
 
-    A size-oblivious symbol is a dimension that may be 0 or 1. Every hint is at least 2.
+    A size-oblivious symbol is a dimension that may be 0 or 1. A symbol's hint is at least 2.
     """
 
     __slots__ = ("captured", "hint", "is_dimension", "is_unbacked", "least", "name", "number")
@@ -103,8 +103,9 @@ class Sym:
     def __init__(self, algebra: Algebra, terms: Terms) -> None:
         self.algebra, self.terms = algebra, terms
         atoms = algebra.atoms
-        self.hint = sum(k * math.prod([atoms[i].hint for i in m]) for m, k in terms.items())
+        hinted = sum(k * math.prod([atoms[i].hint for i in m]) for m, k in terms.items())
         self.captured = sum(k * math.prod([atoms[i].captured for i in m]) for m, k in terms.items())
+        self.hint = max(hinted, self.captured)  # A larger symbol must not make a size look empty.
         self.symbols: set[Symbol] = set()
         self.length = len(terms)  # of the expression as a tree, with no sharing
         for atom in (atoms[i] for monomial in terms for i in monomial):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from firstlight.ir.sizes import Sym, hint, proves, value_of
+from firstlight.ir.sizes import Sym, captured, hint, proves, value_of
 
 # An int or a Sym. Syms do an int's arithmetic, and a union would need a cast at every use.
 Size: TypeAlias = Any
@@ -22,7 +22,7 @@ class TensorType:
     """A tensor's exact layout in eager.
 
     ``offset`` counts elements from the first element of the tensor that owns the memory, so it is
-    0 for all but views. A symbolic dimension is at least 2.
+    0 for all but views. A symbolic dimension is at least 2, unless it is size-oblivious.
     """
 
     __slots__ = (
@@ -91,14 +91,15 @@ class TensorType:
 
     def lies_within(self, base: TensorType) -> bool:
         """Whether this view stays inside the span of its base, at the sizes of the capture."""
-        end = hint(self.offset * self.dtype.itemsize + self.nbytes)
-        return self.numel == 0 or (hint(self.offset) >= 0 and end <= hint(base.nbytes))
+        start = captured(self.offset * self.dtype.itemsize)
+        end = start + captured(self.nbytes)
+        return captured(self.numel) == 0 or (start >= 0 and end <= captured(base.nbytes))
 
     def __repr__(self) -> str:
         text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
         if self.strides != contiguous_strides(self.shape):
             text += f" strides {list(self.strides)}"
-        if self.offset:
+        if self.offset != 0:
             text += f" +{self.offset}"
         return text if self.device == CPU else f"{text} on {self.device}"
 

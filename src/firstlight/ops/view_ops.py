@@ -111,7 +111,7 @@ def _runs(a: Assumptions, x: TensorType) -> list[tuple[Size, Size]]:
 def _as_strided(
     a: Assumptions, x: TensorType, size: Shape, stride: Shape, storage_offset: Size = None
 ) -> TensorType:
-    for step in (*stride, storage_offset or 0):
+    for step in (*stride, 0 if storage_offset is None else storage_offset):
         at_least(a, step, 0)
     at = 0 if storage_offset is None else storage_offset - x.offset
     return _view(x, [a.extent(extent) for extent in size], stride, at)

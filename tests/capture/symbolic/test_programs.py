@@ -125,7 +125,7 @@ def test_a_branch_on_a_size_takes_a_capture_for_each_way():
 
     compiled = compare(f, matrix, captures=3)
     cause = firstlight.explain(compiled).graphs[-1].cause
-    assert "args[0].shape[1] is 2" in cause and "args[0].shape[1] >= 7" in cause
+    assert "x.shape[1] is 2" in cause and "x.shape[1] >= 7" in cause
     assert f"test_programs.py:{f.__code__.co_firstlineno + 1}" in cause
 
 
