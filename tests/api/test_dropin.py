@@ -266,7 +266,7 @@ def test_the_stance_fail_on_recompile():
     compiled(torch.randn(3, 4))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_replays(compiled, wave)
-        with pytest.raises(RuntimeError, match=r"fail_on_recompile.*args\[0\]"):
+        with pytest.raises(RuntimeError, match=r"fail_on_recompile.*tensor 'x'"):
             compiled(torch.randn(5))
     assert_replays(compiled, wave, (5,))
 

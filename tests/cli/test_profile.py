@@ -111,7 +111,8 @@ def test_the_page_and_the_picture_in_a_browser(folder, tmp_path):
         "captured because",
         "fix: Nothing is needed unless dynamic=False",
         "[OPAQUE_CALL]",
-        "fix: Move the call",
+        "fix: Print or log",
+        "of tensor work ran compiled",
     ):
         assert fact in seen["text"]
     assert re.search(r"kernel\d+\[.*tanh.*\]\tforward\t\d+\.\d+", seen["text"])
