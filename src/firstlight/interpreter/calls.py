@@ -31,7 +31,7 @@ class Interpreter(Machine):
 
     def __init__(self, host: Host | None) -> None:
         super().__init__(host)
-        self.lifetimes, self.ledger.locate = Lifetimes(self), self.location
+        self.lifetimes, self.ledger.locate = Lifetimes(self), self._line_of_use
         self._codes: dict[int, Code | str] = {}
         self._overrides: dict[int, tuple[Model | None, types.CodeType]] = {}
         self._open_calls = 0
@@ -140,6 +140,12 @@ class Interpreter(Machine):
         generator.__name__, generator.__qualname__ = function.__name__, function.__qualname__
         self.generators[generator] = frame
         return generator
+
+    def _line_of_use(self, is_varying: bool) -> Location | None:
+        """Libraries read many constants, and a walk of the stack for each would slow a capture."""
+        frame = self.frame
+        is_direct = frame is not None and not self.is_library(frame.code.source.co_filename)
+        return self.location() if is_varying or is_direct else None
 
     def _on_callback(self, frame: types.FrameType) -> None:
         code = frame.f_code

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -57,20 +58,22 @@ class Copies:
         return copy
 
     def _copy_tuple(self, value: Any, path: Hashable, at_once: bool, room: int) -> Any:
-        kind, items = type(value), tuple(tuple.__iter__(value))
-        size = len(items)
+        kind, has_changed = type(value), self._numbers.has_changed
         if kind is not tuple and not _can_make(kind):
             return None
-        is_long, parts = size > room, items
-        if not is_long:
-            room //= size + 1
+        items = parts = tuple(tuple.__iter__(value))
+        is_resized = kind is tuple and has_changed((path, len), len(items))
+        if len(items) <= room:
+            # The items of a tuple whose length changes are unlikely to be constants.
+            at_once, room = at_once or is_resized, room // (len(items) + 1)
+            path_of_items = path, len(items)
             parts = tuple(
-                [self._copy(x, (path, size, i), at_once, room) for i, x in enumerate(items)]
+                [self._copy(x, (path_of_items, i), at_once, room) for i, x in enumerate(items)]
             )
-        has_copies = not is_long and any(x is not y for x, y in zip(parts, items, strict=True))
-        outline = value if is_constant(value) else size
-        is_sealed = kind is tuple and self._numbers.has_changed((path, len), outline)
-        if not size or not (is_sealed or has_copies):
+        is_sealed = is_resized or (
+            kind is tuple and is_constant(value) and has_changed((path, tuple), value)
+        )
+        if not items or (not is_sealed and all(map(operator.is_, parts, items))):
             return None
         if is_sealed:
             self.sealed.add(id(parts))

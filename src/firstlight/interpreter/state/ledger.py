@@ -17,19 +17,27 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
 
-from firstlight.diagnostics import UNKNOWN_LOCATION, Location
+from firstlight.diagnostics import Location
 from firstlight.interpreter.native.faults import raises_for_program, relay
 from firstlight.interpreter.state.copies import Copies, is_copyable
 from firstlight.interpreter.state.records import Expect, Lvalue, Read, Slot, Write, path_of
 from firstlight.interpreter.state.scalars import Numbers
 from firstlight.interpreter.state.shared import SharedContainers
 from firstlight.interpreter.state.updates import Update, apply_update, compare_and_swap
-from firstlight.interpreter.state.values import EQUAL_WHEN_ALIKE, MISSING, SCALAR_TYPES, is_constant
+from firstlight.interpreter.state.values import (
+    EQUAL_WHEN_ALIKE,
+    IDENTITY_TYPES,
+    MISSING,
+    SCALAR_TYPES,
+    is_constant,
+)
 from firstlight.trees import same_value
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.deque)
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
 _NUMBERS = {int, float}
+# Most items of dicts have these types, which spares them a slower test.
+_NEVER_COPIED = {*EXACT_CONTAINERS, *IDENTITY_TYPES, bool, type, types.FunctionType}
 
 
 class _Contents:
@@ -85,7 +93,7 @@ class Ledger:
         self.exact: dict[int, Any] = {}  # Guards compare these constants by identity.
         self.reads: list[Read] = []
         self.lines: dict[int, Location] = {}  # By a read's id, this is where its value was used.
-        self.locate: Callable[[], Location] = lambda: UNKNOWN_LOCATION
+        self.locate: Callable[[bool], Location | None] = lambda is_varying: None
         self.writes: list[Write] = []
         self.cache_hits: dict[Hashable, Write] = {}  # These effects count the hits of caches.
         # By a new set's id, this lists the ids of its keys in the order of insertion.
@@ -198,7 +206,7 @@ class Ledger:
             else:
                 self.numbers.adopt(value)
         elif type(value) in EQUAL_WHEN_ALIKE and is_constant(value):
-            self._pin(Read(function, sources, _CONSTANT, value))
+            self._pin(Read(function, sources, _CONSTANT, value), is_varying=False)
         elif is_constant(value):
             self.reads.append(Read(function, sources, _CONSTANT, value))
         else:
@@ -220,10 +228,12 @@ class Ledger:
 
     def require(self, value: Any, function: Callable[..., Any], *operands: Any) -> None:
         """Guard that a function of varying numbers keeps its present result."""
-        self._pin(Read(function, tuple(map(self._operand, operands)), _CONSTANT, value))
+        sources = tuple(map(self._operand, operands))
+        self._pin(Read(function, sources, _CONSTANT, value), is_varying=True)
 
-    def _pin(self, read: Read) -> None:
-        self.lines[id(read)] = self.locate()
+    def _pin(self, read: Read, is_varying: bool) -> None:
+        if (line := self.locate(is_varying)) is not None:
+            self.lines[id(read)] = line
         self.reads.append(read)
 
     def variable(self, owner: Any, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
@@ -273,7 +283,7 @@ class Ledger:
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
         """Read a dict's value for the key, or MISSING."""
         value = dict.get(mapping, key, MISSING)
-        if value is not MISSING and is_copyable(type(value)):
+        if type(value) not in _NEVER_COPIED and is_copyable(type(value)):
             return self.variable(mapping, key, dict.get, key, MISSING)
         contents = self._olds.get(id(mapping))
         if contents is not None and contents.read.get(key, contents) is not value:
