@@ -161,14 +161,17 @@ def group_norm(
     return reshaped(result, x.shape), *[reshaped(s, (batch, groups)) for s in (mean, scale)]
 
 
+def _has_channels_last(x: Value) -> bool:
+    return x.shape[1] != 1 and x.strides is not None and memory_of(x)[1].strides[1] == 1
+
+
 def _with_channels_last(x: Value) -> Value | None:
     """Return ``x`` with adjacent channels, if it has them or is a copy of a tensor that has."""
-    is_copy = x.op == "copy" and x.operands[0].shape == x.shape
-    source = x.operands[0] if is_copy and x.operands[0].strides is not None else x
-    if x.shape[1] == 1 or memory_of(source)[1].strides[1] != 1:
-        return None
-    if source is x:
+    if _has_channels_last(x):
         return x
+    source = x.operands[0] if x.op == "copy" else x
+    if source.shape != x.shape or not _has_channels_last(source):
+        return None
     # New views of the source itself would see any write to its memory since the copy.
     x = copied(source)
     image, *pixel, channel = contiguous_strides((x.shape[0], *x.shape[2:], x.shape[1]))
@@ -213,9 +216,8 @@ def _channels_last_group_norm_backward(
     centre, count = _for_each_channel(mean, x, groups), math.prod(x.shape[2:]) * grouped[2]
 
     def total(terms: Value) -> Value:
-        return reshaped(
-            reduce(ctx, "sum", reduce(ctx, "sum", terms, range(2, x.rank)), [1]), grouped
-        )
+        by_band = reduce(ctx, "sum", terms, range(2, x.rank))
+        return reshaped(reduce(ctx, "sum", by_band, [1]), grouped)
 
     deviations = images - _bands(ctx, centre)
     along, plain = total(grads * deviations) * scale, total(grads.to(torch.float64))
@@ -281,7 +283,7 @@ def group_norm_backward(
         return None
     if _is_pair(channels // groups, area):
         return None
-    if area != 1 and _with_channels_last(x) is x:
+    if area != 1 and _has_channels_last(x):
         mean, scale = (reshaped(s.widened(), (batch, groups, 1)) for s in (mean, scale))
         return _channels_last_group_norm_backward(ctx, grad, x, mean, scale, weight)
     grouped, grad = split(x, 1, groups).widened(), split(grad, 1, groups).widened()

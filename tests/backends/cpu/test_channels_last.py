@@ -7,6 +7,7 @@ import pytest
 import torch
 from backends.cpu.agreement import build, check
 from backends.cpu.test_gemm import HAS_MASKS, OURS, WIDE, assert_exact, whole_numbers
+from public import running_kernels
 from torch import nn
 from torch.nn import functional
 
@@ -166,3 +167,18 @@ def test_a_network_on_images_of_changing_size(options):
             assert got.stride() == want.stride()
     assert firstlight.stats().replays == before.replays + 1
     assert " 0 library calls" in str(firstlight.explain(compiled)) or not HAS_MASKS
+
+
+def test_training_on_images_of_changing_size():
+    model = nn.Sequential(nn.Conv2d(3, 18, 3, padding=1), nn.GroupNorm(3, 18), nn.SiLU())
+    model = model.to(torch.float64, memory_format=torch.channels_last)
+    compiled = firstlight.compile(model, dynamic=True, fullgraph=True)
+    with running_kernels(2):
+        for size in ((2, 20, 24), (3, 17, 29), (4, 9, 7), (2, 5, 2)):
+            x = channels_last(torch.randn(size[0], 3, *size[1:], dtype=torch.float64))
+            leaves = [x.requires_grad_(), *model.parameters()]
+            got, want = (
+                torch.autograd.grad(f(x).square().sum(), leaves) for f in (compiled, model)
+            )
+            torch.testing.assert_close(got, want)
+    assert firstlight.stats().replays >= 2
