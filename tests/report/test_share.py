@@ -284,3 +284,21 @@ def test_an_idle_submodule_of_a_method_says_nothing():
     for _ in range(2):
         compiled.sample(torch.randn(16, 64))
     assert kernel_replays(compiled) > 40
+
+
+def test_eager_work_that_only_the_warm_up_met_rules_out_100():
+    rare = firstlight.disable(torch.cos)
+    compiled = firstlight.compile(lambda x, is_rare: rare(x) if is_rare else x.sin())
+    for is_rare in (False, False, True, False):
+        compiled(torch.ones(4), is_rare)
+    assert kernel_replays(compiled) == 2
+    assert shares(compiled) == (99, 99) and "[DISABLED]" in advice(compiled)
+
+
+@silent
+def test_a_long_warm_up_does_not_blame_a_harmless_break():
+    compiled = firstlight.compile(lambda x: (x.sin(), time.time()), dynamic=False)
+    for size in [*range(2, 16), 2, 2]:
+        compiled(torch.ones(size))
+    assert kernel_replays(compiled) == 2
+    assert "captured again" in advice(compiled)

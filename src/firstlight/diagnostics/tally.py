@@ -70,11 +70,12 @@ class Site:
         return Work().plus(self.sampled, runs / self.samples)
 
     @property
-    def may_hide_work(self) -> bool:
+    def may_have_run_ops(self) -> bool:
+        """The warm-up and the runs that were not measured count here too."""
         runs_python = self.kind is Kind.BREAK and self.refusal.reason in _RUN_PYTHON
         is_unseen = self.samples < self.runs and (runs_python or not self.samples)
         is_unseen |= "numpy" in self.refusal.detail  # No meter sees what NumPy does to a tensor.
-        return self.runs > self.warm_up_runs and (is_unseen or self.cut_short > 0)
+        return self.runs > 0 and (is_unseen or self.cut_short > 0 or self.sampled.forward > 0)
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Totals:
     eager_forward: float = 0.0
     eager_backward: float = 0.0
     warm_ups: int = 0
-    doubts: int = 0  # sites that may have run more than was measured
+    doubts: int = 0  # sites that may have run ops eagerly, measured or not
     causes: dict[str, float] = field(default_factory=dict)  # eager work by refusal, the most first
 
     @classmethod
@@ -120,7 +121,7 @@ class Tally:
             backward += expected * runs_backward
             amount = forward + backward or _IDLE_BREAK * site.runs * (site.kind is Kind.BREAK)
             cause = {str(causes[_cause(site.refusal)]): amount} if amount else {}
-            parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_hide_work, cause))
+            parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_have_run_ops, cause))
         return Totals.of(parts)
 
     def start_again(self) -> None:

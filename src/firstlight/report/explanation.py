@@ -178,7 +178,9 @@ def explain(dispatchers: Sequence[Dispatcher]) -> Explanation:
                 fallbacks.append(_fallback_report(account, entry.refusal, entry.calls + 1, spans))
         standing = list(dispatcher.standing_refusals.items())
         fallbacks += [_fallback_report(account, *item) for item in standing]
-    totals = Totals.of(dispatcher.account.tally.totals() for dispatcher in dispatchers)
+    parts = [dispatcher.account.tally.totals() for dispatcher in dispatchers]
+    refused = sum(entry.refusal is not None for each in dispatchers for entry in each.entries)
+    totals = Totals.of([*parts, Totals(doubts=refused)])
     return Explanation(dispatchers[0].name, tuple(graphs), tuple(fallbacks), totals)
 
 

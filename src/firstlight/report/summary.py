@@ -20,22 +20,27 @@ def share(totals: Totals) -> str:
     is_sure = not totals.doubts
     parts = [f"forward {_percent(totals.forward, totals.eager_forward, is_sure)}"]
     if totals.backward + totals.eager_backward:
-        parts.append(f"backward {_percent(totals.backward, totals.eager_backward, is_sure)}")
+        parts.append(f"backward {_percent(totals.backward, totals.eager_backward, True)}")
     besides = f", after {warm_ups:,} warm-up capture{'s' * (warm_ups > 1)}" if warm_ups else ""
     overall = _percent(compiled, eager, is_sure)
     return f"{overall} of tensor work ran compiled ({', '.join(parts)}){besides}"
 
 
 def best_change(totals: Totals) -> str | None:
-    """Name the cause of the most eager work."""
+    """Name the cause of the most eager work, among those that the user can do something about."""
     if not totals.causes:
         return None
-    cause, amount = max(totals.causes.items(), key=lambda item: item[1])
+    cause, amount = max(totals.causes.items(), key=lambda item: (_has_fix(item[0]), item[1]))
     if amount < 1:
         return f"most to gain, one graph break fewer: {cause}"
     whole = totals.forward + totals.backward + totals.eager_forward + totals.eager_backward
     part = min(round(100 * amount / whole), 100 if math.isclose(amount, whole) else 99)
-    return f"most to gain, {f'{part}%' if part else 'under 1%'} of the work: {cause}"
+    lead = "most to gain" if _has_fix(cause) else "eager"
+    return f"{lead}, {f'{part}%' if part else 'under 1%'} of the work: {cause}"
+
+
+def _has_fix(cause: str) -> bool:
+    return "]. Nothing is needed" not in cause
 
 
 def lines(totals: Totals) -> list[str]:

@@ -28,7 +28,7 @@ from firstlight.diagnostics import (
     is_first_time,
 )
 from firstlight.diagnostics.tally import Kind, Site, Work, new_tally
-from firstlight.interpreter.state.values import is_standard_library
+from firstlight.interpreter.state.values import is_installed, is_standard_library
 from firstlight.ir import work
 from firstlight.ir.types import CPU
 from firstlight.program.outputs import AttachFunction
@@ -111,7 +111,7 @@ class Account:
             self._is_warming_up = True
         else:
             expected = work.BACKWARD_PER_FORWARD * cost.forward * cost.has_backward
-            refusal = self.unsettled("the call is captured again", miss, keeps_happening=False)
+            refusal = self.unsettled("the call is captured again", miss)
             self._add(refusal, Work(cost.forward, 0.0, expected), Kind.CAPTURE)
 
     def note_replay(self, replay: Replay, cost: Cost) -> None:
@@ -176,7 +176,8 @@ class Account:
     def _method_site(self, code: types.CodeType) -> Site:
         detail = f"{code.co_name} runs its own ops eagerly, between its calls of modules"
         location = Location(code.co_filename, code.co_firstlineno)
-        return self._site(Kind.METHOD, Refusal(Reason.UNSUPPORTED_CODE, detail, location))
+        fix = "Nothing is needed: those modules are compiled." if is_installed(code) else None
+        return self._site(Kind.METHOD, Refusal(Reason.UNSUPPORTED_CODE, detail, location, fix))
 
     def end_call(self) -> None:
         """End a call that was more than one replay. Warn if most of the work stays eager."""
@@ -187,11 +188,13 @@ class Account:
         calls = self._calls = self._calls + 1
         if calls < _FIRST_REVIEW or calls & (calls - 1) or self._has_warned:
             return
-        kinds = [Kind.CALL, Kind.BREAK, *[Kind.CAPTURE] * (calls >= _FIRST_REVIEW_OF_CAPTURES)]
-        sites = list(self.tally.sites.values())
         # A graph that stays on ATen was asked for, has warned by itself, or could gain nothing.
-        replayed = self.tally.forward + sum(x.work.forward for x in sites if x.kind is Kind.REPLAY)
-        sites = [site for site in sites if site.kind in kinds]
+        excused = {Kind.REPLAY}
+        if calls < _FIRST_REVIEW_OF_CAPTURES:
+            excused.add(Kind.CAPTURE)
+        sites = [site for site in list(self.tally.sites.values()) if site.kind is not Kind.METHOD]
+        replayed = self.tally.forward + sum(x.work.forward for x in sites if x.kind in excused)
+        sites = [site for site in sites if site.kind not in excused]
         eager = sum(site.work.forward for site in sites)
         worst = max(sites, key=lambda site: (site.work.forward, site.runs), default=None)
         if worst is not None and not replayed:
@@ -211,11 +214,11 @@ class Account:
         if is_new:
             warnings.warn_explicit(f"firstlight: {message}", FallbackWarning, *location)
 
-    def unsettled(self, what: str, miss: Miss | None, keeps_happening: bool = True) -> Refusal:
+    def unsettled(self, what: str, miss: Miss | None) -> Refusal:
         """Word the refusal for a value that changes, at the line that uses it."""
         if miss is None:
             return Refusal(Reason.TOO_MANY_CAPTURES, what, self._user_line)
-        fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening)
+        fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening=True)
         location = miss.location or UNKNOWN_LOCATION
         detail = f"{what} because {miss.text}"
         return self.placed(Refusal(Reason.TOO_MANY_CAPTURES, detail, location, fix))
