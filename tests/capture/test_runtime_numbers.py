@@ -1,5 +1,6 @@
 """A number that changes reaches any op with no new capture, and is never stale."""
 
+import itertools
 import math
 
 import numpy as np
@@ -7,11 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from public import counting, running_kernels
-from side_by_side import compare, leaf
+from side_by_side import compare, leaf, training_step
 from torch.utils.checkpoint import checkpoint
 
 import firstlight
 from firstlight.eager.dry_call import DryCall
+from firstlight.eager.shape_only import DryRunner
 
 ORDINARY = [0.11, 0.23, 0.37, 0.5, 0.41, 0.83]
 SPECIAL = [0.0, 0.3, 1.0, 0.6, -0.0, 2.0, -0.5, 3.0, 1.5, 1e39, math.inf, math.nan, 0.7]
@@ -59,6 +61,7 @@ USES = {
     "margin": lambda x, s: F.margin_ranking_loss(x[0], x[1], x[2].detach().sign(), margin=s),
     "beta": lambda x, s: F.smooth_l1_loss(x, x.cos(), beta=s) + F.huber_loss(x, -x, delta=s),
     "matmul": lambda x, s: torch.addmm(x[:, :4], x, x.T, beta=s, alpha=1 - s),
+    "operator": lambda x, s: torch.ops.aten.leaky_relu(x, s) + torch.rsub(x, x * x, alpha=s),
     "quantile": lambda x, s: x.quantile(s, dim=1),
     "equal to a constant": lambda x, s: F.threshold(x, s, 0.23) + F.hardtanh(x, -0.23, 0.23 + s),
 }
@@ -190,6 +193,7 @@ TIMESTEPS = {
     "index": lambda x, t: x * TABLE[t].sqrt() + TABLE[t + 1],
     "bound": lambda x, t: (x * 500).clamp(max=t) + F.softplus(x, t + 1),
     "exponent": lambda x, t: x.cos() ** (1 + t // 100),
+    "power of two": lambda x, t: x / 2 ** (t // 100) + (1 << t // 100),
 }
 
 
@@ -253,6 +257,7 @@ def test_equal_layers_share_their_dry_calls_and_common_ops_need_none(monkeypatch
     runs, trace = [], DryCall.trace
     monkeypatch.setattr(DryCall, "trace", lambda *args: runs.append(args) or trace(*args))
     for use, count in (("dropout", 0), ("clamp", 0), ("exponent", 0), ("alpha dropout", 1)):
+        firstlight.reset()
         f = firstlight.compile(layers)
         for number in ORDINARY[:3]:
             f(leaf(4, 8), number, use)
@@ -260,3 +265,37 @@ def test_equal_layers_share_their_dry_calls_and_common_ops_need_none(monkeypatch
         with running_kernels():
             f(leaf(4, 8), 0.3, use)
         assert len(runs) == count
+
+
+def test_a_dry_call_runs_no_kernel(monkeypatch):
+    f = firstlight.compile(lambda x, s: F.alpha_dropout(x, s, True).renorm(2, 0, s))
+    for number in ORDINARY[:3]:
+        f(leaf(4, 8), number)
+    monkeypatch.delattr(DryRunner, "_learn")
+    with counting() as counts:
+        f(leaf(4, 8), 0.3)
+    assert (counts.replays, counts.captures) == (1, 0)
+
+
+def test_a_cumulative_average_of_batch_statistics():
+    def setup(compile):
+        norm = torch.nn.BatchNorm1d(3, momentum=None)
+        return training_step(compile(norm), norm, 5, 3)
+
+    assert captures_of(setup, 6) == 1
+
+
+@pytest.mark.parametrize("cos", [math.cos, np.cos])
+def test_a_scheduled_learning_rate(cos):
+    def setup(compile):
+        weight = leaf(8)
+        optimizer = torch.optim.AdamW([weight], lr=0.1)
+        f, steps = compile(optimizer.step), itertools.count()
+
+        def step():
+            weight.grad, optimizer.param_groups[0]["lr"] = torch.randn(8), cos(next(steps) / 9)
+            return f(), weight
+
+        return step
+
+    assert captures_of(setup, 8) == 2

@@ -17,7 +17,7 @@ import firstlight
 ORDINARY = (0.93, 0.81, 0.77, 0.62, 0.69)  # times the sample's value; the last three must replay
 SPECIAL = (0.5, 2.0, -0.5, 0.3, 3.0, -1.0, -2.3, 1.0, 0.0, -0.0, 1e-30, 1e39, math.inf, math.nan)
 # These make a tensor whose size or whose cost grows with the number, or leave memory unwritten.
-_UNBOUNDED = ("arange", "range", "interpolate", "upsample", "fractional", "empty")
+UNBOUNDED = ("arange", "range", "interpolate", "upsample", "fractional", "empty")
 
 
 def float_keys(sample):
@@ -62,10 +62,11 @@ def _outcome(function, args, kwargs):
 def check(info, sample, key):
     """Asserts that all calls agree with eager. Returns whether the ordinary values replayed."""
     op = _unwrapped(info)
+    firstlight.reset()  # Equal code would share the captures of another sample.
     compiled = firstlight.compile(lambda *args, **kwargs: op(*args, **kwargs))
     values = {**dict(enumerate((sample.input, *sample.args))), **sample.kwargs}
     start = values[key] if 0 < abs(values[key]) < math.inf else 0.9
-    special = () if any(name in info.name for name in _UNBOUNDED) else SPECIAL
+    special = () if any(name in info.name for name in UNBOUNDED) else SPECIAL
     has_settled = True
     for index, number in enumerate([*(start * factor for factor in ORDINARY), *special]):
         given = values | {key: number}
@@ -114,7 +115,6 @@ def main():
                 verdict = "differs"
                 print(" ".join(str(error).split())[:300], flush=True)
             verdicts[verdict].append(f"{info.name}({key})")
-            firstlight.reset()
     for verdict, names in verdicts.items():
         print(verdict, len(names), *sorted(set(names)) if verdict != "settles" else ())
     return "differs" in verdicts

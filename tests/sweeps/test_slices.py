@@ -4,7 +4,8 @@ import random
 from collections import Counter
 
 import pytest
-from sweeps import fuzz, samples, zoo
+import torch
+from sweeps import fuzz, numbers, samples, zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ARCHITECTURES = ("GRU", "Transformer", "Normalizations", "gpt2", "t5", "llama", "vit")
@@ -14,6 +15,16 @@ MADE_OF_OTHERS = ("einsum", "linalg.pinv", "pinverse", "unsafe_split", "nn.Bilin
 def test_random_programs_with_gradients():
     tally = sum(map(fuzz.check, range(100, 180)), Counter())
     assert tally["replayed"] >= 100 and tally["backwards"] >= 60
+
+
+def test_samples_with_a_number_that_varies():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    found = []
+    for info in random.Random(0).sample(op_db, 120):
+        if not any(name in info.name for name in numbers.UNBOUNDED):
+            found += [numbers.check(info, *case) for case in numbers.cases(info, torch.float32, 1)]
+    assert sum(found) >= 0.9 * len(found) >= 9
 
 
 def verdicts_of(names, setting):

@@ -13,6 +13,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from firstlight import _torch
 from firstlight.diagnostics import CheckFailedError
 from firstlight.eager.dry_call import DryCall, Trace
 from firstlight.trees import same_value
@@ -20,7 +21,7 @@ from firstlight.trees import same_value
 _REMEMBERED_CALLS = 256
 
 # Above the dispatcher, these functions and their derivatives compare a number with these alone.
-BRANCH_POINTS: dict[str, tuple[int, ...]] = {
+_BRANCH_POINTS: dict[str, tuple[int, ...]] = {
     name: points
     for points, names in {
         (): """clamp clip clamp_min clamp_max hardtanh leaky_relu threshold elu softplus hardshrink
@@ -53,6 +54,25 @@ class Formula(NamedTuple):
     def __call__(self, number: Any, apply: Callable[..., Any] = operator.call) -> Any:
         operands = (self.constant, number) if self.is_reflected else (number, self.constant)
         return apply(self.function, *operands) if self.function else number
+
+
+def name_of(function: Any) -> str:
+    """Return "mul" for each of ``mul``, ``mul_``, ``__mul__``, ``__imul__`` and ``__rmul__``."""
+    name = function.__name__.partition(".")[0]  # An overload has its own name after a dot.
+    return name.removeprefix("__i").removeprefix("__r").strip("_")
+
+
+def branch_points(call: DryCall, trace: Trace) -> tuple[int, ...] | None:
+    """Return the values at which torch may branch on the call's numbers, or None if unknown."""
+    function, (forward, *nodes) = call.function, trace.parts
+    if len(forward) == 1 and not nodes:
+        packet = forward[0][0].overloadpacket
+        is_bound = packet.__name__ == function.__name__.partition(".")[0]
+        overloads = [getattr(packet, name) for name in packet.overloads()]
+        if is_bound and not any(map(_torch.is_composite, overloads)):
+            return ()  # The arguments go straight to the dispatcher.
+    is_operator = isinstance(function, (_torch.OpOverload, _torch.OpOverloadPacket))
+    return None if is_operator else _BRANCH_POINTS.get(name_of(function))  # Names may clash.
 
 
 def probe(call: DryCall, trace: Trace, place: int) -> Probe | None:

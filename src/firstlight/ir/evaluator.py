@@ -153,8 +153,9 @@ def private_copy(argument: Any) -> Any:
 def generators_of(args: Sequence[Any]) -> list[AnyGenerator]:
     """Return the generators that a random op with these arguments uses."""
     given = leaves(args, (torch.Generator, GeneratorInput))
-    devices = leaves(args, torch.device) or [x.tensor.device for x in leaves(args, Node)[:1]]
-    if given or not devices or devices[0].type == "cpu":
+    devices = leaves(args, torch.device) or [x.tensor.device for x in leaves(args, Node)[:2]]
+    devices = [device for device in devices if device.type != "cpu"]  # A number is on the CPU.
+    if given or not devices:
         return given or [torch.default_generator]
     defaults = getattr(getattr(torch, devices[0].type, None), "default_generators", None)
     return [defaults[devices[0].index or 0]] if defaults else []

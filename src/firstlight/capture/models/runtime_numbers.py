@@ -15,7 +15,7 @@ import torch
 
 from firstlight import _torch
 from firstlight.capture import derived_scalars
-from firstlight.capture.derived_scalars import BRANCH_POINTS, Derivation
+from firstlight.capture.derived_scalars import Derivation, name_of
 from firstlight.capture.models import ops
 from firstlight.capture.models.ops import context_of
 from firstlight.capture.number_operands import Derived
@@ -74,12 +74,6 @@ def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return result
     finally:
         vm.numbers.specialize(tuple([x for x in numbers.values() if not _is_in(x, followed)]))
-
-
-def name_of(function: Any) -> str:
-    """Return "mul" for each of ``mul``, ``mul_``, ``__mul__``, ``__imul__`` and ``__rmul__``."""
-    name = function.__name__.partition(".")[0]  # An overload has its own name after a dot.
-    return name.removeprefix("__i").removeprefix("__r").strip("_")
 
 
 def _is_in(number: Any, numbers: Sequence[Any]) -> bool:
@@ -150,11 +144,10 @@ def _derive_once(vm: Machine, dry: DryCall, numbers: Mapping[int, Any]) -> Deriv
 def _derive(vm: Machine, dry: DryCall, numbers: Mapping[int, Any]) -> Derived | None:
     """Add the nodes that give the call's scalars, for those numbers that can vary."""
     scalars, apply = context_of(vm).scalars, vm.numbers.apply
-    is_operator = isinstance(dry.function, (_torch.OpOverload, _torch.OpOverloadPacket))
-    points = None if is_operator else BRANCH_POINTS.get(name_of(dry.function))  # Names may clash.
     trace = dry.trace({})
     if trace is None:
         return None
+    points = derived_scalars.branch_points(dry, trace)
     types = [x.type for x in leaves(dry.values, Operand)] + leaves(dry.results, TensorType)
     # Some kernels raise for a scalar that their dtype cannot hold, and a lowering would not.
     floats = [torch.finfo(x.dtype).max for x in types if x.dtype.is_floating_point]

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from firstlight import _torch
+from firstlight.capture.derived_scalars import name_of
 from firstlight.capture.models import factory_numbers, ops, runtime_numbers
 from firstlight.capture.models.ops import context_of
-from firstlight.capture.models.runtime_numbers import name_of
 from firstlight.interpreter.machine import Args, Kwargs, Machine
 from firstlight.interpreter.models.arrays import as_python_number
 from firstlight.interpreter.state.escapes import guard_contents
