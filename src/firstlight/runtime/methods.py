@@ -21,6 +21,7 @@ import torch
 
 from firstlight.interpreter.machine import Args, Kwargs
 from firstlight.runtime import stances, submodules
+from firstlight.runtime.account import Account
 from firstlight.runtime.call_sites import CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
 from firstlight.runtime.functions import Settings, caller_of, inline
@@ -28,7 +29,7 @@ from firstlight.runtime.submodules import Driver, Submodules, as_one_call
 
 # A method is no longer captured whole after more captures in one call, or calls in a row with one.
 _MAX_CAPTURES = 4
-# A method that has called no module this many times in a row is ever more rarely a driver.
+# A method that has called no module this many times in a row looks for them ever more rarely.
 _IDLE_CALLS = 8
 _MAX_DEPTH, _MAX_ITEMS = 3, 16  # of the search for tensors in a batch
 
@@ -44,7 +45,8 @@ def is_own_method(name: str, function: Any) -> bool:
 class Methods:
     """The methods of one compiled module."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, account: Account) -> None:
+        self._account = account
         self._submodules = Submodules(dataclasses.replace(settings, fullgraph=False))
         self._by_name: dict[str, tuple[_Method, Any]] = {}  # each with its wrapper
 
@@ -60,7 +62,7 @@ class Methods:
         if known is None or known[0].function is not bound.__func__:
             if not (is_own_method(name, bound.__func__) and _is_module(bound.__self__)):
                 return bound
-            method = _Method(bound.__func__, self._submodules)
+            method = _Method(bound.__func__, self._submodules, self._account)
             known = self._by_name[name] = method, _wrapper(method, bound.__func__)
         return types.MethodType(known[1], bound.__self__)
 
@@ -83,8 +85,9 @@ def _wrapper(method: _Method, target: Any) -> Any:
 
 
 class _Method:
-    def __init__(self, function: Any, modules: Submodules) -> None:
-        self.function, self._submodules = function, modules
+    def __init__(self, function: Any, modules: Submodules, account: Account) -> None:
+        self.function, self._submodules, self._account = function, modules, account
+        self._code = getattr(inspect.unwrap(function), "__code__", function.__code__)
         self.whole: _Whole | None = None
         self._is_new, self._idle_calls = True, 0
         self._is_whole_in_driver = False
@@ -107,8 +110,10 @@ class _Method:
             self._idle_calls += 1
             return run()
         driver = Driver(self._submodules, None)
+        is_counted = driver.outer is None and not self._idle_calls  # saving is no model work
         try:
-            return self._submodules.drive(module, driver, run)
+            with self._account.in_method(self._code) if is_counted else contextlib.nullcontext():
+                return self._submodules.drive(module, driver, run)
         finally:
             self._idle_calls = 0 if driver.has_called else self._idle_calls + 1
 
@@ -117,9 +122,11 @@ class _Method:
         result = self._submodules.drive(module, Driver(self._submodules, sites), run)
         callees = sites.count_callees()
         if self._is_new and _computes(arguments, result, callees) and not sites.is_driver():
-            self._is_whole_in_driver = _is_step(self.function, module, arguments, callees)
+            self._is_whole_in_driver = _is_step(self._code, module, arguments, callees)
             self.whole = _Whole(self._bound(module), self._submodules.settings)
-        self._is_new = False
+        elif sites.is_driver() and submodules.thread.driver is None:
+            self._account.note_unmeasured_method(self._code)
+        self._is_new, self._idle_calls = False, 0 if callees else 1
         return result
 
     def _bound(self, module: Any) -> types.MethodType:
@@ -190,10 +197,9 @@ def _computes(arguments: Args, result: Any, callees: int) -> bool:
     return has_made_tensor and all(map(_is_plain, arguments))  # text would be captured each time
 
 
-def _is_step(function: Any, module: Any, arguments: Args, callees: int) -> bool:
+def _is_step(code: types.CodeType, module: Any, arguments: Args, callees: int) -> bool:
     """Whether a driver's helper is worth its own captures. Most only keep the driver's books."""
-    names = getattr(inspect.unwrap(function), "__code__", function.__code__).co_names
-    if callees > 1 or not module._parameters.keys().isdisjoint(names):
+    if callees > 1 or not module._parameters.keys().isdisjoint(code.co_names):
         return True
     return callees == 1 and (torch.is_grad_enabled() or all(map(_is_plain, arguments)))
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from firstlight.runtime.dispatch import Dispatcher
-from firstlight.runtime.methods import Methods, is_own_method
 from firstlight.runtime.functions import Settings, compiled_function, dispatcher_of, scriptable
+from firstlight.runtime.methods import Methods, is_own_method
 from firstlight.runtime.stances import is_traced
 from firstlight.runtime.submodules import whole_module
 
@@ -26,7 +26,7 @@ class _State:
         self.original = original
         self.compile_again = again
         self.call = compiled_function(original, settings, whole_module)
-        self.methods = Methods(settings)
+        self.methods = Methods(settings, dispatchers_of(self.call)[0].account)
         self.compiled_forward: Any = None
         self._settings = settings
         self._plain_forward: Any = None
@@ -153,7 +153,9 @@ def _compiled_class(cls: type) -> type:
         namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
         namespace["__slots__"] = (_STATE,)
         attributes = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
-        namespace |= {name: _Method(name) for name, x in attributes.items() if is_own_method(name, x)}
+        namespace |= {
+            name: _Method(name) for name, x in attributes.items() if is_own_method(name, x)
+        }
         # Bypass the metaclass, which may register or rewrite the class.
         compiled = type.__new__(type(cls), cls.__name__, (_CompiledModule, cls), namespace)
         _classes[cls] = compiled

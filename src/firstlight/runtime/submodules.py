@@ -6,6 +6,7 @@ The override asks the thread what to do, so for every other thread the modules s
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import types
@@ -82,16 +83,17 @@ class Submodules:
                     seen.add(id(child))
                     found.append(child)
             if attributes.get(_torch.CALL_OVERRIDE) is None and _may_override(module):
-                self._overridden.append(attributes)
                 attributes[_torch.CALL_OVERRIDE] = _override_for(module)
+                self._overridden.append(attributes)
 
     def _restore(self, root: Any) -> None:
         """This takes no lock, which a fork or a signal handler could find held."""
         while not self._drivers and self._overridden:
-            overridden, self._overridden = self._overridden, []
-            for attributes in overridden:
-                if _is_ours(attributes.get(_torch.CALL_OVERRIDE)):
-                    attributes.pop(_torch.CALL_OVERRIDE, None)
+            with contextlib.suppress(IndexError):
+                while True:
+                    attributes = self._overridden.pop()
+                    if _is_ours(attributes.get(_torch.CALL_OVERRIDE)):
+                        attributes.pop(_torch.CALL_OVERRIDE, None)
             if self._drivers:  # another thread has come in meanwhile
                 self._override(root)
 

@@ -76,7 +76,8 @@ def test_generation(name, batch, options):
                 output = candidate.generate(**inputs, **options, return_dict_in_generate=True)
                 seen.append((output.sequences, output.logits))
             torch.testing.assert_close(*seen)
-    assert counts.captures <= 6 and counts.replays == 4 * 24 - counts.captures
+    calls = 4 * 24 + 3 * model.config.is_encoder_decoder  # an encoder is first only watched
+    assert counts.captures <= 4 and counts.replays == calls - counts.captures
 
 
 class UNet(nn.Module):
