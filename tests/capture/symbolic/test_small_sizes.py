@@ -258,3 +258,35 @@ def test_an_input_that_was_empty_may_later_share_memory_with_a_written_one():
         compiled(torch.zeros(4, 2), torch.zeros(rows, 2))
     x = torch.zeros(4, 2)
     assert compiled(x, x[:3]).tolist() == [[2, 2]] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_kernels_that_were_tuned_for_many_rows(dtype):
+    weight = torch.randn(96, 96).div(10).to(dtype)
+
+    def function(x, few, many):
+        return x[few].sin(), (x[many.nonzero()[:, 0]] @ weight).softmax(0)
+
+    x, places = torch.randn(40_000, 96).to(dtype), torch.arange(40_000)
+    compiled = firstlight.compile(function)
+    with counting() as counted, running_kernels(4):
+        for count in (39_000, 40_000, 0, 1, 2, 33):
+            args = x, places < 3, places < count
+            torch.testing.assert_close(compiled(*args), function(*args))
+    assert (counted.captures, counted.eager_calls) == (2, 0)
+
+
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+@pytest.mark.parametrize("name", ["scattered", "assigned", "gated", "norm"])
+def test_a_second_gradient(name, monkeypatch):
+    monkeypatch.setenv("_FIRSTLIGHT_ALLOW", "EAGER_BACKWARD")
+
+    def differentiated(function, count):
+        torch.manual_seed(count)
+        x, mask = picking(count)
+        (slope,) = torch.autograd.grad(function(x, mask).square().sum(), x, create_graph=True)
+        return list(torch.autograd.grad(slope.square().sum(), (x, WEIGHT)))
+
+    compiled = firstlight.compile(ANY_COUNT[name])
+    for count in (5, 3, 0, 1, 4):
+        assert_same(differentiated(compiled, count), differentiated(ANY_COUNT[name], count))
