@@ -218,12 +218,15 @@ def wait() -> None:
 
 def reset() -> None:
     """Forget all that was compiled in this process, and zero the counts."""
+    from firstlight.diagnostics import tally
+
     if _is_available():
         from firstlight.runtime import dispatch
 
         dispatch.forget_all()
     vars(counters).update(vars(Counters()))
     forget_warnings()
+    tally.clear_all()
 
 
 def install() -> None:

@@ -34,7 +34,7 @@ from firstlight.ir.graph import Graph
 from firstlight.program import torch_state
 from firstlight.program.backward import BackwardGraph
 from firstlight.program.recording import Recording, Variation
-from firstlight.runtime import interrupts
+from firstlight.runtime import interrupts, meter
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Built:
             count_fallback(self.refusal)
         if watcher is not None:
             return watcher(self, inputs)
-        if _torch.is_profiling():
+        if _torch.is_profiling() and not meter.is_on():
             return self.program.run_with_hook(inputs, _profiler_range)
         return self.program(*inputs)
 
