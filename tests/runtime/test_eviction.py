@@ -14,6 +14,7 @@ from public import assert_replays, counting, running_kernels
 from torch import nn
 
 import firstlight
+from firstlight.program.recording import Conditions
 from firstlight.runtime import build, capturer
 from firstlight.runtime.cache import misses
 
@@ -98,7 +99,7 @@ def test_traffic_that_drifts_too_fast_stops_capturing_and_warns_once(calls, monk
         with counting() as late:
             for call in range(2000, 4000):
                 serve(compiled, 16 + call // calls)
-    assert early.captures <= 20 and late.captures == 0 and len(looks) < 20
+    assert early.captures <= 20 and late.captures == 0 and len(looks) < 12
     assert len(caught) == 1 and "another str" in str(caught[0].message)
     assert len(firstlight.explain(compiled).fallbacks) == 1
     assert [serve(compiled, 9999) for _ in range(600)][-1]
@@ -129,6 +130,38 @@ def test_graph_breaks_at_a_changing_value_are_given_up_if_they_cost_too_much():
     assert (counts.captures, counts.replays, counts.eager_calls) == (0, 0, 100)
     assert len(caught) == 1 and "options['tag']" in str(caught[0].message)
     assert caught[0].lineno == function.__code__.co_firstlineno + 2
+
+
+@pytest.mark.parametrize("differs", ["text", "shape", "class"])
+def test_a_call_is_checked_in_full_only_by_the_capture_that_fits(differs, monkeypatch):
+    def function(x, options):
+        return x * len(options.name.split())
+
+    def arguments(number):
+        name = "a " * (1 + number * (differs == "text"))
+        options = classes[number * (differs == "class")]()
+        options.name = name
+        return torch.randn(2 + number * (differs == "shape")), options
+
+    classes = [type(f"Options{number}", (), {}) for number in range(9)]
+    compiled = firstlight.compile(function, dynamic=False, recompile_limit=8, backend="aten")
+    for number in [*sorted([*range(8)] * 2), *[*range(9)] * 8]:
+        compiled(*arguments(number))
+    checked, match = [], Conditions.match
+    monkeypatch.setattr(Conditions, "match", lambda *args: checked.append(0) or match(*args))
+    with counting() as counts:
+        for inputs in map(arguments, [3, 0, 8, 7, 1, 8, 5]):
+            torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    assert (len(checked), counts.replays, counts.eager_calls) == (5, 5, 2)
+
+
+def test_misses_among_replays_are_seldom_compared_and_yet_noticed(monkeypatch):
+    compiled, looks, compare = warmed_up(16), [], misses.compare
+    monkeypatch.setattr(misses, "compare", lambda *args: looks.append(0) or compare(*args))
+    for call in range(2000):
+        assert serve(compiled, 0) and not serve(compiled, 16 + call)
+    assert len(looks) < 80
+    assert [serve(compiled, 0) and serve(compiled, 9999) for _ in range(300)][-1]
 
 
 def test_a_call_that_always_raises_is_not_captured_for_ever(monkeypatch):

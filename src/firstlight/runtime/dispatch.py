@@ -41,6 +41,7 @@ _WITHOUT_OPS = {Reason.OPAQUE_CALL, Reason.OPAQUE_OBJECT, Reason.HIDDEN_CALLBACK
 _WITHOUT_OPS |= {Reason.UNSUPPORTED_CODE, Reason.DATA_DEPENDENT, Reason.ESCAPING_OBJECT}
 _WITHOUT_OPS |= {Reason.TOO_MANY_CAPTURES}
 _CALLS_UNTIL_HOT, _FEW_GUARDS = 8, 1000  # when it pays to generate Python for the guards
+_MANY_CAPTURES = 3  # when it pays to screen calls before the guards
 _MANY_TENSORS = 300  # when it pays to build the native tensor guard
 
 # The interpreter's models of wrapper functions, by code or by torch's file and function name.
@@ -166,8 +167,12 @@ class Dispatcher:
                 conditions = entry.program.conditions
                 if conditions.state is not state and conditions.state != state:
                     continue
+                if (passes := entry.screen.passes) and not passes(*roots):
+                    continue
                 match = conditions.match(*roots)
                 if match is None:
+                    if len(to_try) >= _MANY_CAPTURES:
+                        entry.screen.note_rejection(roots)
                     continue
                 if entry.has_effects or entry.replay is None:
                     interrupts.hold()

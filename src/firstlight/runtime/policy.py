@@ -61,14 +61,14 @@ class Balance:
 
 def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any, ...]) -> bool:
     """Evict a capture from a full region if this call deserves its place, or else back off."""
-    victim = min(region.entries, key=lambda entry: entry.last_used, default=None)
-    if victim is None:  # another thread has cleared the region
-        return True
-    miss = misses.compare(victim.program.conditions, state, roots)
-    if region.demand.admits(miss, victim, region.entries, region.clock):
-        cache.evict(region, victim)
-        return True
-    region.calls_to_skip = region.demand.calls_to_skip
+    demand, entries = region.demand, region.entries
+    if demand.note_miss(region.clock) and entries:  # Another thread may have cleared the region.
+        victim = min(entries, key=lambda entry: entry.last_used)
+        miss = misses.compare(victim.program.conditions, state, roots)
+        if demand.admits(miss, victim, entries, region.clock):
+            cache.evict(region, victim)
+            return True
+    region.calls_to_skip = demand.calls_to_skip
     return False
 
 

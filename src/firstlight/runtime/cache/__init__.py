@@ -13,6 +13,7 @@ from firstlight.program.recording import Mismatch
 from firstlight.program.torch_state import TorchState
 from firstlight.program.variables import names_in
 from firstlight.runtime.cache.eviction import Demand
+from firstlight.runtime.cache.screens import Screen
 from firstlight.runtime.cache.sharing import Captured, Family, Shelf
 from firstlight.runtime.replay import Replay
 
@@ -40,6 +41,7 @@ class Entry:
         self.captured, self.program, self.refusal, self.cause = captured, program, refusal, cause
         self.op_count, self.has_effects = captured.op_count, captured.has_effects
         self.replay: Replay | None = None
+        self.screen = Screen(captured)
         self.calls = self.failed_checks = 0
         self.added = self.last_used = 0  # on the region's clock
 

@@ -9,7 +9,6 @@ traffic that drifts faster than a capture pays off ends up running eagerly. Time
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +22,9 @@ _SIGHTINGS_TO_DISPLACE = 20  # More of these are needed to replace one that is n
 # The replays that repay a replacement. People edit code and swap adapters by hand, and so seldom.
 _COST, _COST_OF_DEAD, _COST_OF_DEAD_UNUSED = 256, 24, 64
 _DEBT_PER_DOUBLING = 8 * _COST
-_FREE_MISSES, _MAX_SKIP = 32, 1024
+# Past the free misses, each makes the pause until the next try longer.
+_FREE_MISSES, _PAUSE_PER_MISS, _MAX_PAUSE, _MAX_UNSEEN = 32, 8, 1024, 128
+_MISSES_PER_REPLAY, _REPLAYS_PER_MISS = 4, 16
 _MAX_KINDS, _NEWEST = 256, 3
 
 
@@ -48,24 +49,33 @@ class Demand:
 
     def __init__(self, backs_off: bool) -> None:
         self._backs_off = backs_off
-        self.calls_to_skip = 0  # after the last miss, since looking costs time too
+        self.calls_to_skip = 0  # after the last miss, as their guards would probably fail too
         self._kinds: dict[int, _Kind] = {}
         self._replaced = weakref.WeakValueDictionary[int, Any]()  # classes and code
         self._last_miss = self._debt = 0
-        self._misses = 0  # Skipped calls count, and each replay halves it.
-        self._looks = 0  # all the misses that were not skipped
+        # Misses since the last replacement, which replays cancel quickly and slowly.
+        self._recent_misses = self._lasting_misses = 0
+        self._looks = self._unseen = 0  # the misses that were compared, and the calls since
 
-    def admits(self, miss: Miss, victim: Usage, entries: Sequence[Usage], now: int) -> bool:
-        """Note a miss. Return whether it should be captured in the place of the victim."""
+    def note_miss(self, now: int) -> bool:
+        """Return whether to compare this call with the victim, which takes longer than guards."""
         replays, skipped = max(0, now - self._last_miss - 1), self.calls_to_skip
         self._last_miss, self._debt = now, max(0, self._debt - replays)
-        self._misses = ((self._misses + skipped) >> replays) + 1
+        self._recent_misses = _counted(self._recent_misses - replays * _MISSES_PER_REPLAY)
+        self._lasting_misses = _counted(self._lasting_misses - replays // _REPLAYS_PER_MISS)
+        self.calls_to_skip = _pause_after(self._recent_misses) if self._backs_off else 0
+        self._unseen += 1 + skipped
+        return skipped > 0 or self._unseen > min(_pause_after(self._lasting_misses), _MAX_UNSEEN)
+
+    def admits(self, miss: Miss, victim: Usage, entries: Sequence[Usage], now: int) -> bool:
+        """Return whether the call should be captured in the place of the victim."""
+        calls, self._unseen = self._unseen, 0
+        kind = self._sight(miss.signature, calls, victim, now, 2 * max(len(entries), _MIN_IDLE))
         patience = 2 ** (1 + self._debt // _DEBT_PER_DOUBLING)
-        kind = self._sight(miss.signature, victim, now, 2 * max(len(entries), _MIN_IDLE))
         have_replayed = any(entry.calls for entry in entries[-_NEWEST:])  # so such traffic settles
         is_unused = now - victim.last_used >= _idle_time_of_unused(victim)
-        # While calls are skipped, a capture may only seem to be unused.
-        needed = patience * 4**kind.captures * (2 if skipped else 1)
+        # Among samples, two equal calls are more often a coincidence.
+        needed = patience * 4**kind.captures * (2 if calls > 1 else 1)
         needed += 0 if is_unused else _SIGHTINGS_TO_DISPLACE
         # The model has moved on from a state that was in use, as when an adapter is swapped.
         is_outdated = miss.is_in_state and have_replayed and is_unused and not kind.captures
@@ -74,13 +84,11 @@ class Demand:
         elif kind.sightings >= needed:
             self._debt += _COST
         else:
-            excess = max(0, self._misses - _FREE_MISSES) * self._backs_off
-            self.calls_to_skip = min(4 * math.isqrt(excess), _MAX_SKIP)
             return False
         if edit := miss.redefinition:
             self._replaced[id(edit.old)] = edit.old
         kind.sightings, kind.captures = 0, kind.captures + 1
-        self._misses = self.calls_to_skip = 0
+        self._recent_misses = self._lasting_misses = self.calls_to_skip = 0
         return True
 
     def _is_edit(self, edit: Redefinition | None, have_replayed: bool) -> bool:
@@ -89,18 +97,27 @@ class Demand:
             return False
         return have_replayed or edit.has_new_code
 
-    def _sight(self, signature: int, victim: Usage, now: int, window: int) -> _Kind:
+    def _sight(self, signature: int, calls: int, victim: Usage, now: int, window: int) -> _Kind:
         """Count this kind's calls since the victim was last used, unless they are far apart."""
         self._looks += 1
         if len(self._kinds) >= _MAX_KINDS:
             self._kinds = {}
         kind = self._kinds.setdefault(signature, _Kind(now))
         if kind.since < victim.last_used or self._looks - kind.last_look > window:
-            kind.since, kind.sightings = now, 0
-        # The calls between two equal ones were probably equal too.
-        kind.sightings += 1 + (self.calls_to_skip if kind.last_look == self._looks - 1 else 0)
+            kind.since, kind.sightings = now, 1
+        else:  # The calls between two equal ones were probably equal too.
+            kind.sightings += calls if kind.last_look == self._looks - 1 else 1
         kind.last_look = self._looks
         return kind
+
+
+def _counted(misses: int) -> int:
+    """Add a miss, up to the number that gives the longest pause."""
+    return min(max(0, misses) + 1, _FREE_MISSES + _MAX_PAUSE // _PAUSE_PER_MISS)
+
+
+def _pause_after(misses: int) -> int:
+    return max(0, misses - _FREE_MISSES) * _PAUSE_PER_MISS
 
 
 def _idle_time_of_unused(entry: Usage) -> float:

@@ -45,32 +45,36 @@ def compare(conditions: Conditions, state: TorchState, roots: tuple[Any, ...]) -
     guards = conditions.guards
     found = guards.given(*roots)
     arguments = list(found)[1:3]
-    differences = list(itertools.islice(_differences(guards, found), _MAX_DIFFERENCES))
-    parts: list[Hashable] = [(index, _token(now)) for index, _, now in differences]
+    failures = list(itertools.islice(differences(guards, found), _MAX_DIFFERENCES))
+    parts: list[Hashable] = [(index, _token(now)) for index, _, now in failures]
     if not parts or state != conditions.state:
         parts.append(conditions.mismatch(state, *roots)[1]())
-    redefinitions = (Redefinition(was, now) for _, was, now in differences if _redefines(now, was))
-    is_in_state = any(_reads_state(guards.reads[index], arguments) for index, _, _ in differences)
+    redefinitions = (Redefinition(was, now) for _, was, now in failures if _redefines(now, was))
+    is_in_state = any(_reads_state(guards.reads[index], arguments) for index, _, _ in failures)
     return Miss(hash(tuple(parts)), next(redefinitions, None), is_in_state)
 
 
-def _differences(guards: Guards, found: dict[Slot, Any]) -> Iterator[tuple[int, Any, Any]]:
-    """Yield the index of each read that fails, what it expects and what it finds."""
-    for index, read in enumerate(guards.reads):
-        function, operands, expect, expected = read[:4]
-        slots = [x for x in operands if type(x) is Slot]
-        if any(x not in found for x in slots):
+def differences(guards: Guards, found: dict[Slot, Any]) -> Iterator[tuple[int, Any, Any]]:
+    """Yield the index of each read that fails, what it expects and what it finds.
+
+    ``found`` starts as ``guards.given``, and gets each object that is found.
+    """
+    alias, constant = Expect.ALIAS, Expect.CONSTANT
+    for index, (function, operands, expect, expected) in enumerate(guards.reads):
+        try:
+            arguments = [found[x] if type(x) is Slot else x for x in operands]
+        except KeyError:
             continue  # It reads from an object of another type, which has been reported.
         try:
-            value = function(*[found[x] if type(x) is Slot else x for x in operands])
+            value = function(*arguments)
         except Exception as error:
             reraise_if_asynchronous(error)
             value = MISSING
-        if expect is Expect.ALIAS:
+        if expect is alias:
             if value is not found.get(expected, value):
                 yield index, MISSING, type(value)
-        elif expect is Expect.CONSTANT:
-            if not same_value(value, expected):
+        elif expect is constant:
+            if value is not expected and not same_value(value, expected):
                 yield index, expected, value
                 if function is type:
                     found.pop(operands[0], None)
