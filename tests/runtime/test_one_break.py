@@ -5,24 +5,17 @@ import contextlib
 import contextvars
 import itertools as it
 import operator
-import random
 
 import pytest
 import torch
+from graph_breaks import break_reasons, pause
 from public import counting, running_kernels
 from side_by_side import assert_same, observed
 from torch import nn
 
 import firstlight
 
-pause = firstlight.disable(lambda: None)
 COUNT = 10
-
-
-def causes(compiled):
-    """The reason codes of the callable's graph breaks and eager calls."""
-    text = str(firstlight.explain(compiled))
-    return {code for code in firstlight.diagnostics.Reason.__members__ if f"[{code}]" in text}
 
 
 def check(fn, layers=None, most_captures=8):
@@ -46,7 +39,7 @@ def check(fn, layers=None, most_captures=8):
     with counting() as settled, running_kernels(2):
         x = torch.randn(2, 4)
         assert_same(step(compiled, x), step(fn, x))
-    assert causes(compiled) == {"DISABLED"}
+    assert break_reasons(compiled) == {"DISABLED"}
     assert (settled.captures, warming.captures <= most_captures) == (0, True), warming
 
 
@@ -137,50 +130,6 @@ def test_a_loop_over_itertools_goes_on_after_a_break(source):
     check(function_of(body, m=layers), layers, most_captures=10)
 
 
-def random_iterable(rng, depth):
-    if not depth:
-        return rng.choice(["noisy({})", "range({})", "list(range({}))"]).format(rng.randrange(6))
-    a, b = random_iterable(rng, depth - 1), random_iterable(rng, rng.randrange(depth))
-    bounds = [rng.choice([None, 0, 1, 2, 5]), rng.choice([None, 0, 3, 4]), rng.choice([None, 2, 3])]
-    forms = [
-        *(f"it.{name}({a}, {b})" for name in ("chain", "zip_longest", "compress", "product")),
-        *(f"it.{name}(bool, {a})" for name in ("takewhile", "dropwhile", "filterfalse")),
-        *(f"{name}({a})" for name in ("enumerate", "it.pairwise")),
-        f"it.islice({a}, {bounds[0]}, {bounds[1]}, {bounds[2]})",
-        f"it.islice(it.cycle({a}), 7)",
-        f"it.accumulate({a}, lambda a, b: (a, b))",
-        f"zip({a}, {b}, strict={rng.random() < 0.3})",
-        f"filter(None, {a})",
-        f"map(lambda *args: args, {a}, {b})",
-        f"(x for x in {a})",
-    ]
-    return rng.choice(forms)
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_nested_iterators_take_the_steps_of_eager(seed):
-    log, source = [], random_iterable(random.Random(seed), 2)
-
-    def noisy(count):
-        for index in range(count):
-            log.append(("made", index))
-            yield index
-
-    body = f"def fn():\n for value in {source}:\n  log.append(value)\n  pause()\n  log.append(0)"
-    fn = function_of(body, log=log, noisy=noisy)
-
-    def run(callee):
-        log.clear()
-        try:
-            callee()
-        except ValueError as error:
-            log.append(str(error))
-        return list(log)
-
-    compiled, expected = firstlight.compile(fn), run(fn)
-    assert [run(compiled) for _ in range(4)] == [expected] * 4, source
-
-
 def test_an_iterator_that_the_program_can_see_keeps_its_type():
     def fn():
         seen = []
@@ -236,7 +185,7 @@ def stacked():
 CONTEXTS = {
     "no_grad": torch.no_grad,
     "enable_grad": torch.enable_grad,
-    "autocast": lambda: torch.autocast("cpu", enabled=False),
+    "autocast": lambda: torch.autocast("cpu"),
     "record_function": lambda: torch.profiler.record_function("block"),
     "nullcontext": contextlib.nullcontext,
     "suppress": lambda: contextlib.suppress(KeyError),

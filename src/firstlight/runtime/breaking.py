@@ -9,6 +9,8 @@ from firstlight.diagnostics import Location, Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key, key_of, line_at
 from firstlight.interpreter.breaks.regions import Breaks
 from firstlight.interpreter.frame import Place
+from firstlight.ir.graph import Node
+from firstlight.ir.op import CHECK, REQUIRE
 from firstlight.program.recording import Capture, Program
 from firstlight.runtime.cache import Region
 
@@ -42,7 +44,7 @@ def break_at_refusal(breaks: Breaks, outcome: Capture) -> bool:
 def break_at_instability(breaks: Breaks, region: Region, program: Program) -> bool:
     """Add a graph break at a check or a size that keeps changing. Return whether there is one."""
     failed = [entry.program.checks for entry in region.entries if entry.failed_checks]
-    if (place := _unstable_check(failed, program.checks)) is not None:
+    if (place := _coin_toss(program) or _unstable_check(failed, program.checks)) is not None:
         return _break_at(breaks, place, Reason.DATA_DEPENDENT, "this depends on a tensor's values")
     for place, specialization in program.specializations.items():
         values = region.specialized.setdefault(key_of(place), set())
@@ -54,6 +56,30 @@ def break_at_instability(breaks: Breaks, region: Region, program: Program) -> bo
     return False
 
 
+def _both_ways(checks: _Checks) -> list[Place]:
+    """A branch that goes both ways in one call is in a loop, where its paths multiply."""
+    taken = {key_of(place) for place, outcome in checks if outcome is True}
+    return [place for place, outcome in checks if outcome is False and key_of(place) in taken]
+
+
+def _coin_toss(program: Program) -> Place | None:
+    """Find a loop's branch on random numbers alone, as in LayerDrop. It need not fail first."""
+    places = _both_ways(program.checks)
+    if not places or program.recording is None:
+        return None
+    graph = program.recording.graph
+    data, drawn, tosses = set(graph.inputs), set[Node](), 0
+    for node in graph.nodes:
+        operands = {operand.owner for operand in node.inputs}
+        results = [node, *(target.owner for target in node.written)]
+        if not data.isdisjoint(operands):
+            data.update(results)
+        elif node.uses_rng or not drawn.isdisjoint(operands):
+            drawn.update(results)
+            tosses += node.op in (CHECK, REQUIRE)
+    return places[0] if tosses > 1 else None
+
+
 def _unstable_check(failed: list[_Checks], checks: _Checks) -> Place | None:
     """Find a check that has too many outcomes for each to get a capture."""
     for other in reversed(failed):
@@ -62,11 +88,8 @@ def _unstable_check(failed: list[_Checks], checks: _Checks) -> Place | None:
         if fork is None or fork[0][0] != fork[1][0]:
             continue  # Guards tell these two captures apart, or they take the same path.
         place, outcome = fork[1]
-        # A number that has changed once will probably change again. A branch that goes both ways
-        # in one call is in a loop, where each iteration can double the paths.
-        is_open_ended = type(outcome) is not bool or any(
-            (place, True) in path and (place, False) in path for path in (other, checks)
-        )
+        # A number that has changed once will probably change again.
+        is_open_ended = type(outcome) is not bool or place in _both_ways(other) + _both_ways(checks)
         return place if is_open_ended or _paths([*failed, checks]) >= _BRANCH_PATHS else None
     return None
 

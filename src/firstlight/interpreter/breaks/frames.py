@@ -10,7 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstlight.interpreter import decoding
-from firstlight.interpreter.breaks.iterators import INDEXING_ITERATORS, WALKS, Walk, position_of
+from firstlight.interpreter.breaks.iterators import (
+    INDEXING_ITERATORS,
+    SEQUENCE_ITERATORS,
+    WALKS,
+    Walk,
+    position_of,
+)
 from firstlight.interpreter.frame import Code, Frame, Place, place_of
 from firstlight.interpreter.protocols.iteration import Callback, Forwarder, followed_source
 
@@ -103,10 +109,15 @@ def _at_index(make: Any, sequence: Any, index: int | None = None) -> Any:
     return source
 
 
+def _enumerate(source: Any, count: int) -> Any:
+    """Wrap the source where a capture does, so that the same guards hold for both."""
+    return enumerate(source if type(source) in SEQUENCE_ITERATORS else Forwarder(source), count)
+
+
 _MAKERS: dict[str, Callable[..., Any]] = {
     "sequence": _at_index,
     "dict": lambda start, view, mapping, count: _advanced(Walk(start, view).over(mapping), count),
-    "enumerate": lambda source, count: enumerate(Forwarder(source), count),
+    "enumerate": _enumerate,
     "tuple": lambda *parts: parts,
     "map": map,
     "filter": filter,
@@ -141,7 +152,7 @@ class IteratorSaver:
         kind = type(value)
         if kind in INDEXING_ITERATORS:
             make, args, *index = value.__reduce__()
-            return _Saved("sequence", (make, *args, *index[:1]))
+            return _Saved("sequence", (make, *map(self.convert, args), *index[:1]))
         if kind in WALKS and (position := position_of(value)) is not None:
             walk, mapping, done = position
             return _Saved("dict", (*walk, mapping, done))

@@ -16,6 +16,7 @@ from firstlight.interpreter import execution
 from firstlight.interpreter import instructions as do
 from firstlight.interpreter.breaks import frames
 from firstlight.interpreter.breaks.frames import IteratorSaver, Suspension
+from firstlight.interpreter.breaks.iterators import read_part
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.execution import Body
 from firstlight.interpreter.frame import Frame, Pause, place_of
@@ -26,13 +27,13 @@ _FINISHED = "finished"
 _MAY_HOLD_GENERATORS = {types.GeneratorType, enumerate, zip, map, filter}
 
 
-def _body_of(generator: Any) -> Body | None:
+def body_of(generator: Any) -> Body | None:
     return next((x for x in gc.get_referents(generator) if type(x) is Body), None)
 
 
 def _position(generator: Any) -> Any:
     """Where the generator waits, as a constant, or None if its state cannot be saved."""
-    body = _body_of(generator)
+    body = body_of(generator)
     if body is None:
         return _FINISHED if generator.gi_frame is None else None
     if generator.gi_running or body.is_handling:
@@ -41,7 +42,7 @@ def _position(generator: Any) -> Any:
 
 
 def _values(generator: Any) -> list[Any]:
-    body = _body_of(generator)
+    body = body_of(generator)
     assert body is not None
     return list(map(followed_source, frames.suspend([body.frame], is_before_break=False).values))
 
@@ -52,10 +53,10 @@ def adopt(vm: Interpreter, generator: Any) -> bool:
     if (position := _position(generator)) is None:
         return False
     ledger.expect(position, _position, generator)
-    if (body := _body_of(generator)) is not None:
+    if (body := body_of(generator)) is not None:
         ledger.note_identity(generator)
         found = ledger.read(_values, generator)
-        values = [ledger.variable(found, i, list.__getitem__, i) for i in range(len(found))]
+        values = [read_part(vm, found, i) for i in range(len(found))]
         body.vm, (body.frame,) = vm, frames.resume(position[0], values)
         ledger.sources.append(body.frame.code.source)
         if body.pause is Pause.YIELD_FROM:
@@ -86,7 +87,7 @@ def _may_clean_up(value: Any) -> bool:
         return False
     if type(value) is not types.GeneratorType:
         return any(_may_clean_up(followed_source(x)) for x in value.__reduce__()[1])
-    if (body := _body_of(value)) is None:
+    if (body := body_of(value)) is None:
         return value.gi_suspended
     return body.frame.at in body.frame.code.handlers or any(map(_may_clean_up, _values(value)))
 
@@ -117,7 +118,8 @@ def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> N
                 _blank, (generator.__name__, generator.__qualname__)
             )
         vm.ledger.repeat(_fill, generator, position, values)
-        vm.unfinished.discard(_body_of(generator).frame)  # type: ignore[union-attr]
+        if (body := body_of(generator)) is not None:
+            vm.unfinished.discard(body.frame)
 
 
 def _blank(name: str, qualified_name: str) -> Any:
@@ -129,7 +131,7 @@ def _blank(name: str, qualified_name: str) -> Any:
 
 def _fill(generator: Any, position: Any, values: Any) -> None:
     place, pause = position
-    if (body := _body_of(generator)) is None:
+    if (body := body_of(generator)) is None:
         return
     state = Suspension(place, values, is_before_break=False)
     frames.restore_iterators(state)
@@ -140,7 +142,7 @@ def _fill(generator: Any, position: Any, values: Any) -> None:
 
 
 def _finish(generator: Any) -> None:
-    if (body := _body_of(generator)) is not None:
+    if (body := body_of(generator)) is not None:
         body.pause = Pause.RETURN
         body.frame.stack.append(None)
         next(generator, None)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from firstlight.interpreter.machine import Machine
-from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.scalars import own_copy
+from firstlight.interpreter.state.values import MISSING, is_immutable_class
 
 UNKNOWN: Any = object()
 _LOOKAHEAD = 8  # One guard reads this many elements.
@@ -18,6 +19,7 @@ _Ordered = collections.OrderedDict
 SEQUENCE_ITERATORS = {type(iter(sequence)) for sequence in ([0], (0,), range(1))}
 INDEXING_ITERATORS: set[type] = SEQUENCE_ITERATORS | {type(iter(text)) for text in "a\u0100"}
 INDEXING_ITERATORS |= {type(reversed(sequence)) for sequence in ([0], (0,), range(1))}
+_BY_INDEX = type(iter(type("Indexable", (), {"__getitem__": None})()))
 
 
 class Walk(NamedTuple):
@@ -65,7 +67,15 @@ def _gives(walk: Walk, container: Any, done: int, first: Any) -> bool:
 
 
 def can_peek(source: Any) -> bool:
-    return type(source) in INDEXING_ITERATORS or type(source) in WALKS
+    kind = type(source)
+    if kind is _BY_INDEX:  # This one calls `__getitem__`, which is safe only on an array.
+        return any(_is_vector(x) for x in gc.get_referents(source))
+    return kind in INDEXING_ITERATORS or kind in WALKS
+
+
+def _is_vector(value: Any) -> bool:
+    kind = type(value)
+    return is_immutable_class(kind) and hasattr(kind, "__array_interface__") and value.ndim == 1
 
 
 def peek(vm: Machine, source: Any) -> Any:
@@ -85,8 +95,18 @@ def peek(vm: Machine, source: Any) -> Any:
         return UNKNOWN
     vm.memo[key] = done + 1, ahead, container, width
     start = 2 + step * width
-    values = [ledger.variable(ahead, i, list.__getitem__, i) for i in range(start, start + width)]
+    values = [read_part(vm, ahead, i) for i in range(start, start + width)]
     return tuple(values) if width > 1 and values[0] is not MISSING else values[0]
+
+
+def read_part(vm: Machine, parts: list[Any], index: int) -> Any:
+    """An int is most likely the loop's index, so it varies before it has been seen to change."""
+    value, numbers = parts[index], vm.numbers
+    if type(value) is not int or numbers.history is None or (copy := own_copy(value)) is None:
+        return vm.ledger.variable(parts, index, list.__getitem__, index)
+    numbers.originals[id(copy)] = value
+    vm.ledger.expect(copy, list.__getitem__, parts, index)
+    return copy
 
 
 def _look_ahead(source: Any, skipped: int) -> list[Any] | None:
@@ -100,12 +120,12 @@ def _look_ahead(source: Any, skipped: int) -> list[Any] | None:
         width += walk.view in _ITEMS  # Keys and values may then vary apart.
     else:
         make, (container,), *index = source.__reduce__()
-        if type(container) not in (list, tuple, range, str):  # A subclass may index its own way.
-            return None
+        if type(container) not in (list, tuple, range, str) and not _is_vector(container):
+            return None  # A subclass may index in its own way.
         twin = make(container)
         if index and index[0] is not None:
             twin.__setstate__(index[0])
-        # Only a list can change, and a guard on any other would compare all of it.
+        # A region can change only a list, and a guard on any other would compare all of it.
         container = container if type(container) is list else None
     elements = itertools.islice(twin, skipped, skipped + _LOOKAHEAD)
     values = list(itertools.chain.from_iterable(elements) if width > 1 else elements)

@@ -99,7 +99,8 @@ def replacement(vm: Machine, result: Any) -> Any:
 _POPPED: dict[Any, Callable[[Any], int]] = {
     **dict.fromkeys((do.load_global, do.push, do.load_fast, do.load_deref), lambda arg: 0),
     **dict.fromkeys((do.load_method, do.load_attr, do.unary), lambda arg: 1),
-    **dict.fromkeys((do.binary, do.binary_subscr), lambda arg: 2),
+    **dict.fromkeys((do.get_iter, do.make_function), lambda arg: 1),
+    **dict.fromkeys((do.binary, do.binary_subscr, do.set_function_attribute), lambda arg: 2),
     **dict.fromkeys((do.build_slice, do.build_tuple, do.build_list), lambda count: count),
 }
 

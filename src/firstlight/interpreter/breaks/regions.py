@@ -90,6 +90,7 @@ class Breaker:
         self._can_suspend = can_suspend
         self._suspension: Suspension | None = None
         self._adopted: list[Any] = []  # These generators come from earlier regions.
+        self._dropped: dict[Any, Place] = {}  # Such ones must end in this region.
         breaks.begin_capture()
         if breaks.unsettled is not None:
             vm.ledger.reads, breaks.unsettled = _ComparedReads(vm, breaks.unsettled), None
@@ -114,11 +115,20 @@ class Breaker:
             if execution.run(self._vm, base, error, chain) is not Pause.RETURN:
                 result, self._suspension = self._suspension, None
                 return result
-            if self._adopted and self._vm.is_recording:
-                generators.save(self._vm, (), self._adopted)
+            if (self._adopted or self._dropped) and self._vm.is_recording:
+                self._save_generators(())
             return base.stack.pop()
         finally:
             self._adopted.clear()
+            self._dropped.clear()
+
+    def _save_generators(self, open_values: tuple[Any, ...]) -> None:
+        generators.save(self._vm, open_values, self._adopted)
+        for generator, place in self._dropped.items():
+            if generator.gi_suspended:
+                detail = "a generator that the call drops runs code when it is freed"
+                self._vm.refuse(Reason.ESCAPING_OBJECT, detail)
+                self.refused_at = place
 
     def step(self, state: Suspension, error: BaseException | None = None) -> Any:
         """Run one instruction natively, or raise ``error`` at it. Returns what ``run`` would."""
@@ -159,7 +169,7 @@ class Breaker:
         self._suspension = frames.suspend(chain, is_before_break=cause is not None)
         if vm.is_recording:
             self._suspension.originals = vm.numbers.originals
-            generators.save(vm, self._suspension.values, self._adopted)
+            self._save_generators(self._suspension.values)
         return Pause.BREAK
 
     def adopt(self, generator: Any) -> bool:
@@ -169,6 +179,12 @@ class Breaker:
                 return False
             self._adopted.append(generator)
         return True
+
+    def may_drop(self, generator: Any) -> bool:
+        """Whether a container may let go of an old generator, as an ExitStack does to end it."""
+        if self._vm.lifetimes.is_resumed and generators.body_of(generator) is not None:
+            self._dropped.setdefault(generator, self._vm.outermost_place())
+        return generator in self._dropped
 
     def note_creation(self, value: Any) -> Any:
         """Return the value, or an equal one that a region can carry.

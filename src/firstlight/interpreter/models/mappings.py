@@ -74,8 +74,9 @@ def _get(vm: Machine, mapping: Any, key: Any, default: Any = None, /) -> Any:
 
 
 def _set_item(vm: Machine, function: Any, mapping: Any, key: Any, value: Any, /) -> None:
-    key = _key(vm, mapping, key)
-    vm.ledger.store(mapping, key, function, mapping, key, value)
+    if not lookups.store(vm, mapping, key, value):
+        key = _key(vm, mapping, key)
+        vm.ledger.store(mapping, key, function, mapping, key, value)
 
 
 def _remove(vm: Machine, function: Any, mapping: Any, key: Any, /, *default: Any) -> Any:

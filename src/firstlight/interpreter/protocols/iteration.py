@@ -14,7 +14,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from firstlight.diagnostics import Reason
-from firstlight.interpreter.breaks.iterators import SEQUENCE_ITERATORS, UNKNOWN, can_peek, peek
+from firstlight.interpreter.breaks.iterators import (
+    SEQUENCE_ITERATORS,
+    UNKNOWN,
+    can_peek,
+    peek,
+    read_part,
+)
 from firstlight.interpreter.frame import chain_of
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, raises_for_program, relay
@@ -68,7 +74,7 @@ def advance_old(vm: Machine, source: Any) -> Any:
         ledger.note_identity(source)
         found = ledger.read(_parts, source)
         size = ledger.location(found, len, len)
-        parts = [ledger.variable(found, i, list.__getitem__, i) for i in range(size)]
+        parts = [read_part(vm, found, i) for i in range(size)]
         vm.memo[key] = parts, itertools.count()
     (first, *sources), steps = vm.memo[key]
     if kind is enumerate:

@@ -245,8 +245,8 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
 
 
 def set_item(vm: Machine, owner: Any, key: Any, value: Any) -> None:
-    if type(owner) is dict and type(key) is str:
-        vm.ledger.store(owner, vm.numbers.specialize(key), dict.__setitem__, owner, key, value)
+    if type(owner) is dict and type(key) is str and id(key) not in vm.numbers.varying:
+        vm.ledger.store(owner, key, dict.__setitem__, owner, key, value)
     else:
         _call_special(vm, operator.setitem, "__setitem__", owner, key, value)
 

@@ -15,6 +15,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from firstlight.diagnostics import Location
@@ -43,7 +44,17 @@ _NEVER_COPIED = {*EXACT_CONTAINERS, *IDENTITY_TYPES, bool, type, types.FunctionT
 class _Contents:
     """What the call has read from and written to one old object."""
 
-    __slots__ = ("growth", "is_whole", "original", "read", "slot", "value", "varying", "written")
+    __slots__ = (
+        "growth",
+        "is_whole",
+        "loose_key",
+        "original",
+        "read",
+        "slot",
+        "value",
+        "varying",
+        "written",
+    )
 
     def __init__(self, value: Any, slot: Slot) -> None:
         self.value = value  # Holding it keeps its id from being reused.
@@ -54,11 +65,19 @@ class _Contents:
         self.is_whole = False
         self.growth: int | None = 0  # It counts appends, until an element may have moved.
         self.varying: dict[Hashable, Any] = {}  # The program holds these copies.
+        self.loose_key: Any = MISSING  # A store went to this varying key, which has no guard yet.
 
 
 _CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
 # These name parts that have no key.
 _SIZE, _TRUTH, _ALL, _ANY_KEY = object(), object(), object(), object()
+
+
+@dataclass(frozen=True)
+class VaryingKey:
+    """Names the part of a container that was read at a varying key."""
+
+    key_id: int
 
 
 class Unread:
@@ -246,6 +265,7 @@ class Ledger:
     def _variable(
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> Any:
+        self._guard_loose_key(contents)
         write = contents.written.get(key)
         if write is not None and type(value) in _NUMBERS and threading.active_count() > 1:
             return write.args[-1]  # No guard covers what another thread has stored since.
@@ -294,6 +314,7 @@ class Ledger:
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> None:
         """If unrecorded code has changed the part, it gets a second guard, so one must fail."""
+        self._guard_loose_key(contents)
         if key not in contents.written:
             contents.read[key] = value
             sources = (contents.slot, *map(self._operand, args))
@@ -351,6 +372,7 @@ class Ledger:
         if issubclass(type(container), tuple):
             self._unseal(container)
             return
+        self._guard_loose_key(contents)
         for added in self._unseen.pop(id(container), ()):
             self._guard_tuple(added)
         lister = tuple if type(container) in EXACT_CONTAINERS else elements
@@ -471,6 +493,7 @@ class Ledger:
         if contents is None:
             self.shared.before_change(owner)
             return False
+        self._guard_loose_key(contents)
         if (write := contents.written.get(key)) is not None:
             self.shared.withdraw(write.args[-1])
         self._written_keys[contents.slot.kind].add(key)
@@ -513,6 +536,25 @@ class Ledger:
         else:
             write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
+
+    def store_loosely(self, mapping: dict[Any, Any], key: Any, value: Any) -> bool:
+        """Store at a varying key without guarding it, unless a part with a known key was read."""
+        contents, args = self._olds[id(mapping)], (mapping, key, value)
+        if not all(type(part) is VaryingKey for part in contents.read):
+            return False
+        target = Lvalue.of(mapping, key, args)
+        self.before_change(mapping, _ANY_KEY, target)
+        mapping[self.numbers.originals.get(id(key), key)] = value
+        self.shared.after_change(mapping, (value,))
+        if self.is_open:
+            self.writes.append(Write(dict.__setitem__, args, target=target))
+            contents.loose_key = key
+        return True
+
+    def _guard_loose_key(self, contents: _Contents) -> None:
+        """Any further use of the dict depends on where the store went."""
+        if (key := contents.loose_key) is not MISSING:
+            contents.loose_key, contents.written[self.numbers.specialize(key)] = MISSING, None
 
     def _update(self, target: Lvalue, function: Any, args: tuple[Any, ...]) -> Update | None:
         """Find how a number derives from the old one. If that takes steps, also store it."""

@@ -83,6 +83,8 @@ class Lifetimes:
             is_own_generator = type(value) is types.GeneratorType and value in vm.generators
             if is_own_generator or not _has_finalizer(value):
                 continue
+            if type(value) is types.GeneratorType and vm.breaker and vm.breaker.may_drop(value):
+                continue
             if id(value) in map(id, self._variables()):
                 if not _is_the_programs(getattr(type(value), "__del__", None)):
                     continue

@@ -1,4 +1,4 @@
-"""Reads an old list or dict at a key that varies, such as a loop's index, without guarding the key.
+"""Uses an old list or dict at a key that varies, such as a loop's index, without guarding the key.
 
 The guards look the key up on each call, and check what they find. So ``layers[i]`` is as good as
 any other layer of its type, and the iterations of a loop share the region after a graph break.
@@ -12,6 +12,7 @@ from typing import Any
 
 from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.machine import Machine
+from firstlight.interpreter.state.ledger import VaryingKey
 from firstlight.interpreter.state.values import MISSING
 
 UNFOLLOWED: Any = object()
@@ -21,15 +22,25 @@ _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
 def follow(vm: Machine, function: Callable[..., Any], container: Any, key: Any, *rest: Any) -> Any:
     """Return ``function(container, key, *rest)``, or UNFOLLOWED if the key must be specialized."""
     ledger = vm.ledger
-    is_varying = id(key) in vm.numbers.varying and type(key) in (int, str)
-    if not (is_varying and vm.lifetimes.is_resumed and ledger.is_untouched(container)):
+    if not _can_follow(vm, container, key):
         return UNFOLLOWED
     value = function(container, key, *rest)
     may_be_counter = value is MISSING or type(value) in (int, float)
     if (may_be_counter and vm.frame and _stores_an_item(vm.frame)) or not _find(vm, key):
         return UNFOLLOWED  # A counter's update is atomic only at a known key.
     ledger.note_identity(container)  # A write to any key of an alias could now change the result.
-    return ledger.variable(container, (follow, id(key)), function, key, *rest)
+    return ledger.variable(container, VaryingKey(id(key)), function, key, *rest)
+
+
+def store(vm: Machine, mapping: Any, key: Any, value: Any) -> bool:
+    """Set an item, and return True, if that needs no guard on the key."""
+    can_follow = type(mapping) is dict and _can_follow(vm, mapping, key) and _find(vm, key)
+    return can_follow and vm.ledger.store_loosely(mapping, key, value)
+
+
+def _can_follow(vm: Machine, container: Any, key: Any) -> bool:
+    is_varying = id(key) in vm.numbers.varying and type(key) in (int, str)
+    return is_varying and vm.lifetimes.is_resumed and vm.ledger.is_untouched(container)
 
 
 def _find(vm: Machine, key: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,12 @@ from firstlight.trees import leaves
 _MAX_VERDICTS = 256
 
 
+class Verdict(NamedTuple):
+    is_as_recorded: bool
+    # If eager only skips the ops of missing tangents, this has the exits that get no gradient.
+    undefined: set[int] | None
+
+
 class EagerBackward:
     def __init__(
         self, step: AttachSegment, backward: BackwardGraph, results: dict[int, int]
@@ -37,7 +43,7 @@ class EagerBackward:
             f"Output {results[i]} of the compiled call" if i in results else "An intermediate"
             for i in step.outputs
         ]
-        self._is_as_recorded: dict[Any, bool] = {}  # by autocast and by which tangents are missing
+        self._verdicts: dict[Any, Verdict] = {}  # by autocast and by which tangents are missing
 
     def segment(self, run: Run, saved: Saved, unpacked: Sequence[torch.Tensor]) -> Segment:
         """Return eager's nodes, filled with the tensors that eager would have saved."""
@@ -91,22 +97,31 @@ class EagerBackward:
                     error.args = (f"{error}\n{name} expected {types}",)
             raise
 
-    def is_as_recorded(
+    def compare(
         self, run: Run, saved: Saved, unpacked: Any, tangents: Sequence[Any], filled: Sequence[Any]
-    ) -> bool:
-        """Whether eager would now run the ops that were recorded with no autocast on.
+    ) -> Verdict:
+        """Compare the ops that eager would now run with those recorded with no autocast on.
 
         ``filled`` has zeros for the missing tangents, which the compiled graph would get.
         """
         autocast = torch_state.autocast_state()
         key = autocast, *[tangent is None for tangent in tangents]
-        if key not in self._is_as_recorded:
-            if len(self._is_as_recorded) >= _MAX_VERDICTS:
-                self._is_as_recorded.clear()
+        if (verdict := self._verdicts.get(key)) is None:
             segment = self.segment(run, saved, unpacked)
-            now = self._trace(segment, tangents, autocast)
-            self._is_as_recorded[key] = now is not None and now == self._trace(segment, filled, ())
-        return self._is_as_recorded[key]
+            now, recorded = (
+                self._trace(segment, tangents, autocast),
+                self._trace(segment, filled, ()),
+            )
+            if now is None or now == recorded:
+                verdict = Verdict(now is not None, None)
+            elif autocast and self._trace(segment, filled, autocast) != recorded:
+                verdict = Verdict(False, None)
+            else:
+                verdict = Verdict(False, {i for i, is_none in enumerate(now[1]) if is_none})
+            if len(self._verdicts) >= _MAX_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[key] = verdict
+        return verdict
 
     def _trace(self, segment: Segment, tangents: Sequence[Any], autocast: Any) -> Any:
         with torch_state.restored(False, False, autocast), _Trace() as trace:

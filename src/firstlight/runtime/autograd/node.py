@@ -19,7 +19,6 @@ from firstlight.diagnostics import (
     Refusal,
     count_fallback,
     counters,
-    warn_once,
 )
 from firstlight.eager import leaf_order, shape_only
 from firstlight.ir import work
@@ -129,8 +128,6 @@ class CompiledSegment:
         self.eager_runs[refusal] += 1
         self.on_run(self._work, refusal)
         count_fallback(refusal)
-        if self.eager_runs[refusal] == 2:
-            warn_once(f"{self._location}: {detail}. {refusal.advice}")
         segment = self._eager.segment(ctx.run, ctx.saved, unpacked)
         return self._eager.propagate(segment, tangents, wanted, (*ctx.sources, *self._outputs(ctx)))
 
@@ -168,25 +165,32 @@ class CompiledSegment:
         inputs = ctx.saved.graph_inputs(unpacked)
         if inputs is None:
             raise _NeedsEagerError("a saved tensor's size, dtype or storage has changed")
-        may_differ = (has_none or _torch.is_any_autocast_enabled()) and run is not None
-        if may_differ and not self._eager.is_as_recorded(
-            run, ctx.saved, unpacked, tangents, filled
-        ):
-            raise _NeedsEagerError("autocast or an undefined gradient changes its ops")
+        undefined = None
+        if (has_none or _torch.is_any_autocast_enabled()) and run is not None:
+            is_as_recorded, undefined = self._eager.compare(
+                run, ctx.saved, unpacked, tangents, filled
+            )
+            if not is_as_recorded and (undefined is None or not self._is_flat):
+                raise _NeedsEagerError("autocast or an undefined gradient changes its ops")
         if self._backward.graph.sizes:
             plain = (*plain, sizes)
         program = self.program or self.build()
         try:
             with _torch.DisableAutocast():
-                results = list(program(*inputs, *plain))
+                results: list[Any] = list(program(*inputs, *plain))
         except CheckFailedError:
             raise _NeedsEagerError("a check on a tensor's values has failed") from None
-        counters.replays += 1
-        self.on_run(self._work, program)
         for i, type in self._views:
             type = concrete(type, sizes) if type.is_symbolic else type
             layout = type.shape, type.strides, type.offset
             results[i] = _torch.reinterpret_tensor(results[i], *layout)
+        if undefined is not None:
+            results = [None if i in undefined else result for i, result in enumerate(results)]
+            # Zeros add nothing, unless an op that eager skips multiplies them by an infinity.
+            if not all(x is None or x.sum().isfinite() for x in results):
+                raise _NeedsEagerError("an undefined gradient meets a value that is not finite")
+        counters.replays += 1
+        self.on_run(self._work, program)
         if self._is_flat:
             return results
         supply = iter(results)
