@@ -52,10 +52,8 @@ def _forward_limits(node: Node, caps: Capabilities) -> list[Size]:
     count, filters, *image = node.tensor.shape
     depth, pixels = math.prod(weight.shape[1:]), count * math.prod(image)
     loss = pixels * (depth + caps.im2row_store_cost) * (filters + caps.im2row_packing_cost)
-    return [
-        *_limits(node, caps),
-        caps.library_call_cost + caps.library_weight_cost * weight.numel - loss,
-    ]
+    saving = caps.library_call_cost + caps.library_weight_cost * weight.numel
+    return [*_limits(node, caps), saving - loss]
 
 
 def _backward_limits(node: Node, caps: Capabilities) -> list[Size]:

@@ -92,14 +92,9 @@ def _skinny(step: Gemm, target: Target) -> Launch[KernelSpec] | None:
     is_wide = proves(n - skinny.NR) and hint(n * k) >= _SKINNY_B
     if not (is_along_k and is_long and is_wide and hint(m) <= _SKINNY_M):
         return None
-    batch = math.prod(step.batch)
-    items, threads = (
-        batch * _ceil_div(n, skinny.NR),
-        _ceil_div(batch * m * n * k, _WORK_FOR_A_THREAD),
-    )
-    return Launch(
-        KernelSpec(skinny.write_skinny_gemm, dtype), _arguments(step, 0), (), items, threads
-    )
+    code, batch = KernelSpec(skinny.write_skinny_gemm, dtype), math.prod(step.batch)
+    threads = _ceil_div(batch * m * n * k, _WORK_FOR_A_THREAD)
+    return Launch(code, _arguments(step, 0), (), batch * _ceil_div(n, skinny.NR), threads)
 
 
 def _suits_blas(step: Gemm, target: Target, narrow_m: int) -> bool:
@@ -175,8 +170,9 @@ def _generated(step: Gemm, target: Target) -> Launch[KernelSpec]:
     kr = packing.KR if step.im2col is None else math.prod(step.im2col.window)
     block_bytes, im2row = loops.BLOCK_BYTES, None
     if step.im2row is not None:
-        # The image shares L2 with the block, whose rows are at most doubled by their spare line.
-        kr, block_bytes = microkernel.CACHE_LINE // 4, block_bytes // 2
+        # Half a block leaves room in L2 for the image. KC is at least a cache line, so the spare
+        # line of each packed row at most doubles that.
+        kr, block_bytes = microkernel.CACHE_LINE // dtype.itemsize, block_bytes // 2
         im2row = KernelSpec(packing.write_im2row, dtype)
     max_kc = max(loops.panel_bytes(target) // (nr * dtype.itemsize * kr), 1) * kr
     is_b_row_major = step.im2col is None and step.right.type.strides[-1] == 1
