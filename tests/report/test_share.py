@@ -302,3 +302,26 @@ def test_a_long_warm_up_does_not_blame_a_harmless_break():
         compiled(torch.ones(size))
     assert kernel_replays(compiled) == 2
     assert "captured again" in advice(compiled)
+
+
+@silent
+def test_the_ops_that_a_method_runs_between_its_modules_count():
+    class Sampler(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step = block()
+
+        def sample(self, x):
+            for _ in range(12):
+                x = self.step(x).softmax(-1)
+            return x
+
+    compiled = firstlight.compile(Sampler())
+    with torch.no_grad():
+        compiled.sample(torch.randn(16, 64))
+        assert shares(compiled)[0] == 99
+        for _ in range(10):
+            compiled.sample(torch.randn(16, 64))
+    assert kernel_replays(compiled) > 120
+    assert 70 < shares(compiled)[0] < 95
+    assert "sample runs its own ops eagerly" in advice(compiled)

@@ -139,6 +139,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"anomaly detection", "Turn anomaly detection off when you have finished debugging."),
         (r" is on$", "Call backward outside that mode."),
         (r"batched", "Take batched gradients with torch.func inside the compiled function."),
+        (r"not finite", "Return only what the loss uses, or detach the other results."),
         (r"autocast or", "Call backward outside autocast, and return only what the loss uses."),
         (r"has changed$", "Leave what the forward has saved unchanged until its backward."),
     ),
