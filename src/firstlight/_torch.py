@@ -37,7 +37,7 @@ operator.attrgetter(
     *("Tensor._make_wrapper_subclass", "Tensor._backward_hooks"),
     *("Tensor._post_accumulate_grad_hooks", "Tensor._use_count", "_C._will_engine_execute_node"),
     *("_C._autograd.SavedTensor.data", "_C._storage_Use_Count", "_C._parse_dispatch_key"),
-    "_C._dispatch_kernel_for_dispatch_key_is_fallthrough",
+    *("_C._dispatch_kernel_for_dispatch_key_is_fallthrough", "Generator._cdata"),
     *(f"ops.aten.add.Tensor.{name}" for name in ("_schema", "_op", "_op_dk")),
     *(f"ops.aten.{name}" for name in ("_to_copy", "_unsafe_view", "_efficientzerotensor")),
     *("ops.aten._native_batch_norm_legit", "_TorchCompileInductorWrapper", "_TorchCompileWrapper"),
@@ -375,8 +375,8 @@ _get_version = vars(TensorBase)["_version"].__get__
 has_storage = _C._has_storage
 
 
-def address_of(value: torch.Tensor | torch.UntypedStorage) -> int:
-    """Return the address of the TensorImpl or StorageImpl."""
+def address_of(value: Any) -> int:
+    """Return the address of the C++ object behind a tensor, a storage or a generator."""
     return value._cdata
 
 
