@@ -135,9 +135,11 @@ def test_a_result_keeps_the_setting_that_it_was_computed_with():
     side_by_side(make)
 
 
-def test_a_setting_that_the_call_itself_changes():
+@pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
+@pytest.mark.parametrize("first", [2, 3])
+def test_a_setting_that_the_call_itself_changes(first):
     def make():
-        settings = {"step": 2}
+        settings = {"step": first}
         rest = functools.cache(lambda n: n % settings["step"])
 
         def function(x):

@@ -25,11 +25,9 @@ def _is_plain(vm: Machine, value: Any) -> bool:
 def _short_type(vm: Machine, value: Any) -> TensorType | None:
     """Return the type of a tensor whose first dimension is size-oblivious."""
     sizes = ops.context_of(vm).sizes
-    type = (
-        sizes.symbolic_type(value)
-        if sizes.assumptions.has_oblivious and _is_plain(vm, value)
-        else None
-    )
+    if not (sizes.assumptions.has_oblivious and _is_plain(vm, value)):
+        return None
+    type = sizes.symbolic_type(value)
     return type if type and type.shape and may_be_small(type.shape[0]) else None
 
 

@@ -34,18 +34,15 @@ def follow(vm: Machine, function: Any, args: Args, kwargs: Kwargs, cached: Any) 
     if real is None or ours is None or repr(result) != repr(cached):
         return None
     pairs = [pair for pair in zip(real, ours, strict=True) if type(pair[0]) in (list, dict)]
-    if any(
-        theirs is not mine and any(map(vm.ledger.is_old, (theirs, mine))) for theirs, mine in pairs
-    ):
+    if any(pair[0] is not pair[1] and any(map(vm.ledger.is_old, pair)) for pair in pairs):
         return None
     if len({id(theirs) for theirs, _ in pairs}) != len({id(mine) for _, mine in pairs}):
         return None
     prediction = _predict(vm, result)
     cached = _grafted(cached, result)
     for theirs, _ in pairs:
-        if not vm.ledger.is_old(theirs):
-            vm.ledger.borrowed.add(id(theirs))
-            vm.created_at[id(theirs)] = vm.outermost_place()
+        vm.ledger.borrowed.add(id(theirs))
+        vm.created_at[id(theirs)] = vm.outermost_place()
     vm.ledger.shared.watch([cached])
     again = functools.partial(vm.trial, function, args, kwargs)
     vm.at_finish.append(
@@ -56,7 +53,7 @@ def follow(vm: Machine, function: Any, args: Args, kwargs: Kwargs, cached: Any) 
 
 def _check_again(vm: Machine, trial: Callable[[], Any], operands: Args, first: Any) -> None:
     """A replay fills the cache after its other effects, which must not change the result."""
-    if all(write.is_dropped for write in vm.ledger.writes):
+    if not vm.ledger.writes:
         return
     second = trial()
     if _parts(second) is None or repr(first) != repr(second):
