@@ -68,6 +68,7 @@ def test_reason_for_a_recapture_names_a_computed_number_briefly():
         return x + 1 if y > 2 else x - 1
 
     def work(steps):
+        firstlight.reset()
         f = firstlight.compile(euler)
         for step in (0.001, 0.002, 0.003):
             assert f(torch.ones(1), step, steps).item() == 0

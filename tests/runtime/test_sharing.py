@@ -99,6 +99,45 @@ def test_the_regions_around_a_graph_break_are_shared():
         firstlight.compile(noisy, fullgraph=True)(x)
 
 
+def test_a_learned_graph_break_comes_only_with_a_capture_that_ends_there():
+    def tagged(x, tag):
+        y = x.sin()
+        return y * 2 if tag.startswith("a") else y
+
+    unsettled, x = firstlight.compile(tagged), torch.randn(3)
+    for number in range(12):
+        unsettled(x, f"a{number}")
+    assert any(graph.split for graph in firstlight.explain(unsettled).graphs)
+    with counting() as counts, running_kernels(2):
+        torch.testing.assert_close(firstlight.compile(tagged)(-x, "a99"), tagged(-x, "a99"))
+    assert counts.captures == 0
+    steady = firstlight.compile(tagged)
+    assert_replays(lambda x: steady(x, "a0"), lambda x: tagged(x, "a0"), shape=(3,))
+    assert not any(graph.split for graph in firstlight.explain(steady).graphs)
+
+
+def test_a_training_step_is_shared_across_a_collection():
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @firstlight.compile
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for x in torch.randn(3, 5, 4):
+            step(x)
+
+    for _ in range(2):  # Torch sets a flag of its own in a process's first step.
+        train()
+        gc.collect()
+    with counting() as counts, running_kernels(3):
+        train()
+    assert (counts.captures, counts.replays) == (0, 3)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"backend": "aten"}, {"dynamic": True}, {"freeze": True}, {"memory_budget": 0.5}],

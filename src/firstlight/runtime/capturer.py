@@ -80,6 +80,7 @@ class Capturer:
         if captured is not None:
             self.privacy.may_hold_data |= captured.may_hold_data
             self.cache.add(region, Entry(captured, None, self.miss_cause(region, state, roots)))
+            self.cache.inherit_breaks(captured)
             self.cache.family.keep_for_later()
         return captured is not None
 
@@ -178,7 +179,7 @@ class Capturer:
             return True
         # If another thread has added an entry meanwhile, this one is most likely a duplicate.
         elif program is not None and known.issuperset(region.entries):
-            captured = Captured(program, cost, self.privacy)
+            captured = Captured(program, cost, self.privacy, breaks)
             self.cache.add(region, Entry(captured, outcome.refusal, cause))
             if breaks and breaking.break_at_instability(breaks, region, program):
                 self.cache.clear(region)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from firstlight.diagnostics import Location, Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key
-from firstlight.interpreter.breaks.regions import Resumption
+from firstlight.interpreter.breaks.regions import Breaks, Resumption
 from firstlight.interpreter.frame import Place
 from firstlight.program.recording import Mismatch
 from firstlight.program.torch_state import TorchState
@@ -89,7 +89,7 @@ class Cache:
         self.family = family
         self.entries: list[Entry] = []  # of all regions, in capture order
         self.start = Region((), family.shelves[()], Demand(backs_off=not fullgraph))
-        self.breaks = None if fullgraph else family.breaks
+        self.breaks = None if fullgraph else Breaks()
         self.losing_calls = 0  # whose graph breaks cost more than was gained, less the others
         self._resumed: dict[Key, Region] = {}  # by the place where each starts
         self._swept: dict[Key, int] = {}  # the clocks of the regions that the last sweep left
@@ -128,8 +128,11 @@ class Cache:
             region.shelf.add(entry.captured)
 
     def shared_match(self, region: Region, state: TorchState, roots: Any) -> Captured | None:
-        """Find a capture of another callable whose guards hold, if there is one."""
-        for captured in region.shelf.captures:
+        """Find a capture of another callable whose guards hold, if there is one.
+
+        A graph break may have been learned for traffic that this one lacks, so those come last.
+        """
+        for captured in sorted(region.shelf.captures, key=lambda each: each.breaks is not None):
             program = captured.program
             if (
                 program.conditions.state == state
@@ -139,6 +142,13 @@ class Cache:
             ):
                 return captured
         return None
+
+    def inherit_breaks(self, captured: Captured) -> None:
+        """The captures of the later regions fit only if calls are cut at the same places."""
+        if self.breaks is not None and captured.breaks is not None:
+            for key, (cause, place) in list(captured.breaks.causes.items()):
+                if key not in self.breaks.causes:
+                    self.breaks.learn(place, cause)
 
     def evict(self, region: Region, entry: Entry) -> None:
         region.to_try = tuple([other for other in region.to_try if other is not entry])

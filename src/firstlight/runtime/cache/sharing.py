@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import sys
+import types
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -31,12 +32,15 @@ _HISTORY_LENGTH = 256  # captures
 class Captured:
     """One capture, and its replay for as long as a callable uses that."""
 
-    def __init__(self, program: Program, cost: Cost, privacy: Privacy) -> None:
+    def __init__(
+        self, program: Program, cost: Cost, privacy: Privacy, breaks: Breaks | None
+    ) -> None:
         recording = program.recording
         self.program, self.recording, self.cost = program, recording, cost
         self.op_count = len(recording.graph.nodes) if recording else 0
         writes_inputs = program.conditions.tensor_check.watches_memory
         self.has_effects = writes_inputs or bool(recording and recording.effect_count)
+        self.breaks = breaks if program.graph_break else None  # those that its callable learns
         self.may_hold_data = privacy.may_hold_data
         self.first_calls = 0  # the first few replays of each callable
         self._is_private = recording is None or privacy.is_private(recording)
@@ -71,7 +75,6 @@ class Shelf:
 
 class Family:
     def __init__(self, compiler: Compiler) -> None:
-        self.breaks = Breaks()
         self.shelves = collections.defaultdict[Key, Shelf](Shelf)  # by the region's place
         self.idle_callables = 0  # that have missed since a capture was last replayed by a new one
         self._histories: dict[Key, tuple[History, int]] = {}  # each with its number of captures
@@ -133,8 +136,9 @@ def _has_only_global_classes(program: Program) -> bool:
 
 
 def _is_global(cls: type) -> bool:
-    """Whether the class lives on anyway, as it is built in or a module holds it by its name."""
+    """Whether the class lives on anyway, as a module holds it by its name or as its type."""
     holder: Any = sys.modules.get(vars(cls).get("__module__", ""))
     for name in vars(type)["__qualname__"].__get__(cls).split("."):
         holder = getattr(holder, "__dict__", {}).get(name)
-    return holder is cls or is_immutable_class(cls) or "__module__" not in vars(cls)
+    is_built_in = is_immutable_class(cls) or "__module__" not in vars(cls)
+    return holder is cls or is_built_in or issubclass(cls, types.ModuleType)
