@@ -59,8 +59,9 @@ def test_symbolic_sizes():
         return query @ key.mT @ value
 
     compiled = firstlight.compile(fn, dynamic=True)
+    replays = firstlight.stats().replays
     for count, length in ((2, 11), (3, 4), (4, 29)):
         x = whole_numbers(count, length, 105)
         assert torch.equal(compiled(x), fn(x))
-    assert firstlight.stats().replays == 2
+    assert firstlight.stats().replays == replays + 2
     assert "in 2 launches" in str(firstlight.explain(compiled))

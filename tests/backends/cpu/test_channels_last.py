@@ -173,6 +173,7 @@ def test_training_on_images_of_changing_size():
     model = nn.Sequential(nn.Conv2d(3, 18, 3, padding=1), nn.GroupNorm(3, 18), nn.SiLU())
     model = model.to(torch.float64, memory_format=torch.channels_last)
     compiled = firstlight.compile(model, dynamic=True, fullgraph=True)
+    replays = firstlight.stats().replays
     with running_kernels(2):
         for size in ((2, 20, 24), (3, 17, 29), (4, 9, 7), (2, 5, 2)):
             x = channels_last(torch.randn(size[0], 3, *size[1:], dtype=torch.float64))
@@ -181,4 +182,4 @@ def test_training_on_images_of_changing_size():
                 torch.autograd.grad(f(x).square().sum(), leaves) for f in (compiled, model)
             )
             torch.testing.assert_close(got, want)
-    assert firstlight.stats().replays >= 2
+    assert firstlight.stats().replays >= replays + 2

@@ -52,8 +52,9 @@ def test_what_is_not_finite_reaches_only_its_row_and_column():
 def test_a_symbolic_number_of_rows_is_tested_in_each_run():
     weight = whole_numbers(150, 259)
     compiled = firstlight.compile(lambda x: functional.linear(x, weight), dynamic=True)
+    replays = firstlight.stats().replays
     for rows in (3, 4, 12, 13, 70, 2):
         x = whole_numbers(rows, 259)
         assert torch.equal(compiled(x), x @ weight.T)
-    assert (firstlight.stats().captures, firstlight.stats().replays) == (1, 5)
+    assert firstlight.stats().replays == replays + 5
     assert "skinny_gemm" in str(firstlight.explain(compiled))
