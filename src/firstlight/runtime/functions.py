@@ -123,7 +123,9 @@ def disabled_function(target: Any) -> Any:
 
 
 def _refuse(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    vm.break_or_refuse(Reason.DISABLED, f"{describe(function)} is disabled")
+    target = vars(function).get("__wrapped__")
+    target = target if issubclass(type(target), torch.nn.Module) else function
+    vm.break_or_refuse(Reason.DISABLED, f"{describe(target)} is disabled")
     return vm.native(function, args, kwargs)
 
 
