@@ -16,7 +16,7 @@ for moment in range(12):
 
     with contextlib.suppress(TimeoutError):
         sys.setprofile(strike)
-        llvm.ffi.lib.LLVMPY_GetVersionInfo()
+        llvm.ffi.lib.LLVMPY_DisposeString(None)  # which llvmlite wraps only on its first use
         sys.setprofile(None)
     other = threading.Thread(target=llvm.ffi.lib.LLVMPY_GetVersionInfo, daemon=True)
     other.start()

@@ -108,9 +108,9 @@ def _llvm() -> Any:
     except (ImportError, OSError) as error:
         raise _unusable(f"llvmlite does not load ({error})") from error
     # llvmlite wraps its lock in Python, where a signal's exception can leave it held for good.
-    library = llvm.ffi.lib
-    for function in list(library._fntab.values()):
-        function._lock = library._lock._lock
+    lock = llvm.ffi.lib._lock
+    in_c = {"__enter__": lock._lock.__enter__, "__exit__": lock._lock.__exit__}
+    lock.__class__ = type("Lock", (type(lock),), in_c)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm
@@ -161,10 +161,16 @@ def compile_module(module: Module) -> bytes:
         _require_memory(_BYTES_TO_RUN + _BYTES_PER_CHARACTER * len(text))
         machine = _machine(module.target)
         # A context never frees its constants, so each module has its own.
-        with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+        context = llvm.create_context()
+        # Freeing it before its module would crash, so after an interrupt it is never freed.
+        context._owned = True
+        with llvm.parse_assembly(text, context) as parsed:
             if not module.is_private:
                 log("asm", lambda: machine.emit_assembly(parsed.clone()))
-            return machine.emit_object(parsed)
+            code = machine.emit_object(parsed)
+        context._owned = False
+        context.close()
+        return code
 
     with _lock:
         return on_large_stack(emit)
