@@ -101,8 +101,12 @@ def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> N
     iterators = set(outer.made)
     for generator in [*vm.generators, *adopted]:
         is_new, position = not vm.ledger.is_old(generator), _position(generator)
+        names = generator.__name__, generator.__qualname__
         if position is _FINISHED:
-            if not is_new:
+            if is_new:
+                vm.ledger.makers[id(generator)] = Write(_finished, names)
+                vm.memo[_finished, id(generator)] = generator  # Its id must not be reused.
+            else:
                 vm.ledger.repeat(_finish, generator)
             continue
         saver = IteratorSaver(vm.ledger.is_old)
@@ -114,9 +118,7 @@ def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> N
             continue
         iterators.update(own)
         if is_new:
-            vm.ledger.makers[id(generator)] = Write(
-                _blank, (generator.__name__, generator.__qualname__)
-            )
+            vm.ledger.makers[id(generator)] = Write(_blank, names)
         vm.ledger.repeat(_fill, generator, position, values)
         if (body := body_of(generator)) is not None:
             vm.unfinished.discard(body.frame)
@@ -126,6 +128,12 @@ def _blank(name: str, qualified_name: str) -> Any:
     """Make a generator with no frame. It is filled once the values of its variables exist."""
     generator: Any = execution.generate(Interpreter(host=None), Frame.__new__(Frame))
     generator.__name__, generator.__qualname__ = name, qualified_name
+    return generator
+
+
+def _finished(*names: str) -> Any:
+    generator = _blank(*names)
+    generator.close()
     return generator
 
 

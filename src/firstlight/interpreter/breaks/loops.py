@@ -116,7 +116,9 @@ def _feeds_a_loop(frame: Frame) -> bool:
         action, arg = code.instructions[at]
         if action is do.get_iter and not above:
             return True
-        if action is do.name_keywords:
+        if type(arg) is do.Keywords:
+            keywords = len(arg)
+        elif action is do.name_keywords:
             above, keywords = above - 1, len(code.instructions[at - 1][1])
         elif action is do.call and arg + 2 > above:
             below -= arg + 1 - above
