@@ -111,6 +111,7 @@ FORK_AND_EXIT = """
                 x = (x * scale + step).sin()
             return x * 0 + scale
 
+        firstlight.reset()  # or an earlier closure's kernels would serve
         compiled = firstlight.compile(fn, background=True)
         for _ in range(2):
             compiled(torch.randn(64))
