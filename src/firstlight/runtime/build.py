@@ -157,16 +157,13 @@ class Built:
         job = self._job
         if job is not None and job.is_done():
             exclusively(lambda: self._resume(job))
-        if self.refusal is not None and self._is_retry_due():
-            exclusively(self._retry)
         if self.refusal is not None:
-            self.runs_on_aten += 1
-            count_fallback(self.refusal)
+            self._note_run_on_aten()
         if watcher is not None:
             return watcher(self, inputs)
         if _torch.is_profiling() and not meter.is_on():
             return self.program.run_with_hook(inputs, _profiler_range)
-        return self.program(*inputs)
+        return self.program.__call__(*inputs)  # quicker than calling the object
 
     def start(self) -> None:
         self._build = self.compiler.backend.build(self.graph, self._options)
@@ -175,6 +172,13 @@ class Built:
                 self._advance(None)
             else:
                 self.program = run_build(self._build)
+
+    def _note_run_on_aten(self) -> None:
+        if self._is_retry_due():
+            exclusively(self._retry)
+        if (refusal := self.refusal) is not None:
+            self.runs_on_aten += 1
+            count_fallback(refusal)
 
     def _is_retry_due(self) -> bool:
         return self._retry_at is not None and self.runs_on_aten >= self._retry_at

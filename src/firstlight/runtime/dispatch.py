@@ -162,14 +162,15 @@ class Dispatcher:
         """Replay the first entry that matches. Failing that, capture or run eagerly."""
         # Another thread may drop a region's captures at any time, so each list is read once.
         failed, refusal, mishap, to_try = None, None, None, region.to_try
+        target, args, kwargs = roots  # A call without a star is quicker.
         with _torch.DisableFunctions():  # the graph already has the ops of `__torch_function__`
             for entry in to_try:
                 conditions = entry.program.conditions
                 if conditions.state is not state and conditions.state != state:
                     continue
-                if (passes := entry.screen.passes) and not passes(*roots):
+                if (passes := entry.screen.passes) and not passes(target, args, kwargs):
                     continue
-                match = conditions.match(*roots)
+                match = conditions.match(target, args, kwargs)
                 if match is None:
                     if len(to_try) >= _MANY_CAPTURES:
                         entry.screen.note_rejection(roots)
@@ -186,7 +187,7 @@ class Dispatcher:
                     if entry.program.warns:  # the effects repeat the ops' warnings
                         values = catching_warnings([], with_python_warnings, replay.compute, *match)
                     else:
-                        values = replay.compute(*match)
+                        values = replay.compute(match[0], match[1], match[2])
                 except CheckFailedError:
                     policy.note_failed_check(region, entry, self._capturer.is_full(region))
                     continue
