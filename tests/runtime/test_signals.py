@@ -140,3 +140,34 @@ def test_a_signal_ends_a_wait_inside_the_call():
         sender.start()
         assert f(x) == 2 * count
         sender.join()
+
+
+def test_an_exception_that_is_kept_holds_no_open_block_of_a_backward():
+    """Such a block would restore the backward's grad mode whenever the exception is freed."""
+    send = by_thread(ExpiredError)
+    for moment in itertools.count():
+        firstlight.reset()
+        trainer, exits, kept = Trainer(), itertools.count(), []
+        trainer.step()
+        loss = trainer.compiled(torch.randn(2))
+
+        def on_event(frame, event, arg, moment=moment, exits=exits):
+            is_exit = event == "call" and frame.f_code.co_name == "__exit__"
+            del frame  # with it, this would look like a signal handler
+            if is_exit and next(exits) == moment:
+                sys.setprofile(None)
+                send()
+
+        before = process_state()
+        sys.setprofile(on_event)
+        try:
+            loss.backward()
+        except ExpiredError as error:
+            kept.append(error)
+        sys.setprofile(None)
+        if not kept:
+            break
+        kept.clear()
+        gc.collect()
+        assert process_state() == before, moment
+    assert moment > 5

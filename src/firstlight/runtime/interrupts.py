@@ -79,7 +79,7 @@ class Interrupts:
 
     def restore(self, state: TorchState, error: BaseException) -> None:
         """Restore torch's state, since an interrupt may have skipped a ``finally`` block."""
-        _end_abandoned_blocks(error)
+        end_abandoned_blocks(error)
         gc_pause.resume()
         _torch.set_grad_enabled(state.grad_mode)
         dtypes = {device: dtype for device, dtype, _ in state.autocast}
@@ -151,7 +151,7 @@ def _signals_with_handlers() -> list[int]:
     return _handled[1]
 
 
-def _end_abandoned_blocks(error: BaseException) -> None:
+def end_abandoned_blocks(error: BaseException) -> None:
     """Close interrupted context managers now, rather than when the traceback is freed."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals is vars(contextlib):

@@ -33,6 +33,7 @@ from firstlight.runtime.autograd.eager_graph import Run
 from firstlight.runtime.autograd.saved_tensors import Saved, SavePlan, Wanted
 from firstlight.runtime.autograd.tangents import tangent_unpacker
 from firstlight.runtime.build import Built, Compiler, build_backward, exclusively
+from firstlight.runtime.interrupts import end_abandoned_blocks
 
 _FREED = (
     "Trying to backward through the graph a second time, with create_graph=True or an unexpected "
@@ -220,4 +221,8 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
         segment = ctx.segment
-        return None, *segment.backward(ctx, tangents), *[None] * len(segment.step.dirty)
+        try:
+            return None, *segment.backward(ctx, tangents), *[None] * len(segment.step.dirty)
+        except BaseException as error:
+            end_abandoned_blocks(error)
+            raise
