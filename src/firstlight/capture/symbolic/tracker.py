@@ -42,7 +42,6 @@ from firstlight.trees import leaves, map_leaves
 if TYPE_CHECKING:
     from firstlight.capture.symbolic.retrace import Retracer
 
-_CAPTURES_FOR_SMALL = 2
 _FEW = 8  # A data-dependent size below this is likely to be 0 or 1 in another call.
 
 
@@ -52,7 +51,7 @@ class SizeHistory:
     def __init__(self) -> None:
         self.data_sizes_vary = False  # whether a data-dependent size has changed
         self._has_seen_few = self._has_seen_empty = self.rejects_small = False
-        self._with_small: set[int] = set()  # the captures in which a size that varies was 0 or 1
+        self._small: dict[int, set[Hashable]] = {}  # by capture, the varying sizes that were 0 or 1
         self.captures: list[list[tuple[Slot, TensorType]]] = []
         # Finding a tensor's path is slow, so captures are indexed only once a layout differs.
         self._by_path: dict[Hashable, set[TensorType]] = {}
@@ -63,14 +62,16 @@ class SizeHistory:
         self._has_seen_few |= size < _FEW
         return 0 if self._has_seen_few else 2
 
-    def note_small(self, is_empty: bool) -> None:
-        self._with_small.add(len(self.captures))
+    def note_small(self, which: Hashable, is_empty: bool = False) -> None:
+        self._small.setdefault(len(self.captures), set()).add(which)
         self._has_seen_empty |= is_empty
 
     @property
     def least_input_size(self) -> int:
         """A capture of its own is the fastest for a size of 1, so inputs get a few of those."""
-        is_breeding = len(self._with_small - {len(self.captures)}) >= _CAPTURES_FOR_SMALL
+        earlier = [x for at, x in self._small.items() if at != len(self.captures)]
+        # Sizes that are small independently of each other take a capture for each combination.
+        is_breeding = any(x - y and y - x for x in earlier for y in earlier)
         if self.rejects_small or not (is_breeding or self._has_seen_empty):
             return 2
         return 0 if self._has_seen_empty else 1
@@ -90,8 +91,8 @@ class SizeHistory:
         others = [t for t in self._by_path.get(path_of(slot), ()) if len(t.shape) == len(dims)]
         sizes = {d for d in dims for other in others if other.shape[d] != type.shape[d]}
         is_empty = any(x.shape[d] == 0 for d in sizes for x in (type, *others))
-        if is_empty or any(type.shape[d] == 1 for d in sizes):
-            self.note_small(is_empty)
+        if (small := frozenset(d for d in sizes if type.shape[d] < 2)) or is_empty:
+            self.note_small((path_of(slot), small), is_empty)
         return sizes, {d for d in dims for other in others if other.strides[d] != type.strides[d]}
 
 
@@ -173,8 +174,6 @@ class SizeTracker:
         self._is_allowed, self.retracer = False, None
 
     def _note_specialization(self, value: int) -> None:
-        if value in (0, 1) and self._numbers:
-            self._history.note_small(is_empty=False)
         if self._vm.breaker is not None and self._vm.frame is not None:
             place = self._vm.outermost_place()
             self.specializations.setdefault(place, Specialization(value, self._is_in_op))
@@ -310,6 +309,9 @@ class SizeTracker:
         self._history.rejects_small |= bool(small) and not any(
             is_symbolic(assumptions.resolved(x)) for x in small
         )
+        for symbol, (slot, _) in self._numbers.items():
+            if assumptions.resolved(assumptions.symbols[symbol.number]) in (0, 1):
+                self._history.note_small(path_of(slot))
         annotations.apply()
         for node, args in annotations.arguments.items():
             args = map_sizes(args, assumptions.resolved)
