@@ -143,13 +143,6 @@ def test_a_training_step_that_another_method_calls(model, compiled):
 
 
 def test_a_generator_method(model, compiled):
-    def fit(self, batches):
-        losses = [self.training_step({"x": x, "y": x.cos()}, 0) for x in batches]
-        return torch.autograd.grad(losses, self.scale)
-
-    def moved(self, batch):
-        return [x.to("cpu") for x in batch]
-
     def stream(m, x):
         steps = m.stream(x)
         values = [next(steps), next(steps), steps.send(3), m.encoder(x)]

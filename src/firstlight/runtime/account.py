@@ -89,6 +89,7 @@ class Account:
         self._name = name
         self._user_line = origin if _is_users(origin.file) else _line_of_caller() or origin
         self.tally = new_tally(self)
+        self.is_quiet = False  # whether a warning only sets `has_warned`
         self.forget()
 
     def forget(self) -> None:
@@ -99,7 +100,7 @@ class Account:
         self._latest: Site | None = None
         self._latest_refusal: Refusal | None = None
         self._calls = self._warm_up_calls = self._empty_replays = 0
-        self._is_warming_up = self._has_warned = False
+        self._is_warming_up = self.has_warned = False
 
     def note_capture(self, region: Hashable, cost: Cost, miss: Miss | None) -> None:
         """A call that is recorded runs eagerly. Only a region's first few are let off."""
@@ -186,7 +187,7 @@ class Account:
             self._warm_up_calls += 1
             return
         calls = self._calls = self._calls + 1
-        if calls < _FIRST_REVIEW or calls & (calls - 1) or self._has_warned:
+        if calls < _FIRST_REVIEW or calls & (calls - 1) or self.has_warned:
             return
         # A graph that stays on ATen was asked for, has warned by itself, or could gain nothing.
         excused = {Kind.REPLAY}
@@ -203,15 +204,15 @@ class Account:
             self.warn(worst.refusal, "most of {} runs eagerly")
 
     def warn(self, refusal: Refusal, claim: str = "{} runs eagerly") -> None:
-        if not self._has_warned:
+        if not self.has_warned:
             refusal = self.placed(refusal)
             self._say(f"{claim.format(self._name)}. {refusal}", refusal.location)
 
     def _say(self, message: str, location: Location) -> None:
         # The equal layers that a method calls have an account each, and one warning among them.
-        is_new = not self._has_warned and (not stances.thread.is_driven or is_first_time(message))
-        self._has_warned = True
-        if is_new:
+        is_new = not self.has_warned and (not stances.thread.is_driven or is_first_time(message))
+        self.has_warned = True
+        if is_new and not self.is_quiet:
             warnings.warn_explicit(f"firstlight: {message}", FallbackWarning, *location)
 
     def unsettled(self, what: str, miss: Miss | None) -> Refusal:

@@ -14,23 +14,26 @@ import inspect
 import itertools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from firstlight.interpreter.machine import Args, Kwargs
+from firstlight.interpreter.machine import Args, Kwargs, Machine
+from firstlight.interpreter.protocols import attributes
 from firstlight.runtime import stances, submodules
 from firstlight.runtime.account import Account
 from firstlight.runtime.call_sites import CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
-from firstlight.runtime.functions import Settings, caller_of, inline
-from firstlight.runtime.submodules import Driver, Submodules, as_one_call
+from firstlight.runtime.functions import Settings, caller_of
+from firstlight.runtime.submodules import Driver, Submodules, as_one_call, is_compiled
 
 # A method is no longer captured whole after more captures in one call, or calls in a row with one.
 _MAX_CAPTURES = 4
-# A method that has called no module this many times in a row looks for them ever more rarely.
-_IDLE_CALLS = 8
+# A search of all submodules costs about 1 for each. It is made in a method's first calls, and then
+# whenever it has earned that: 1 for a call of its own, and this much for each call of a module.
+_FIRST_SEARCHES, _CREDIT_PER_CALL = 8, 8
 _MAX_DEPTH, _MAX_ITEMS = 3, 16  # of the search for tensors in a batch
 
 
@@ -48,49 +51,78 @@ class Methods:
     def __init__(self, settings: Settings, account: Account) -> None:
         self._account = account
         self._submodules = Submodules(dataclasses.replace(settings, fullgraph=False))
-        self._by_name: dict[str, tuple[_Method, Any]] = {}  # each with its wrapper
+        self._by_name: dict[str, _Method] = {}
 
     @property
     def dispatchers(self) -> list[Dispatcher]:
-        wholes = [method.whole for method, _ in list(self._by_name.values())]
+        wholes = [method.whole for method in list(self._by_name.values())]
         return [*[whole.dispatcher for whole in wholes if whole], *self._submodules.dispatchers]
 
     def compiled(self, name: str, bound: Any) -> Any:
         if stances.is_traced() or type(bound) is not types.MethodType:
             return bound
-        known = self._by_name.get(name)
-        if known is None or known[0].function is not bound.__func__:
-            if not (is_own_method(name, bound.__func__) and _is_module(bound.__self__)):
+        function, module, method = bound.__func__, bound.__self__, self._by_name.get(name)
+        if method is None or method.function is not function or method.owner() is not module:
+            if not (is_own_method(name, function) and _is_module(module)):
                 return bound
-            method = _Method(bound.__func__, self._submodules, self._account)
-            known = self._by_name[name] = method, _wrapper(method, bound.__func__)
-        return types.MethodType(known[1], bound.__self__)
+            method = self._by_name[name] = _Method(bound, self._submodules, self._account)
+        return _Bound(function, module, method)
+
+
+class _Bound:
+    """Passes for the bound method, so that its ``__func__`` and ``__code__`` are the class's."""
+
+    __slots__ = ("__dict__", "__weakref__", "_method", "_plain")
+
+    def __init__(self, function: Any, module: Any, method: _Method | None = None) -> None:
+        """``weakref.WeakMethod`` makes one from the first two alone."""
+        self._plain, self._method = types.MethodType(function, module), method
+        self.__doc__, self.__module__ = function.__doc__, function.__module__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if stances.must_call_original() or self._method is None:
+            return self._plain(*args, **kwargs)
+        return self._method.call(self._plain.__self__, args, kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return types.MethodType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain.__reduce_ex__(protocol)
+
+    def __eq__(self, other: object) -> bool:
+        return self._plain == other
+
+    def __hash__(self) -> int:
+        return hash(self._plain)
+
+    def __repr__(self) -> str:
+        return repr(self._plain)
+
+
+def _inline(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return vm.dispatch(attributes.get(vm, args[0], "_plain"), args[1:], kwargs)
 
 
 OVERRIDES[Methods.compiled.__code__] = lambda vm, function, args, kwargs: args[-1]
-
-
-def _wrapper(method: _Method, target: Any) -> Any:
-    def compiled(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if stances.must_call_original():
-            return target(self, *args, **kwargs)
-        return method.call(self, args, kwargs)
-
-    def generator(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (yield from _Steps(method, self, target(self, *args, **kwargs)))
-
-    wrapper = generator if inspect.isgeneratorfunction(target) else compiled
-    OVERRIDES[wrapper.__code__] = inline
-    return functools.update_wrapper(wrapper, target)
+OVERRIDES[_Bound.__call__.__code__] = _inline
 
 
 class _Method:
-    def __init__(self, function: Any, modules: Submodules, account: Account) -> None:
-        self.function, self._submodules, self._account = function, modules, account
-        self._code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    def __init__(self, bound: Any, modules: Submodules, account: Account) -> None:
+        self.function, self.owner = bound.__func__, weakref.ref(bound.__self__)
+        self._submodules, self._account = modules, account
+        self._code = getattr(inspect.unwrap(self.function), "__code__", self.function.__code__)
+        self._is_generator = inspect.isgeneratorfunction(self.function)
         self.whole: _Whole | None = None
-        self._is_new, self._idle_calls = True, 0
-        self._is_whole_in_driver = False
+        self._is_new, self._is_whole_in_driver, self._is_left_to_torch = True, False, False
+        self._known: dict[int, weakref.ref[Any]] = {}  # the submodules that it has called, by id
+        self._searches = self._debt = self._last_called = 0
+        self._is_idle = False  # whether its last call called no module
 
     def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         whole, driver = self.whole, submodules.thread.driver
@@ -101,38 +133,63 @@ class _Method:
             result = as_one_call(whole.call, target, args, kwargs)
             return module if result is target.__self__ else result
         run = functools.partial(self.function, module, *args, **kwargs)
+        if self._is_new and self._submodules.settings.route is not None:
+            # Under `install()`, torch compiles a model that is on another device, and no method.
+            self._is_left_to_torch = any(not x.is_cpu for x in torch.nn.Module.parameters(module))
+            self._is_new = not self._is_left_to_torch
+        if self._is_left_to_torch:
+            return run()
+        if self._is_generator:
+            return _driven(self, module, run())
         if self._is_new:
             return self._watch(module, run, (*args, *kwargs.values()))
         return self.drive(module, run)
 
     def drive(self, module: Any, run: Callable[[], Any]) -> Any:
-        if self._idle_calls > _IDLE_CALLS and self._idle_calls.bit_count() > 1:
-            self._idle_calls += 1
+        outer = submodules.thread.driver
+        if outer is not None and outer.submodules is self._submodules:
             return run()
+        self._debt -= 1
+        if self._debt <= 0 or self._searches < _FIRST_SEARCHES:
+            modules = self._submodules.search(module)
+            self._searches, self._debt = self._searches + 1, len(modules)
+        elif self._is_idle and not self._known:
+            return run()
+        else:
+            modules = self._submodules.alive(self._known.values())
         driver = Driver(self._submodules, None)
-        is_counted = driver.outer is None and not self._idle_calls  # saving is no model work
+        is_counted = outer is None and not self._is_idle  # Saving is no model work.
         try:
             with self._account.in_method(self._code) if is_counted else contextlib.nullcontext():
-                return self._submodules.drive(module, driver, run)
+                return driver.run(modules, run)
         finally:
-            self._idle_calls = 0 if driver.has_called else self._idle_calls + 1
+            self._learn(driver)
+
+    def _learn(self, driver: Driver) -> None:
+        self._debt -= _CREDIT_PER_CALL * driver.calls
+        if len(driver.called) < self._last_called:  # A submodule may have been replaced.
+            self._debt = 0
+        known = {key: x for key, x in self._known.items() if x() is not None}
+        self._known, self._last_called = known | driver.called, len(driver.called)
+        self._is_idle = not driver.calls
 
     def _watch(self, module: Any, run: Callable[[], Any], arguments: Args) -> Any:
         sites = CallSites(sys._getframe())
-        result = self._submodules.drive(module, Driver(self._submodules, sites), run)
+        driver = Driver(self._submodules, sites)
+        result = driver.run(self._submodules.search(module), run)
         callees = sites.count_callees()
         if self._is_new and _computes(arguments, result, callees) and not sites.is_driver():
             self._is_whole_in_driver = _is_step(self._code, module, arguments, callees)
             self.whole = _Whole(self._bound(module), self._submodules.settings)
         elif sites.is_driver() and submodules.thread.driver is None:
             self._account.note_unmeasured_method(self._code)
-        self._is_new, self._idle_calls = False, 0 if callees else 1
+        self._is_new = False
+        self._learn(driver)
         return result
 
     def _bound(self, module: Any) -> types.MethodType:
         """A capture has no use for the compiled module, which only adds guards."""
-        is_compiled = hasattr(type(module), "_orig_mod")
-        return types.MethodType(self.function, module._orig_mod if is_compiled else module)
+        return types.MethodType(self.function, module._orig_mod if is_compiled(module) else module)
 
 
 class _Whole:
@@ -140,6 +197,7 @@ class _Whole:
 
     def __init__(self, target: Any, settings: Settings) -> None:
         self.dispatcher, self._call = caller_of(target, settings)
+        self.dispatcher.account.is_quiet = True  # The method goes back to Python instead.
         self._unsettled_calls, self.has_failed = 0, False
 
     def call(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -157,6 +215,7 @@ class _Whole:
         finally:
             stances.thread.may_capture = outer
         self._unsettled_calls = self._unsettled_calls + 1 if captures else 0
+        self.has_failed |= self.dispatcher.account.has_warned
         if captures:
             entries = list(self.dispatcher.entries)
             self.has_failed |= (
@@ -165,6 +224,15 @@ class _Whole:
                 or (bool(entries) and not any(entry.op_count for entry in entries))
             )
         return result
+
+
+def _driven(method: _Method, module: Any, steps: Any) -> Any:
+    def driven() -> Any:
+        return (yield from _Steps(method, module, steps))
+
+    generator = driven()
+    generator.__name__, generator.__qualname__ = steps.__name__, steps.__qualname__
+    return generator
 
 
 class _Steps:

@@ -2,42 +2,80 @@
 
 Meanwhile each submodule has an override of its call, in the attribute that ``Module.compile`` uses.
 The override asks the thread what to do, so for every other thread the modules stay eager.
+Nothing here takes a lock, which a fork or a signal handler could find held.
 """
 
 from __future__ import annotations
 
-import contextlib
+import os
 import sys
 import threading
-import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from firstlight import _torch
 from firstlight.interpreter.machine import Args, Kwargs, Machine
+from firstlight.ir import work
 from firstlight.runtime import stances
 from firstlight.runtime.call_sites import WHOLE_MODULE, CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
 from firstlight.runtime.functions import Caller, Settings, caller_of
 
 _GETSTATE: Any = torch.nn.Module.__getstate__
+# A replay costs as much as a few small ops. A module with no more is soon left to eager.
+_OPS_PER_REPLAY, _WORK_PER_OP, _CALLS_ON_TRIAL = 6, 20 * work.PER_OP, 256
 
 
 class Driver:
     """One call of a method that runs as plain Python."""
 
     def __init__(self, submodules: Submodules, sites: CallSites | None) -> None:
-        self.submodules, self.sites, self.outer = submodules, sites, thread.driver
-        self.has_called = False
+        self.submodules, self._sites, self.outer = submodules, sites, thread.driver
+        self.calls = 0
+        self.called: dict[int, weakref.ref[Any]] = {}  # the submodules, by id
+        self._overrides: list[_Override] = []
 
     def note_call(self, callee: object) -> bool:
         """Return whether to compile the call: not if its method may yet be captured whole."""
-        self.has_called = True
+        self.calls += 1
+        if id(callee) not in self.called and issubclass(type(callee), torch.nn.Module):
+            self.called[id(callee)] = weakref.ref(callee)
         outer = self.outer is None or self.outer.note_call(callee)
-        return outer if self.sites is None else self.sites.add(callee)
+        return outer if self._sites is None else self._sites.add(callee)
+
+    def run(self, modules: Iterable[Any], function: Callable[[], Any]) -> Any:
+        """Call the function while these modules have overrides."""
+        try:
+            try:
+                thread.driver, _running[self] = self, threading.get_ident()
+                for module in modules:
+                    self._override(module)
+                return function()
+            finally:
+                thread.driver = self.outer
+                self.restore()
+        except BaseException:
+            self.restore()  # again, as Ctrl-C may have cut it short
+            raise
+
+    def _override(self, module: Any) -> None:
+        override = vars(module).get(_torch.CALL_OVERRIDE) or _Override(module)
+        if type(override) is _Override and override.owner is module:
+            self._overrides.append(override)
+            override.drivers.add(self)
+            vars(module)[_torch.CALL_OVERRIDE] = override
+
+    def restore(self, only: set[int] | None = None) -> None:
+        """Give up the overrides: all, or those of the modules with these ids."""
+        for override in self._overrides:
+            if only is None or id(override.owner) in only:
+                override.leave(self)
+        if only is None:
+            self._overrides.clear()
+            _running.pop(self, None)
 
 
 class _Thread(threading.local):
@@ -45,6 +83,59 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_running: dict[Driver, int] = {}  # each with its thread
+
+
+def _after_fork() -> None:
+    """The methods of the parent's other threads will never end here."""
+    for driver, ident in list(_running.items()):
+        if ident != threading.get_ident():
+            driver.restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Override:
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.drivers = set[Driver]()  # those that need it, in any thread
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the rest
+            return _torch.call_impl(self.owner)(*args, **kwargs)
+        # The caller knows better than `owner`, whose attributes may have been copied to another.
+        module, driver = sys._getframe(1).f_locals["self"], thread.driver
+        if driver is None or module is not self.owner or stances.must_call_original():
+            return _torch.call_impl(module)(*args, **kwargs)
+        call = driver.submodules.call if driver.note_call(module) else _call_eagerly
+        return as_one_call(call, module, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        """In a pickle or a deep copy of the module's attributes, it is None, as by default."""
+        return type(None), ()
+
+    def leave(self, driver: Driver) -> None:
+        self.drivers.discard(driver)
+        attributes = vars(self.owner)
+        if not self.drivers and attributes.get(_torch.CALL_OVERRIDE) is self:
+            attributes.pop(_torch.CALL_OVERRIDE, None)
+            if self.drivers:  # Another thread has come in meanwhile, and may be gone already.
+                attributes.setdefault(_torch.CALL_OVERRIDE, self)
+                self.leave(driver)
+
+
+class _Callee:
+    def __init__(self, module: Any, settings: Settings, forget: Callable[[Any], object]) -> None:
+        self.dispatcher, self.call = caller_of(_torch.call_impl(module), settings)
+        self.reference = weakref.ref(module, forget)
+        self.calls = 0
+
+    def is_too_small(self) -> bool:
+        entries = list(self.dispatcher.entries)
+        gains = [x.op_count + x.captured.cost.forward / _WORK_PER_OP for x in entries]
+        return max(gains, default=_OPS_PER_REPLAY) < _OPS_PER_REPLAY
 
 
 class Submodules:
@@ -52,56 +143,46 @@ class Submodules:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._callers = weakref.WeakKeyDictionary[Any, tuple[Dispatcher, Caller]]()
-        self._drivers: list[Driver] = []  # of all threads
-        self._overridden: list[dict[str, Any]] = []
+        # These go by id, as a module may define equality.
+        self._callees: dict[int, _Callee] = {}
+        self._too_small = set[int]()
 
     @property
     def dispatchers(self) -> list[Dispatcher]:
-        return [dispatcher for dispatcher, _ in list(self._callers.values())]
+        return [callee.dispatcher for callee in list(self._callees.values())]
 
-    def drive(self, root: Any, driver: Driver, run: Callable[[], Any]) -> Any:
-        is_outermost = driver.outer is None or driver.outer.submodules is not self
-        try:
-            thread.driver = driver
-            if is_outermost:
-                self._drivers.append(driver)
-                self._override(root)
-            return run()
-        finally:
-            thread.driver = driver.outer
-            if driver in self._drivers:
-                self._drivers.remove(driver)
-                self._restore(root)
+    def search(self, root: Any) -> list[Any]:
+        """The modules to override. A compiled root sees its own calls without that."""
+        found = _tree(root, self._too_small)
+        return list(filter(_may_override, found[1:] if is_compiled(root) else found))
 
-    def _override(self, root: Any) -> None:
-        found, seen = [root], {id(root)}
-        for module in found:
-            attributes = vars(module)
-            for child in list(attributes["_modules"].values()):
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    found.append(child)
-            if attributes.get(_torch.CALL_OVERRIDE) is None and _may_override(module):
-                attributes[_torch.CALL_OVERRIDE] = _override_for(module)
-                self._overridden.append(attributes)
-
-    def _restore(self, root: Any) -> None:
-        """This takes no lock, which a fork or a signal handler could find held."""
-        while not self._drivers and self._overridden:
-            with contextlib.suppress(IndexError):
-                while True:
-                    attributes = self._overridden.pop()
-                    if _is_ours(attributes.get(_torch.CALL_OVERRIDE)):
-                        attributes.pop(_torch.CALL_OVERRIDE, None)
-            if self._drivers:  # another thread has come in meanwhile
-                self._override(root)
+    def alive(self, references: Iterable[weakref.ref[Any]]) -> list[Any]:
+        modules = [reference() for reference in references]
+        return [x for x in modules if x is not None and id(x) not in self._too_small]
 
     def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
-        target = _torch.call_impl(module)
-        found = self._callers.get(module)
-        _, call = found or self._callers.setdefault(module, caller_of(target, self.settings))
-        return call(target, args, kwargs)
+        callee = self._callees.get(id(module)) or self._add(module)
+        callee.calls += 1
+        if callee.calls == _CALLS_ON_TRIAL and callee.is_too_small():
+            self._too_small.add(id(module))
+            ids = set(map(id, _tree(module, set())))
+            for driver in list(_running):
+                driver.restore(ids)
+        return callee.call(_torch.call_impl(module), args, kwargs)
+
+    def _add(self, module: Any) -> _Callee:
+        key, owner = id(module), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if submodules := owner():
+                submodules._callees.pop(key, None)
+                submodules._too_small.discard(key)
+
+        return self._callees.setdefault(key, _Callee(module, self.settings, forget))
+
+
+def is_compiled(module: Any) -> bool:
+    return hasattr(type(module), "_orig_mod")
 
 
 def as_one_call(call: Caller, target: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -130,8 +211,19 @@ def _call_eagerly(module: Any, args: Args, kwargs: Kwargs) -> Any:
     return _torch.call_impl(module)(*args, **kwargs)
 
 
+def _tree(root: Any, left_out: set[int]) -> list[Any]:
+    """Like ``modules()``, but quicker, and it runs none of the user's code."""
+    found, seen = [] if id(root) in left_out else [root], {id(None), id(root), *left_out}
+    for module in found:
+        for child in list(vars(module)["_modules"].values()):
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def _may_override(module: Any) -> bool:
-    """Only torch's own ``__getstate__`` is sure to keep the override out of a pickle.
+    """Only torch's own ``__getstate__`` is sure to keep the attribute out of a pickle.
 
     One of torch's layers that has no weights, such as an activation, gains nothing on its own.
     """
@@ -140,34 +232,13 @@ def _may_override(module: Any) -> bool:
     return kind.__getstate__ is _GETSTATE and not is_bare
 
 
-def _override_for(owner: Any) -> Callable[..., Any]:
-    def override(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the rest
-            return _torch.call_impl(owner)(*args, **kwargs)
-        # The caller knows better than `owner`, whose attributes may have been copied to another.
-        module, driver = sys._getframe(1).f_locals["self"], thread.driver
-        if driver is None or stances.must_call_original():
-            return _torch.call_impl(module)(*args, **kwargs)
-        call = driver.submodules.call if driver.note_call(module) else _call_eagerly
-        return as_one_call(call, module, args, kwargs)
-
-    return override
-
-
-_OVERRIDE_CODE = _override_for(None).__code__
-
-
-def _is_ours(override: Any) -> bool:
-    return type(override) is types.FunctionType and override.__code__ is _OVERRIDE_CODE
-
-
 def _ignore_override(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The override comes and goes, and changes no result, so a capture must not guard it."""
     if args:
         key = id(type(args[0])), _torch.CALL_OVERRIDE
         override = vars(args[0]).get(_torch.CALL_OVERRIDE)
-        if override is None or _is_ours(override):
-            vm.attribute_cache[key] = None, None
+        if override is None or type(override) is _Override:
+            vm.attribute_cache[key] = None, None  # It reads as None, with no guard.
         else:
             vm.attribute_cache.pop(key, None)
     return vm.interpret(function, args, kwargs)
