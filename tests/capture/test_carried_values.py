@@ -96,6 +96,12 @@ def test_tuples_that_reach_torch_are_guarded():
             torch.testing.assert_close(compiled(*args), function(*args))
 
 
+def test_a_changing_template_formats_a_tensor():
+    compiled = firstlight.compile(lambda x, template: template % x.sum(), backend="aten")
+    for i in range(3):
+        assert compiled(torch.ones(2), f"step {i}: %.1f") == f"step {i}: 2.0"
+
+
 class Stepping(nn.Module):
     def __init__(self):
         super().__init__()

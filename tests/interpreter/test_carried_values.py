@@ -3,8 +3,10 @@
 import collections
 import copy
 import dataclasses
+import errno
 import functools
 import itertools
+import math
 import operator
 import pathlib
 import random
@@ -13,6 +15,10 @@ import types
 import numpy as np
 import pytest
 from interpreter.harness import Compiled, picture
+
+from firstlight.interpreter.calls import Interpreter
+from firstlight.interpreter.machine import Host
+from firstlight.interpreter.state.scalars import own_copy
 
 Sample = collections.namedtuple("Sample", "first value")
 
@@ -247,3 +253,92 @@ def test_any_use_is_guarded(index):
             assert outcome(compiled, put(value)) == outcome(program, put(value)), value
         replays += compiled.replays
     assert replays
+
+
+def test_a_copy_of_zero_works_in_specialized_bytecode():
+    def item(rows, index):
+        return rows[index]
+
+    rows, zeros = list(range(1000)), []
+    for _ in range(100):
+        item(rows, 1)
+        [300 + i for i in range(9)]  # The copy may get the memory of these.
+        zeros.append(own_copy(0))
+    assert {item(rows, zero) for zero in zeros} == {0}
+
+
+class Token(int):
+    pass
+
+
+def error_for(code):
+    return type(OSError(code, "failed"))
+
+
+def as_whole_number(value):
+    try:
+        return "%d" % value  # noqa: UP031
+    except ValueError:
+        return "unknown"
+
+
+LARGE, SHARED = 10**6, []
+SAMENESS = [
+    lambda a, b: a is b,
+    lambda a, b: id(a) == id(b),
+    lambda a, b: list({id(x): x for x in (a, b)}.values()),
+    lambda a, b: (a is LARGE, id(a) == id(1)),
+    lambda a, b: (a in [b], a in (math.nan, None)),
+    lambda a, b: [repr(x) for x in copy.deepcopy([a, b])],
+]
+
+
+@pytest.mark.parametrize("index", range(len(SAMENESS)))
+def test_two_values_are_one_object_in_some_calls(index):
+    use = SAMENESS[index]
+    for values in [
+        (2, 3, 1),
+        (1000, LARGE, 2000),
+        (0.5, 1.5, math.nan),
+        ("ab", "cd", "ef"),
+        ((SHARED, 1), (SHARED, 2), (SHARED, 3)),
+    ]:
+        pairs = list(itertools.product(values, repeat=2))
+        for calls in (pairs, [pairs[0], pairs[4], *pairs], [pairs[1], pairs[3], *pairs]):
+            compiled = Compiled(use, history={})
+            for a, b in calls * 2:
+                assert picture(compiled(a, b)) == picture(use(a, b)), (a, b)
+            assert compiled.replays
+
+
+@pytest.mark.parametrize(
+    ("use", "values"),
+    [
+        (lambda v: vars(Token(v)), [1, 0]),
+        (error_for, [errno.EIO, errno.EPERM, errno.ENOENT]),
+        (as_whole_number, list(map(np.float64, [1, 2, math.nan]))),
+        (lambda v: operator.attrgetter(v)(Sample(0, 1)), ["first", "value"]),
+        (lambda v: operator.methodcaller(v)("aB"), ["lower", "upper", "title"]),
+        (lambda v: v in (math.nan, None), [math.nan, float("nan"), 0.5]),
+        (lambda v: list(v), [np.float64(1), np.int64(1), "ab"]),
+    ],
+)
+def test_c_code_that_looks_into_its_argument(use, values):
+    compiled = Compiled(use, history={})
+    for value in values * 3:
+        assert outcome(compiled, value) == outcome(use, value)
+    assert compiled.replays
+
+
+def test_two_captures_share_a_list():
+    shared, machines = [2.5], [Interpreter(Host()), Interpreter(Host())]
+    original = shared[0]
+    for vm in machines:
+        vm.numbers.history, vm.numbers.varies_at_once = {}, True
+        vm.ledger.add_root(shared)
+        vm.ledger.whole(shared)
+    first, second = machines
+    assert first.numbers.holds(shared[0]) and not second.numbers.varying
+    for vm in machines:
+        vm.stop()
+    assert shared[0] is original

@@ -93,6 +93,8 @@ def _call(vm: Machine, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _new_getter(vm: Machine, kind: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kind is not operator.itemgetter:  # It keeps interned names, in place of those given.
+        vm.numbers.specialize(args if kind is operator.attrgetter else args[:1])
     getter = rule(unread)(vm, kind, args, kwargs)
     if vm.is_recording and not kwargs:
         vm.ledger.makers[id(getter)] = Write(kind, args)

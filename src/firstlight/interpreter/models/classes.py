@@ -5,6 +5,7 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found]
 import abc
 import collections
+import copy
 import sys
 import types
 from typing import Any
@@ -21,15 +22,17 @@ from firstlight.interpreter.models.rules import (
 from firstlight.interpreter.native import tracebacks
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes, iteration, operators
+from firstlight.interpreter.state.copies import is_copyable
 from firstlight.interpreter.state.escapes import (
     address_of,
     as_key,
     guard_contents,
     guard_identity,
     inspect,
+    note_address,
     require_data,
 )
-from firstlight.interpreter.state.values import MISSING, is_constant, is_installed
+from firstlight.interpreter.state.values import MISSING, SCALAR_TYPES, is_constant, is_installed
 
 _STORES = rule(unread)
 # Their `__new__` makes an empty instance, and looks at no argument.
@@ -65,6 +68,7 @@ def family_model(callee: Any) -> Model | None:
 
 
 _EXCEPTION_METHODS = {"__new__", "__init__", "__str__", "__repr__", "with_traceback", "add_note"}
+_READ_THEIR_ARGUMENTS = (OSError, SyntaxError, UnicodeError)  # An errno chooses the subclass.
 
 
 def _exception_method(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -72,6 +76,8 @@ def _exception_method(vm: Machine, method: Any, args: Args, kwargs: Kwargs) -> A
         iteration.require_new(vm, args[0])
         if method.__name__ in ("__str__", "__repr__") and isinstance(args[0], BaseException):
             return _show_exception(vm, method, args)
+    if issubclass(getattr(method, "__objclass__", None) or method.__self__, _READ_THEIR_ARGUMENTS):
+        vm.numbers.specialize(args)
     return vm.native(method, args, kwargs)
 
 
@@ -150,6 +156,10 @@ def _getattr(vm: Machine, obj: Any, name: Any, default: Any = MISSING, /) -> Any
 
 def _id(vm: Machine, value: Any, /) -> int:
     vm.ledger.note_identity(value)
+    # `deepcopy` takes the id of every scalar, but never remembers one.
+    is_copying = vm.frame is not None and vm.frame.code.source is copy.deepcopy.__code__
+    if is_copyable(type(value)) and not (is_copying and type(value) in SCALAR_TYPES):
+        note_address(vm, value)
     if vm.hashed is None:
         vm.addresses[address_of(vm, value)] = value
     else:

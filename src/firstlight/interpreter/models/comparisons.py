@@ -40,7 +40,7 @@ def _matches(vm: Machine, candidates: Any, value: Any) -> Any:
 
 def _contains(vm: Machine, function: Any, sequence: Any, value: Any, /) -> bool:
     varies = vm.numbers.varying and vm.numbers.holds((value, *items(vm, sequence)))
-    if not varies and is_data(vm, (sequence, value)):
+    if not (varies or iteration.may_be_old_nan(vm, value)) and is_data(vm, (sequence, value)):
         return relay(function, sequence, value)
     return any(_matches(vm, items(vm, sequence), value))
 

@@ -26,7 +26,9 @@ from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, raises_for_program, relay
 from firstlight.interpreter.protocols import attributes, exceptions, operators
 from firstlight.interpreter.state.escapes import guard_contents
+from firstlight.interpreter.state.scalars import is_real
 from firstlight.interpreter.state.values import MISSING, describe
+from firstlight.trees import is_number_type
 
 
 def iterator(vm: Machine, value: Any) -> Any:
@@ -36,7 +38,7 @@ def iterator(vm: Machine, value: Any) -> Any:
         return iter(guard_contents(vm, value))
     method = attributes.special(vm, value, "__iter__")
     if method is MISSING or method is None:
-        if method is None or vm.lookup(type(value), "__getitem__") is MISSING:
+        if method is None or not is_iterable(vm, value):
             fail(iter, value)
         return _by_index(vm, value)
     result = vm.call(method)
@@ -46,7 +48,11 @@ def iterator(vm: Machine, value: Any) -> Any:
 
 
 def is_iterable(vm: Machine, value: Any) -> bool:
-    return any(vm.lookup(type(value), name) is not MISSING for name in ("__iter__", "__getitem__"))
+    kind = type(value)
+    if vm.lookup(kind, "__iter__") is not MISSING:
+        return True
+    # An array library's scalar takes a subscript, but is no sequence.
+    return vm.lookup(kind, "__getitem__") is not MISSING and not is_number_type(kind)
 
 
 def advance(vm: Machine, source: Any) -> Any:
@@ -331,6 +337,16 @@ def contains(vm: Machine, container: Any, value: Any) -> bool:
 
 def equal(vm: Machine, item: Any, value: Any) -> bool:
     """Equality as containers test it: an object always equals itself."""
-    if operators.identical(vm, item, value):
+    may_be_nans = may_be_old_nan(vm, item) and may_be_old_nan(vm, value)
+    if not may_be_nans and operators.identical(vm, item, value):
         return True
-    return operators.truth(vm, operators.compare(vm, operators.COMPARISONS["=="], item, value))
+    if operators.truth(vm, operators.compare(vm, operators.COMPARISONS["=="], item, value)):
+        return True
+    return may_be_nans and operators.is_same_object(vm, item, value)
+
+
+def may_be_old_nan(vm: Machine, value: Any) -> bool:
+    """Whether some call may find a NaN in this value's place."""
+    if not is_real(value) or hasattr(value, "__index__"):
+        return False
+    return id(value) in vm.numbers.originals if vm.numbers.holds(value) else bool(value != value)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes
-from firstlight.interpreter.state.escapes import guard_contents
+from firstlight.interpreter.state.escapes import address_of, guard_contents
 from firstlight.interpreter.state.ledger import EXACT_CONTAINERS
 from firstlight.interpreter.state.values import EQUAL_WHEN_ALIKE, MISSING, SHARED_INTS, is_constant
 from firstlight.trees import same_value
@@ -130,7 +130,7 @@ def _no_ids(vm: Machine, left: Any, right: Any) -> bool:
 def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
     for method, receiver, other in attempts:
         # A number returns NotImplemented here whatever its value, so do not specialize it.
-        is_number = id(receiver) in vm.numbers.varying and id(method) not in _SEQUENCE_METHODS
+        is_number = vm.numbers.are_reals(receiver)
         if is_number and issubclass(type(other), vm.host.computed_types):
             continue
         if type(receiver) is int and type(other) in (tuple, list):
@@ -209,22 +209,23 @@ def identical(vm: Machine, left: Any, right: Any) -> bool:
 
 def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
     """``left is right``, the only operator that can tell equal constants apart."""
-    kind = type(left)
-    originals = vm.numbers.originals  # A varying number is a copy of its original.
-    has_copy = id(left) in originals or id(right) in originals
-    if has_copy and kind is type(right) and vm.is_recording:
-        is_named = all(vm.ledger.is_old(x) or not vm.numbers.holds(x) for x in (left, right))
-        if kind is not int and is_named and vm.ledger.can_name((left, right)):
-            is_same = originals.get(id(left), left) is originals.get(id(right), right)
-            vm.ledger.require(is_same, operator.is_, left, right)
-            return is_same
-    if kind is not type(right) or kind not in EQUAL_WHEN_ALIKE:
+    kind, ledger = type(left), vm.ledger
+    if kind is not type(right):
+        return False
+    is_shared = kind is int and left in SHARED_INTS
+    has_copy = id(left) in vm.numbers.originals or id(right) in vm.numbers.originals
+    if has_copy and ledger.can_find(left) and ledger.can_find(right):
+        is_same = left == right if is_shared else address_of(vm, left) == address_of(vm, right)
+        ledger.exact.update({id(x): x for x in (left, right) if not ledger.is_old(x)})
+        ledger.require(is_same, operator.is_, left, right)
+        return is_same
+    if kind not in EQUAL_WHEN_ALIKE:
         return identical(vm, left, right)
     vm.numbers.specialize((left, right))
-    if kind is int and left in SHARED_INTS:
+    if is_shared:
         return left == right
     if is_constant(left) and same_value(left, right):
-        vm.ledger.exact.update({id(left): left, id(right): right})
+        ledger.exact.update({id(left): left, id(right): right})
     return identical(vm, left, right)
 
 

@@ -22,6 +22,8 @@ from firstlight.trees import HEAP_TYPE, VALUE_TYPES
 _MAX_PARTS = 1024  # A tuple with more, nested ones included, is followed only as a whole.
 _MAX_SHAPE = 8
 _HOLDERS = (dict, list, collections.deque)
+# By a container's id. Captures in two threads would replace each other's copies.
+_lenders: dict[int, Copies] = {}
 
 
 def is_copyable(kind: type) -> bool:
@@ -37,7 +39,7 @@ class Copies:
     def __init__(self, numbers: Numbers, is_old: Callable[[Any], bool]) -> None:
         self.sealed: set[int] = set()  # No guard covers the length or the items of these tuples.
         self._numbers, self._is_old = numbers, is_old
-        self._holders: dict[int, Any] = {}  # These old containers have been lent copies.
+        self._holders: dict[int, Any] = {}  # These old containers may hold copies.
 
     def of(self, value: Any, path: Hashable, is_argument: bool) -> Any:
         """Return what the program should hold for the value at this place: it, or a copy."""
@@ -50,8 +52,11 @@ class Copies:
             return value
         if issubclass(kind, tuple):
             copy = self._copy_tuple(value, path, at_once, room)
+        elif numbers.has_changed(path, value) or at_once:
+            # A NaN is in a container only by its identity, so it must keep that.
+            copy = own_copy(value) if value == value else None
         else:
-            copy = own_copy(value) if numbers.has_changed(path, value) or at_once else None
+            copy = None
         if copy is None:
             return value
         numbers.originals[id(copy)] = value
@@ -82,11 +87,15 @@ class Copies:
     def lend(self, container: Any, key: Any, copy: Any) -> bool:
         """Put a copy in the place of its original, for C code that takes elements out."""
         self._holders[id(container)] = container
+        if _lenders.setdefault(id(container), self) is not self:
+            return False
         return _swap(container, key, self._numbers.originals[id(copy)], copy)
 
     def close(self) -> None:
         for container in self._holders.values():
             replace_items(container, self._numbers.originals)
+            if _lenders.get(id(container)) is self:
+                del _lenders[id(container)]
         self._holders.clear()
         self.sealed.clear()
         self._numbers.originals = {}  # A suspended call may still need the old table.

@@ -182,6 +182,26 @@ def address_of(vm: Machine, value: Any) -> int:
     return id(vm.numbers.originals.get(id(value), value))
 
 
+def note_address(vm: Machine, value: Any) -> None:
+    """Note that the program has taken an id. Equal values may share one in some calls only."""
+    if note_address not in vm.memo:
+        vm.memo[note_address] = {}
+        vm.at_finish.append(functools.partial(_guard_sharing, vm))
+    vm.memo[note_address][id(value)] = value
+
+
+def _guard_sharing(vm: Machine) -> None:
+    values = list(filter(vm.ledger.can_find, vm.memo[note_address].values()))
+    if len(values) > 1 and any(id(value) in vm.numbers.originals for value in values):
+        originals = [vm.numbers.originals.get(id(value), value) for value in values]
+        vm.ledger.require(_first_positions(*originals), _first_positions, *values)
+
+
+def _first_positions(*values: Any) -> tuple[int, ...]:
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(value), i) for i, value in enumerate(values)])
+
+
 def guard_identity(vm: Machine, value: Any) -> None:
     """Guard the numeric value of an object's id."""
     address = address_of(vm, value)

@@ -164,6 +164,10 @@ class Ledger:
             return self.can_name(value())
         return self.is_old(value) or is_constant(value)
 
+    def can_find(self, value: Any) -> bool:
+        """Whether a guard can have this very object, as each call does."""
+        return self.is_old(value) or (is_constant(value) and not self.numbers.holds(value))
+
     def add_root(self, value: Any) -> Slot:
         """Give a slot to an object that each call supplies itself."""
         slot = self._new_slot(value)

@@ -9,6 +9,7 @@ the arithmetic of a number that comes from a tensor's value or size.
 
 from __future__ import annotations
 
+import ctypes
 import marshal
 import numbers
 import operator
@@ -76,22 +77,29 @@ def own_copy(value: Any) -> Any:
         return copy if (copy := kind(value)) == value and copy is not value else None
     if type(value) is not int:
         return None if (copy := value[...][()]) is value else copy
-    if abs(value) > 256:
-        return operator.neg(-value)
-    # CPython shares small ints, unless marshal loads them in its long format.
+    return operator.neg(-value) if abs(value) > 256 else _own_small_int(value)
+
+
+def _own_small_int(value: int) -> int | None:
+    """CPython shares small ints, unless marshal loads them in its long format."""
     digits = abs(value).to_bytes(2, "little") if value else b""
     copy = marshal.loads(
         b"l" + ((value > 0) - (value < 0)).to_bytes(4, "little", signed=True) + digits
     )
-    return None if copy is value + 0 else copy
+    if copy is value + 0:
+        return None
+    if not value:
+        # Python 3.11 leaves this zero's digit unset, yet reads it to index a list.
+        ctypes.memset(id(copy) + int.__basicsize__, 0, int.__itemsize__)
+    return copy
 
 
-def _scalars_in(pending: list[Any], with_slices: bool) -> Iterator[Any]:
+def _scalars_in(pending: list[Any]) -> Iterator[Any]:
     """Pop the list until it is empty, opening each tuple once however often it is shared."""
     opened: dict[int, Any] = {}
     while pending:
         value = pending.pop()
-        if with_slices and type(value) is slice:
+        if type(value) is slice:
             pending += (value.step, value.stop, value.start)
         elif not issubclass(type(value), tuple):
             yield value
@@ -131,18 +139,16 @@ class Numbers:
         varying = self.varying
         if type(value) is not slice and not issubclass(type(value), tuple):
             return id(value) in varying
-        return bool(varying) and any(
-            id(part) in varying for part in _scalars_in([value], with_slices=True)
-        )
+        return bool(varying) and any(id(part) in varying for part in _scalars_in([value]))
 
     def are_reals(self, *operands: Any) -> bool:
         """Whether all are real numbers, and one of them varies."""
         return any(id(x) in self.varying for x in operands) and all(map(is_real, operands))
 
     def specialize(self, value: Any) -> Any:
-        if id(value) in self.varying or (self.varying and issubclass(type(value), tuple)):
+        if id(value) in self.varying or (self.varying and issubclass(type(value), (tuple, slice))):
             pending = [value]
-            for part in _scalars_in(pending, with_slices=False):
+            for part in _scalars_in(pending):
                 if self.varying.pop(id(part), None) is None:
                     continue
                 if type(part) is tuple:

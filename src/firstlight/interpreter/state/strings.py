@@ -14,7 +14,7 @@ from typing import Any
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.records import Write
-from firstlight.interpreter.state.scalars import own_copy
+from firstlight.interpreter.state.scalars import is_real, own_copy
 
 # These formats fail for some values, and effects must not fail.
 _MAY_FAIL = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]|\{\w*\[")
@@ -47,5 +47,5 @@ def guard_format(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
         vm.numbers.specialize(values)
     elif _WHOLE_NUMBER.search(template):
         for value in values:
-            if type(value) is float:
+            if is_real(value) and not hasattr(value, "__index__"):
                 vm.numbers.apply(math.isfinite, value)
