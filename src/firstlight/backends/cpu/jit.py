@@ -38,7 +38,7 @@ def _before_fork() -> None:
     _held_for_fork.enter_context(_lock)
     # A finalizer that unloads code holds only llvmlite's own lock.
     if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
-        _held_for_fork.enter_context(library._lock)
+        _held_for_fork.enter_context(library._lock._lock)
 
 
 def _after_fork() -> None:
