@@ -14,6 +14,7 @@ import torch
 from helpers import count_work
 from public import counting, running_kernels
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import firstlight
 from firstlight.runtime import submodules
@@ -169,6 +170,7 @@ def test_ctrl_c_at_any_moment_leaves_no_override():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_fork_drops_the_overrides_of_other_threads(model, compiled):
     def fork():
         if not (child := os.fork()):
@@ -275,3 +277,69 @@ def test_under_install_methods_on_another_device_are_left_alone(model):
     x = torch.empty(3, 4, device="meta")
     for _ in range(3):
         compiled.sample(x, 2, lambda: not overridden(model) or pytest.fail("overridden"))
+
+
+def test_a_submodule_that_a_method_deletes_is_freed_at_once(model, compiled):
+    def delete():
+        reference = weakref.ref(model.spare.weight)
+        del model.spare
+        assert reference() is None
+
+    for _ in range(2):
+        model.spare = nn.Linear(4, 4)
+        compiled.sample(torch.randn(3, 4), 1, delete)
+
+
+def test_a_method_may_recurse_as_deep_as_in_eager():
+    class Counter(Model):
+        def count(self, depth):
+            return depth and self.count(depth - 1) + 1
+
+    compiled, depth = firstlight.compile(Counter()), sys.getrecursionlimit() - 200
+    assert [compiled.count(depth) for _ in range(20)] == [depth] * 20
+
+
+class Checkpointed(Model):
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4)))
+
+    def loss(self, x, reentrant):
+        for _ in range(3):
+            x = checkpoint(self.cell, x, use_reentrant=reentrant)
+        return x.square().sum()
+
+    def fit(self, x, reentrant):
+        self.loss(x, reentrant).backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_checkpoint_is_recomputed_as_it_was_run(reentrant, is_inside):
+    def gradient(model, x):
+        x = x.clone().requires_grad_()
+        model.fit(x, reentrant) if is_inside else model.loss(x, reentrant).backward()
+        return x.grad
+
+    model = Checkpointed()
+    compiled = firstlight.compile(model)
+    with running_kernels(6):
+        for x in torch.randn(5, 3, 4):
+            torch.testing.assert_close(gradient(compiled, x), gradient(model, x))
+
+
+def test_threads_that_come_and_go_leave_no_override(model, compiled):
+    @torch.no_grad()
+    def serve(x):
+        pickle.dumps(copy.deepcopy(model))
+        return compiled.sample(x)
+
+    requests, interval = torch.randn(60, 3, 4), sys.getswitchinterval()
+    serve(requests[0]), serve(requests[0])
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool, counting() as counts, running_kernels(100):
+            answers = torch.stack(list(pool.map(serve, requests)))
+    finally:
+        sys.setswitchinterval(interval)
+    torch.testing.assert_close(answers, model.sample(requests))
+    assert (counts.captures, counts.replays) == (0, 120) and not overridden(model)

@@ -42,8 +42,9 @@ class CallSites:
     def is_driver(self) -> bool:
         """A loop over layers is part of the model. Any other may run for as long as it likes."""
         loops, over_layers = set[_Site](), set[_Site]()
+        loops_at = {site: list(_loops_at(*site)) for site in set().union(*self._callees)}
         for stack, callees in self._callees.items():
-            around = [loop for site in stack for loop in _loops_at(*site)]
+            around = [loop for site in stack for loop in loops_at[site]]
             loops.update(around)
             over_layers.update(around[:1] if len(callees) > 1 else ())
         return self._whole_calls > 1 or bool(loops - over_layers)

@@ -13,6 +13,7 @@ import functools
 import inspect
 import itertools
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -66,7 +67,7 @@ class Methods:
             if not (is_own_method(name, function) and _is_module(module)):
                 return bound
             method = self._by_name[name] = _Method(bound, self._submodules, self._account)
-        return _Bound(function, module, method)
+        return bound if method.needs_no_driver() else _Bound(function, module, method)
 
 
 class _Bound:
@@ -120,45 +121,61 @@ class _Method:
         self._is_generator = inspect.isgeneratorfunction(self.function)
         self.whole: _Whole | None = None
         self._is_new, self._is_whole_in_driver, self._is_left_to_torch = True, False, False
+        self._watchers = set[int]()  # the threads that are in its first call
         self._known: dict[int, weakref.ref[Any]] = {}  # the submodules that it has called, by id
         self._searches = self._debt = self._last_called = 0
         self._is_idle = False  # whether its last call called no module
 
+    def needs_no_driver(self) -> bool:
+        """Whether the next call may be the plain method's, which is quicker and adds no frame."""
+        driver = submodules.thread.driver
+        if self._is_left_to_torch or (self._is_new and threading.get_ident() in self._watchers):
+            return True
+        if self._is_new or self._is_generator or self._is_whole(driver):
+            return False
+        if driver is not None and driver.submodules is self._submodules:
+            return True
+        if not self._is_idle or self._known or self._is_search_due():
+            return False
+        self._debt -= 1
+        return True
+
+    def _is_whole(self, driver: Driver | None) -> bool:
+        is_usable = self.whole is not None and not self.whole.has_failed
+        return is_usable and (driver is None or self._is_whole_in_driver)
+
+    def _is_search_due(self) -> bool:
+        return self._debt <= 0 or self._searches < _FIRST_SEARCHES
+
     def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
-        whole, driver = self.whole, submodules.thread.driver
-        if whole and not whole.has_failed and (driver is None or self._is_whole_in_driver):
+        driver = submodules.thread.driver
+        if self.whole and self._is_whole(driver):
             if driver is not None:
                 driver.note_call(self)
             target = self._bound(module)
-            result = as_one_call(whole.call, target, args, kwargs)
+            result = as_one_call(self.whole.call, target, args, kwargs)
             return module if result is target.__self__ else result
         run = functools.partial(self.function, module, *args, **kwargs)
-        if self._is_new and self._submodules.settings.route is not None:
-            # Under `install()`, torch compiles a model that is on another device, and no method.
-            self._is_left_to_torch = any(not x.is_cpu for x in torch.nn.Module.parameters(module))
-            self._is_new = not self._is_left_to_torch
-        if self._is_left_to_torch:
+        if self.needs_no_driver():
+            return run()
+        if self._is_new and self._submodules.settings.route and _is_off_cpu(module):
+            self._is_left_to_torch = True  # Under `install()`, torch compiles its `forward` alone.
             return run()
         if self._is_generator:
+            self._is_new = False
             return _driven(self, module, run())
         if self._is_new:
             return self._watch(module, run, (*args, *kwargs.values()))
         return self.drive(module, run)
 
     def drive(self, module: Any, run: Callable[[], Any]) -> Any:
-        outer = submodules.thread.driver
-        if outer is not None and outer.submodules is self._submodules:
-            return run()
-        self._debt -= 1
-        if self._debt <= 0 or self._searches < _FIRST_SEARCHES:
+        if self._is_search_due():
             modules = self._submodules.search(module)
             self._searches, self._debt = self._searches + 1, len(modules)
-        elif self._is_idle and not self._known:
-            return run()
         else:
             modules = self._submodules.alive(self._known.values())
         driver = Driver(self._submodules, None)
-        is_counted = outer is None and not self._is_idle  # Saving is no model work.
+        is_counted = driver.outer is None and not self._is_idle  # Saving is no model work.
         try:
             with self._account.in_method(self._code) if is_counted else contextlib.nullcontext():
                 return driver.run(modules, run)
@@ -166,7 +183,7 @@ class _Method:
             self._learn(driver)
 
     def _learn(self, driver: Driver) -> None:
-        self._debt -= _CREDIT_PER_CALL * driver.calls
+        self._debt -= 1 + _CREDIT_PER_CALL * driver.calls
         if len(driver.called) < self._last_called:  # A submodule may have been replaced.
             self._debt = 0
         known = {key: x for key, x in self._known.items() if x() is not None}
@@ -174,14 +191,18 @@ class _Method:
         self._is_idle = not driver.calls
 
     def _watch(self, module: Any, run: Callable[[], Any], arguments: Args) -> Any:
-        sites = CallSites(sys._getframe())
+        sites, ident = CallSites(sys._getframe()), threading.get_ident()
         driver = Driver(self._submodules, sites)
-        result = driver.run(self._submodules.search(module), run)
-        callees = sites.count_callees()
-        if self._is_new and _computes(arguments, result, callees) and not sites.is_driver():
+        try:
+            self._watchers.add(ident)
+            result = driver.run(self._submodules.search(module), run)
+        finally:
+            self._watchers.discard(ident)
+        callees, is_driver = sites.count_callees(), sites.is_driver()
+        if self._is_new and not is_driver and _computes(arguments, result, callees):
             self._is_whole_in_driver = _is_step(self._code, module, arguments, callees)
             self.whole = _Whole(self._bound(module), self._submodules.settings)
-        elif sites.is_driver() and submodules.thread.driver is None:
+        elif is_driver and driver.outer is None:
             self._account.note_unmeasured_method(self._code)
         self._is_new = False
         self._learn(driver)
@@ -254,6 +275,10 @@ class _Steps:
 
 def _is_module(value: Any) -> bool:
     return issubclass(type(value), torch.nn.Module)
+
+
+def _is_off_cpu(module: Any) -> bool:
+    return any(not weight.is_cpu for weight in torch.nn.Module.parameters(module))
 
 
 def _computes(arguments: Args, result: Any, callees: int) -> bool:

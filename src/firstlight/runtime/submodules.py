@@ -7,6 +7,7 @@ Nothing here takes a lock, which a fork or a signal handler could find held.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -24,9 +25,10 @@ from firstlight.runtime.call_sites import WHOLE_MODULE, CallSites
 from firstlight.runtime.dispatch import OVERRIDES, Dispatcher
 from firstlight.runtime.functions import Caller, Settings, caller_of
 
+_KEY = _torch.CALL_OVERRIDE
 _GETSTATE: Any = torch.nn.Module.__getstate__
 # A replay costs as much as a few small ops. A module with no more is soon left to eager.
-_OPS_PER_REPLAY, _WORK_PER_OP, _CALLS_ON_TRIAL = 6, 20 * work.PER_OP, 256
+_OPS_PER_REPLAY, _WORK_PER_OP, _CALLS_ON_TRIAL = 8, 20 * work.PER_OP, 256
 
 
 class Driver:
@@ -46,13 +48,13 @@ class Driver:
         outer = self.outer is None or self.outer.note_call(callee)
         return outer if self._sites is None else self._sites.add(callee)
 
-    def run(self, modules: Iterable[Any], function: Callable[[], Any]) -> Any:
+    def run(self, modules: list[Any], function: Callable[[], Any]) -> Any:
         """Call the function while these modules have overrides."""
         try:
             try:
                 thread.driver, _running[self] = self, threading.get_ident()
-                for module in modules:
-                    self._override(module)
+                while modules:  # The list must not keep alive a module that the method deletes.
+                    self._override(modules.pop())
                 return function()
             finally:
                 thread.driver = self.outer
@@ -62,16 +64,20 @@ class Driver:
             raise
 
     def _override(self, module: Any) -> None:
-        override = vars(module).get(_torch.CALL_OVERRIDE) or _Override(module)
-        if type(override) is _Override and override.owner is module:
+        attributes = vars(module)
+        override = attributes.get(_KEY) or _Override(module)
+        if type(override) is _Override and override.owner() is module:
             self._overrides.append(override)
             override.drivers.add(self)
-            vars(module)[_torch.CALL_OVERRIDE] = override
+            if _KEY not in attributes or attributes[_KEY] is None:
+                attributes[_KEY] = override
+            elif attributes[_KEY] is not override:  # Another thread was first.
+                self._override(module)
 
     def restore(self, only: set[int] | None = None) -> None:
         """Give up the overrides: all, or those of the modules with these ids."""
         for override in self._overrides:
-            if only is None or id(override.owner) in only:
+            if only is None or id(override.owner()) in only:
                 override.leave(self)
         if only is None:
             self._overrides.clear()
@@ -99,15 +105,15 @@ if hasattr(os, "register_at_fork"):
 
 class _Override:
     def __init__(self, owner: Any) -> None:
-        self.owner = owner
+        self.owner = weakref.ref(owner)
         self.drivers = set[Driver]()  # those that need it, in any thread
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the rest
-            return _torch.call_impl(self.owner)(*args, **kwargs)
+            return _torch.call_impl(self.owner())(*args, **kwargs)
         # The caller knows better than `owner`, whose attributes may have been copied to another.
         module, driver = sys._getframe(1).f_locals["self"], thread.driver
-        if driver is None or module is not self.owner or stances.must_call_original():
+        if driver is None or module is not self.owner() or stances.must_call_original():
             return _torch.call_impl(module)(*args, **kwargs)
         call = driver.submodules.call if driver.note_call(module) else _call_eagerly
         return as_one_call(call, module, args, kwargs)
@@ -118,12 +124,11 @@ class _Override:
 
     def leave(self, driver: Driver) -> None:
         self.drivers.discard(driver)
-        attributes = vars(self.owner)
-        if not self.drivers and attributes.get(_torch.CALL_OVERRIDE) is self:
-            attributes.pop(_torch.CALL_OVERRIDE, None)
-            if self.drivers:  # Another thread has come in meanwhile, and may be gone already.
-                attributes.setdefault(_torch.CALL_OVERRIDE, self)
-                self.leave(driver)
+        attributes = getattr(self.owner(), "__dict__", {})
+        with contextlib.suppress(KeyError):
+            # These two lines make no call, so Python does not switch threads between them.
+            if not self.drivers and attributes[_KEY] is self:
+                del attributes[_KEY]
 
 
 class _Callee:
@@ -235,8 +240,8 @@ def _may_override(module: Any) -> bool:
 def _ignore_override(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The override comes and goes, and changes no result, so a capture must not guard it."""
     if args:
-        key = id(type(args[0])), _torch.CALL_OVERRIDE
-        override = vars(args[0]).get(_torch.CALL_OVERRIDE)
+        key = id(type(args[0])), _KEY
+        override = vars(args[0]).get(_KEY)
         if override is None or type(override) is _Override:
             vm.attribute_cache[key] = None, None  # It reads as None, with no guard.
         else:
