@@ -20,6 +20,7 @@ import firstlight
 
 Batch = collections.namedtuple("Batch", "x step name")
 WARM_UP, CALLS = 6, 12
+RATES = [1 / (i + 2) for i in range(CALLS)]
 
 
 def assert_settles(make, arguments, most=3, **options):
@@ -75,6 +76,14 @@ CASES = {
         lambda b: moved(b) | {"y": b["x"] + 1},
         lambda i: {"x": torch.randn(3), "id": b"id%d" % i, "path": pathlib.Path(str(i)), "i": i},
     ),
+    "a slice": (lambda b: b[0][b[1]] * 2, lambda i: (torch.randn(30), slice(i, i + 3))),
+    "a range": (lambda b: (b[0] * 2, b[1]), lambda i: (torch.randn(3), range(i))),
+    "a count of names": (lambda b: (b[0] / len(b[1]), b[1][0]), collated),
+    "results by name": (
+        lambda b: dict(zip(b[1], b[0].sin(), strict=True)),
+        lambda i: (torch.randn(2, 3), [f"{i}.png", f"{i}.jpg"]),
+    ),
+    "a table of rates": (lambda b: b[0] * RATES[b[1]], lambda i: (torch.randn(3), i)),
     "an array": (lambda b: (b[0] + 1, type(b[1])), lambda i: (torch.randn(3), np.arange(i))),
 }
 

@@ -78,6 +78,10 @@ KINDS = {
     "bytes": lambda i: b"id%d" % i,
     "numpy int": np.int64,
     "numpy str": lambda i: np.str_(f"n{i}"),
+    "numpy date": lambda i: np.datetime64(i, "s"),
+    "range": lambda i: range(i, 2 * i),
+    "slice": lambda i: slice(i, i + 2),
+    "frozenset": lambda i: frozenset([i, i + 1]),
     "path": lambda i: pathlib.Path(f"{i}.png"),
     "array": np.arange,
     "list": lambda i: [f"n{i}"] * (i % 5),
@@ -214,6 +218,10 @@ USES = [
     lambda v: isinstance(1, v),
     lambda v: dict([v]),
     lambda v: not v,
+    lambda v: (v.start, v.stop),
+    lambda v: (v.startswith("a"), v.endswith(("b", "c")), "b" in v, v in "abd", v < "b"),
+    lambda v: v in {"ab", "a", 1},
+    lambda v: v | {0},
     lambda v: [type(x) for x in v],
 ]
 FAMILIES = [
@@ -224,6 +232,9 @@ FAMILIES = [
     [("ab",), ("cd", "ab"), ("x", "y", "z"), ("ef", "cd"), ("a",)],
     [(int,), (str, bytes), (float,), (str, int), (bytes, str, float)],
     [((1,), 2), ((1, 2), 2), ((3, 4, 5), 1), ((0,), 2), ((), 0)],
+    [range(2), range(1, 3), range(3), range(0), range(1, 2)],
+    [slice(0, 1), slice(1, 2), slice(0, 3), slice(2), slice(1, 3)],
+    list(map(frozenset, [[1], [1, 2], [8, 0], [0, 8], [], ["ab"]])),
     [([1],), ([1], [2]), ([3], [], [4]), ([5],)],
 ]
 
@@ -253,6 +264,52 @@ def test_any_use_is_guarded(index):
             assert outcome(compiled, put(value)) == outcome(program, put(value)), value
         replays += compiled.replays
     assert replays
+
+
+@pytest.mark.parametrize(
+    ("use", "make"),
+    [
+        (lambda v: (len(v), bool(v), v[0], v[-1], tuple(v)), KINDS["tuple"]),
+        (lambda v: (v == "9.png", v != None, bool(v), v.endswith(".png")), KINDS["str"]),  # noqa: E711
+        (lambda v: (v in ("a", "b"), v in {"a", "b"}, v in MEMBERS, v in TABLE), KINDS["str"]),
+        (lambda v: (ROWS[v % 3], {v: 0}), KINDS["int"]),
+        (lambda v: {v: 1, "loss": 2, f"{v}/mean": 3}, KINDS["str"]),
+        (lambda v: dict(zip(v, "xy", strict=True)), lambda i: [f"a{i}", f"b{i}"]),
+    ],
+)
+def test_a_use_guards_only_what_it_learns(use, make):
+    compiled = Compiled(use, history={})
+    for i in range(20):
+        assert picture(compiled(make(i))) == picture(use(make(i)))
+    assert len(compiled.entries) <= 4 and compiled.replays >= 16
+
+
+def steps_on_a_dict(seed):
+    """A random program, whose keys are equal in some calls only."""
+    generator = random.Random(seed)
+    steps = ["d[{}] = {}"] * 6 + ["seen.append(d.get({}))", "seen.append({} in d)"]
+    steps += ["d.pop({}, None)", "d.setdefault({}, {})", "seen.append(len(d))", "view = d.items()"]
+    steps += ["seen.append(list(view))"]
+    lines = [
+        generator.choice(steps).format(generator.choice(["a", "b", "'x'", "a + b"]), i)
+        for i in range(generator.randint(2, 5))
+    ]
+    start = generator.choice(["d = old", "d = {}", "d = {'x': -1}"]) + "; seen = []; view = ()"
+    namespace = {}
+    exec("\n    ".join(["def program(old, a, b):", start, *lines, "return d, seen"]), namespace)
+    return namespace["program"]
+
+
+def test_stores_at_changing_keys():
+    keys, generator, replays = ["x", "y", "z", "xy", "w"], random.Random(0), 0
+    for seed in range(300):
+        program = steps_on_a_dict(seed)
+        compiled = Compiled(program, history={})
+        for _ in range(12):
+            old, a, b = {generator.choice(keys): -2}, *generator.choices(keys, k=2)
+            assert picture(compiled(dict(old), a, b)) == picture(program(old, a, b)), seed
+        replays += compiled.replays
+    assert replays > 1000
 
 
 def test_a_copy_of_zero_works_in_specialized_bytecode():

@@ -94,8 +94,7 @@ def test_keywords_globals_closures_and_submodules_go_by_their_names(monkeypatch)
 
 
 def test_a_break_at_a_changing_value_names_it():
-    table = dict.fromkeys(range(20), 2)
-    compiled = firstlight.compile(lambda x, step: x.sin() * table[step])
+    compiled = firstlight.compile(lambda x, step: x.sin() * step.bit_length())
     for step in range(12):
         compiled(torch.ones(4), step)
     assert kernel_replays(compiled)

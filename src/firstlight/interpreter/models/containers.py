@@ -25,7 +25,7 @@ from firstlight.interpreter.models.rules import (
 )
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import iteration, operators
-from firstlight.interpreter.state import lookups, set_order
+from firstlight.interpreter.state import lookups, set_order, strings
 from firstlight.interpreter.state.escapes import VIEWS, as_key, guard_contents, guard_order, inspect
 from firstlight.interpreter.state.lookups import UNFOLLOWED
 from firstlight.interpreter.state.values import MISSING
@@ -37,8 +37,8 @@ _ORDERINGS = "__lt__ __le__ __gt__ __ge__"
 
 
 def length(vm: Machine, function: Any, container: Any, /) -> int:
-    if issubclass(type(container), tuple):
-        return function(guard_contents(vm, container))
+    if issubclass(type(container), tuple) and id(container) not in vm.ledger.copies.sealed:
+        return function(container)
     return vm.ledger.length(container, function)
 
 
@@ -136,6 +136,10 @@ def _remove(vm: Machine, function: Any, sequence: Any, value: Any, /) -> None:
 
 
 def _set_contains(vm: Machine, function: Any, container: Any, key: Any, /) -> bool:
+    if not vm.ledger.is_old(container) and strings.can_test(vm, container, key):
+        return strings.test(vm, function, container, key)
+    if (answer := lookups.follow(vm, function, container, key)) is not UNFOLLOWED:
+        return answer
     key = stored_key(vm, container, key)
     if type(key) in (str, int) and vm.ledger.is_untouched(container):
         return vm.ledger.location(container, key, function, key)
@@ -175,6 +179,10 @@ def _keys(vm: Machine, value: Any) -> Any:
 
 def _view_operand(vm: Machine, value: Any) -> Any:
     return _members(vm, value) if type(value) in VIEWS else _keys(vm, value)
+
+
+def _new_tuple(vm: Machine, values: Any = (), /) -> tuple[Any, ...]:
+    return values if type(values) is tuple else iteration.drain(vm, values)
 
 
 def _new_set(vm: Machine, values: Any = (), /) -> Any:
@@ -240,7 +248,7 @@ _SET_OPERATORS = "__or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxo
 _SET_UPDATERS = "intersection_update difference_update symmetric_difference_update"
 
 MODELS: dict[Any, Model] = {
-    tuple: emulate(lambda vm, values=(), /: iteration.drain(vm, values)),
+    tuple: emulate(_new_tuple),
     list: rule(iteration.drain),
     set: emulate(_new_set),
     frozenset: emulate(_new_frozen_set),

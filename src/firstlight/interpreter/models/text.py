@@ -145,6 +145,12 @@ def _join(vm: Machine, function: Any, separator: Any, parts: Any, /) -> Any:
     return vm.native(function, inspect(vm, (separator, parts)))
 
 
+def _test(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs or len(args) > 2 or not strings.can_test(vm, *args):
+        return PURE(vm, function, args, kwargs)
+    return strings.test(vm, function, *args)
+
+
 def family_model(callee: Any) -> Model | None:
     owner = getattr(callee, "__objclass__", None)
     is_scalar = owner is str or (isinstance(owner, type) and is_number_type(owner))
@@ -163,6 +169,7 @@ MODELS: dict[Any, Model] = {
     format: emulate(_format),
     object.__format__: emulate(_format_object),
     str.__add__: _formatting(PURE),
+    **methods(str, "startswith endswith __contains__", _test),
     str.join: emulate_with_callee(_join),
     str.__mod__: _formatting(rule(inspect, _operands), template=0),
     str.format: _formatting(rule(inspect, _field), template=0),

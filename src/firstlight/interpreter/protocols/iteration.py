@@ -34,8 +34,10 @@ from firstlight.trees import is_number_type
 def iterator(vm: Machine, value: Any) -> Any:
     if not vm.is_recording:
         return vm.native(iter, (value,))
-    if type(value) is tuple or type(value) is range:
+    if type(value) is tuple:
         return iter(guard_contents(vm, value))
+    if type(value) is range:
+        return iter(vm.numbers.specialize(value))
     method = attributes.special(vm, value, "__iter__")
     if method is MISSING or method is None:
         if method is None or not is_iterable(vm, value):
@@ -321,8 +323,8 @@ def mapping_items(vm: Machine, mapping: Any) -> list[tuple[Any, Any]] | None:
 def contains(vm: Machine, container: Any, value: Any) -> bool:
     if not vm.is_recording:
         return vm.native(operator.contains, (container, value))
-    if type(container) is dict and type(value) is str:
-        return vm.ledger.item(container, vm.numbers.specialize(value)) is not MISSING
+    if type(container) is dict and type(value) is str and id(value) not in vm.numbers.varying:
+        return vm.ledger.item(container, value) is not MISSING
     method = attributes.special(vm, container, "__contains__")
     if method is None:
         fail(operator.contains, container, value)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes
+from firstlight.interpreter.state import strings
 from firstlight.interpreter.state.escapes import address_of, guard_contents
 from firstlight.interpreter.state.ledger import EXACT_CONTAINERS
 from firstlight.interpreter.state.values import EQUAL_WHEN_ALIKE, MISSING, SHARED_INTS, is_constant
@@ -105,6 +106,8 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
         return vm.native(op.function, (left, right))
     first, second = type(left), type(right)
     is_equality = op.method == op.reflected
+    if str in (first, second) and {first, second} <= _SCALARS and strings.can_test(vm, left, right):
+        return strings.test(vm, op.function, left, right)
     if (first in _SCALARS and second in _SCALARS) or vm.numbers.are_reals(left, right):
         # Two ids are equal only if the objects are the same, and that is guarded.
         compares_ids = is_equality and left in vm.addresses and right in vm.addresses
@@ -148,11 +151,13 @@ def _first_answer(vm: Machine, attempts: list[tuple[Any, Any, Any]]) -> Any:
 
 def truth(vm: Machine, value: Any) -> bool:
     kind = type(value)
+    if kind is str and strings.can_test(vm, value):
+        return strings.test(vm, bool, value)
     if kind in _SCALARS or vm.numbers.are_reals(value):
         return vm.numbers.apply(bool, value) if id(value) in vm.numbers.varying else bool(value)
-    if kind is tuple:
-        return bool(guard_contents(vm, value))
-    if kind in EXACT_CONTAINERS:
+    if kind is tuple and id(value) not in vm.ledger.copies.sealed:
+        return bool(value)
+    if kind is tuple or kind in EXACT_CONTAINERS:
         return vm.ledger.truth(value)
     if not vm.is_recording:
         return vm.native(bool, (value,))
@@ -233,7 +238,10 @@ def get_item(vm: Machine, owner: Any, key: Any) -> Any:
     if not vm.is_recording:
         return vm.native(operator.getitem, (owner, key))
     if type(owner) is tuple and type(key) is int:
-        return relay(operator.getitem, guard_contents(vm, owner), vm.numbers.specialize(key))
+        vm.numbers.specialize(key)
+        if id(owner) in vm.ledger.copies.sealed and -len(owner) <= key < len(owner):
+            return vm.ledger.read(tuple.__getitem__, owner, key)
+        return relay(operator.getitem, guard_contents(vm, owner), key)
     if type(owner) is dict and type(key) is str and id(key) not in vm.numbers.varying:
         value = vm.ledger.item(owner, key)
         return fail(operator.getitem, owner, key) if value is MISSING else value

@@ -2,7 +2,8 @@
 
 Equal constants may be one object in this call and two in the next, so the identity of an original
 says nothing about where it came from. A copy belongs to one place, where each replay reads anew.
-A tuple that holds a copy is copied too. A list or a dict holds its copies until recording ends.
+A tuple or slice that holds a copy is copied too. A list or a dict holds its copies until recording
+ends.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def is_copyable(kind: type) -> bool:
 
 @functools.cache
 def _is_copyable_static(kind: type) -> bool:
-    return can_vary(kind) or issubclass(kind, tuple)
+    return can_vary(kind) or issubclass(kind, (tuple, slice))
 
 
 class Copies:
@@ -52,6 +53,12 @@ class Copies:
             return value
         if issubclass(kind, tuple):
             copy = self._copy_tuple(value, path, at_once, room)
+        elif kind is slice:
+            bounds = value.start, value.stop, value.step
+            parts = [self._copy(x, (path, i), at_once, room // 4) for i, x in enumerate(bounds)]
+            copy = None if all(map(operator.is_, parts, bounds)) else slice(*parts)
+        elif kind is frozenset and not is_constant(value):
+            copy = None  # It is an old container already.
         elif numbers.has_changed(path, value) or at_once:
             # A NaN is in a container only by its identity, so it must keep that.
             copy = own_copy(value) if value == value else None

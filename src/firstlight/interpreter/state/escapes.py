@@ -12,7 +12,7 @@ from typing import Any
 from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import DryRunFailed, Retry, relay
-from firstlight.interpreter.state.ledger import CONTAINERS, elements
+from firstlight.interpreter.state.ledger import CONTAINERS, elements, proxied
 from firstlight.interpreter.state.values import (
     IDENTITY_TYPES,
     MISSING,
@@ -41,6 +41,8 @@ def guard_contents(vm: Machine, value: Any) -> Any:
         vm.ledger.whole(value)
     elif kind in VIEWS and vm.ledger.is_old(value):
         vm.refuse(Reason.OPAQUE_OBJECT, f"{describe(value)} is older than the call")
+    elif kind in VIEWS:
+        vm.ledger.whole(proxied(value))  # It may have changed since the view was made.
     return value
 
 

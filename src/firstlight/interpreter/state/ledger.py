@@ -38,7 +38,7 @@ CONTAINERS = (collections.OrderedDict, dict, list, set, frozenset, collections.d
 EXACT_CONTAINERS = frozenset((*CONTAINERS, collections.defaultdict))
 _NUMBERS = {int, float}
 # Most items of dicts have these types, which spares them a slower test.
-_NEVER_COPIED = {*EXACT_CONTAINERS, *IDENTITY_TYPES, bool, type, types.FunctionType}
+_NEVER_COPIED = {*EXACT_CONTAINERS, *IDENTITY_TYPES, bool, type, types.FunctionType} - {frozenset}
 
 
 class _Contents:
@@ -47,7 +47,6 @@ class _Contents:
     __slots__ = (
         "growth",
         "is_whole",
-        "loose_key",
         "original",
         "read",
         "slot",
@@ -65,12 +64,11 @@ class _Contents:
         self.is_whole = False
         self.growth: int | None = 0  # It counts appends, until an element may have moved.
         self.varying: dict[Hashable, Any] = {}  # The program holds these copies.
-        self.loose_key: Any = MISSING  # A store went to this varying key, which has no guard yet.
 
 
 _CONSTANT, _FIRST_SIGHT, _ALIAS = Expect
 # These name parts that have no key.
-_SIZE, _TRUTH, _ALL, _ANY_KEY = object(), object(), object(), object()
+_SIZE, _TRUTH, _ALL, _ANY_KEY, _LOOSE_KEY = (object() for _ in range(5))
 
 
 @dataclass(frozen=True)
@@ -132,6 +130,8 @@ class Ledger:
         self._arguments: tuple[Any, ...] = ()
         self._pending_tuples: list[tuple[tuple[Any, ...], Iterator[int]]] = []
         self._unseen: dict[int, list[tuple[Any, ...]]] = {}  # by the id of the list that got them
+        # By its id, each dict that was stored into at varying keys, and those keys.
+        self._loose: dict[int, tuple[dict[Any, Any], list[Any]]] = {}
         self._compared: set[Slot] = set()
         self._written_keys: dict[type, set[Hashable]] = collections.defaultdict(set)
         self._class_dicts: dict[int, tuple[dict[str, Any], type]] = {}
@@ -144,6 +144,7 @@ class Ledger:
         self._olds.clear()
         self._arguments = ()
         self._unseen.clear()
+        self._loose.clear()
         self._written_keys.clear()
         self.cache_hits.clear()
         self.insertions.clear()
@@ -223,9 +224,9 @@ class Ledger:
         if known is not None:
             self.reads.append(Read(function, sources, _ALIAS, known.slot))
         elif id(value) in self.numbers.originals:
-            self._find(self._new_slot(value), function, sources)
-            if issubclass(type(value), tuple) and id(value) not in self.copies.sealed:
-                self._guard_tuple(value)
+            slot = self._find(self._new_slot(value), function, sources)
+            if issubclass(type(value), (tuple, slice)) and id(value) not in self.copies.sealed:
+                self._guard_immutable_parts(value, slot)
             else:
                 self.numbers.adopt(value)
         elif type(value) in EQUAL_WHEN_ALIKE and is_constant(value):
@@ -269,7 +270,6 @@ class Ledger:
     def _variable(
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> Any:
-        self._guard_loose_key(contents)
         write = contents.written.get(key)
         if write is not None and type(value) in _NUMBERS and threading.active_count() > 1:
             return write.args[-1]  # No guard covers what another thread has stored since.
@@ -306,6 +306,8 @@ class Ledger:
 
     def item(self, mapping: dict[Any, Any], key: Hashable) -> Any:
         """Read a dict's value for the key, or MISSING."""
+        if self._loose:
+            self._guard_loose_keys(mapping)
         value = dict.get(mapping, key, MISSING)
         if type(value) not in _NEVER_COPIED and is_copyable(type(value)):
             return self.variable(mapping, key, dict.get, key, MISSING)
@@ -318,7 +320,6 @@ class Ledger:
         self, contents: _Contents, key: Hashable, value: Any, function: Any, args: tuple[Any, ...]
     ) -> None:
         """If unrecorded code has changed the part, it gets a second guard, so one must fail."""
-        self._guard_loose_key(contents)
         if key not in contents.written:
             contents.read[key] = value
             sources = (contents.slot, *map(self._operand, args))
@@ -370,13 +371,14 @@ class Ledger:
 
     def whole(self, container: Any) -> None:
         """Guard all that a container holds, so that C code may look into it."""
+        if self._loose:
+            self._guard_loose_keys(container)
         contents = self._olds.get(id(container))
         if contents is None or contents.is_whole:
             return
         if issubclass(type(container), tuple):
             self._unseal(container)
             return
-        self._guard_loose_key(contents)
         for added in self._unseen.pop(id(container), ()):
             self._guard_tuple(added)
         lister = tuple if type(container) in EXACT_CONTAINERS else elements
@@ -476,7 +478,7 @@ class Ledger:
         keys = self._written_keys.get(contents.slot.kind)
         if keys is None:
             return False
-        if _ANY_KEY in keys or contents.is_whole or contents.written:
+        if _ANY_KEY in keys or _LOOSE_KEY in keys or contents.is_whole or contents.written:
             return True
         return any(key in keys or key is _SIZE or key is _TRUTH for key in contents.read)
 
@@ -494,10 +496,13 @@ class Ledger:
             self._on_change(owner, target)
         self.actions += 1
         contents = self._olds.get(id(owner))
+        if id(owner) in self._loose and key is not _LOOSE_KEY:
+            only_adds = contents is None and type(key) is str and key not in owner
+            if not only_adds:
+                self._guard_loose_keys(owner)
         if contents is None:
             self.shared.before_change(owner)
             return False
-        self._guard_loose_key(contents)
         if (write := contents.written.get(key)) is not None:
             self.shared.withdraw(write.args[-1])
         self._written_keys[contents.slot.kind].add(key)
@@ -541,24 +546,32 @@ class Ledger:
             write.is_dropped = key in contents.read and _is_same(contents.read[key], args[-1])
         return result
 
-    def store_loosely(self, mapping: dict[Any, Any], key: Any, value: Any) -> bool:
-        """Store at a varying key without guarding it, unless a part with a known key was read."""
-        contents, args = self._olds[id(mapping)], (mapping, key, value)
-        if not all(type(part) is VaryingKey for part in contents.read):
-            return False
+    def can_store_loosely(self, mapping: dict[Any, Any], key: Any) -> bool:
+        """Whether nothing that the call has learned about the dict depends on this varying key."""
+        contents = self._olds.get(id(mapping))
+        if contents is None:
+            # Effects fill a new dict in the order of its keys, so none may be stored twice.
+            return key not in mapping
+        is_blind = self.is_untouched(mapping) or id(mapping) in self._loose
+        return is_blind and all(type(part) is VaryingKey for part in contents.read)
+
+    def store_loosely(self, mapping: dict[Any, Any], key: Any, value: Any) -> None:
+        """Store at a varying key, which gets a guard only if the call uses the dict again."""
+        args = mapping, key, value
         target = Lvalue.of(mapping, key, args)
-        self.before_change(mapping, _ANY_KEY, target)
-        mapping[self.numbers.originals.get(id(key), key)] = value
+        must_note = self.before_change(mapping, _LOOSE_KEY, target)
+        mapping[self.numbers.originals.get(id(key), key) if must_note else key] = value
         self.shared.after_change(mapping, (value,))
         if self.is_open:
-            self.writes.append(Write(dict.__setitem__, args, target=target))
-            contents.loose_key = key
-        return True
+            self._loose.setdefault(id(mapping), (mapping, []))[1].append(key)
+            if must_note:
+                self.writes.append(Write(dict.__setitem__, args, target=target))
 
-    def _guard_loose_key(self, contents: _Contents) -> None:
-        """Any further use of the dict depends on where the store went."""
-        if (key := contents.loose_key) is not MISSING:
-            contents.loose_key, contents.written[self.numbers.specialize(key)] = MISSING, None
+    def _guard_loose_keys(self, mapping: dict[Any, Any]) -> None:
+        _, keys = self._loose.pop(id(mapping), (mapping, []))
+        self.numbers.specialize(tuple(keys))
+        if (contents := self._olds.get(id(mapping))) is not None:
+            contents.written.update(dict.fromkeys(keys))
 
     def _update(self, target: Lvalue, function: Any, args: tuple[Any, ...]) -> Update | None:
         """Find how a number derives from the old one. If that takes steps, also store it."""

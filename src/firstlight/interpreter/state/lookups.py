@@ -1,7 +1,8 @@
-"""Uses an old list or dict at a key that varies, such as a loop's index, without guarding the key.
+"""Uses a container at a key that varies, such as a loop's index or a name, without guarding it.
 
 The guards look the key up on each call, and check what they find. So ``layers[i]`` is as good as
 any other layer of its type, and the iterations of a loop share the region after a graph break.
+A store at such a key needs no guard either, until the call uses the dict again.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
 def follow(vm: Machine, function: Callable[..., Any], container: Any, key: Any, *rest: Any) -> Any:
     """Return ``function(container, key, *rest)``, or UNFOLLOWED if the key must be specialized."""
     ledger = vm.ledger
-    if not _can_follow(vm, container, key):
+    if not (_varies(vm, key) and ledger.is_untouched(container)):
         return UNFOLLOWED
     value = function(container, key, *rest)
     may_be_counter = value is MISSING or type(value) in (int, float)
@@ -34,13 +35,15 @@ def follow(vm: Machine, function: Callable[..., Any], container: Any, key: Any, 
 
 def store(vm: Machine, mapping: Any, key: Any, value: Any) -> bool:
     """Set an item, and return True, if that needs no guard on the key."""
-    can_follow = type(mapping) is dict and _can_follow(vm, mapping, key) and _find(vm, key)
-    return can_follow and vm.ledger.store_loosely(mapping, key, value)
+    is_possible = type(mapping) is dict and _varies(vm, key)
+    if not (is_possible and vm.ledger.can_store_loosely(mapping, key) and _find(vm, key)):
+        return False
+    vm.ledger.store_loosely(mapping, key, value)
+    return True
 
 
-def _can_follow(vm: Machine, container: Any, key: Any) -> bool:
-    is_varying = id(key) in vm.numbers.varying and type(key) in (int, str)
-    return is_varying and vm.lifetimes.is_resumed and vm.ledger.is_untouched(container)
+def _varies(vm: Machine, key: Any) -> bool:
+    return id(key) in vm.numbers.varying and type(key) in (int, str)
 
 
 def _find(vm: Machine, key: Any) -> bool:

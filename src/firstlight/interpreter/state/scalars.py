@@ -5,6 +5,8 @@ another. Any other use specializes it: a guard or a check then holds it to its p
 
 A number from old state has a slot in the ledger, and the guards do its arithmetic. The host does
 the arithmetic of a number that comes from a tensor's value or size.
+
+Strings and other constants vary in the same way, but have no arithmetic.
 """
 
 from __future__ import annotations
@@ -45,11 +47,9 @@ class _Ledger(Protocol):
 
 
 def can_vary(kind: type) -> bool:
-    """Strings and an array library's scalars vary too, but only to be passed on or printed."""
-    if kind in (int, float, str, bytes):
+    if kind in (int, float, str, bytes, range, frozenset):
         return True
-    is_array_scalar = is_number_type(kind) and hasattr(kind, "__array__")
-    return is_array_scalar and issubclass(kind, (numbers.Real, str, bytes))
+    return is_number_type(kind) and hasattr(kind, "__array__")
 
 
 def is_real(value: Any) -> bool:
@@ -75,9 +75,21 @@ def own_copy(value: Any) -> Any:
     if isinstance(value, (str, bytes)):  # An array's string drops any trailing zeros.
         kind: Any = type(value)
         return copy if (copy := kind(value)) == value and copy is not value else None
+    if type(value) is range:
+        return range(value.start, value.stop, value.step)
+    if type(value) is frozenset:
+        return _own_frozenset(value)
     if type(value) is not int:
         return None if (copy := value[...][()]) is value else copy
     return operator.neg(-value) if abs(value) > 256 else _own_small_int(value)
+
+
+def _own_frozenset(members: frozenset[Any]) -> frozenset[Any] | None:
+    """The copy's table must be like the original's, as it decides the order of iteration."""
+    for copy in (members.union(), frozenset(iter(members))):
+        if copy is not members and copy.__sizeof__() == members.__sizeof__():
+            return copy if tuple(copy) == tuple(members) else None
+    return None
 
 
 def _own_small_int(value: int) -> int | None:
@@ -92,6 +104,10 @@ def _own_small_int(value: int) -> int | None:
         # Python 3.11 leaves this zero's digit unset, yet reads it to index a list.
         ctypes.memset(id(copy) + int.__basicsize__, 0, int.__itemsize__)
     return copy
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _scalars_in(pending: list[Any]) -> Iterator[Any]:
@@ -151,11 +167,11 @@ class Numbers:
             for part in _scalars_in(pending):
                 if self.varying.pop(id(part), None) is None:
                     continue
-                if type(part) is tuple:
+                if type(part) in (tuple, frozenset):
                     self._ledger.whole(part)
                 elif self._ledger.is_old(part):
-                    is_text = isinstance(part, (str, bytes))
-                    self._ledger.require(part, type(part) if is_text else operator.pos, part)
+                    same = str if type(part) is str else operator.pos if is_real(part) else _itself
+                    self._ledger.require(part, same, part)
                 elif type(part) is str:
                     pending.append(self._makers.pop(id(part)).args)
                 elif self.calculator is not None:

@@ -1,7 +1,7 @@
 """Tracks strings that are made from varying values, such as a line for a log.
 
 Such a string varies too. Effects make it again if it outlives the region, and it is guarded only if
-the program looks at it.
+the program looks at it. A test of a string that was read, such as a comparison, guards its outcome.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.state.records import Write
 from firstlight.interpreter.state.scalars import is_real, own_copy
+from firstlight.interpreter.state.values import is_constant
 
 # These formats fail for some values, and effects must not fail.
 _MAY_FAIL = re.compile(r"(^|[%:])[^a-zA-Z%]*c($|[^a-zA-Z])|[%:][^a-zA-Z%]*[*{]|\{\w*\[")
@@ -39,6 +40,20 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
             return vm.numbers.adopt(copy)
         vm.numbers.specialize(operands)
     return text
+
+
+def can_test(vm: Machine, *operands: Any) -> bool:
+    """Whether these are constants, of which some are strings that guards read anew."""
+    varying = list(filter(vm.numbers.holds, operands))
+    are_found = bool(varying) and all(type(x) is str and vm.ledger.is_old(x) for x in varying)
+    return are_found and all(map(is_constant, operands))
+
+
+def test(vm: Machine, predicate: Callable[..., Any], *operands: Any) -> Any:
+    """Guard only the outcome of a pure test, whose errors depend on types alone."""
+    outcome = relay(predicate, *operands)
+    vm.ledger.require(outcome, predicate, *operands)
+    return outcome
 
 
 def guard_format(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
