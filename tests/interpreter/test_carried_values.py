@@ -272,6 +272,7 @@ def test_any_use_is_guarded(index):
         (lambda v: (len(v), bool(v), v[0], v[-1], tuple(v)), KINDS["tuple"]),
         (lambda v: (v == "9.png", v != None, bool(v), v.endswith(".png")), KINDS["str"]),  # noqa: E711
         (lambda v: (v in ("a", "b"), v in {"a", "b"}, v in MEMBERS, v in TABLE), KINDS["str"]),
+        (lambda v: v in [f"{i}.png" for i in range(15)], KINDS["str"]),
         (lambda v: (ROWS[v % 3], {v: 0}), KINDS["int"]),
         (lambda v: {v: 1, "loss": 2, f"{v}/mean": 3}, KINDS["str"]),
         (lambda v: dict(zip(v, "xy", strict=True)), lambda i: [f"a{i}", f"b{i}"]),

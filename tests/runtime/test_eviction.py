@@ -116,7 +116,7 @@ def test_kinds_that_come_back_rarely_get_no_capture():
 def test_graph_breaks_at_a_changing_value_are_given_up_if_they_cost_too_much():
     def function(x, options):
         for _ in range(4):
-            x = x.sin() if options["tag"].startswith("r") else x
+            x = x.sin() if options["tag"].islower() else x
         return x
 
     compiled, x = firstlight.compile(function, backend="aten"), torch.randn(3)
@@ -187,7 +187,7 @@ class Adapted(nn.Module):
         self.base, self.adapters, self.active = nn.Linear(4, 4), nn.ModuleDict(), None
 
     def forward(self, x):
-        assert self.active in list(self.adapters)
+        assert any(name == self.active for name in self.adapters)
         return self.base(x) + self.adapters[self.active](x)
 
 

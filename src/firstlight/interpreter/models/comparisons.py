@@ -13,6 +13,7 @@ from firstlight.interpreter.machine import Machine, Model
 from firstlight.interpreter.models.rules import emulate_with_callee, methods, rule
 from firstlight.interpreter.native.faults import relay
 from firstlight.interpreter.protocols import iteration, operators
+from firstlight.interpreter.state import strings
 from firstlight.interpreter.state.escapes import (
     as_key,
     as_key_of,
@@ -39,6 +40,8 @@ def _matches(vm: Machine, candidates: Any, value: Any) -> Any:
 
 
 def _contains(vm: Machine, function: Any, sequence: Any, value: Any, /) -> bool:
+    if vm.numbers.holds(value) and strings.can_test(vm, members := items(vm, sequence), value):
+        return strings.test(vm, operator.contains, members, value)
     varies = vm.numbers.varying and vm.numbers.holds((value, *items(vm, sequence)))
     if not (varies or iteration.may_be_old_nan(vm, value)) and is_data(vm, (sequence, value)):
         return relay(function, sequence, value)

@@ -46,7 +46,9 @@ def compare(conditions: Conditions, state: TorchState, roots: tuple[Any, ...]) -
     found = guards.given(*roots)
     arguments = list(found)[1:3]
     failures = list(itertools.islice(differences(guards, found), _MAX_DIFFERENCES))
-    parts: list[Hashable] = [(index, _token(now)) for index, _, now in failures]
+    # Each capture of a chain of comparisons fails at other ones, so a string stands for them all.
+    kinds = [_strings_in(guards.reads[i], found) or (i, _token(now)) for i, _, now in failures]
+    parts: list[Hashable] = list(dict.fromkeys(kinds))
     if not parts or state != conditions.state:
         parts.append(conditions.mismatch(state, *roots)[1]())
     redefinitions = (Redefinition(was, now) for _, was, now in failures if _redefines(now, was))
@@ -82,6 +84,10 @@ def differences(guards: Guards, found: dict[Slot, Any]) -> Iterator[tuple[int, A
             found[expected] = value
         else:
             yield index, expected.kind, value if is_constant(value) else type(value)
+
+
+def _strings_in(read: Read, found: dict[Slot, Any]) -> tuple[str, ...]:
+    return tuple([found[x] for x in read.operands if type(x) is Slot and x.kind is str])
 
 
 def _reads_state(read: Read | None, arguments: list[Slot]) -> bool:
