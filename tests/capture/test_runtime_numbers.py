@@ -53,6 +53,7 @@ USES = {
     "label smoothing": lambda x, s: F.cross_entropy(x, LABELS, label_smoothing=s),
     "soft labels": lambda x, s: F.cross_entropy(x, x.detach().softmax(1), label_smoothing=s),
     "slope": lambda x, s: F.leaky_relu(x, s) + F.celu(x, s),
+    "random slope": lambda x, s: F.rrelu(x, s / 2, s, training=True),
     "threshold": lambda x, s: F.threshold(x, s, -s) + F.softshrink(x, s) + F.softplus(x, s),
     "where": lambda x, s: torch.where(x > 0, x, s) + F.pad(x, (1, -1), value=s),
     "assignment": assigned,
@@ -62,6 +63,8 @@ USES = {
     "beta": lambda x, s: F.smooth_l1_loss(x, x.cos(), beta=s) + F.huber_loss(x, -x, delta=s),
     "matmul": lambda x, s: torch.addmm(x[:, :4], x, x.T, beta=s, alpha=1 - s),
     "operator": lambda x, s: torch.ops.aten.leaky_relu(x, s) + torch.rsub(x, x * x, alpha=s),
+    "foreach": lambda x, s: sum(torch._foreach_pow([x.abs(), x.cos()], s)),
+    "new leaf": lambda x, s: x * torch.tensor([[s], [1], [2], [-s]], requires_grad=True),
     "quantile": lambda x, s: x.quantile(s, dim=1),
     "equal to a constant": lambda x, s: F.threshold(x, s, 0.23) + F.hardtanh(x, -0.23, 0.23 + s),
 }
@@ -187,6 +190,7 @@ def test_numbers_and_sizes_change_together(use):
 
 TIMESTEPS = {
     "list": lambda x, t: x * torch.tensor([t], dtype=torch.long) + torch.tensor([[t], [3]] * 2),
+    "batch": lambda x, t: x.sum() * torch.tensor([t] * 128),
     "scalar": lambda x, t: (x * torch.tensor(t), torch.as_tensor(t)),
     "class": lambda x, t: x * torch.LongTensor([t]) + torch.Tensor([t / 7]),
     "full": lambda x, t: x * TABLE[torch.full((4, 1), t)] + torch.full_like(x, fill_value=t),
@@ -207,11 +211,18 @@ def test_a_timestep_varies(use, kind):
     assert captures_of(setup, 10) == 2
 
 
+@pytest.mark.parametrize("use", ["exponent", "base", "clamp", "norm"])
+def test_an_int_reaches_an_op_and_its_gradient(use):
+    numbers = [7, 6, 5, 4, 3, 2]
+    assert captures_of(training(USES[use], numbers), len(numbers), kernels=8) == 2
+
+
 NUMPY = {
     "operand": lambda x, s: F.dropout(s * x, s).clamp(max=1 - s) / s,
     "functions": lambda x, s: x * np.cos(s) ** 2 + np.clip(s, 0.2, 0.4) + math.sqrt(s) + s.item(),
     "branch": lambda x, s: x * max(s, 0.0) if s and s > 0 else x,
     "tensor": lambda x, s: (torch.tensor(s), torch.tensor([s, 1]), x.sin()),
+    "array": lambda x, s: (torch.asarray(obj=s), x.sin()),
     "with a tensor's value": lambda x, s: (x * (s / x.abs().sum().item()), s * x[0].item()),
 }
 
@@ -224,6 +235,44 @@ def test_numpy_scalars_vary_and_keep_their_types(use, kind):
         return lambda: f(torch.randn(8), next(values))
 
     assert captures_of(setup, len(ORDINARY)) == 2
+
+
+@pytest.mark.parametrize("use", [lambda x, s: x.view(s), lambda x, s: x.__setitem__(0, s)])
+def test_torch_rejects_a_numpy_scalar_as_it_does_in_eager(use):
+    f = firstlight.compile(use)
+    for number in np.array(ORDINARY, np.float32):
+        with pytest.raises(TypeError) as expected:
+            use(torch.ones(2), number)
+        with pytest.raises(TypeError) as actual:
+            f(torch.ones(2), number)
+        assert str(actual.value) == str(expected.value)
+
+
+def test_a_factory_that_writes_to_a_tensor_counts_one_version():
+    def setup(compile):
+        f, values = compile(lambda x, s: torch.full((3,), s, out=x).sin()), iter(ORDINARY)
+        x = torch.zeros(3)
+        return lambda: (f(x, next(values)), x, x._version)
+
+    assert captures_of(setup, len(ORDINARY)) == 2
+
+
+UNUSED = {
+    "overflow": lambda x, s: LABELS.to(torch.int8).masked_fill(LABELS > 1, s),
+    "overflow in padding": lambda x, s: F.pad(LABELS.to(torch.int8), (1, 1), value=s),
+    "kernel's check": F.softshrink,
+}
+
+
+@pytest.mark.parametrize("use", UNUSED)
+def test_an_op_whose_result_is_unused_still_rejects_a_number(use):
+    f = firstlight.compile(lambda x, s: (UNUSED[use](x, s), x.sin())[1])
+    with counting() as counts, running_kernels():
+        for number in ORDINARY:
+            f(torch.randn(4), number)
+    assert counts.captures == 2
+    with pytest.raises(RuntimeError, match=r"overflow|lambda must be"):
+        f(torch.randn(4), -300.0)
 
 
 def test_a_number_that_decides_a_size_is_specialized():
@@ -256,7 +305,7 @@ def test_equal_layers_share_their_dry_calls_and_common_ops_need_none(monkeypatch
 
     runs, trace = [], DryCall.trace
     monkeypatch.setattr(DryCall, "trace", lambda *args: runs.append(args) or trace(*args))
-    for use, count in (("dropout", 0), ("clamp", 0), ("exponent", 0), ("alpha dropout", 1)):
+    for use, count in (("dropout", 0), ("clamp", 0), ("exponent", 0), ("random slope", 1)):
         firstlight.reset()
         f = firstlight.compile(layers)
         for number in ORDINARY[:3]:

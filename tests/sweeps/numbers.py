@@ -5,11 +5,14 @@ scripts/sweep numbers [--samples N] [--dtype NAME] [OP...]
 
 import argparse
 import collections
+import functools
 import math
 import warnings
 
 import torch
 from public import counting
+from sweeps.comparing import assert_all_alike
+from sweeps.samples import widened
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import firstlight
@@ -40,9 +43,9 @@ def cases(info, dtype, limit):
                     yield sample, key
 
 
-def _outcome(function, args, kwargs):
+def _outcome(function, args, kwargs, convert=lambda x: x):
     def fresh(x):
-        return x.detach().clone().requires_grad_(x.requires_grad)
+        return convert(x.detach().clone()).requires_grad_(x.requires_grad)
 
     args, kwargs = tree_map_only(torch.Tensor, fresh, (args, kwargs))
     leaves = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.requires_grad]
@@ -56,7 +59,7 @@ def _outcome(function, args, kwargs):
         raise
     except (RuntimeError, ValueError, OverflowError, ZeroDivisionError, AssertionError) as error:
         return f"{type(error).__name__}: {error}"
-    return [*results, *gradients, torch.rand(2)]
+    return dict(enumerate([*results, *gradients, torch.rand(2)]))
 
 
 def check(info, sample, key):
@@ -80,10 +83,12 @@ def check(info, sample, key):
         where = f"{info.name} with {key} = {number}"
         if str in (type(actual), type(expected)):
             assert actual == expected, f"{where}: {actual} is not {expected}"
-        else:
-            torch.testing.assert_close(
-                actual, expected, equal_nan=True, msg=lambda text, at=where: f"{at}: {text}"
-            )
+            continue
+        try:
+            exact = functools.partial(_outcome, op, args, kwargs, widened)
+            assert_all_alike(actual, expected, exact)
+        except AssertionError as error:
+            raise AssertionError(f"{where}: {error}") from None
     return has_settled
 
 

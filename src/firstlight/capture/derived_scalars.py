@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import array
 import functools
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from firstlight import _torch
+from firstlight.capture import formulas
+from firstlight.capture.formulas import Formula
 from firstlight.diagnostics import CheckFailedError
 from firstlight.eager.dry_call import DryCall, Trace
 from firstlight.trees import same_value
@@ -29,10 +31,11 @@ _BRANCH_POINTS: dict[str, tuple[int, ...]] = {
             mul div truediv lt le gt ge eq ne fmod remainder mod lerp addcmul addcdiv linspace
             layer_norm group_norm rms_norm smooth_l1_loss huber_loss margin_ranking_loss
             cosine_embedding_loss hinge_embedding_loss uniform normal exponential bernoulli""",
-        (0,): "pow celu pad batch_norm instance_norm cosine_similarity",
+        (0,): "pow pad batch_norm instance_norm cosine_similarity",
         (1,): "add sub rsub",
-        (0, 1): """dropout feature_dropout scaled_dot_product_attention lstm gru rnn_tanh rnn_relu
-            cross_entropy_loss addmm baddbmm""",
+        (0, 1): """dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout
+            lstm gru rnn_tanh rnn_relu scaled_dot_product_attention cross_entropy_loss
+            addmm baddbmm""",
     }.items()
     for name in names.split()
 }
@@ -43,17 +46,6 @@ class Probe(NamedTuple):
 
     number: Any
     trace: Trace
-
-
-class Formula(NamedTuple):
-    place: int  # of the number among the call's values
-    function: Callable[..., Any] | None = None  # None for the number itself
-    constant: int = 0
-    is_reflected: bool = False
-
-    def __call__(self, number: Any, apply: Callable[..., Any] = operator.call) -> Any:
-        operands = (self.constant, number) if self.is_reflected else (number, self.constant)
-        return apply(self.function, *operands) if self.function else number
 
 
 def name_of(function: Any) -> str:
@@ -78,8 +70,11 @@ def branch_points(call: DryCall, trace: Trace) -> tuple[int, ...] | None:
 def probe(call: DryCall, trace: Trace, place: int) -> Probe | None:
     """Return None if the number seems to decide more than scalars, such as a size or a branch."""
     number = call.values[place]
-    others = (number + 1, number - 1) if type(number) is int else (number * 0.71, number * 1.37)
-    for other in others if number else (type(number)(1.37), 0.71 if type(number) is float else -1):
+    # Rounding hides extreme numbers: `1 - p` is constant near 0, and `n - 1` equals a huge `n`.
+    moderate = min(max(abs(number), 0.01), 100) * (-1 if number < 0 else 1)
+    whole = int(moderate)
+    others = (whole + 1, whole - 1) if type(number) is int else (moderate * 0.71, moderate * 1.37)
+    for other in (x for x in others if not math.isclose(x, number)):
         found = call.trace({place: other})
         if found is not None and found.outline == trace.outline:
             return Probe(other, found)
@@ -96,30 +91,23 @@ def changed_scalars(trace: Trace, probes: Mapping[int, Probe]) -> dict[int, list
     return changed
 
 
-def formulas(
+def explain(
     call: DryCall, trace: Trace, probes: Mapping[int, Probe], sizes: Sequence[int]
-) -> dict[int, Formula] | None:
-    """Explain each scalar that changes, or return None."""
+) -> dict[int, tuple[Formula, int]] | None:
+    """Give each scalar that changes a formula and the place of its number, or return None."""
     found = {}
     for index, (place, *others) in changed_scalars(trace, probes).items():
         runs = (call.values[place], trace), probes[place]
-        fitting = [
-            formula
-            for formula in _candidates(place, sizes)
-            if all(formula(number) == run.scalars[index] for number, run in runs)
-        ]
-        if others or not fitting:
+        formula = formulas.find([(number, run.scalars[index]) for number, run in runs], sizes)
+        if others or formula is None:
             return None
-        found[index] = fitting[0]
+        found[index] = formula, place
     return found
 
 
-def _candidates(place: int, sizes: Sequence[int]) -> Iterator[Formula]:
-    yield Formula(place)
-    yield Formula(place, operator.sub, 1, is_reflected=True)
-    yield Formula(place, operator.sub, 1)
-    yield Formula(place, operator.mul, -1)
-    yield from (Formula(place, operator.truediv, size) for size in sizes if size)
+def fits(scalar: float, limit: float) -> bool:
+    """Whether the op's dtypes hold the scalar, and the float64 that carries it does so exactly."""
+    return abs(scalar) <= (limit if type(scalar) is float else min(limit, 2**53))
 
 
 class Derivation:
@@ -147,5 +135,5 @@ class Derivation:
         derived = [found.scalars[index] for index in self.indices]
         for index in self.indices:
             found.scalars[index] = known.scalars[index]
-        fit = all(abs(scalar) <= self._limit for scalar in derived)
+        fit = all(fits(scalar, self._limit) for scalar in derived)
         return derived if fit and same_value(found.scalars, known.scalars) else None

@@ -26,6 +26,8 @@ from firstlight.program import torch_state
 from firstlight.program.tensor_guards import edge_of
 from firstlight.trees import leaves, map_leaves
 
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -130,8 +132,8 @@ class _Tracer(_torch.DispatchMode):
 
     def _blank(self, type: TensorType) -> torch.Tensor:
         """C++ may read indices or lengths through a pointer, so those are zeros."""
-        tensor = (shape_only.empty if type.dtype.is_floating_point else shape_only.zeros)(type)
-        self._note(self._runner.adopt(tensor))
+        tensor = (shape_only.zeros if type.dtype in _INDEX_DTYPES else shape_only.empty)(type)
+        self._note(self._runner.adopt(tensor) if self._is_learning else tensor)
         return tensor
 
     def _note(self, tensor: torch.Tensor) -> None:

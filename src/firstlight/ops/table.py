@@ -147,6 +147,8 @@ def _has_pointwise_form(op: AtenOp, stem: str) -> bool:
 def has_effect(node: Node) -> bool:
     """Whether the node must run even if nothing reads its result."""
     record = record_of(node.op)
+    if node.op.numbers and (record.lowering is None or _converts_to_integer(node)):
+        return True  # Its kernel may reject the next number.
     may_raise = record.may_raise
     return record.is_ordered or (may_raise(node) if callable(may_raise) else may_raise)
 
@@ -207,10 +209,13 @@ def _is_lowered(node: Node, caps: Capabilities) -> bool:
     record = record_of(node.op)
     if record.lowering is None or not _has_kernel_types(node, caps, record.takes_empty):
         return False
+    return not _converts_to_integer(node) and _vanishes_with_operands(node)
+
+
+def _converts_to_integer(node: Node) -> bool:
+    """Whether a run-time number must fit an integer dtype, which only ATen checks."""
     dtypes = [type.dtype for type in node.result_types if type] if node.op.numbers else ()
-    if not all(dtype.is_floating_point or dtype is torch.bool for dtype in dtypes):
-        return False  # ATen checks that a run-time number fits an integer.
-    return _vanishes_with_operands(node)
+    return not all(dtype.is_floating_point or dtype is torch.bool for dtype in dtypes)
 
 
 def is_fusible(node: Node, caps: Capabilities) -> bool:

@@ -21,7 +21,7 @@ from firstlight.program.subclasses import PLAIN_TYPES
 # Each factory maps to the position of its data or its fill value.
 _COPIERS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _FILLERS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
-_KEYWORDS = ("data", "fill_value")
+_KEYWORDS = ("data", "obj", "fill_value")
 _MAX_NUMBERS = 64  # Each costs an op.
 
 
@@ -30,7 +30,7 @@ def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor
     context, name = context_of(vm), function.__name__
     is_class = isinstance(function, type)  # such as `torch.LongTensor`, for which an int is a size
     position = 0 if is_class else _COPIERS.get(name, _FILLERS.get(name))
-    if position is None:
+    if position is None or kwargs.get("out") is not None:
         return None
     keyword = next(filter(kwargs.__contains__, _KEYWORDS), None)
     data = kwargs[keyword] if keyword else args[position] if len(args) > position else None
@@ -38,6 +38,8 @@ def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor
     if is_size and name not in _COPIERS:
         return None
     elements = _elements(vm, data)
+    if len(set(map(id, elements))) == 1:
+        elements = elements[:1]  # One fill serves for `[t] * n`.
     numbers = {i: x for i, x in enumerate(elements) if id(x) in vm.numbers.varying}
     if not 0 < len(numbers) <= _MAX_NUMBERS or not all(map(is_real, elements)):
         return None
@@ -52,15 +54,17 @@ def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> torch.Tensor
     except Exception:
         vm.numbers.specialize(tuple(numbers.values()))  # The program may catch the error.
         raise
-    can_fill = type(tensor) in PLAIN_TYPES and not tensor.requires_grad and not tensor.is_meta
+    can_fill = type(tensor) in PLAIN_TYPES and not tensor.is_meta
     for index, number in numbers.items() if vm.is_recording else ():
         number = as_python_number(vm, number)
         if not (can_fill and context.scalars.fits(number, tensor.dtype)):
             vm.numbers.specialize(number)
             continue
         target = tensor
+        if tensor.requires_grad:
+            target = ops.call(vm, torch.Tensor.detach, (tensor,), {})
         if len(elements) > 1:
-            flat = ops.call(vm, torch.Tensor.view, (tensor, -1), {})
+            flat = ops.call(vm, torch.Tensor.view, (target, -1), {})
             target = ops.call(vm, torch.Tensor.select, (flat, 0, index), {})
         fill = context.scalars.tensor_for(number, tensor.dtype)
         ops.call(vm, torch.Tensor.fill_, (target, fill), {})

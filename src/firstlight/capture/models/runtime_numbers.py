@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.capture import derived_scalars
-from firstlight.capture.derived_scalars import Derivation, name_of
+from firstlight.capture import derived_scalars, formulas
+from firstlight.capture.derived_scalars import Derivation, fits, name_of
 from firstlight.capture.models import ops
 from firstlight.capture.models.ops import context_of
 from firstlight.capture.number_operands import Derived
@@ -96,6 +96,8 @@ def _scalar_keys(name: str) -> set[int | str]:
     floats: set[int | str] = set()
     ints: set[int | str] = set()
     for schema in _torch.schemas_named(f"aten::{name}"):
+        if "Tensor" not in str(schema):
+            continue  # TorchScript's arithmetic on plain numbers has the same names.
         for position, argument in enumerate(schema.arguments):
             kind = str(argument.type).removeprefix("Optional[").removesuffix("]")
             keys = {argument.name} if argument.kwarg_only else {argument.name, position}
@@ -158,23 +160,20 @@ def _derive(vm: Machine, dry: DryCall, numbers: Mapping[int, Any]) -> Derived | 
         if is_ordinary and (probe := derived_scalars.probe(dry, trace, place)):
             probes[place] = probe
     changed = derived_scalars.changed_scalars(trace, probes)
-    if not probes or not all(_fits(trace.scalars[index], limit) for index in changed):
+    if not probes or not all(fits(trace.scalars[index], limit) for index in changed):
         return None
     followed = tuple([numbers[place] for place in probes])
 
     sizes = sorted({size for type in types for size in type.shape})
-    formulas = None if points is None else derived_scalars.formulas(dry, trace, probes, sizes)
-    if points is None or formulas is None:
+    found = None if points is None else derived_scalars.explain(dry, trace, probes, sizes)
+    if points is None or found is None:
         derivation = Derivation(dry, trace, probes, limit)
         nodes = scalars.derive(derivation, followed, len(derivation.indices))
         return Derived(trace, dict(zip(derivation.indices, nodes, strict=True)), followed)
     for number in followed:
-        apply(operator.le, apply(abs, number), limit)
         for point in points:
             apply(operator.lt if number < point else operator.gt, number, point)
-    values = {index: formula(numbers[formula.place], apply) for index, formula in formulas.items()}
+    values = {index: formulas.follow(x, numbers[at], apply) for index, (x, at) in found.items()}
+    for value in (*followed, *values.values()):
+        apply(operator.le, apply(abs, value), limit)
     return Derived(trace, {index: scalars.node_of(x) for index, x in values.items()}, followed)
-
-
-def _fits(scalar: float, limit: float) -> bool:
-    return abs(scalar) <= (limit if type(scalar) is float else min(limit, 2**53))

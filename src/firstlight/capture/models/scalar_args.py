@@ -6,7 +6,9 @@ general way.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from firstlight.capture.models.ops import context_of
 from firstlight.interpreter.machine import Args, Kwargs, Machine
 from firstlight.interpreter.models.arrays import as_python_number
 from firstlight.interpreter.state.escapes import guard_contents
-from firstlight.interpreter.state.scalars import own_copy
+from firstlight.interpreter.state.scalars import NUMBER_TYPES, own_copy
 from firstlight.ir.loops import COMPARISONS
 from firstlight.program import torch_state
 from firstlight.program.subclasses import PLAIN_TYPES
@@ -27,14 +29,13 @@ _Tensor = torch.Tensor
 
 # These use a number at the precision of their arithmetic, which for half types is float32.
 _SCALINGS = {"mul", "div", "truediv", "true_divide"}
-# These round a number to the tensor's dtype, and accept a tensor in its place.
+# These round a number to the tensor's dtype, and accept a tensor in its place. A clamp is left out,
+# as some releases of torch halve the gradient of an element that equals a tensor bound.
 _ROUNDING = {*COMPARISONS, "add", "sub", "rsub", "lerp", "fill", "masked_fill"}
-_ROUNDING |= {"clamp_min", "clamp_max"}
 _SUMS = {"add", "sub", "rsub"}  # On a GPU, these use a number as `_SCALINGS` do.
-_NEED_ONE_DEVICE = {"clamp_min", "clamp_max", "lerp"}
 _SCALED_OPERANDS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 # These raise for a number that overflows their dtype. The other ops make it infinite.
-_CHECK_RANGE = {"lerp", "fill", "masked_fill", "clamp_min", "clamp_max"}
+_CHECK_RANGE = {"lerp", "fill", "masked_fill"}
 # These save only the number for the backward, and saved-tensor hooks never see a Python number.
 _SAVE_THE_NUMBER = _SCALINGS | _SUMS
 # These save the same tensors whether they get a number or a tensor.
@@ -48,14 +49,24 @@ def call(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         is_number = type(scalar) is _Tensor and not scalar.dim() and not scalar.requires_grad
         if is_number and name_of(function).removeprefix("foreach_") in _SCALED_OPERANDS:
             kwargs = kwargs | {keyword: read_number(vm, _Tensor.item, (scalar,), {})}
-    varying = vm.numbers.varying
-    if not varying:
+    if not vm.numbers.varying:
         return ops.call(vm, function, args, kwargs)
     if (tensor := factory_numbers.call(vm, function, args, kwargs)) is not None:
         return tensor
-    args = tuple([as_python_number(vm, arg) for arg in args])
-    kwargs = {name: as_python_number(vm, arg) for name, arg in kwargs.items()}
-    name = getattr(function, "__name__", "")
+    values = (*args, *kwargs.values())
+    if all(type(x) in NUMBER_TYPES or not vm.numbers.are_reals(x) for x in values):
+        return _with_python_numbers(vm, function, args, kwargs)
+    if function.__name__ == "__setitem__" and not isinstance(args[-1], (float, Integral)):
+        vm.numbers.specialize(args[-1])  # Torch rejects an array library's narrower floats here.
+    keywords = {name: as_python_number(vm, arg) for name, arg in kwargs.items()}
+    converted = tuple([as_python_number(vm, arg) for arg in args])
+    with contextlib.suppress(TypeError):  # The error must name the types that the program gave.
+        return _with_python_numbers(vm, function, converted, keywords)
+    return ops.call(vm, function, args, kwargs)
+
+
+def _with_python_numbers(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    name, varying = getattr(function, "__name__", ""), vm.numbers.varying
     if name == "__setitem__" and len(args) == 3 and id(args[2]) in varying:
         args = *args[:2], _as_element(vm, args[2], args[0])
     # The caller's saved-tensor hooks would see a substituted tensor, which eager does not have.
@@ -138,8 +149,8 @@ def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Calla
         if id(value) not in varying:
             return value
         tensor = scalars.tensor_for(value, dtype)
-        if is_on_gpu and name in _NEED_ONE_DEVICE:
-            # Unlike a copy, a fill does not wait for the GPU.
+        if is_on_gpu and name == "lerp":
+            # It needs its weight on the GPU. Unlike a copy, a fill does not wait for the GPU.
             on_gpu = ops.call(vm, _Tensor.new_zeros, (args[0], ()), {})
             return ops.call(vm, _Tensor.fill_, (on_gpu, tensor), {})
         return tensor
@@ -196,7 +207,7 @@ def _unroll_foreach(vm: Machine, name: str, tensors: Any, args: Args, kwargs: Kw
     method = getattr(_torch.TensorBase, name, None)
     keyword = _SCALED_OPERANDS.get(name.rstrip("_"))
     if method is None or not (keyword or name.rstrip("_") in _SCALINGS | _ROUNDING):
-        return ops.call(vm, getattr(torch, f"_foreach_{name}"), args, kwargs)
+        return runtime_numbers.call(vm, getattr(torch, f"_foreach_{name}"), args, kwargs)
     if keyword == "value" and len(args) == 4:
         kwargs, args = {keyword: args[-1]}, args[:-1]
 
