@@ -241,6 +241,13 @@ def test_a_tiny_submodule_is_soon_left_to_eager(count, calls):
     assert counts.calls == calls
 
 
+def test_a_tiny_method_is_soon_left_to_eager(model, compiled):
+    with counting() as counts, running_kernels(250):
+        for x in torch.randn(300, 3, 4):
+            torch.testing.assert_close(compiled.hook(x), model.hook(x))
+    assert counts.calls == 256
+
+
 @torch.no_grad()
 @pytest.mark.filterwarnings("error")
 def test_a_method_that_fills_its_cache_slowly_goes_back_to_python(model):

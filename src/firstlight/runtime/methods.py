@@ -32,8 +32,9 @@ from firstlight.runtime.submodules import Driver, Submodules, as_one_call, is_co
 
 # A method is no longer captured whole after more captures in one call, or calls in a row with one.
 _MAX_CAPTURES = 4
-# A search of all submodules costs about 1 for each. It is made in a method's first calls, and then
-# whenever it has earned that: 1 for a call of its own, and this much for each call of a module.
+# Only the submodules that a method is known to call get an override, except in a search: in its
+# first calls, and then whenever its debt is paid. A search adds a debt of 1 for each submodule.
+# A call of the method pays 1, and more for each module that it calls.
 _FIRST_SEARCHES, _CREDIT_PER_CALL = 8, 8
 _MAX_DEPTH, _MAX_ITEMS = 3, 16  # of the search for tensors in a batch
 
@@ -123,8 +124,9 @@ class _Method:
         self._is_new, self._is_whole_in_driver, self._is_left_to_torch = True, False, False
         self._watchers = set[int]()  # the threads that are in its first call
         self._known: dict[int, weakref.ref[Any]] = {}  # the submodules that it has called, by id
-        self._searches = self._debt = self._last_called = 0
-        self._is_idle = False  # whether its last call called no module
+        self._searches = self._debt = 0
+        self._last_called = 0  # how many submodules its last call called
+        self._is_idle = False  # whether its last call called no module, and it knows of none
 
     def needs_no_driver(self) -> bool:
         """Whether the next call may be the plain method's, which is quicker and adds no frame."""
@@ -135,7 +137,7 @@ class _Method:
             return False
         if driver is not None and driver.submodules is self._submodules:
             return True
-        if not self._is_idle or self._known or self._is_search_due():
+        if not self._is_idle or self._is_search_due():
             return False
         self._debt -= 1
         return True
@@ -188,7 +190,7 @@ class _Method:
             self._debt = 0
         known = {key: x for key, x in self._known.items() if x() is not None}
         self._known, self._last_called = known | driver.called, len(driver.called)
-        self._is_idle = not driver.calls
+        self._is_idle = not (driver.calls or self._known)
 
     def _watch(self, module: Any, run: Callable[[], Any], arguments: Args) -> Any:
         sites, ident = CallSites(sys._getframe()), threading.get_ident()
@@ -219,7 +221,7 @@ class _Whole:
     def __init__(self, target: Any, settings: Settings) -> None:
         self.dispatcher, self._call = caller_of(target, settings)
         self.dispatcher.account.is_quiet = True  # The method goes back to Python instead.
-        self._unsettled_calls, self.has_failed = 0, False
+        self._calls, self._unsettled_calls, self.has_failed = 0, 0, False
 
     def call(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
         captures = 0
@@ -236,7 +238,9 @@ class _Whole:
         finally:
             stances.thread.may_capture = outer
         self._unsettled_calls = self._unsettled_calls + 1 if captures else 0
+        self._calls += 1
         self.has_failed |= self.dispatcher.account.has_warned
+        self.has_failed |= submodules.proves_too_small(self.dispatcher, self._calls)
         if captures:
             entries = list(self.dispatcher.entries)
             self.has_failed |= (

@@ -27,7 +27,7 @@ from firstlight.runtime.functions import Caller, Settings, caller_of
 
 _KEY = _torch.CALL_OVERRIDE
 _GETSTATE: Any = torch.nn.Module.__getstate__
-# A replay costs as much as a few small ops. A module with no more is soon left to eager.
+# A replay costs as much as a few small ops. A callable with fewer is soon left to eager.
 _OPS_PER_REPLAY, _WORK_PER_OP, _CALLS_ON_TRIAL = 8, 20 * work.PER_OP, 256
 
 
@@ -137,11 +137,6 @@ class _Callee:
         self.reference = weakref.ref(module, forget)
         self.calls = 0
 
-    def is_too_small(self) -> bool:
-        entries = list(self.dispatcher.entries)
-        gains = [x.op_count + x.captured.cost.forward / _WORK_PER_OP for x in entries]
-        return max(gains, default=_OPS_PER_REPLAY) < _OPS_PER_REPLAY
-
 
 class Submodules:
     """The dispatchers for the submodules of one compiled module."""
@@ -168,7 +163,7 @@ class Submodules:
     def call(self, module: Any, args: Args, kwargs: Kwargs) -> Any:
         callee = self._callees.get(id(module)) or self._add(module)
         callee.calls += 1
-        if callee.calls == _CALLS_ON_TRIAL and callee.is_too_small():
+        if proves_too_small(callee.dispatcher, callee.calls):
             self._too_small.add(id(module))
             ids = set(map(id, _tree(module, set())))
             for driver in list(_running):
@@ -184,6 +179,14 @@ class Submodules:
                 submodules._too_small.discard(key)
 
         return self._callees.setdefault(key, _Callee(module, self.settings, forget))
+
+
+def proves_too_small(dispatcher: Dispatcher, calls: int) -> bool:
+    """True once, at the end of its trial, if none of a callable's captures pays for a replay."""
+    if calls != _CALLS_ON_TRIAL:
+        return False
+    gains = [x.op_count + x.captured.cost.forward / _WORK_PER_OP for x in list(dispatcher.entries)]
+    return max(gains, default=_OPS_PER_REPLAY) < _OPS_PER_REPLAY
 
 
 def is_compiled(module: Any) -> bool:
