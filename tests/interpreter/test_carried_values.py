@@ -388,6 +388,18 @@ def test_c_code_that_looks_into_its_argument(use, values):
     assert compiled.replays
 
 
+def test_a_refused_call_goes_on_with_the_originals():
+    def program(state, mode, name, default):
+        state.mode = mode
+        random.random()
+        return mode is default, (lambda: name is default)()
+
+    compiled, state = Compiled(program, history={}), Record(None)
+    for mode in ("first", "second", "third"):
+        assert compiled(state, mode, mode, mode) == (True, True) and state.mode is mode
+    assert len(compiled.refusals) == 3
+
+
 def test_two_captures_share_a_list():
     shared, machines = [2.5], [Interpreter(Host()), Interpreter(Host())]
     original = shared[0]

@@ -102,7 +102,7 @@ def test_the_regions_around_a_graph_break_are_shared():
 def test_a_learned_graph_break_comes_only_with_a_capture_that_ends_there():
     def tagged(x, tag):
         y = x.sin()
-        return y * 2 if tag.startswith("a") else y
+        return y * 2 if tag.islower() else y
 
     unsettled, x = firstlight.compile(tagged), torch.randn(3)
     for number in range(12):

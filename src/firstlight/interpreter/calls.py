@@ -41,9 +41,10 @@ class Interpreter(Machine):
 
     def stop(self) -> None:
         self.is_recording = False
+        originals = self.numbers.originals
         self.ledger.close()
         for frame in chain_of(self.frame):
-            frame.locals[:] = frame.peek_locals()
+            frame.restore(originals)
         self.unfinished.clear()
         self.generators.clear()
         self.attribute_cache.clear()

@@ -83,6 +83,14 @@ class Frame:
     def peek_locals(self) -> list[Any]:
         return [value.value if type(value) is Unread else value for value in self.locals]
 
+    def restore(self, originals: dict[int, Any]) -> None:
+        """Hold what eager's frame would: no Unread, and no copy, which ``is`` could tell apart."""
+        self.locals[:] = [originals.get(id(value), value) for value in self.peek_locals()]
+        self.stack[:] = [originals.get(id(value), value) for value in self.stack]
+        for cell in self.locals:
+            if type(cell) is types.CellType and id(held := cell_contents(cell)) in originals:
+                cell.cell_contents = originals[id(held)]
+
     def variables(self) -> dict[str, Any]:
         """The bound variables, for a traceback. These reads are not guarded."""
         source, found = self.code.source, {}

@@ -99,9 +99,7 @@ class Effects:
                 self._alive.append(object.__getattribute__(value, "__dict__"))
         for value in self._alive:
             replace_items(value, originals)
-        for write in ledger.writes:
-            if write.target is not None and id(held := write.target.peek()) in originals:
-                write.function(*write.args[:-1], originals[id(held)])
+        ledger.store_originals()
         for descriptor, owner, held in self._fields:
             if id(held) in originals:
                 descriptor.__set__(owner, originals[id(held)])

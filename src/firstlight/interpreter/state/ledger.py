@@ -139,6 +139,7 @@ class Ledger:
     def close(self) -> None:
         """Stop recording. From now on every object counts as new."""
         self.is_open = False
+        self.store_originals()
         self.copies.close()
         self.numbers.varying.clear()
         self._olds.clear()
@@ -149,6 +150,13 @@ class Ledger:
         self.cache_hits.clear()
         self.insertions.clear()
         self.shared.clear()
+
+    def store_originals(self) -> None:
+        """Replace each copy that the call has assigned to a part of an old object."""
+        originals = self.numbers.originals
+        for write in self.writes if originals else ():
+            if write.target is not None and id(held := write.target.peek()) in originals:
+                write.function(*write.args[:-1], originals[id(held)])
 
     def slot_of(self, value: Any) -> Slot | None:
         contents = self._olds.get(id(value))
