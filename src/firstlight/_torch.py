@@ -427,34 +427,6 @@ def default_setup_context() -> Any:
     return torch.autograd.function._SingleLevelFunction.setup_context
 
 
-# The profiler, in the form that listens to one thread and starts quickly.
-profiler_controls = tuple(
-    getattr(_C._autograd, f"_{name}")
-    for name in (
-        *("prepare_profiler", "enable_profiler", "disable_profiler", "profiler_enabled"),
-        *("enable_profiler_legacy", "disable_profiler_legacy", "profiler_type"),
-    )
-)
-open_profiler_range = torch.autograd.profiler.record_function.__enter__
-set_listening = _C._autograd._enable_record_function
-next_sequence_number = _C._autograd._get_sequence_nr
-graph_task_id = _C._current_graph_task_id
-_profiler = _C._profiler
-_SHAPES_ONLY = _profiler.ProfilerConfig(
-    _profiler.ProfilerState.CPU, True, False, False, False, False, _profiler._ExperimentalConfig()
-)
-
-
-def start_listening() -> None:
-    _C._autograd._enable_profiler_legacy(_SHAPES_ONLY)
-
-
-def stop_listening() -> list[Any]:
-    """Return the events of each op's start and end."""
-    set_listening(True)
-    return [event for thread in _C._autograd._disable_profiler_legacy() for event in thread]
-
-
 # torch.distributed, which is imported only if the program does so.
 WAIT = "_c10d_functional.wait_tensor.default"
 

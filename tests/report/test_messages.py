@@ -51,6 +51,15 @@ def test_text_is_named_by_its_place_and_type(program, wrap, fullgraph, monkeypat
     assert "private" not in said
 
 
+@pytest.mark.parametrize("key", ["__private__", "917"])
+def test_a_key_that_looks_like_an_attribute_is_still_the_users_text(key):
+    f = firstlight.compile(lambda x, table, key: x * len(table[key]))
+    for value in ("ab", "ab", "abc"):
+        f(torch.randn(2), {key: value}, key)
+    assert kernel_replays(f) == 1
+    assert firstlight.explain(f).graphs[-1].cause == "table[a str] is another str"
+
+
 def test_key_that_the_code_spells_out_is_named():
     f = firstlight.compile(lambda x, request: x * len(request["prompt"]))
     for prompt in ("ab", "ab", "abc"):

@@ -113,6 +113,37 @@ def test_the_warning_for_unsettled_traffic_has_the_value_and_its_line():
     ]
 
 
+def loops(x, items):
+    for item in items:
+        x = x + item
+    return x
+
+
+@pytest.mark.parametrize(
+    ("program", "value", "words"),
+    [(plain, "a", "mode is another str"), (loops, [torch.ones(4)], "items")],
+)
+def test_the_warning_names_the_variable_that_an_unnamed_value_follows_from(program, value, words):
+    compiled = firstlight.compile(program, backend="aten")
+    with pytest.warns(firstlight.FallbackWarning, match=words) as caught:
+        for length in range(1, 200 if program is plain else 30):
+            compiled(torch.ones(4), value * length)
+    assert [w.lineno for w in caught] == [program.__code__.co_firstlineno + 1]
+
+
+def test_keys_and_slots_go_by_their_names():
+    class Request:
+        __slots__ = ("mode",)
+
+    compiled = firstlight.compile(lambda x, request, table: x * len([*request.mode, *table]))
+    for mode, key in ("aa", "aa", "ba", "bb"):
+        (request := Request()).mode = mode
+        compiled(torch.ones(4), request, {key: 0})
+    assert kernel_replays(compiled) == 1
+    causes = [graph.cause for graph in firstlight.explain(compiled).graphs[1:]]
+    assert causes == ["request.mode is another str", "table has other keys"]
+
+
 @pytest.mark.parametrize(
     ("program", "words"),
     [

@@ -2,10 +2,10 @@
 
 import gc
 import inspect
+import logging
 import re
-import sys
 import time
-import warnings
+import types
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 
 import firstlight
 from firstlight.report import summary
+from firstlight.runtime import turns
 
 silent = pytest.mark.filterwarnings("error::firstlight.FallbackWarning")
 quietly = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
@@ -101,6 +102,28 @@ def test_a_harmless_break_says_nothing(capsys):
     assert kernel_replays(compiled)
     assert 70 < shares(compiled)[0] < 100
     assert f":{line_of(step, 'print')}: " in advice(compiled) and "Print or log" in advice(compiled)
+
+
+@silent
+def test_logging_a_tensor_counts_as_one_op():
+    def step(x):
+        logging.getLogger(__name__).error("%s", y := x.sin() * 2)
+        return y.tanh()
+
+    compiled = firstlight.compile(step)
+    for _ in range(20):
+        compiled(torch.randn(8))
+    assert kernel_replays(compiled)
+    assert 50 < shares(compiled)[0] < 100
+
+
+@quietly
+def test_calls_that_raise_are_not_all_warm_up():
+    compiled = firstlight.compile(lambda x, text: x.sin() * int(text))
+    for _ in range(30):
+        with pytest.raises(ValueError, match="invalid literal"):
+            compiled(torch.ones(4), "a")
+    assert shares(compiled) == (0, 0) and "captures raise" in advice(compiled)
 
 
 def test_the_largest_cause_leads_and_warns_once():
@@ -217,47 +240,23 @@ def test_the_process_remembers_callables_that_are_freed():
 
 
 @quietly
-@pytest.mark.parametrize(
-    "look",
-    [sys.getprofile, torch.autograd._profiler_enabled, torch._C._len_torch_dispatch_stack],
-)
-def test_the_program_cannot_see_the_meter(look):
-    seen = []
-    watch = firstlight.disable(lambda x: seen.append(look()) or x + 1)
-    compiled = firstlight.compile(lambda x: watch(x.sin()))
+def test_a_backward_has_a_share_only_if_one_is_known_to_run():
+    compiled = firstlight.compile(lambda x: firstlight.disable(torch.cos)(x))
     for _ in range(4):
-        compiled(torch.ones(2))
-    assert kernel_replays(compiled) == 3
-    assert seen == [look()] * 4
+        compiled(torch.ones(4, requires_grad=True))
+    assert "(forward 0%, no compiled backward)" in str(firstlight.explain(compiled))
 
 
-@quietly
-def test_the_program_can_profile_in_and_around_a_measured_run():
-    profiles = []
-
-    @firstlight.disable
-    def profiled(x):
-        with torch.profiler.record_function("outer"), torch.profiler.profile() as profile:
-            x = x.cos()
-        profiles.append([event.name for event in profile.events()])
-        return x
-
-    compiled = firstlight.compile(lambda x: profiled(x.sin()))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for _ in range(3):
-            compiled(torch.ones(2))
-    assert kernel_replays(compiled) == 2
-    assert profiles == [["aten::cos"]] * 3
-    assert shares(compiled)[0] < 100
-
-
-def test_an_error_in_a_measured_run_leaves_no_meter_on():
-    compiled = firstlight.compile(lambda x, n: firstlight.disable(torch.Tensor.view)(x.sin(), n))
-    compiled(torch.ones(4), 4)
-    with pytest.raises(RuntimeError, match="invalid for input"):
-        compiled(torch.ones(4), 5)
-    assert sys.getprofile() is None and not torch.autograd._profiler_enabled()
+@silent
+def test_waiting_for_the_capture_of_another_thread_says_nothing(monkeypatch):
+    compiled = firstlight.compile(block())
+    with monkeypatch.context() as patch:
+        overdue = types.SimpleNamespace(wait=lambda: False)
+        patch.setattr(turns, "of_another_thread", lambda region: overdue)
+        train(compiled, 20)
+    train(compiled)
+    assert kernel_replays(compiled) == 4
+    assert "another thread" in advice(compiled)
 
 
 def test_a_graph_without_a_kernel_says_so_once():

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Hashable, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -63,10 +63,28 @@ class Executable(Protocol):
         return check.__call__
 
 
+class LoggedOp(NamedTuple):
+    depth: int  # An op that another calls is deeper.
+    name: str
+    shapes: list[list[int]]  # of its first few tensors, without scalars
+
+
+class OpLog(Protocol):
+    """The ops that one thread runs through torch's dispatcher, from the moment it is opened."""
+
+    def set_paused(self, is_paused: bool) -> bool:
+        """Return whether it was paused."""
+
+    def close(self) -> tuple[Iterator[LoggedOp], int]:
+        """Return the ops that it had room for, and how many ran."""
+
+
 class Backend(Protocol):
     capabilities: Capabilities
     takes_symbolic_sizes: bool = True
     builds_quickly: bool = True  # so `firstlight check` may build many prefixes of a graph
+    # Returns a function that opens a log, with which eager work is weighed.
+    load_observer: Callable[[], Callable[[], OpLog] | None] | None = None
 
     def build(self, graph: Graph, options: BuildOptions) -> Build[Executable]:
         """An ``UnsupportedError`` with the reason PLATFORM leaves the graph on ATen."""

@@ -7,6 +7,9 @@ import re
 _Rules = tuple[tuple[str, str], ...]  # a pattern in the detail, and the advice for it
 
 _OUTSIDE = "outside the compiled function"
+_PRINT = f"Print or log {_OUTSIDE}."
+_FORMAT = f"Return the tensor, and print or format it {_OUTSIDE}."
+ON_TEXT = _PRINT, _FORMAT  # the advice for the causes that may turn a tensor into text
 _SPARSE = f"Keep the sparse, nested or quantized tensor {_OUTSIDE}, or make it dense."
 _WHOLE_DIMENSION = "Use ops on the whole dimension in place of its parts, or pad to a few sizes."
 _NUMBER = (
@@ -18,7 +21,7 @@ _NUMBER = (
 # reason's own advice applies.
 _BY_DETAIL: dict[str, _Rules] = {
     "OPAQUE_CALL": (
-        (r"^print |^\w*Writer\.write|^\w*IO\w*\.write|^logging", f"Print or log {_OUTSIDE}."),
+        (r"^print |^\w*Writer\.write|^\w*IO\w*\.write|^logging", _PRINT),
         (r"^time\.", f"Read the clock {_OUTSIDE}, and pass in the result if it is needed."),
         (
             r"^(\w*Random\w*|Generator|_?random|numpy\.random\S*)\.",
@@ -55,7 +58,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"interpreted frame", f"Inspect frames and tracebacks {_OUTSIDE}."),
     ),
     "UNSUPPORTED_CODE": (
-        (r"^Logger\.", f"Print or log {_OUTSIDE}."),
+        (r"^Logger\.", _PRINT),
         (r"runs its own ops eagerly", "If they matter, move them into a module that it calls."),
     ),
     "ESCAPING_OBJECT": (
@@ -94,7 +97,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"backward", f"Call backward {_OUTSIDE}."),
     ),
     "DATA_DEPENDENT": (
-        (r"become text", f"Return the tensor, and print or format it {_OUTSIDE}."),
+        (r"become text", _FORMAT),
         (r"become a list", f"Keep the values in a tensor, or call tolist() {_OUTSIDE}."),
     ),
     "ALIASED_WRITE": (

@@ -50,17 +50,9 @@ class Site:
     samples: int = 0
     next_sample: float = 0  # No run before this one is measured.
     sampled: Work = field(default_factory=Work)  # the sum of the samples
-    cut_short: int = 0  # samples that ended before their runs did, while no sample is whole
 
-    def add_sample(self, work: Work, is_whole: bool = True) -> None:
-        if self.samples and not (is_whole or self.cut_short):
-            return
-        # A whole sample replaces partial ones, and one of a warm-up, which may have filled caches.
-        follows_warm_up = self.samples == self.warm_up_runs == 1 and self.runs == 2
-        if is_whole and (self.cut_short or follows_warm_up):
-            self.sampled = Work().plus(work, self.samples)
+    def add_sample(self, work: Work) -> None:
         self.samples, self.sampled = self.samples + 1, self.sampled.plus(work)
-        self.cut_short = 0 if is_whole else self.cut_short + 1
 
     @property
     def work(self) -> Work:
@@ -75,7 +67,7 @@ class Site:
         runs_python = self.kind is Kind.BREAK and self.refusal.reason in _RUN_PYTHON
         is_unseen = self.samples < self.runs and (runs_python or not self.samples)
         is_unseen |= "numpy" in self.refusal.detail  # No meter sees what NumPy does to a tensor.
-        return self.runs > 0 and (is_unseen or self.cut_short > 0 or self.sampled.forward > 0)
+        return self.runs > 0 and (is_unseen or self.sampled.forward > 0)
 
 
 @dataclass
@@ -86,6 +78,7 @@ class Totals:
     backward: float = 0.0
     eager_forward: float = 0.0
     eager_backward: float = 0.0
+    unseen_backward: float = 0.0  # what would run eagerly, if the program calls backward at all
     warm_ups: int = 0
     doubts: int = 0  # sites that may have run ops eagerly, measured or not
     causes: dict[str, float] = field(default_factory=dict)  # eager work by refusal, the most first
@@ -111,17 +104,19 @@ class Tally:
 
     def totals(self) -> Totals:
         parts = [Totals(self.forward, self.backward, warm_ups=self.warm_ups)]
-        # If no compiled node has run, the program calls no backward, and no eager node has either.
-        runs_backward = self.has_run_backward or not self.has_backward
         sites = list(self.sites.values())
         # A value that keeps changing is one cause, whether the call is captured again or not.
         causes = {_cause(site.refusal): site.refusal for site in sites}
         for site in sites:
             forward, backward, expected = site.work
-            backward += expected * runs_backward
+            # Only a compiled node tells us that a backward runs. If one never does, none does.
+            backward += expected * self.has_run_backward
+            unseen = expected * (not self.has_backward)
             amount = forward + backward or _IDLE_BREAK * site.runs * (site.kind is Kind.BREAK)
             cause = {str(causes[_cause(site.refusal)]): amount} if amount else {}
-            parts.append(Totals(0.0, 0.0, forward, backward, 0, site.may_have_run_ops, cause))
+            parts.append(
+                Totals(0.0, 0.0, forward, backward, unseen, 0, site.may_have_run_ops, cause)
+            )
         return Totals.of(parts)
 
     def start_again(self) -> None:

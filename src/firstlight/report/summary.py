@@ -13,14 +13,19 @@ forget = tally.clear_all
 
 
 def share(totals: Totals) -> str:
-    eager = totals.eager_forward + totals.eager_backward
+    eager_backward = totals.eager_backward
+    if totals.backward + eager_backward:  # So the program does call backward.
+        eager_backward += totals.unseen_backward
+    eager = totals.eager_forward + eager_backward
     compiled, warm_ups = totals.forward + totals.backward, totals.warm_ups
     if not compiled + eager:
         return "0% of tensor work ran compiled: none has run, apart from warm-up captures"
     is_sure = not totals.doubts
     parts = [f"forward {_percent(totals.forward, totals.eager_forward, is_sure)}"]
-    if totals.backward + totals.eager_backward:
-        parts.append(f"backward {_percent(totals.backward, totals.eager_backward, True)}")
+    if totals.backward + eager_backward:
+        parts.append(f"backward {_percent(totals.backward, eager_backward, True)}")
+    elif totals.unseen_backward:
+        parts.append("no compiled backward")
     besides = f", after {warm_ups:,} warm-up capture{'s' * (warm_ups > 1)}" if warm_ups else ""
     overall = _percent(compiled, eager, is_sure)
     return f"{overall} of tensor work ran compiled ({', '.join(parts)}){besides}"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import math
 import os
+import re
 import types
 import warnings
 import weakref
@@ -33,21 +33,22 @@ from firstlight.ir import work
 from firstlight.ir.types import CPU
 from firstlight.program.outputs import AttachFunction
 from firstlight.program.recording import Mismatch, Recording
-from firstlight.runtime import stances
-from firstlight.runtime.build import Built, location_of
-from firstlight.runtime.meter import Meter
+from firstlight.runtime import meter, stances
+from firstlight.runtime.build import Built, Compiler, location_of
 from firstlight.runtime.replay import Replay
 
 _WARM_UP_CAPTURES, _WARM_UP_CALLS = 4, 16  # for each region, and in all
 # The share is reviewed after 8, 16, 32... calls. At first, capturing may still be a warm-up.
 _FIRST_REVIEW, _FIRST_REVIEW_OF_CAPTURES = 8, 64
 _SAMPLES_OF_A_CALL, _SAMPLES_OF_A_BREAK = 2, 32  # the first runs, which are all measured
-_RETRIES = 4  # more samples, if none of those was whole
 _FIRST_LATE_SAMPLE, _SAMPLE_SPACING = 256, 16  # Later samples come ever more rarely.
 _EMPTY_REPLAYS = 16
 _EMPTY = "it computes on no tensor. Compile the code that does the tensor work."
 _NO_KERNEL = "no op of this graph has a generated kernel"
-_MANY_OPS = Work(100_000 * work.PER_OP)
+BUSY = Reason.TOO_MANY_CAPTURES, "another thread is still capturing it"
+# A call with one of these is not worth loading LLVM for: a capture has weighed it, or none can run.
+_NOT_WORTH_LOADING = (Reason.TOO_MANY_CAPTURES, Reason.PLATFORM)
+_UNNAMED = re.compile(r"<[a-z ]+ on line (\d+)>")
 _UNMEASURED = contextlib.nullcontext()
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 
@@ -85,8 +86,8 @@ class Miss(Protocol):
 
 
 class Account:
-    def __init__(self, name: str, origin: Location) -> None:
-        self._name = name
+    def __init__(self, name: str, origin: Location, compiler: Compiler) -> None:
+        self._name, self._compiler = name, compiler
         self._user_line = origin if _is_users(origin.file) else _line_of_caller() or origin
         self.tally = new_tally(self)
         self.is_quiet = False  # whether a warning only sets `has_warned`
@@ -96,6 +97,7 @@ class Account:
         self.tally.start_again()
         self._captures = weakref.WeakKeyDictionary[Hashable, int]()  # by region
         self._left_on_aten = weakref.WeakKeyDictionary[Built, tuple[Any, Refusal | None]]()
+        self._named_misses: dict[int, Miss] = {}  # the latest at each line
         self._typical = Work(work.PER_OP)  # that of the latest recording
         self._latest: Site | None = None
         self._latest_refusal: Refusal | None = None
@@ -106,6 +108,8 @@ class Account:
         """A call that is recorded runs eagerly. Only a region's first few are let off."""
         if cost.forward:
             self._typical = Work(cost.forward)
+        if miss is not None and miss.location and not _UNNAMED.search(miss.text):
+            self._named_misses[miss.location.line] = miss
         count = self._captures[region] = self._captures.get(region, 0) + 1
         if miss is None or (count <= _WARM_UP_CAPTURES and self._warm_up_calls < _WARM_UP_CALLS):
             self.tally.warm_ups += 1
@@ -152,8 +156,6 @@ class Account:
         if site is None or refusal is not self._latest_refusal:
             site = self._latest = self._site(Kind.CALL, refusal)
             site.guess, self._latest_refusal = self._typical, refusal
-            if refusal.reason is Reason.TOO_MANY_OPS:  # Measuring these takes too much memory.
-                site.guess, site.next_sample = _MANY_OPS, math.inf
         return self._run(site, _SAMPLES_OF_A_CALL)
 
     def repeat_eager_run(self) -> None:
@@ -180,11 +182,15 @@ class Account:
         fix = "Nothing is needed: those modules are compiled." if is_installed(code) else None
         return self._site(Kind.METHOD, Refusal(Reason.UNSUPPORTED_CODE, detail, location, fix))
 
+    def end_warm_up(self) -> bool:
+        """Return whether the call that ends was part of the warm-up."""
+        was_warming_up, self._is_warming_up = self._is_warming_up, False
+        self._warm_up_calls += was_warming_up
+        return was_warming_up
+
     def end_call(self) -> None:
         """End a call that was more than one replay. Warn if most of the work stays eager."""
-        if self._is_warming_up:
-            self._is_warming_up = False
-            self._warm_up_calls += 1
+        if self.end_warm_up():
             return
         calls = self._calls = self._calls + 1
         if calls < _FIRST_REVIEW or calls & (calls - 1) or self.has_warned:
@@ -194,6 +200,7 @@ class Account:
         if calls < _FIRST_REVIEW_OF_CAPTURES:
             excused.add(Kind.CAPTURE)
         sites = [site for site in list(self.tally.sites.values()) if site.kind is not Kind.METHOD]
+        sites = [site for site in sites if site.refusal.detail != BUSY[1]]  # part of the warm-up
         replayed = self.tally.forward + sum(x.work.forward for x in sites if x.kind in excused)
         sites = [site for site in sites if site.kind not in excused]
         eager = sum(site.work.forward for site in sites)
@@ -219,6 +226,7 @@ class Account:
         """Word the refusal for a value that changes, at the line that uses it."""
         if miss is None:
             return Refusal(Reason.TOO_MANY_CAPTURES, what, self._user_line)
+        miss = self._traced_back(miss)
         fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening=True)
         location = miss.location or UNKNOWN_LOCATION
         detail = f"{what} because {miss.text}"
@@ -228,8 +236,14 @@ class Account:
         """The interpreter knows a changing value's line, and only the guards know its name."""
         if refusal is None or miss is None or not refusal.detail.endswith("here keeps changing"):
             return refusal
+        miss = self._traced_back(miss)
         fix = advice.for_recapture(miss.mismatch.name, miss.text, keeps_happening=True)
         return dataclasses.replace(refusal, detail=f"{refusal.detail}: {miss.text}", fix=fix)
+
+    def _traced_back(self, miss: Miss) -> Miss:
+        """A value that is in no variable follows from the one that has changed on its line."""
+        unnamed = _UNNAMED.search(miss.text)
+        return self._named_misses.get(int(unnamed[1]), miss) if unnamed else miss
 
     @staticmethod
     def users_line(location: Location | None) -> Location | None:
@@ -259,14 +273,21 @@ class Account:
     def _run(self, site: Site, first_samples: int) -> AbstractContextManager[None]:
         site.runs += 1
         site.warm_up_runs += self._is_warming_up
-        if site.runs < site.next_sample:
+        if site.runs < site.next_sample or self._is_warming_up:
             return _UNMEASURED
-        if site.samples >= first_samples + _RETRIES * bool(site.cut_short):
+        if site.samples >= first_samples:
             is_due = site.runs >= _FIRST_LATE_SAMPLE
             site.next_sample = site.runs * _SAMPLE_SPACING if is_due else _FIRST_LATE_SAMPLE
             if not is_due:
                 return _UNMEASURED
-        return Meter(site.add_sample)
+        compiler, reason, is_break = self._compiler, site.refusal.reason, site.kind is Kind.BREAK
+        may_load = is_break or reason not in _NOT_WORTH_LOADING
+        open_log = meter.log_opener(compiler.backend, may_load, not compiler.background)
+        if open_log is None:
+            return _UNMEASURED
+        # Printing a tensor runs dozens of tiny ops, which should not outweigh the program.
+        is_one_op = is_break and site.refusal.advice in advice.ON_TEXT
+        return meter.Meter(open_log, site.add_sample, is_one_op)
 
     def _ran_on_aten(self, built: Built, amount: Work) -> bool:
         """Count a run of a graph that has no generated kernel, unless it needs none."""

@@ -34,7 +34,7 @@ from firstlight.ir.graph import Graph
 from firstlight.program import torch_state
 from firstlight.program.backward import BackwardGraph
 from firstlight.program.recording import Recording, Variation
-from firstlight.runtime import interrupts, meter
+from firstlight.runtime import interrupts
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Built:
             self._note_run_on_aten()
         if watcher is not None:
             return watcher(self, inputs)
-        if _torch.is_profiling() and not meter.is_on():
+        if _torch.is_profiling():
             return self.program.run_with_hook(inputs, _profiler_range)
         return self.program.__call__(*inputs)  # quicker than calling the object
 

@@ -26,8 +26,8 @@ from firstlight.interpreter.native.catch_warnings import catching_warnings
 from firstlight.ir import rng
 from firstlight.program.recording import Capture
 from firstlight.program.torch_state import TorchState, snapshot, with_python_warnings
-from firstlight.runtime import policy, races, stances, turns
-from firstlight.runtime.account import Account
+from firstlight.runtime import meter, policy, races, stances, turns
+from firstlight.runtime.account import BUSY, Account
 from firstlight.runtime.build import Compiler, is_out_of_memory
 from firstlight.runtime.cache import Entry, Region
 from firstlight.runtime.cache.outline import outline
@@ -49,7 +49,6 @@ OVERRIDES: dict[Any, Model] = {}
 dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 _RACE = Reason.OPAQUE_OBJECT, "another thread has changed what the call reads and then writes"
 _NO_MEMORY = Reason.PLATFORM, "the compiled call ran out of memory"
-_BUSY = Reason.TOO_MANY_CAPTURES, "another thread is still capturing it"
 _FORBIDDEN = Reason.TORCH_STATE, "the stance, or the limit for a method, allows no capture"
 _FRUITLESS = Reason.TOO_MANY_CAPTURES, "its captures raise, or it is compiled anew for each call"
 
@@ -60,7 +59,7 @@ class Dispatcher:
     ) -> None:
         self._outline = outline(target)
         self.compiler, self.fullgraph, self.name, self.origin = compiler, fullgraph, name, origin
-        self.account = Account(name, origin)
+        self.account = Account(name, origin, compiler)
         self._capturer = Capturer(compiler, fullgraph, name, origin, self.account, OVERRIDES)
         self.forget()
         dispatchers.add(self)
@@ -81,12 +80,16 @@ class Dispatcher:
 
     def call(self, target: Any, args: Args, kwargs: Kwargs) -> Any:
         counters.calls += 1
-        start = self._start
+        start, paused = self._start, meter.pause() if meter.running else None
         if start.calls_to_skip > 0:
             start.calls_to_skip -= 1
             counters.eager_calls += 1
             self.account.repeat_eager_run()
-            return target(*args, **kwargs)
+            try:
+                return target(*args, **kwargs)
+            finally:
+                if paused is not None:
+                    paused.set_paused(False)
         state, interrupts = snapshot(), Interrupts()
         try:
             result = self._run(start, state, interrupts, (target, args, kwargs))
@@ -97,10 +100,13 @@ class Dispatcher:
             return result
         except BaseException as error:
             rng.rewind_spare()
+            self.account.end_warm_up()
             if interrupts.has_struck or faults.is_interruption(error):
                 interrupts.restore(state, error)
             raise
         finally:
+            if paused is not None:
+                paused.set_paused(False)
             if interrupts.is_engaged:
                 try:
                     interrupts.disengage()
@@ -238,7 +244,7 @@ class Dispatcher:
         is_full = self._capturer.is_full(region)
         if not is_full and (turn := turns.of_another_thread(region.shelf)):
             if not interrupts.during(turn.wait):
-                return self._run_eagerly(Refusal(*_BUSY, self.origin), interrupts, roots)
+                return self._run_eagerly(Refusal(*BUSY, self.origin), interrupts, roots)
             return self._run(region, state, interrupts, roots)
         if not is_full and self._capturer.adopt(region, state, roots):
             return self._run(region, state, interrupts, roots)

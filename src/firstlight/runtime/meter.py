@@ -1,125 +1,106 @@
-"""Measures the tensor work of code that runs eagerly, without changing how it runs.
-
-A dispatch mode would change the kernels that torch picks. The profiler only listens, so we use it.
-A thread can have only one, so the meter stops before the program can start or ask for its own.
-"""
+"""Weighs the tensor work of code that runs eagerly, from a log of its ops."""
 
 from __future__ import annotations
 
-import os
-import sys
-import types
+import contextlib
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from firstlight import _torch
-from firstlight.diagnostics import OWN_FILES
+from firstlight.backends import Backend, LoggedOp, OpLog
+from firstlight.diagnostics import is_strict
 from firstlight.diagnostics.tally import Work
 from firstlight.ir import work
+from firstlight.runtime.build import BackgroundJob, is_out_of_memory
 
-_MAX_EVENTS = 300_000  # Python calls and returns; this bounds the time and the memory
-# The meter stops before one of these runs, as it would notice the meter or inherit it.
-_WOULD_NOTICE = (*_torch.profiler_controls, sys.getprofile, sys.setprofile, getattr(os, "fork", id))
-_WOULD_NOTICE_IDS = set(map(id, _WOULD_NOTICE))
-# The meter pauses in these. Compiled code counts its own work, and a range that the program opens
-# may close under another profiler.
-_ELSEWHERE = {"Dispatcher.call", "CompiledSegment.backward"}
-_COMPILES = {"Dispatcher._capture", "exclusively"}  # It stops here, as it would slow them.
-_OPENS_A_RANGE = _torch.open_profiler_range.__code__
-_FORMATS = torch.Tensor.__repr__.__code__  # Its many small ops count as one.
-_PAUSING_IDS = {id(_OPENS_A_RANGE), id(_FORMATS)}
 _ENGINE = "autograd::engine::evaluate_function"
+
+running: dict[int, OpLog] = {}  # the innermost log of each thread that has one
+_loads: dict[object, BackgroundJob] = {}
+
+
+def log_opener(backend: Backend, may_load: bool, may_wait: bool) -> Callable[[], OpLog] | None:
+    """The loading runs ops, so it has a thread of its own, which no mode or tracer watches."""
+    if (load := backend.load_observer) is None:
+        return None
+    if may_load and load not in _loads:
+        with contextlib.suppress(RuntimeError):  # No thread can start now.
+            _loads[load] = BackgroundJob(lambda: _load(load))
+    if (job := _loads.get(load)) and may_wait:
+        job.wait()
+    return job.result() if job and job.is_done() else None
+
+
+def _load(load: Callable[[], Callable[[], OpLog] | None]) -> Callable[[], OpLog] | None:
+    try:
+        return load()
+    except Exception as error:  # No failure to weigh a call may fail the call.
+        if is_strict() and not is_out_of_memory(error):
+            raise
+        return None
 
 
 class Meter:
-    """A block whose work goes to ``report``, with whether it was measured to its end."""
+    """A block whose work goes to ``report``. With ``is_one_op``, it pays for one dispatch."""
 
-    def __init__(self, report: Callable[[Work, bool], None]) -> None:
-        self._report = report
-        self._is_on = False
-        self._events = self._formatted = 0
-        self._paused_in: types.FrameType | None = None
+    def __init__(
+        self, open_log: Callable[[], OpLog], report: Callable[[Work], None], is_one_op: bool
+    ) -> None:
+        self._open_log, self._report, self._is_one_op = open_log, report, is_one_op
 
     def __enter__(self) -> None:
-        if _torch.is_profiling() or sys.getprofile() is not None:
-            return
-        self._first_node, self._task = _torch.next_sequence_number(), _torch.graph_task_id()
-        self._is_on = True
-        try:
-            _torch.start_listening()
-            sys.setprofile(self._on_event)
-        except BaseException:  # A signal handler has raised, so `__exit__` will not run.
-            self._stop(is_whole=False)
-            raise
+        self._thread, self._first_node = threading.get_ident(), _torch.next_sequence_number()
+        self._outer = running.get(self._thread)
+        self._log = running[self._thread] = self._open_log()
 
     def __exit__(self, *_: object) -> None:
-        self._stop(is_whole=True)
-
-    def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
-        self._events += 1
-        must_stop, code = self._events > _MAX_EVENTS, frame.f_code
-        if event == "c_call" and id(function) in _WOULD_NOTICE_IDS:
-            must_stop |= not code.co_filename.startswith(OWN_FILES) or self._paused_in is None
-        elif event == "call":
-            name = code.co_qualname if code.co_filename.startswith(OWN_FILES) else None
-            must_stop |= name in _COMPILES
-            if not self._paused_in and (name in _ELSEWHERE or id(code) in _PAUSING_IDS):
-                self._formatted += code is _FORMATS
-                self._paused_in = frame
-                _torch.set_listening(False)
-        elif event == "return" and frame is self._paused_in:
-            self._paused_in = None
-            _torch.set_listening(True)
-        # The engine restores the profiler after each node, so it cannot be stopped in one.
-        if must_stop and _torch.graph_task_id() == self._task:
-            self._stop(is_whole=False)
-
-    def _stop(self, is_whole: bool) -> None:
-        if not self._is_on:
-            return
         try:
-            self._is_on, self._paused_in = False, None
-            if sys.getprofile() == self._on_event:
-                sys.setprofile(None)
+            ops, count = self._log.close()
         finally:
-            events = _torch.stop_listening()
-        forward, backward = _weigh(events)
+            running.pop(self._thread, None)
+            if self._outer is not None:
+                running[self._thread] = self._outer
+        forward, backward = _weigh(ops, count, work.PER_OP * self._is_one_op)
+        forward += work.PER_OP * (self._is_one_op and forward > 0)
         made_nodes = _torch.next_sequence_number() != self._first_node
         expected = work.BACKWARD_PER_FORWARD * forward if made_nodes and not backward else 0.0
-        forward += self._formatted * work.PER_OP
-        self._report(Work(forward, backward, expected), is_whole)
+        self._report(Work(forward, backward, expected))
 
 
-def is_on() -> bool:
-    """Whether the profiler of this thread is a meter, and not the user's."""
-    return type(getattr(sys.getprofile(), "__self__", None)) is Meter
+def pause() -> OpLog | None:
+    """Compiled code counts its own work. Return the log that must be resumed after it, if any."""
+    log = running.get(threading.get_ident())
+    return None if log is None or log.set_paused(True) else log
 
 
 @dataclass
 class _Range:
-    own: float
+    depth: float
+    own: float = 0.0
     inner: float = 0.0
     is_backward: bool = False
 
 
-def _weigh(events: Iterable[Any]) -> tuple[float, float]:
+def _weigh(ops: Iterable[LoggedOp], count: int, discount: float) -> tuple[float, float]:
     """An op that calls others, as ``linear`` does, costs the more of its own and their sum."""
-    stack, backward = [_Range(0.0)], 0.0
-    for event in events:
-        kind = event.kind()
-        if kind == "push":
-            name = event.name()
-            library, _, op = name.partition("::")
-            is_op = op.isidentifier() and library != "profiler"
-            own = work.of_op(op, list(filter(None, event.shapes()))) if is_op else 0.0
-            stack.append(_Range(own, is_backward=name.startswith(_ENGINE)))
-        elif kind == "pop" and len(stack) > 1:
+    stack, backward, logged = [_Range(-float("inf"))], 0.0, 0
+
+    def end_ranges(depth: float) -> None:
+        nonlocal backward
+        while len(stack) > 1 and stack[-1].depth >= depth:
             done = stack.pop()
             if done.is_backward:
                 backward += done.inner
             else:
                 stack[-1].inner += max(done.own, done.inner)
-    return sum(still_open.inner for still_open in stack), backward
+
+    for depth, name, shapes in ops:
+        end_ranges(depth)
+        library, _, op = name.partition("::")
+        own = work.of_op(op, shapes) if op.isidentifier() and library != "profiler" else 0.0
+        stack.append(_Range(depth, max(own - discount, 0.0), is_backward=name.startswith(_ENGINE)))
+        logged += 1
+    end_ranges(stack[0].depth)
+    scale = count / max(logged, 1)  # The ops that found the log full count as those in it do.
+    return stack[0].inner * scale, backward * scale

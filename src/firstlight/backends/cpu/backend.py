@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from collections.abc import Callable
 
-from firstlight.backends import Backend, Build, BuildOptions, Executable
+from firstlight.backends import Backend, Build, BuildOptions, Executable, OpLog
 from firstlight.backends.aten import AtenExecutable
 
 # Fork hooks run in reverse order, and the JIT's must be registered before ours starts to wait.
@@ -17,8 +18,15 @@ from firstlight.ir.graph import Graph
 from firstlight.ir.types import CPU
 
 
+def _load_observer() -> Callable[[], OpLog] | None:
+    from firstlight.backends.cpu.observer import load
+
+    return load()
+
+
 class CpuBackend(Backend):
     capabilities = CAPABILITIES
+    load_observer = staticmethod(_load_observer)
 
     def build(self, graph: Graph, options: BuildOptions) -> Build[Executable]:
         if devices := ", ".join(sorted(other_devices(graph))):

@@ -23,9 +23,9 @@ from firstlight.program.tensor_guards import TensorCheck
 
 _REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
 _FLOAT32_ON_CPU = 6
-_INLINE_DIMS = 5  # TensorImpl keeps the sizes of higher ranks on the heap
+INLINE_DIMS = 5  # TensorImpl keeps the sizes of higher ranks on the heap
 _TAIL_WORDS = 4  # after the strides: storage offset, numel, dtype with device, and dispatch keys
-_ROW_WORDS = 3 + 2 * _INLINE_DIMS + _TAIL_WORDS  # the first is the data pointer
+_ROW_WORDS = 3 + 2 * INLINE_DIMS + _TAIL_WORDS  # the first is the data pointer
 _SAME, _MOVED, _DIFFERENT = range(3)  # `compare` gives _MOVED if only data pointers differ
 
 
@@ -36,7 +36,7 @@ def native_guard(check: TensorCheck, examples: Sequence[Any]) -> Callable[[Any],
     except UnsupportedError:  # LLVM cannot run now
         return None
     if compare is None or not all(
-        type(x) in PLAIN_TYPES and x.dim() <= _INLINE_DIMS and x.is_cpu for x in examples
+        type(x) in PLAIN_TYPES and x.dim() <= INLINE_DIMS and x.is_cpu for x in examples
     ):
         return None
     table = (ctypes.c_uint64 * (_ROW_WORDS * len(examples)))()
@@ -107,12 +107,12 @@ def _write_compare(module: Module, offsets: _Offsets) -> None:
             rank,
             function.integer("and", flag, 1),
         ]
-        for index in range(2 * _INLINE_DIMS + _TAIL_WORDS):
+        for index in range(2 * INLINE_DIMS + _TAIL_WORDS):
             word = function.word("i64", tensor, offsets.rank + 1 + index)
-            if index < 2 * _INLINE_DIMS:  # sizes and strides beyond the rank are garbage
-                is_used = function.integer("icmp sgt", rank, index % _INLINE_DIMS)
+            if index < 2 * INLINE_DIMS:  # sizes and strides beyond the rank are garbage
+                is_used = function.integer("icmp sgt", rank, index % INLINE_DIMS)
                 word = str(function.select(is_used, word, 0))
-            elif index == 2 * _INLINE_DIMS + 2:  # cached flags and padding follow dtype and device
+            elif index == 2 * INLINE_DIMS + 2:  # cached flags and padding follow dtype and device
                 word = function.integer("and", word, 0xFFFF_FFFF)
             words.append(word)
 

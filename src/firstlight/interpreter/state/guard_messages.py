@@ -18,6 +18,7 @@ _MAX_NAMED_READS = 64  # The reads of a number form a DAG, whose text can be exp
 _MAX_SPELLED_INDEX = 9
 _MAX_SHOWN_INTEGER = 1 << 64
 _TABLES = (".__dict__", "._modules", "._parameters", "._buffers")  # Their keys read as attributes.
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 # Among the names of arguments, these mark a table of global variables, a variable's cell, and a
@@ -86,6 +87,8 @@ class GuardMessages:
             return f"{self._operand(read.operands[0], _budget())} has another length"
         if place == "tuple(kwargs)":
             return "the call has other keyword arguments"
+        if read.function is tuple and _is_a(read.operands[0], dict):
+            return f"{self._operand(read.operands[0], _budget())} has other keys"
         place = "the number of arguments" if place == "len(args)" else place
         if now == was:
             return f"{place} is another {type(value).__name__}"
@@ -108,7 +111,11 @@ class GuardMessages:
             return self._operand(operands[0], budget)
         if any(map(_is_computed_number, operands)) and _is_arithmetic(read):
             return f"{function}(a number computed from {self.name(_source_of(read), budget)})"
-        names = [self._operand(operand, budget) for operand in operands]
+        names = [self._operand(operand, budget) for operand in operands[:1]]
+        is_attribute = not operands or not _is_a(operands[0], (dict, set)) or _is_table(names[0])
+        names += [self._operand(operand, budget, is_attribute) for operand in operands[1:]]
+        if function == "__get__" and type(slot := getattr(read.function, "__self__", 0)) in _SLOTS:
+            return f"{names[0]}.{getattr(slot, '__name__', '')}"
         if function == "cell_contents":
             return self._variable_in(operands[0], names[0])
         if function in ("getattr", "__getattribute__"):
@@ -135,7 +142,7 @@ class GuardMessages:
             return f"{owner}[{key}]"
         if owner.endswith("._modules") and type(key) is str and key.isdecimal() and len(key) <= 3:
             return f"{owner.removesuffix('._modules')}[{key}]"
-        if not self._is_in_the_code(key):
+        if not self._is_in_the_code(key, _is_table(owner)):
             return f"{owner}[{shown_key}]"
         if root == "kwargs" or owner.endswith((GLOBALS, ".__globals__")):
             return key
@@ -161,17 +168,22 @@ class GuardMessages:
                     return read.expected.co_freevars[item.operands[1]]
         return f"{path}.cell_contents"
 
-    def _operand(self, operand: Any, budget: Iterator[int]) -> str:
+    def _operand(self, operand: Any, budget: Iterator[int], is_attribute: bool = False) -> str:
         if type(operand) is Slot:
             return self.name(operand, budget)
-        return repr(operand) if self._is_in_the_code(operand) else self._constant(operand)
+        return (
+            repr(operand)
+            if self._is_in_the_code(operand, is_attribute)
+            else self._constant(operand)
+        )
 
-    def _is_in_the_code(self, key: Any) -> bool:
+    def _is_in_the_code(self, key: Any, is_attribute: bool) -> bool:
+        """A special attribute and a submodule's number need not be spelled out. A key must."""
         if type(key) is not str:
             return False
         is_special = key.startswith("__") and key.endswith("__") and key.isidentifier()
         is_index = self.shows_numbers and key.isdecimal() and len(key) <= 3
-        return is_special or is_index or key in self._words
+        return (is_attribute and (is_special or is_index)) or key in self._words
 
     @functools.cached_property
     def _words(self) -> set[str | int]:
@@ -185,6 +197,14 @@ class GuardMessages:
 
 def _budget() -> Iterator[int]:
     return iter(range(_MAX_NAMED_READS))
+
+
+def _is_a(operand: Any, kinds: Any) -> bool:
+    return type(operand) is Slot and issubclass(operand.kind, kinds)
+
+
+def _is_table(name: str) -> bool:
+    return name.endswith((*_TABLES, GLOBALS, ".__globals__"))
 
 
 def _is_arithmetic(read: Read) -> bool:

@@ -28,6 +28,7 @@ from firstlight.program import torch_state
 from firstlight.program.backward import BackwardGraph
 from firstlight.program.outputs import AttachSegment
 from firstlight.program.subclasses import Wrapper, rebuild
+from firstlight.runtime import meter
 from firstlight.runtime.autograd import double_backward
 from firstlight.runtime.autograd.eager_graph import Run
 from firstlight.runtime.autograd.saved_tensors import Saved, SavePlan, Wanted
@@ -108,7 +109,12 @@ class CompiledSegment:
         unpacked = saved.unpack(wanted) if self.step.packed and not saved.is_spent(wanted) else []
         with _torch.DisableFunctions():  # eager's nodes never call a `__torch_function__`
             saved.check(ctx, wanted)
-            gradients = self._gradients(ctx, wanted, unpacked, tangents)
+            paused = meter.pause() if meter.running else None
+            try:
+                gradients = self._gradients(ctx, wanted, unpacked, tangents)
+            finally:
+                if paused is not None:
+                    paused.set_paused(False)
             if not _torch.keeps_graph() and saved.free(wanted) and ctx.run is not None:
                 ctx.run.free(self.step.number)
         if len(self.step.leaf_order) > 1:
