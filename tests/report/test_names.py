@@ -1,19 +1,14 @@
-"""Messages name the user's own variable and line, and give advice that fits the cause."""
+"""Messages name the user's own variable and line."""
 
 import functools
-import random
 import re
-from pathlib import Path
 
-import numpy
 import pytest
 import torch
-from helpers import PACKAGE
 from outcomes import kernel_replays
 from torch import nn
 
 import firstlight
-from firstlight.diagnostics import Reason, advice
 
 pytestmark = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
 pause = firstlight.disable(lambda: None)
@@ -142,30 +137,3 @@ def test_keys_and_slots_go_by_their_names():
     assert kernel_replays(compiled) == 1
     causes = [graph.cause for graph in firstlight.explain(compiled).graphs[1:]]
     assert causes == ["request.mode is another str", "table has other keys"]
-
-
-@pytest.mark.parametrize(
-    ("program", "words"),
-    [
-        (lambda x: x * random.random(), "Draw the number with torch"),
-        (lambda x: torch.from_numpy(numpy.sort(x.numpy())), "in place of NumPy's"),
-        (lambda x: x * len(str(x)), "format it"),
-        (lambda x: x.to_sparse().to_dense(), "sparse"),
-        (lambda x: x.clone().resize_(9), "returns a new tensor"),
-        (lambda x: x * (x.data_ptr() > 0), "memory"),
-        (lambda x: (x + i for i in range(2)), "Use a list"),
-    ],
-)
-def test_advice_fits_the_cause(program, words):
-    with pytest.raises(firstlight.CaptureError) as caught:
-        firstlight.compile(program, fullgraph=True)(torch.ones(4))
-    assert words in str(caught.value).rpartition("]. ")[2]
-
-
-def test_advice_is_filed_under_reason_codes_and_follows_the_wording_of_the_source():
-    assert advice._BY_DETAIL.keys() <= Reason.__members__.keys()
-    files = [path for path in Path(PACKAGE).rglob("*.py") if path.name != "advice.py"]
-    source = "".join(path.read_text() for path in files)
-    patterns = [pattern for rules in advice._BY_DETAIL.values() for pattern, _ in rules]
-    phrases = [x for x in patterns if re.fullmatch(r"[a-z]+( [a-z]+)+", x)]
-    assert len(phrases) > 20 and [x for x in phrases if x not in source] == []

@@ -38,7 +38,7 @@ _BY_DETAIL: dict[str, _Rules] = {
         (r"^\w*[lL]ock\.", f"Take the lock {_OUTSIDE}."),
         (r"__build_class__", f"Define the class {_OUTSIDE}."),
         (r"torch\.distributed may", "Nothing is needed, unless a functional collective will do."),
-        (r"lru_cache keeps losing", "Give the lru_cache a larger maxsize, or remove it."),
+        (r"keeps losing this result", "Give the lru_cache a larger maxsize, or remove it."),
         (r"^an import", "Move the import to the top of the module."),
         (r"this warning cannot", f"Issue the warning {_OUTSIDE}."),
         (r" raised", f"Handle the error {_OUTSIDE}, or test for its cause first."),

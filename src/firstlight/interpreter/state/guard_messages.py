@@ -171,11 +171,8 @@ class GuardMessages:
     def _operand(self, operand: Any, budget: Iterator[int], is_attribute: bool = False) -> str:
         if type(operand) is Slot:
             return self.name(operand, budget)
-        return (
-            repr(operand)
-            if self._is_in_the_code(operand, is_attribute)
-            else self._constant(operand)
-        )
+        is_shown = self._is_in_the_code(operand, is_attribute)
+        return repr(operand) if is_shown else self._constant(operand)
 
     def _is_in_the_code(self, key: Any, is_attribute: bool) -> bool:
         """A special attribute and a submodule's number need not be spelled out. A key must."""
