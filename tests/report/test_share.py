@@ -69,6 +69,16 @@ def test_a_disabled_part_counts_by_its_work(disabled):
 
 
 @silent
+def test_replays_count_at_their_own_sizes_and_not_at_those_of_the_warm_up():
+    head, last = nn.Sequential(block(), block(), block()), firstlight.disable(block())
+    compiled = firstlight.compile(lambda x: last(head(x)))
+    for rows in (2, 3, *[1024] * 16):
+        compiled(torch.randn(rows, 64)).sum().backward()
+    assert kernel_replays(compiled) == 16
+    assert shares(compiled) == pytest.approx([75] * 3, abs=8)
+
+
+@silent
 def test_one_small_eager_op_is_never_rounded_away():
     first = firstlight.disable(lambda x: x[0, 0] + 1)
     compiled = firstlight.compile(lambda x: (x @ x).tanh() * first(x))

@@ -22,6 +22,7 @@ _NUMBER = (
 _BY_DETAIL: dict[str, _Rules] = {
     "OPAQUE_CALL": (
         (r"^print |^\w*Writer\.write|^\w*IO\w*\.write|^logging", _PRINT),
+        (r"manual_seed|\bseed ", f"Set the seed {_OUTSIDE}."),
         (r"^time\.", f"Read the clock {_OUTSIDE}, and pass in the result if it is needed."),
         (
             r"^(\w*Random\w*|Generator|_?random|numpy\.random\S*)\.",
@@ -29,11 +30,6 @@ _BY_DETAIL: dict[str, _Rules] = {
         ),
         (r"numpy|ndarray|ufunc|_ArrayFunction", "Use torch's ops in place of NumPy's."),
         (r"_sparse|_nested|quantize", _SPARSE),
-        (
-            r"^cython",
-            f"Use torch's ops in its place, or call it {_OUTSIDE} and pass in the result.",
-        ),
-        (r"manual_seed|\.seed ", f"Set the seed {_OUTSIDE}."),
         (r"__deepcopy__", "Use tensor.detach().clone() in place of copy.deepcopy."),
         (r"^\w*[lL]ock\.", f"Take the lock {_OUTSIDE}."),
         (r"__build_class__", f"Define the class {_OUTSIDE}."),
@@ -137,7 +133,7 @@ _BY_DETAIL: dict[str, _Rules] = {
             r"create_graph",
             "Take that gradient inside the compiled function, with autograd.grad.",
         ),
-        (r"Function CheckpointFunction", "Pass use_reentrant=False to checkpoint."),
+        (r"CheckpointFunction", "Pass use_reentrant=False to checkpoint."),
         (r"custom Function", "Write it with plain ops, whose backward is compiled."),
         (r"anomaly detection", "Turn anomaly detection off when you have finished debugging."),
         (r" is on$", "Call backward outside that mode."),

@@ -312,7 +312,7 @@ class Machine(ABC):
 
     def opaque(self, function: Any, args: Args, kwargs: Kwargs | None = None) -> Any:
         """Make a call that cannot be recorded."""
-        self.break_or_refuse(Reason.OPAQUE_CALL, f"{describe(function)} cannot be recorded")
+        self.break_or_refuse(Reason.OPAQUE_CALL, f"{_name_of(function, args)} cannot be recorded")
         return self.native(function, args, kwargs)
 
     def trial(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -371,3 +371,13 @@ class Machine(ABC):
 
 
 _get_mro = vars(type)["__mro__"].__get__
+
+
+def _name_of(function: Any, args: Args) -> str:
+    """A function that Cython has made is reached through a slot of its type, and has a name."""
+    is_slot = type(function) is types.WrapperDescriptorType and len(args) > 0
+    if is_slot and function.__name__ in ("__call__", "__get__"):
+        getter: Any = vars(function.__objclass__).get("__qualname__")
+        if type(getter) is types.GetSetDescriptorType and type(args[0]) is function.__objclass__:
+            return getter.__get__(args[0])
+    return describe(function)

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from firstlight.ir.graph import Node
 from firstlight.ir.op import AtenOp
-from firstlight.ir.sizes import hint
-from firstlight.ir.types import TensorType
+from firstlight.ir.sizes import Sym, hint, value_of
+from firstlight.ir.types import Size, TensorType
 
 Shape = Sequence[int]
 
@@ -29,8 +29,15 @@ _LAYERS = {"_transformer_encoder_layer_fwd", "_native_multi_head_attention"}
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "_int_mm", "_addmm_activation"}
 
 
-def of_nodes(nodes: Iterable[Node]) -> float:
-    return sum([of_op(x.op.base_name, _shapes(x)) for x in nodes if isinstance(x.op, AtenOp)])
+def of_nodes(nodes: Iterable[Node], sizes: Sequence[int] | None = None) -> float:
+    """``sizes`` has the values of the symbols. Without it, they are as in the capture."""
+
+    def value(size: Size) -> int:
+        is_known = isinstance(size, Sym) and not size.is_unbacked
+        return value_of(size, sizes) if sizes and is_known else hint(size)
+
+    ops = [(x.op.base_name, x) for x in nodes if isinstance(x.op, AtenOp)]
+    return sum([of_op(name, _shapes(node, value if sizes else hint)) for name, node in ops])
 
 
 def of_op(name: str, shapes: Sequence[Shape]) -> float:
@@ -64,9 +71,9 @@ def _multiply_adds(name: str, shapes: Sequence[Shape]) -> float:
     return times * 2 * math.prod(first) * math.prod(second[-2:-1])  # queries and keys
 
 
-def _shapes(node: Node) -> list[Shape]:
+def _shapes(node: Node, value: Callable[[Size], int]) -> list[Shape]:
     types = [x.type for x in node.inputs or (node,)]  # A factory counts by its result.
-    return [list(map(hint, x.shape)) for x in types if isinstance(x, TensorType) and x.shape]
+    return [list(map(value, x.shape)) for x in types if isinstance(x, TensorType) and x.shape]
 
 
 @functools.cache

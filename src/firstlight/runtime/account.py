@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 import re
@@ -11,9 +12,9 @@ import types
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -30,6 +31,7 @@ from firstlight.diagnostics import (
 from firstlight.diagnostics.tally import Kind, Site, Work, new_tally
 from firstlight.interpreter.state.values import is_installed, is_standard_library
 from firstlight.ir import work
+from firstlight.ir.graph import Node
 from firstlight.ir.types import CPU
 from firstlight.program.outputs import AttachFunction
 from firstlight.program.recording import Mismatch, Recording
@@ -53,12 +55,23 @@ _UNMEASURED = contextlib.nullcontext()
 _TORCH_FILES = os.path.dirname(torch.__file__) + os.sep
 
 
-class Cost(NamedTuple):
+@dataclasses.dataclass
+class Cost:
     """The work of one run of a recording."""
 
     forward: float = 0.0
     has_backward: bool = False
     functions: tuple[tuple[Refusal, Work], ...] = ()  # the backwards of its custom Functions
+    nodes: Sequence[Node] = ()
+    _scale: float = 1.0
+    _runs: int = 0
+
+    def scale(self, sizes: Sequence[int]) -> float:
+        """The work at these sizes over that of the capture, found anew in ever fewer runs."""
+        self._runs += 1
+        if self._runs.bit_count() == 1 and self.forward:
+            self._scale = work.of_nodes(self.nodes, sizes) / self.forward
+        return self._scale
 
 
 def cost_of(recording: Recording | None) -> Cost:
@@ -71,7 +84,8 @@ def cost_of(recording: Recording | None) -> Cost:
             refusal = Refusal(Reason.EAGER_BACKWARD, detail, signature.location)
             functions[refusal] += round(work.BACKWARD_PER_FORWARD * signature.forward_work)
     backwards = [(refusal, Work(expected_backward=n)) for refusal, n in functions.items()]
-    return Cost(work.of_nodes(recording.graph.nodes), bool(plan.segments), tuple(backwards))
+    nodes = recording.graph.nodes
+    return Cost(work.of_nodes(nodes), bool(plan.segments), tuple(backwards), nodes)
 
 
 class Miss(Protocol):
@@ -119,14 +133,17 @@ class Account:
             refusal = self.unsettled("the call is captured again", miss)
             self._add(refusal, Work(cost.forward, 0.0, expected), Kind.CAPTURE)
 
-    def note_replay(self, replay: Replay, cost: Cost) -> None:
+    def note_replay(self, replay: Replay, cost: Cost, sizes: Sequence[int] | None) -> None:
         built, tally = replay.program, self.tally
-        if built.program.kernels or not self._ran_on_aten(built, Work(cost.forward)):
-            tally.forward += cost.forward
+        # Eager work is weighed at its true sizes, so the work that it is compared with must be.
+        scale = cost.scale(sizes) if sizes and tally.sites else 1.0
+        forward = cost.forward * scale
+        if built.program.kernels or not self._ran_on_aten(built, Work(forward)):
+            tally.forward += forward
         for segment in replay.segments:  # Callables may share a replay.
-            segment.on_run, tally.has_backward = self._note_backward, True
+            segment.on_run, tally.has_backward = functools.partial(self._note_backward, scale), True
         for refusal, amount in cost.functions:
-            self._add(refusal, amount)
+            self._add(refusal, Work().plus(amount, scale))
         if not tally.forward:
             self._empty_replays += 1
             if self._empty_replays == _EMPTY_REPLAYS:
@@ -142,8 +159,8 @@ class Account:
         elif all(refusal.detail == _NO_KERNEL for refusal in refusals):
             self.warn(refusals[0], "{} compiles nothing")
 
-    def _note_backward(self, amount: float, how: Built | Refusal) -> None:
-        self.tally.has_run_backward = True
+    def _note_backward(self, scale: float, amount: float, how: Built | Refusal) -> None:
+        self.tally.has_run_backward, amount = True, amount * scale
         if isinstance(how, Refusal):
             if self._add(how, Work(backward=amount)).runs == 2:
                 self.warn(how, "part of {} runs eagerly")

@@ -213,7 +213,7 @@ class Dispatcher:
                     rng.rewind_spare()
                 entry.calls += 1
                 entry.last_used = region.clock = region.clock + 1
-                self.account.note_replay(replay, entry.captured.cost)
+                self.account.note_replay(replay, entry.captured.cost, values[-1])
                 if entry.op_count or not (entry.program.graph_break or region.resumption):
                     counters.replays += 1
                 if entry.calls <= _CALLS_UNTIL_HOT:
