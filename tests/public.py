@@ -13,8 +13,15 @@ import torch
 
 import firstlight
 from firstlight.runtime import build
+from firstlight.runtime.cache.sharing import forget_families
 
 ROOT = Path(__file__).parent.parent
+
+
+def compile_afresh(target, **options):
+    """The result makes its own captures, however often this code has been compiled before."""
+    forget_families()
+    return firstlight.compile(target, **options)
 
 
 @contextlib.contextmanager

@@ -485,6 +485,14 @@ def stance() -> str:
     return "default" if current is None else current.stance
 
 
+def configured_recompile_limit() -> int | None:
+    """Return the limit in Dynamo's config, if the program has changed it."""
+    config: Any = sys.modules.get("torch._dynamo.config")
+    if config is None or config.recompile_limit == config._config["recompile_limit"].default:
+        return None
+    return config.recompile_limit
+
+
 def compile_backend(backend: Any, mode: str | None, options: Any) -> Any:
     """A torch.compile backend, as a function of an FX graph and example inputs."""
     if backend == "inductor":

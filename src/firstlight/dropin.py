@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firstlight import _torch
+
 if TYPE_CHECKING:
     from firstlight.runtime.dispatch import Dispatcher
 
@@ -80,7 +82,9 @@ class _Request:
             return torchs(target)
         options: dict[str, Any] = {name: bool(asked.get(name)) for name in ("fullgraph", "disable")}
         options["dynamic"] = None if asked.get("dynamic") is None else bool(asked["dynamic"])
-        options["recompile_limit"] = limit = asked.get("recompile_limit")
+        limit = asked.get("recompile_limit")
+        limit = _torch.configured_recompile_limit() if limit is None else limit
+        options["recompile_limit"] = limit
         if type(limit) is int and limit == 0:  # Torch then compiles nothing.
             options |= {"recompile_limit": None, "disable": True}
         if self._backend == "inductor":

@@ -243,6 +243,19 @@ def test_no_number_from_a_tensor_is_on_disk(reader):
     assert not has_secret_on_disk()
 
 
+def test_nor_is_one_that_a_call_which_could_not_capture_has_kept():
+    def calibrated(x):
+        if not scales:
+            scales.append(x.max().item())
+        return torch.nn.functional.leaky_relu(-x, scales[0])
+
+    scales, compiled = [], firstlight.compile(calibrated)
+    with torch.compiler.set_stance("eager_on_recompile"):
+        compiled(torch.tensor([SECRET]))
+    assert_replays(compiled, calibrated)
+    assert not has_secret_on_disk()
+
+
 def test_nor_is_one_that_a_first_step_keeps_as_state():
     def step():
         for tensor in tensors:

@@ -14,9 +14,11 @@ from public import assert_replays, counting, running_kernels
 from torch import nn
 
 import firstlight
+from firstlight.interpreter.breaks import regions
 from firstlight.program.recording import Conditions
-from firstlight.runtime import build, capturer
+from firstlight.runtime import build, cache, capturer
 from firstlight.runtime.cache import misses
+from firstlight.runtime.modules import dispatchers_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::firstlight.FallbackWarning")
 
@@ -248,6 +250,35 @@ def test_forty_edits_in_a_notebook_each_take_one_capture(cell, calls):
     assert cell != "class" or first() is None
 
 
+def test_the_graph_breaks_of_edited_code_leave_room_for_new_ones(monkeypatch):
+    for module in (regions, cache):
+        monkeypatch.setattr(module, "MAX_BREAKS", 4)
+    cell = "def helper(x):\n    sorted([1], key=lambda n: print(end='') or n)\n    return x * {}"
+    exec("def run(x): return helper(x.sin()) + 1", notebook := {})
+    compiled = firstlight.compile(run := notebook["run"], recompile_limit=32)
+    for edit in range(8):
+        exec(cell.format(edit), notebook)
+        for x in torch.randn(3, 3):
+            compiled(x)
+    with counting() as counts, running_kernels(2):
+        torch.testing.assert_close(compiled(-x), run(-x))
+    assert (counts.captures, counts.eager_calls) == (0, 0)
+
+
+@pytest.mark.parametrize(("kinds", "rests"), [(9, True), (5, False)])
+def test_a_small_region_after_a_break_rests_unless_most_calls_replay(kinds, rests):
+    def function(x, kind):
+        print(end="")
+        return scaled(x, kind)
+
+    compiled = firstlight.compile(function, backend="aten", recompile_limit=4)
+    for number in range(4):
+        serve(compiled, number), serve(compiled, number)
+    replays = sum(serve(compiled, call % kinds) for call in range(900))
+    assert replays < 100 if rests else replays == 720
+    assert [serve(compiled, 0) for _ in range(1100)][-1]
+
+
 def test_functions_of_one_name_that_stay_in_use_are_not_taken_for_edits():
     spaces = [{} for _ in range(3)]
     for number, space in enumerate(spaces):
@@ -319,6 +350,17 @@ def test_the_limit_reaches_torch_compile_and_copies(make):
 def test_a_bad_limit_is_named(compile, limit, error):
     with pytest.raises(error, match=f"recompile_limit .* not {limit!r}"):
         compile(scaled, recompile_limit=limit)
+
+
+@pytest.mark.parametrize(("name", "asked"), [("recompile_limit", None), ("cache_size_limit", 3)])
+def test_torch_compile_takes_a_missing_limit_from_dynamos_config(name, asked):
+    from torch._dynamo import config
+
+    with config.patch({name: 20}):
+        configured = install_and_compile(nn.Tanh(), recompile_limit=asked)
+    both = configured, install_and_compile(nn.Tanh())
+    limits = [dispatchers_of(each)[0].compiler.recompile_limit for each in both]
+    assert limits == [asked or 20, 16]
 
 
 def test_a_limit_of_zero_is_an_error_but_for_torch_compile():

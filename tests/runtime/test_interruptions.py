@@ -14,6 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
+from public import compile_afresh
 from torch.nn import functional
 
 import firstlight
@@ -167,7 +168,7 @@ def stepper(has_break):
                 print(end="")
             return total * torch.ones(2)
 
-    return firstlight.compile(step, backend="aten"), total, log
+    return compile_afresh(step, backend="aten"), total, log
 
 
 @pytest.mark.parametrize("has_break", [False, True])

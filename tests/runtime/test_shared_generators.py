@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from public import counting
+from public import compile_afresh, counting
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -134,7 +134,7 @@ def test_a_first_call_under_a_memory_budget(uses_rng, has_effects):
         for seed in range(10):
             if not uses_rng:
                 torch.manual_seed(seed)
-            y = firstlight.compile(program, fullgraph=True, memory_budget=0.5)(x)
+            y = compile_afresh(program, fullgraph=True, memory_budget=0.5)(x)
             torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
             if not uses_rng:
                 after = torch.rand(2)

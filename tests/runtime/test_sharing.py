@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import signal
 import sys
 import threading
 import warnings
@@ -9,13 +10,17 @@ import weakref
 
 import pytest
 import torch
+from interrupting import ExpiredError, by_signal
 from public import assert_replays, counting, running_kernels
 from torch import nn
 
 import firstlight
 from firstlight import gc_pause
+from firstlight.backends.host.arena import Arena
+from firstlight.interpreter.state.guards import Guards
 from firstlight.program.recording import Conditions
-from firstlight.runtime import build, turns
+from firstlight.runtime import build, dispatch, turns
+from firstlight.runtime.cache import sharing
 
 
 def network(width=8):
@@ -60,6 +65,108 @@ def test_a_local_class_is_shared_and_yet_freed():
     del Local
     gc.collect(), gc.collect()  # The first frees the compiled module's subclass.
     assert reference() is None
+
+
+def apply(model, x):
+    return model(x).sin()
+
+
+@torch.no_grad()
+def test_a_live_callable_keeps_no_model_that_only_dropped_ones_ran():
+    """A parametrized module has a class of its own, which holds the module."""
+    live, references = firstlight.compile(apply), []
+    for _ in range(3):
+        model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+        references.append(weakref.ref(model))
+        firstlight.compile(apply)(model, torch.ones(4))
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+    assert_replays(lambda x: live(nn.Tanh(), x), lambda x: x.tanh().sin())
+
+
+def with_momentum(kind):
+    """Its first step only creates state, and so leaves no capture."""
+    weights = [nn.Parameter(torch.ones(2)) for _ in range(40)]
+    for weight in weights:
+        weight.grad = torch.ones(2)
+    return kind(weights, 0.1, momentum=0.9)
+
+
+def test_a_call_that_leaves_no_capture_keeps_no_local_class():
+    class Local(torch.optim.SGD):
+        pass
+
+    firstlight.compile(with_momentum(Local).step)()
+    reference = weakref.ref(Local)
+    del Local
+    gc.collect()
+    assert reference() is None
+
+
+def test_kernels_that_outlive_their_callables_keep_no_arena():
+    def function(x):
+        return (x.sin() @ x).softmax(-1) @ x
+
+    def arenas():
+        gc.collect()
+        return sum(type(value) is Arena for value in gc.get_objects())
+
+    firstlight.reset()
+    for _ in range(2):
+        compiled = firstlight.compile(function)
+        assert_replays(compiled, function, shape=(64, 64))
+        assert arenas()
+        del compiled
+        assert not arenas()
+
+
+def test_the_regions_of_ever_new_code_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(sharing, "_KEPT_REGIONS", 4)
+    exec("def run(x): return helper(x.sin())", space := {})
+    for number in range(8):
+        exec(f"def helper(x):\n    print(end='')\n    return x * {number}", space)
+        compiled = firstlight.compile(space["run"], backend="aten")
+        compiled(torch.ones(2)), compiled(torch.ones(2))
+    (family,) = sharing._kept
+    assert len(family._shelves) == len(family._histories) == 4
+
+
+def test_compiling_runs_no_code_of_a_proxy_in_the_closure():
+    class Proxy:
+        @property
+        def __dict__(self):
+            raise RuntimeError("it is not bound yet")
+
+    def function(x):
+        return x.sin() if x.dim() else proxy
+
+    proxy = Proxy()
+    assert_replays(firstlight.compile(function), function)
+
+
+def test_each_callable_counts_its_own_backward():
+    both = [firstlight.compile(network()) for _ in range(2)]
+    firstlight.compile(network())(torch.ones(4))
+    with running_kernels(4):
+        sum(compiled(torch.randn(4)).sum() for compiled in both).backward()
+    first, second = (firstlight.explain(each)._totals.backward for each in both)
+    assert first == second > 0
+
+
+@pytest.mark.parametrize("layers", [1, 80])
+def test_the_guards_of_a_capture_in_use_become_python_once(layers, monkeypatch):
+    monkeypatch.setattr(sharing, "_CALLS_FOR_MANY", 20)
+    generated, generate = [], Guards.generate_check
+    monkeypatch.setattr(Guards, "generate_check", lambda x: generated.append(call) or generate(x))
+    model, forward = nn.Sequential(*[nn.LayerNorm(4) for _ in range(layers)]), []
+    compiled = firstlight.compile(model)
+    with torch.no_grad(), counting() as counts:
+        for call in range(30):  # noqa: B007
+            torch.testing.assert_close(compiled(x := torch.randn(4)), model(x))
+            forward.append(firstlight.explain(compiled)._totals.forward)
+    assert generated == [8 if layers == 1 else 20] and counts.replays == 29
+    assert forward == pytest.approx([forward[1] * n for n in range(30)])
 
 
 class Scaler:
@@ -232,6 +339,15 @@ def test_compiling_anew_for_calls_that_all_differ_stops_capturing():
     assert counts.captures == 16 and len(caught) == 1
 
 
+def test_many_layers_that_all_differ_are_not_taken_for_compiling_anew():
+    layers = [firstlight.compile(Mode(chr(65 + number)), backend="aten") for number in range(80)]
+    with warnings.catch_warnings(action="error"):
+        for _ in range(3):
+            with counting() as counts:
+                results = [layer(torch.ones(1)).item() for layer in layers]
+    assert results == list(range(65, 145)) and counts.replays == 80
+
+
 def test_reset_forgets_what_is_shared():
     for _ in range(2):
         firstlight.reset()
@@ -282,3 +398,47 @@ def test_a_thread_does_not_wait_for_a_capture_that_has_stopped_recording(monkeyp
         finally:
             may_leave.set()
         assert first.result().item() == 2
+
+
+def test_a_call_that_only_creates_state_keeps_no_thread_waiting():
+    def step(optimizer):
+        optimizer.step()
+        is_taken.append(bool(turns._current))
+
+    is_taken = []
+    firstlight.compile(step)(with_momentum(torch.optim.SGD))
+    assert is_taken == [False]
+
+
+def pretend_that_a_thread_captures(monkeypatch, is_wanted):
+    turn = turns.Turn(None)
+    monkeypatch.setattr(turns, "of_another_thread", lambda _: turn if is_wanted() else None)
+    return turn
+
+
+def test_a_signal_ends_a_wait_after_a_graph_break_and_the_program_cleans_up(monkeypatch):
+    def function(x):
+        try:
+            print(end="")
+            return x.sin()
+        finally:
+            log.append("cleaned up")
+
+    log, regions, previous = [], iter([False, True]), signal.getsignal(signal.SIGUSR1)
+    turn = pretend_that_a_thread_captures(monkeypatch, lambda: next(regions))
+    send = by_signal(ExpiredError)
+    monkeypatch.setattr(turn._has_ended, "wait", lambda _: log.append("waited") or send())
+    try:
+        with pytest.raises(ExpiredError):
+            firstlight.compile(function)(torch.ones(2))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert log == ["waited", "cleaned up"]
+
+
+def test_a_call_stops_waiting_for_threads_that_never_stop_capturing(monkeypatch):
+    waits = []
+    pretend_that_a_thread_captures(monkeypatch, lambda: not waits.append(0)).end()
+    with counting() as counts:
+        torch.testing.assert_close(firstlight.compile(wave)(torch.ones(2)), wave(torch.ones(2)))
+    assert counts.eager_calls == 1 and len(waits) == dispatch._MAX_WAITS + 1

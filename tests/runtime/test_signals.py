@@ -9,7 +9,7 @@ import threading
 import pytest
 import torch
 from interrupting import ERRORS, ExpiredError, by_signal, by_thread, struck
-from public import counting
+from public import compile_afresh, counting
 
 import firstlight
 
@@ -33,7 +33,7 @@ class Trainer:
     def __init__(self):
         self.total, self.log = torch.zeros(2), []
         self.weight = torch.ones(2, requires_grad=True)
-        self.compiled = firstlight.compile(self.forward)
+        self.compiled = compile_afresh(self.forward)
 
     def forward(self, x):
         self.total.add_(1)

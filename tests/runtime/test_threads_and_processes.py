@@ -10,7 +10,7 @@ import warnings
 
 import pytest
 import torch
-from public import counting, python, write
+from public import compile_afresh, counting, python, write
 from torch import nn
 
 import firstlight
@@ -162,7 +162,7 @@ import firstlight
 def transform(x):
     return (x * 2).tanh().softmax(-1)
 
-warm, cold = firstlight.compile(transform), firstlight.compile(transform)
+warm, cold = firstlight.compile(transform), firstlight.compile(lambda x: transform(x))
 
 class Data(torch.utils.data.Dataset):
     def __init__(self, model):
@@ -249,7 +249,7 @@ def test_a_capture_does_not_make_another_threads_warning_skip_its_filter(frequen
                 warnings.warn("to be raised", stacklevel=1)
                 missed += 1
         for _ in range(0 if number else 40):
-            firstlight.compile(lambda x: sum(x + i for i in range(30)))(torch.ones(2))
+            compile_afresh(lambda x: sum(x + i for i in range(30)))(torch.ones(2))
         is_done.set()
         return missed
 

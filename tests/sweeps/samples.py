@@ -16,7 +16,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from public import counting
+from public import compile_afresh, counting
 from sweeps.comparing import assert_all_alike, facts_of
 from torch.testing._internal import common_methods_invocations as op_infos
 from torch.testing._internal import common_modules as module_infos
@@ -141,7 +141,7 @@ def check_sample(function, arguments, has_gaps, setting):
         expected, _ = two_calls(copy.deepcopy(function))
     except Exception:
         return None
-    compiled = firstlight.compile(copy.deepcopy(function))
+    compiled = compile_afresh(copy.deepcopy(function))
     actual, counts = two_calls(compiled)
     assert_all_alike(actual, expected, exact)
     report = firstlight.explain(compiled)
@@ -168,7 +168,7 @@ def check_error(function, arguments):
             tensor.detach().fill_(0.5 if tensor.is_floating_point() else 0)
         return tensor
 
-    compiled = firstlight.compile(copy.deepcopy(function))
+    compiled = compile_afresh(copy.deepcopy(function))
     for convert in (harmless, harmless, lambda tensor: tensor):
         actual, expected = failure(compiled, convert), failure(function, convert)
         assert actual == expected, f"{actual} is not {expected}"

@@ -10,6 +10,7 @@ import time
 import warnings
 
 import torch
+from public import compile_afresh
 
 import firstlight
 
@@ -34,7 +35,7 @@ def measure(ops, calls, has_gradient):
     warnings.showwarning = lambda *_: warned.append(usage()[0])
 
     def run(ops, calls):
-        compiled = firstlight.compile(loop)
+        compiled = compile_afresh(loop)
         for _ in range(calls):
             result = compiled(x, ops)
             if has_gradient:

@@ -69,7 +69,9 @@ def loop(x):
 
 def capture_and_drop():
     firstlight.compile(loop)(torch.ones(1, requires_grad=True))
-    print(firstlight.stats().captures)
+    captures = firstlight.stats().captures
+    firstlight.reset()
+    print(captures)
 
 threading.stack_size(1 << 19)
 threading.Thread(target=capture_and_drop).start()

@@ -58,7 +58,7 @@ class Options:
     variation: Variation = field(default_factory=Variation)
     breaks: Breaks | None = None  # None forbids graph breaks
     on_overflow: Callable[[Refusal], None] | None = None  # called on reaching the op limit
-    on_refusal: Callable[[], None] | None = None  # the rest of the call may block
+    on_early_stop: Callable[[], None] = lambda: None  # the rest of the call may block
     privacy: Privacy = field(default_factory=Privacy)
     signals: Signals | None = None
 
@@ -75,7 +75,7 @@ def capture(
     if history is not None and variation.sizes:
         context.sizes.allow(history.sizes, variation.at_once)
     breaker = vm.breaker = Breaker(vm, breaks, context.can_suspend) if breaks else None
-    context.on_input_tensor = _SetUpWatch(context) if options.skips_set_up else None
+    context.on_input_tensor = _SetUpWatch(context, options) if options.skips_set_up else None
     hooks = recorder.hooks._replace(
         on_check=context.note_check,
         on_subclass=SubclassWatch(context).start,
@@ -147,8 +147,8 @@ def _pause_collector(context: CaptureContext, options: Options) -> None:
     def on_stop() -> None:
         while_recording.close()
         refusal = context.vm.refusal
-        if options.on_refusal and refusal:
-            options.on_refusal()
+        if refusal:
+            options.on_early_stop()
         if options.on_overflow and refusal and refusal.reason is Reason.TOO_MANY_OPS:
             options.on_overflow(refusal)
 
@@ -175,8 +175,9 @@ def _watching_signals(context: CaptureContext, signals: Signals | None) -> Itera
 class _SetUpWatch:
     """Stops recording a call that creates state for many tensors, like an optimizer's first."""
 
-    def __init__(self, context: CaptureContext) -> None:
+    def __init__(self, context: CaptureContext, options: Options) -> None:
         self._vm, self._inputs = context.vm, context.input_tensors
+        self._on_stop = options.on_early_stop
         self._writes_seen = self._states_made = 0
 
     def __call__(self) -> None:
@@ -188,6 +189,7 @@ class _SetUpWatch:
                 self._states_made += is_state and id(write.args[1]) in self._inputs
         if self._states_made >= _MANY_STATES and vm.is_recording:
             vm.stop()
+            self._on_stop()
 
 
 def _can_undo(context: CaptureContext, outcome: Capture) -> bool:

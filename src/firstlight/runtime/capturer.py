@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from firstlight import _torch
+from firstlight.backends.host import arena
 from firstlight.capture.capture import Options, capture
 from firstlight.capture.privacy import Privacy
 from firstlight.diagnostics import (
@@ -47,12 +48,8 @@ class Capturer:
         account: Account,
         overrides: Mapping[Any, Model],
     ) -> None:
-        self._compiler, self._fullgraph, self._name, self._origin = (
-            compiler,
-            fullgraph,
-            name,
-            origin,
-        )
+        self._compiler, self._fullgraph = compiler, fullgraph
+        self._name, self._origin = name, origin
         self._account, self._overrides = account, overrides
         self.privacy = Privacy()  # outlives a reset, as do the numbers read from tensors
 
@@ -67,12 +64,17 @@ class Capturer:
 
     def is_fruitless(self, region: Region) -> bool:
         """Whether captures keep raising, or keep coming from callables that are called once."""
-        family, is_new = self.cache.family, region.resumption is None and region.clock == 1
-        family.idle_callables += is_new
-        if is_new and family.idle_callables == 4 * policy.MAX_FRUITLESS:
+        if region.resumption is not None or region.clock > 1:
+            return region.errors >= policy.MAX_FRUITLESS
+        family = self.cache.family
+        family.idle_callables += 1
+        # Those that are still alive may be the layers of one model, which are called again.
+        dropped = family.idle_callables - len(family.users)
+        if dropped >= 4 * policy.MAX_FRUITLESS and not family.has_warned:
+            family.has_warned = True
             detail = "it is compiled anew for each call, and no two calls can share a capture"
             self._account.warn(Refusal(Reason.TOO_MANY_CAPTURES, detail, self._origin))
-        return max(region.errors, is_new * family.idle_callables - 1) >= policy.MAX_FRUITLESS
+        return family.idle_callables > policy.MAX_FRUITLESS
 
     def adopt(self, region: Region, state: TorchState, roots: Roots) -> bool:
         with _torch.DisableFunctions():
@@ -116,10 +118,12 @@ class Capturer:
     ) -> Capture:
         known, cause = set(region.entries), self.miss_cause(region, state, roots)
         log("captures", lambda: f"{self._name}: {cause or 'first call'}")
-        breaks, history = self.cache.breaks, self.cache.family.history_for_capture(region.key)
         with _torch.DisableFunctions():
-            if breaks and not recurs and not policy.is_edited(region, state, roots):
-                breaking.watch_changing_reads(breaks, region)
+            if is_edited := policy.is_edited(region, state, roots):
+                self.cache.note_edit()
+        breaks, history = self.cache.breaks, self.cache.family.history_for_capture(region.key)
+        if breaks and not recurs and not is_edited:
+            breaking.watch_changing_reads(breaks, region)
         history.sizes.data_sizes_vary |= any(
             entry.failed_checks and entry.program.sizes_by_data for entry in region.entries
         )
@@ -130,7 +134,7 @@ class Capturer:
             skips_set_up=not self._has_set_up,
             breaks=breaks,
             on_overflow=None if self._fullgraph else self._account.warn,
-            on_refusal=turn.end,
+            on_early_stop=turn.end,
             history=history,
             variation=stances.variation_for(self._compiler.variation, *roots[1:]),
             privacy=self.privacy,
@@ -141,7 +145,7 @@ class Capturer:
         self._account.note_capture(region, cost := cost_of(outcome.recording), cause)
         self._has_set_up |= outcome.was_set_up
         self.privacy.note_capture(outcome)
-        self.cache.family.note_capture(outcome)
+        self.cache.family.keep_for_later()
         if type(outcome.result) is Suspension:
             outcome.result.drop_copies()
         region.errors = region.errors + 1 if outcome.error is not None else 0
@@ -150,6 +154,11 @@ class Capturer:
         self._unlucky_captures = self._unlucky_captures + 1 if is_unlucky else 0
         is_void = 0 < self._unlucky_captures <= policy.MAX_FRUITLESS
         has_recorded = not is_void and self._keep(region, outcome, cost, cause, failed, known)
+        if not any(
+            entry.program is outcome.program and not entry.captured.has_local_class
+            for entry in region.entries[-1:]
+        ):
+            history.sizes.index()  # The history may outlive the classes that its slots hold.
         counters.captures += has_recorded
         counters.eager_calls += not has_recorded
         if outcome.refusal is not None and outcome.error is None:
@@ -189,7 +198,9 @@ class Capturer:
         """If memory runs out, there is neither a replay nor a refusal, and a later call tries."""
         try:
             if entry.refusal is None:
-                entry.replay = exclusively(lambda: entry.captured.build(self._compiler))
+                entry.replay, entry.claim = exclusively(
+                    lambda: (entry.captured.build(self._compiler), arena.claim())
+                )
         except UnsupportedError as error:
             region.refuse(entry, error.refusal)
         except Exception as error:

@@ -40,9 +40,9 @@ from firstlight.runtime.replay import Replay
 _WITHOUT_OPS = {Reason.OPAQUE_CALL, Reason.OPAQUE_OBJECT, Reason.HIDDEN_CALLBACK}
 _WITHOUT_OPS |= {Reason.UNSUPPORTED_CODE, Reason.DATA_DEPENDENT, Reason.ESCAPING_OBJECT}
 _WITHOUT_OPS |= {Reason.TOO_MANY_CAPTURES}
-_CALLS_UNTIL_HOT, _FEW_GUARDS = 8, 1000  # when it pays to generate Python for the guards
 _MANY_CAPTURES = 3  # when it pays to screen calls before the guards
 _MANY_TENSORS = 300  # when it pays to build the native tensor guard
+_MAX_WAITS = 32  # of one call, as other threads may never stop capturing
 
 # The interpreter's models of wrapper functions, by code or by torch's file and function name.
 OVERRIDES: dict[Any, Model] = {}
@@ -60,6 +60,7 @@ class Dispatcher:
         self._outline = outline(target)
         self.compiler, self.fullgraph, self.name, self.origin = compiler, fullgraph, name, origin
         self.account = Account(name, origin, compiler)
+        self._tally = self.account.tally
         self._capturer = Capturer(compiler, fullgraph, name, origin, self.account, OVERRIDES)
         self.forget()
         dispatchers.add(self)
@@ -164,14 +165,21 @@ class Dispatcher:
             counters.eager_calls += 1
         return result
 
-    def _run(self, region: Region, state: TorchState, interrupts: Interrupts, roots: Roots) -> Any:
+    def _run(
+        self,
+        region: Region,
+        state: TorchState,
+        interrupts: Interrupts,
+        roots: Roots,
+        waits: int = 0,
+    ) -> Any:
         """Replay the first entry that matches. Failing that, capture or run eagerly."""
         # Another thread may drop a region's captures at any time, so each list is read once.
         failed, refusal, mishap, to_try = None, None, None, region.to_try
         target, args, kwargs = roots  # A call without a star is quicker.
         with _torch.DisableFunctions():  # the graph already has the ops of `__torch_function__`
             for entry in to_try:
-                conditions = entry.program.conditions
+                conditions = entry.conditions
                 if conditions.state is not state and conditions.state != state:
                     continue
                 if (passes := entry.screen.passes) and not passes(target, args, kwargs):
@@ -181,14 +189,15 @@ class Dispatcher:
                     if len(to_try) >= _MANY_CAPTURES:
                         entry.screen.note_rejection(roots)
                     continue
-                if entry.has_effects or entry.replay is None:
+                if (replay := entry.replay) is None:
                     interrupts.hold()
-                replay = entry.replay or self._capturer.build(region, entry)
-                if replay is None:
-                    refusal, mishap = entry.refusal, None if entry.refusal else _NO_MEMORY
-                    entry.calls += refusal is not None
-                    entry.last_used = region.clock = region.clock + 1
-                    break
+                    if (replay := self._capturer.build(region, entry)) is None:
+                        refusal, mishap = entry.refusal, None if entry.refusal else _NO_MEMORY
+                        entry.calls += refusal is not None
+                        entry.last_used = region.clock = region.clock + 1
+                        break
+                elif entry.has_effects:
+                    interrupts.hold()
                 try:
                     if entry.program.warns:  # the effects repeat the ops' warnings
                         values = catching_warnings([], with_python_warnings, replay.compute, *match)
@@ -213,11 +222,11 @@ class Dispatcher:
                     rng.rewind_spare()
                 entry.calls += 1
                 entry.last_used = region.clock = region.clock + 1
-                self.account.note_replay(replay, entry.captured.cost, values[-1])
-                if entry.op_count or not (entry.program.graph_break or region.resumption):
+                if entry.hot_work:
                     counters.replays += 1
-                if entry.calls <= _CALLS_UNTIL_HOT:
-                    self._warm_up(entry.captured, replay, match[1])
+                    self._tally.forward += entry.hot_work
+                else:
+                    self._note_replay(region, entry, replay, match)
                 if entry is not to_try[0] and entry in region.to_try:
                     region.put_first(entry)
                 return replay.commit(match[0], values)
@@ -229,7 +238,7 @@ class Dispatcher:
             return self._run_eagerly(refusal, interrupts, roots)
         if refusal is not None:
             return self._refuse(region, refusal, interrupts, roots)
-        return self._miss(region, to_try, state, failed, interrupts, roots)
+        return self._miss(region, to_try, state, failed, interrupts, roots, waits)
 
     def _miss(
         self,
@@ -239,13 +248,15 @@ class Dispatcher:
         failed: Failed,
         interrupts: Interrupts,
         roots: Roots,
+        waits: int,
     ) -> Any:
         """Wait for another thread's capture, share another callable's, capture, or run eagerly."""
         is_full = self._capturer.is_full(region)
         if not is_full and (turn := turns.of_another_thread(region.shelf)):
-            if not interrupts.during(turn.wait):
+            # A signal ends the wait. Its handler runs in the program's frames, which can clean up.
+            if waits == _MAX_WAITS or not turn.wait(lambda: interrupts.is_pending):
                 return self._run_eagerly(Refusal(*BUSY, self.origin), interrupts, roots)
-            return self._run(region, state, interrupts, roots)
+            return self._run(region, state, interrupts, roots, waits + 1)
         if not is_full and self._capturer.adopt(region, state, roots):
             return self._run(region, state, interrupts, roots)
         why = functools.partial(self._capturer.miss_cause, region, state, roots)
@@ -270,7 +281,7 @@ class Dispatcher:
         if outcome is not None and outcome.error is not None:
             _reraise(outcome)
         if outcome is None or outcome.is_undone:
-            return self._run(region, state, interrupts, roots)
+            return self._run(region, state, interrupts, roots, waits)
         if outcome.refusal is not None and outcome.graph_break is not None:
             # Later calls will not reach the next region.
             return interrupts.during(Resumption(outcome.result.place), *outcome.result.values)
@@ -281,7 +292,6 @@ class Dispatcher:
     ) -> Any:
         if self.fullgraph:
             raise CaptureError(refusal)
-        self._capturer.privacy.note_eager_call()
         if region.resumption is None:
             self.account.warn(refusal)
         elif refusal is region.overflow:  # For any other cause, the region's share decides.
@@ -290,20 +300,31 @@ class Dispatcher:
 
     def _run_eagerly(self, refusal: Refusal, interrupts: Interrupts, roots: Roots) -> Any:
         counters.eager_calls += 1
+        self._capturer.privacy.note_eager_call()
         with self.account.eagerly(refusal):
             return interrupts.during(_call, *roots)
+
+    def _note_replay(self, region: Region, entry: Entry, replay: Replay, match: Any) -> None:
+        cost, (_, tensors, sizes) = entry.captured.cost, match
+        self.account.note_replay(replay, cost, sizes)
+        if entry.op_count or not (entry.program.graph_break or region.resumption):
+            counters.replays += 1
+        if entry.calls <= entry.captured.calls_until_hot:
+            self._warm_up(entry.captured, replay, tensors)
+        elif not (sizes or replay.segments or cost.functions) and replay.program.program.kernels:
+            entry.hot_work = cost.forward
 
     def _warm_up(self, captured: Captured, replay: Replay, tensors: Any) -> None:
         """Speed up the guards of a capture that is in use."""
         self._cache.family.idle_callables = 0
-        captured.first_calls += 1
+        calls = captured.first_calls = captured.first_calls + 1
         conditions, timing = captured.program.conditions, captured.program.phases.timing
-        if captured.first_calls == _CALLS_UNTIL_HOT and len(conditions.guards) <= _FEW_GUARDS:
+        if calls == captured.calls_until_hot:
             with timing("guards"):
                 conditions.guards.generate_check()
         # With `background=True`, no call may wait for LLVM.
         is_bulky = len(tensors) >= _MANY_TENSORS and not self.compiler.background
-        if captured.first_calls == 1 and is_bulky:
+        if calls == 1 and is_bulky:
             with timing("guards"):
                 executable = replay.program.program
                 conditions.passes = executable.bulk_guard(conditions.tensor_check, tensors)

@@ -14,6 +14,8 @@ from firstlight.runtime.cache import Cache, Entry, Region, misses
 _FREE_REGIONS, _OPS_PER_REGION = 32, 4
 _MAX_OVERDRAFT = 1024  # ops that the rest of a call may yet make up for
 _OPS_WORTH_KEEPING = 64  # With fewer before a region that never settles, the whole call is eager.
+# A miss after a break is interpreted, which takes longer than a replay of fewer ops saves.
+_OPS_WORTH_MISSING = 512
 # A break at a changing value was our choice, so in the long run it must cost less than is gained.
 _OPS_PER_CHOSEN_BREAK, _MAX_LOSING_CALLS = 12, 128
 _WORK_PER_OP = 20 * work.PER_OP  # A break is hardly felt beside large ops either.
@@ -34,8 +36,12 @@ class Balance:
     def add_region(self, region: Region) -> None:
         self._credit -= _OPS_PER_REGION
         for entry in region.to_try[:1]:
+            gain = entry.op_count + entry.captured.cost.forward / _WORK_PER_OP
+            has_missed = region.overflow is not None and entry.last_used != region.clock
+            if has_missed and not self.has_gained and gain < _OPS_WORTH_MISSING:
+                region.demand.note_costly_miss()
             self._credit += entry.op_count
-            self._gain += entry.op_count + entry.captured.cost.forward / _WORK_PER_OP
+            self._gain += gain
 
     def add_break(self, cause: Refusal | None) -> None:
         if cause is not None and cause.reason is Reason.TOO_MANY_CAPTURES:
@@ -64,7 +70,7 @@ def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any,
     demand, entries = region.demand, region.entries
     if demand.note_miss(region.clock) and entries:  # Another thread may have cleared the region.
         victim = min(entries, key=lambda entry: entry.last_used)
-        miss = misses.compare(victim.program.conditions, state, roots)
+        miss = misses.compare(victim.conditions, state, roots)
         if demand.admits(miss, victim, entries, region.clock):
             cache.evict(region, victim)
             return True
@@ -75,7 +81,7 @@ def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any,
 def is_edited(region: Region, state: TorchState, roots: tuple[Any, ...]) -> bool:
     """Whether code that the newest capture ran has been defined again."""
     newest = region.entries[-1:]
-    return any(misses.compare(x.program.conditions, state, roots).redefinition for x in newest)
+    return any(misses.compare(x.conditions, state, roots).redefinition for x in newest)
 
 
 def is_idle(region: Region) -> bool:

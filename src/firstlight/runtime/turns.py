@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 # The capturing thread may need something that a waiting one holds, so nobody waits for ever.
 _PATIENCE_SECONDS = 10
+_POLLS = 200
 
 
 class Turn:
@@ -24,10 +25,15 @@ class Turn:
             del _current[self._region]
         self._has_ended.set()
 
-    def wait(self) -> bool:
+    def wait(self, must_leave: Callable[[], bool]) -> bool:
         """Return whether the turn has ended."""
-        self._is_overdue = self._is_overdue or not self._has_ended.wait(_PATIENCE_SECONDS)
-        return not self._is_overdue
+        for _ in range(_POLLS):
+            if self._is_overdue or must_leave():
+                return False
+            if self._has_ended.wait(_PATIENCE_SECONDS / _POLLS):
+                return True
+        self._is_overdue = True
+        return False
 
 
 _current: dict[Hashable, Turn] = {}

@@ -12,7 +12,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from public import counting
+from public import compile_afresh, counting
 from sweeps import samples
 from sweeps.comparing import assert_all_alike
 from torch.utils._pytree import tree_leaves, tree_map
@@ -73,7 +73,7 @@ def check_sample(function, arguments, rng, backend):
     growths = [dict.fromkeys(chosen, 0), dict.fromkeys(chosen, 1)]
     growths += [{size: rng.choice(more) for size in chosen} for more in ((2, 3), (6, 17), (-1, 4))]
     calls = [(growth, None) for growth in growths] + [(growths[2], rng.choice(dims))]
-    compiled, replayed = firstlight.compile(function, backend=backend), False
+    compiled, replayed = compile_afresh(function, backend=backend), False
     for number, call in enumerate(calls):
         with counting() as counts:
             actual = outcome(compiled, resized(arguments, *call))

@@ -52,7 +52,7 @@ class SizeHistory:
         self.data_sizes_vary = False  # whether a data-dependent size has changed
         self._has_seen_few = self._has_seen_empty = self.rejects_small = False
         self._small: dict[int, set[Hashable]] = {}  # by capture, the varying sizes that were 0 or 1
-        self.captures: list[list[tuple[Slot, TensorType]]] = []
+        self.captures: list[list[tuple[Slot | None, TensorType]]] = []
         # Finding a tensor's path is slow, so captures are indexed only once a layout differs.
         self._by_path: dict[Hashable, set[TensorType]] = {}
         self._indexed = 0
@@ -76,6 +76,15 @@ class SizeHistory:
             return 2
         return 0 if self._has_seen_empty else 1
 
+    def index(self, count: int | None = None) -> None:
+        """File the layouts of the first captures, or of all, by path. Their slots are dropped."""
+        for found in self.captures[self._indexed : count]:
+            for position, (slot, type) in enumerate(found):
+                if slot is not None:
+                    self._by_path.setdefault(path_of(slot), set()).add(type)
+                    found[position] = None, type
+        self._indexed = len(self.captures) if count is None else count
+
     def changes(self, slot: Slot, type: TensorType) -> tuple[set[int], set[int]]:
         """Note an input, and return the dimensions whose sizes, and whose strides, have changed."""
         *earlier, current = self.captures
@@ -83,10 +92,7 @@ class SizeHistory:
         current.append((slot, type))
         if all(index < len(found) and found[index][1] is type for found in earlier):
             return set(), set()
-        for found in earlier[self._indexed :]:
-            for other_slot, other in found:
-                self._by_path.setdefault(path_of(other_slot), set()).add(other)
-        self._indexed = len(earlier)
+        self.index(len(earlier))
         dims = range(len(type.shape))
         others = [t for t in self._by_path.get(path_of(slot), ()) if len(t.shape) == len(dims)]
         sizes = {d for d in dims for other in others if other.shape[d] != type.shape[d]}

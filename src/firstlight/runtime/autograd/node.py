@@ -91,7 +91,7 @@ class CompiledSegment:
 
     def forward(self, ctx: Any, values: list[Any]) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.sizes = values[-1]
+        ctx.sizes, ctx.on_run = values[-1], self.on_run  # another callable may replay it next
         outputs = tuple([values[i] for i in self.step.outputs])
         if self._saved_outputs:
             # Saving a wrapper subclass would detach it, which runs its `__torch_dispatch__`.
@@ -133,7 +133,7 @@ class CompiledSegment:
             raise RuntimeError(_FREED)
         refusal = Refusal(Reason.EAGER_BACKWARD, detail, self._location)
         self.eager_runs[refusal] += 1
-        self.on_run(self._work, refusal)
+        ctx.on_run(self._work, refusal)
         count_fallback(refusal)
         segment = self._eager.segment(ctx.run, ctx.saved, unpacked)
         return self._eager.propagate(segment, tangents, wanted, (*ctx.sources, *self._outputs(ctx)))
@@ -197,7 +197,7 @@ class CompiledSegment:
             if not all(x is None or x.sum().isfinite() for x in results):
                 raise _NeedsEagerError("an undefined gradient meets a value that is not finite")
         counters.replays += 1
-        self.on_run(self._work, program)
+        ctx.on_run(self._work, program)
         if self._is_flat:
             return results
         supply = iter(results)

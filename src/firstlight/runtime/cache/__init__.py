@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from firstlight.diagnostics import Location, Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key
-from firstlight.interpreter.breaks.regions import Breaks, Resumption
+from firstlight.interpreter.breaks.regions import MAX_BREAKS, Breaks, Resumption
 from firstlight.interpreter.frame import Place
 from firstlight.program.recording import Mismatch
 from firstlight.program.torch_state import TorchState
@@ -39,10 +39,13 @@ class Entry:
         if refusal is not None and refusal.reason is Reason.ESCAPING_OBJECT:
             refusal = program.graph_break or refusal  # the graph break made the object escape
         self.captured, self.program, self.refusal, self.cause = captured, program, refusal, cause
+        self.conditions = program.conditions
         self.op_count, self.has_effects = captured.op_count, captured.has_effects
         self.replay: Replay | None = None
+        self.claim: object = None  # on the idle arenas, once it has a replay
         self.screen = Screen(captured)
         self.calls = self.failed_checks = 0
+        self.hot_work = 0.0  # that of a replay, once adding it up is all there is to note
         self.added = self.last_used = 0  # on the region's clock
 
 
@@ -72,7 +75,7 @@ class Region:
 
     def miss_cause(self, state: TorchState, roots: Any, shows_numbers: bool) -> Cause | None:
         """Describe the failing guard of the entry that passes the most guards."""
-        tried = [entry.program.conditions for entry in self.to_try]
+        tried = [entry.conditions for entry in self.to_try]
         if not tried:
             return None
         failures = [(*each.mismatch(state, *roots), each.guards.messages) for each in tried]
@@ -87,10 +90,11 @@ class Region:
 class Cache:
     def __init__(self, family: Family, fullgraph: bool) -> None:
         self.family = family
+        family.users.add(self)
         self.entries: list[Entry] = []  # of all regions, in capture order
-        self.start = Region((), family.shelves[()], Demand(backs_off=not fullgraph))
+        self.start = Region((), family.shelf(()), Demand(backs_off=not fullgraph))
         self.breaks = None if fullgraph else Breaks()
-        self.losing_calls = 0  # whose graph breaks cost more than was gained, less the others
+        self.losing_calls = 0  # calls whose graph breaks did not pay, minus those whose did
         self._resumed: dict[Key, Region] = {}  # by the place where each starts
         self._swept: dict[Key, int] = {}  # the clocks of the regions that the last sweep left
 
@@ -107,7 +111,7 @@ class Cache:
             return region
         if len(self._resumed) >= len(self._swept) + _REGIONS_PER_SWEEP:
             self._sweep()
-        region = Region(key, self.family.shelves[key], Demand(backs_off=True), Resumption(place))
+        region = Region(key, self.family.shelf(key), Demand(backs_off=True), Resumption(place))
         return self._resumed.setdefault(key, region)
 
     def _sweep(self) -> None:
@@ -116,7 +120,6 @@ class Cache:
             if self._swept.get(key) == region.clock:
                 self.clear(region)
                 self._resumed.pop(key, None)
-                self.family.forget_region(key)
         self._swept = {region.key: region.clock for region in self.regions[1:]}
 
     def add(self, region: Region, entry: Entry) -> None:
@@ -149,6 +152,11 @@ class Cache:
             for key, (cause, place) in list(captured.breaks.causes.items()):
                 if key not in self.breaks.causes:
                     self.breaks.learn(place, cause)
+
+    def note_edit(self) -> None:
+        """The graph breaks of old code would in time leave no room for new ones."""
+        if self.breaks is not None and len(self.breaks.causes) > MAX_BREAKS // 2:
+            self.breaks = Breaks()
 
     def evict(self, region: Region, entry: Entry) -> None:
         region.to_try = tuple([other for other in region.to_try if other is not entry])

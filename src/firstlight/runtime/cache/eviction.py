@@ -24,7 +24,7 @@ _COST, _COST_OF_DEAD, _COST_OF_DEAD_UNUSED = 256, 24, 64
 _DEBT_PER_DOUBLING = 8 * _COST
 # Past the free misses, each makes the pause until the next try longer.
 _FREE_MISSES, _PAUSE_PER_MISS, _MAX_PAUSE, _MAX_UNSEEN = 32, 8, 1024, 128
-_MISSES_PER_REPLAY, _REPLAYS_PER_MISS = 4, 16
+_MISSES_PER_REPLAY, _REPLAYS_PER_MISS, _COSTLY_MISS = 4, 16, 8
 _MAX_KINDS, _NEWEST = 256, 3
 
 
@@ -66,6 +66,10 @@ class Demand:
         self.calls_to_skip = _pause_after(self._recent_misses) if self._backs_off else 0
         self._unseen += 1 + skipped
         return skipped > 0 or self._unseen > min(_pause_after(self._lasting_misses), _MAX_UNSEEN)
+
+    def note_costly_miss(self) -> None:
+        """Count the last miss as several, so that only a large share of replays cancels it."""
+        self._recent_misses += _COSTLY_MISS - 1
 
     def admits(self, miss: Miss, victim: Usage, entries: Sequence[Usage], now: int) -> bool:
         """Return whether the call should be captured in the place of the victim."""

@@ -7,6 +7,7 @@ they try none of each other's guards, and the sizes of one do not become symbols
 from __future__ import annotations
 
 import functools
+import itertools
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from firstlight import _torch
-from firstlight.interpreter.state.values import cell_contents
+from firstlight.interpreter.state.values import cell_contents, native_base
 
 _MAX_DEPTH = 6  # of the search through closures and attributes
 _MAX_ITEMS = 16  # that are searched in a list, a tuple or a dict
@@ -55,8 +56,8 @@ def _parts(value: Any, depth: int, seen: set[int]) -> Iterator[Hashable]:
     elif kind is types.BuiltinFunctionType:
         yield value.__name__
     elif kind in (list, tuple, dict):
-        items = _values(value) if kind is dict else value
-        held = [x for x in items[:_MAX_ITEMS] if issubclass(type(x), _MODELS)]
+        items = list(itertools.islice(value.values() if kind is dict else value, _MAX_ITEMS))
+        held = [x for x in items if issubclass(type(x), _MODELS)]
     elif not issubclass(kind, (type, types.ModuleType)):
         held = [x for x in _values(_attributes(value)) if issubclass(type(x), _MODELS)]
     for part in held:
@@ -64,10 +65,12 @@ def _parts(value: Any, depth: int, seen: set[int]) -> Iterator[Hashable]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
+    """A proxy may define its own ``__dict__``, in Python or in C, which must not run."""
+    for base in type(value).__mro__:
+        descriptor = vars(base).get("__dict__")
+        if type(descriptor) is types.GetSetDescriptorType and native_base(base) is not base:
+            return descriptor.__get__(value)
+    return {}
 
 
 def _values(mapping: Any) -> list[Any]:
