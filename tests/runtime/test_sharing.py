@@ -330,13 +330,17 @@ def test_limits_warnings_and_reports_belong_to_each_callable():
     assert not firstlight.explain(firstlight.compile(wave)).graphs
 
 
-def test_compiling_anew_for_calls_that_all_differ_stops_capturing():
+def test_compiling_anew_for_calls_that_all_differ_all_but_stops_capturing():
     with warnings.catch_warnings(record=True) as caught, counting() as counts:
         warnings.simplefilter("always")
         for number in range(200):
             model = Mode(chr(65 + number))
             assert firstlight.compile(model)(torch.ones(1)).item() == 65 + number
-    assert counts.captures == 16 and len(caught) == 1
+    assert counts.captures == 16 + 3 and len(caught) == 1
+    with counting() as counts, running_kernels(44):
+        for x in torch.randn(100, 1):
+            torch.testing.assert_close(firstlight.compile(Mode("!"))(x), x * 33)
+    assert (counts.captures, counts.replays) == (1, 44)
 
 
 def test_many_layers_that_all_differ_are_not_taken_for_compiling_anew():

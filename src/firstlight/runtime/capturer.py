@@ -74,7 +74,7 @@ class Capturer:
             family.has_warned = True
             detail = "it is compiled anew for each call, and no two calls can share a capture"
             self._account.warn(Refusal(Reason.TOO_MANY_CAPTURES, detail, self._origin))
-        return family.idle_callables > policy.MAX_FRUITLESS
+        return not policy.is_worth_trying(family.idle_callables)
 
     def adopt(self, region: Region, state: TorchState, roots: Roots) -> bool:
         with _torch.DisableFunctions():

@@ -20,6 +20,7 @@ _OPS_WORTH_MISSING = 512
 _OPS_PER_CHOSEN_BREAK, _MAX_LOSING_CALLS = 12, 128
 _WORK_PER_OP = 20 * work.PER_OP  # A break is hardly felt beside large ops either.
 MAX_FRUITLESS = 16  # captures in a row that leave nothing to replay
+_MAX_TRY_GAP = 1024
 _MAX_FAILURES_PER_REPLAY = 4
 _IDLE_CAPTURES = 3
 
@@ -76,6 +77,11 @@ def make_room(cache: Cache, region: Region, state: TorchState, roots: tuple[Any,
             return True
     region.calls_to_skip = demand.calls_to_skip
     return False
+
+
+def is_worth_trying(count: int) -> bool:
+    """Whether to capture after so many in vain. Rare tries notice when the traffic has changed."""
+    return count <= MAX_FRUITLESS or count.bit_count() == 1 or count % _MAX_TRY_GAP == 0
 
 
 def is_edited(region: Region, state: TorchState, roots: tuple[Any, ...]) -> bool:
