@@ -79,7 +79,7 @@ ANY_COUNT = {
     "gram": lambda x, mask: (lambda y: y.T @ y)(x[mask]),
     "two_masks": lambda x, mask: torch.cat([x[mask].sin(), x[~mask].cos()]) * 2,
     "reshaped": lambda x, mask: x[mask].view(-1, 2, 3).amax(-1).flatten(),
-    "dropout": lambda x, mask: (F.dropout(x[mask] @ WEIGHT, 0.3), torch.rand(3)),
+    "dropout": lambda x, mask: (F.dropout(x[mask] @ WEIGHT, 0.3).sin(), torch.rand(3)),
     "loss": lambda x, mask: F.cross_entropy(x[mask], x.argmax(1)[mask], reduction="sum"),
     "length": lambda x, mask: x.sum() + x.new_ones(len(x[mask]), 2).sum(),
     "elements": lambda x, mask: x[mask[:, None] & (x > 0)].tanh(),
@@ -117,6 +117,9 @@ SOME_COUNTS = {
     "nonzero": lambda x, mask: (mask[:, None] & (x > 0)).nonzero(),
     "contiguity": lambda x, mask: x * x[mask][:, :2].is_contiguous(),
     "dropout_across": lambda x, mask: (F.dropout(x[mask].T, 0.5), torch.rand(3)),
+    "copy_of_a_column": lambda x, mask: x[mask][:, -1].float().double(),
+    "sorted_column": lambda x, mask: x[mask][:, -1].sort().values,
+    "always_empty": lambda x, mask: x[mask][:, None][:0] * 2,
     "gather_from": lambda x, mask: x[mask][torch.zeros(3, dtype=torch.long)] * 2,
 }
 
@@ -125,6 +128,13 @@ SOME_COUNTS = {
 @pytest.mark.parametrize("second", [0, 1, 4])
 def test_where_a_small_count_makes_a_difference(name, second):
     counts_of(SOME_COUNTS[name], (2, second, *COUNTS))
+
+
+def test_dropout_returns_an_empty_tensor_itself():
+    compiled = firstlight.compile(lambda x, mask: (rows := x[mask], F.dropout(rows, 0.5)))
+    for count in (3, 4, 0, 2, 0):
+        rows, dropped = compiled(*picking(count))
+        assert (dropped is rows) == (count == 0)
 
 
 STEPS = [

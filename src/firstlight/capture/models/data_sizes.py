@@ -87,18 +87,28 @@ def _indexed_rank(vm: Machine, tensor: torch.Tensor, indices: tuple[Any, ...]) -
 
 
 def _dropout(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Dropout skips an empty tensor. Its steps need no such branch, as they draw no number then."""
-    type = _short_type(vm, args[0]) if len(args) == 3 and not kwargs else None
-    if type is None or type.strides != contiguous_strides(type.shape) or args[2] is not True:
-        return special_ops.call(vm, function, args, kwargs)
-    tensor, rate, _ = args
-    apply, is_float = vm.numbers.apply, type.dtype.is_floating_point and isinstance(rate, float)
-    if not (is_float and apply(operator.lt, 0, rate) and apply(operator.lt, rate, 1)):
-        return special_ops.call(vm, function, args, kwargs)
-    noise, kept = ops.call(vm, torch.empty_like, (tensor,), {}), apply(operator.sub, 1, rate)
-    special_ops.call(vm, torch.Tensor.bernoulli_, (noise, kept), {})
-    special_ops.call(vm, torch.Tensor.div_, (noise, kept), {})
-    return ops.call(vm, torch.Tensor.mul, (tensor, noise), {})
+    """Dropout returns an empty tensor itself, which shows only if its result outlives the call."""
+    sizes = ops.context_of(vm).sizes
+    if len(args) == 3 and not kwargs and not sizes.returns_dropout and _has_steps(vm, *args):
+        # These steps need no branch, as they draw no number for an empty tensor.
+        kept = vm.numbers.apply(operator.sub, 1, args[1])
+        noise = ops.call(vm, torch.empty_like, args[:1], {})
+        special_ops.call(vm, torch.Tensor.bernoulli_, (noise, kept), {})
+        special_ops.call(vm, torch.Tensor.div_, (noise, kept), {})
+        result = ops.call(vm, torch.Tensor.mul, (args[0], noise), {})
+    else:
+        result = special_ops.call(vm, function, args, kwargs)
+    if vm.is_recording and _is_plain(vm, result):
+        sizes.dropouts.add(ops.context_of(vm).recorder.value_of(result))
+    return result
+
+
+def _has_steps(vm: Machine, tensor: Any, rate: Any, is_training: Any) -> bool:
+    type, apply = _short_type(vm, tensor), vm.numbers.apply
+    if type is None or type.strides != contiguous_strides(type.shape) or is_training is not True:
+        return False
+    is_float = type.dtype.is_floating_point and isinstance(rate, float)
+    return is_float and apply(operator.lt, 0, rate) and apply(operator.lt, rate, 1)
 
 
 MODELS: dict[Any, Model] = {

@@ -21,6 +21,7 @@ class Annotations:
         self.assumptions = Assumptions()
         self.arguments: dict[Node, tuple[Any, ...]] = {}  # for a view, those of its ATen call
         self.unbacked: dict[tuple[Node, int], Sym] = {}  # by result and dimension
+        self.had_gaps: set[Node] = set()  # copies of tensors that are not contiguous
         self._types: dict[Node, TensorType] = {}
         self._resolved: dict[TensorType, TensorType] = {}
         self._solved = 0

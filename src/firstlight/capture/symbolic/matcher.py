@@ -196,6 +196,10 @@ class Matcher(_torch.DispatchMode):
         for result, type in zip(fresh, types, strict=True):
             annotations.assign(result, type)
             operands[result] = self.tensor(type)
+        if op.base_name in oblivious.COPIES and (
+            args[0].owner in annotations.had_gaps or not oblivious.is_contiguous(symbolic[0])
+        ):
+            annotations.had_gaps.update(fresh)
         if op.writes:
             assume_safe_write(annotations, node)
         self._bound_scalars(op, args, [x.tensor.dtype for x in operands])

@@ -20,14 +20,16 @@ from firstlight.ops.shapes import elementwise
 from firstlight.ops.table import Kind, record_of
 from firstlight.trees import leaves
 
+# These give their result the strides of an operand that has no gaps.
+COPIES = {"clone", "_to_copy", "sort", "zeros_like", "ones_like", "full_like", "empty_like"}
 _OPS = {
-    *("index", "index_select", "gather", "embedding", "nonzero", "cat", "stack", "topk", "sort"),
+    *COPIES,
+    *("index", "index_select", "gather", "embedding", "nonzero", "cat", "stack", "topk"),
     *("index_add", "index_put", "_index_put_impl", "index_copy", "scatter", "scatter_add"),
     *("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "cumsum"),
     *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
     *("native_layer_norm", "native_layer_norm_backward", "linalg_vector_norm"),
     *("zeros", "ones", "full", "empty", "arange", "zero", "new_zeros", "new_ones", "new_full"),
-    *("zeros_like", "ones_like", "full_like", "empty_like", "_to_copy", "clone"),
     *("nll_loss_forward", "nll_loss_backward", "mse_loss", "mse_loss_backward"),
     *("slice_backward", "select_backward", "embedding_dense_backward"),
 }
@@ -49,18 +51,23 @@ def is_oblivious(op: AtenOp, args: Sequence[Any]) -> bool:
     if any(x not in _FORMATS for x in leaves(args, torch.memory_format)):
         return False
     if name == "clone":  # `contiguous` and `reshape` may not need it for a single row.
-        return _is_contiguous(operands[0])
+        return is_contiguous(operands[0])
     return all(map(_is_row_major, operands))
 
 
-def assume_eager_strides(assumptions: Assumptions, type: TensorType) -> None:
-    """The program can see this tensor, and eager's strides follow other rules if it is empty."""
-    is_plain = _is_contiguous(type) and 1 not in type.shape
-    if not is_plain or any(map(may_be_small, type.strides)):
-        assumptions.exclude_small(small_sizes([type]), least=1)
+def assume_eager_strides(assumptions: Assumptions, type: TensorType, had_gaps: bool) -> None:
+    """The program can see this tensor, so bound the sizes for which eager has other strides.
+
+    An empty tensor's strides follow other rules, and a copy of a single row keeps its gaps.
+    """
+    sizes = small_sizes([type])
+    if not is_contiguous(type) or 1 in type.shape or any(map(may_be_small, type.strides)):
+        assumptions.exclude_small(sizes, least=1)
+    if had_gaps or assumptions.resolved(type.numel) == 0:
+        assumptions.exclude_small(sizes)
 
 
-def _is_contiguous(type: TensorType) -> bool:
+def is_contiguous(type: TensorType) -> bool:
     return type.strides == contiguous_strides(type.shape)
 
 

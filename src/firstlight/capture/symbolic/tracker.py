@@ -50,7 +50,9 @@ class SizeHistory:
 
     def __init__(self) -> None:
         self.data_sizes_vary = False  # whether a data-dependent size has changed
-        self._has_seen_few = self._has_seen_empty = self.rejects_small = False
+        self.returns_dropout = False  # whether a result of dropout has outlived a call
+        self.rejects_small = False  # whether the program has needed the value of a small input size
+        self._has_seen_few = self._has_seen_empty = False
         self._small: dict[int, set[Hashable]] = {}  # by capture, the varying sizes that were 0 or 1
         self.captures: list[list[tuple[Slot | None, TensorType]]] = []
         # Finding a tensor's path is slow, so captures are indexed only once a layout differs.
@@ -113,6 +115,7 @@ class SizeTracker:
         self.retracer: Retracer | None = None  # created with the first symbol
         self.specializations: dict[Place, Specialization] = {}  # the first of each instruction
         self.first_argument = 0  # the slot of `args`, which that of `kwargs` follows
+        self.dropouts: set[Node | None] = set()  # the results of dropout
         self._vm, self._tape, self._recorder = vm, tape, tape.recorder
         self._state, self._packed = state, packed
         self._history = SizeHistory()
@@ -135,6 +138,10 @@ class SizeTracker:
         """Whether data-dependent sizes become symbols."""
         return self.retracer is not None and (self._at_once or self._history.data_sizes_vary)
 
+    @property
+    def returns_dropout(self) -> bool:
+        return self._history.returns_dropout
+
     def assume_within(self, number: int, low: int, high: int) -> None:
         size = self.numbers.size_of(number)
         self.assumptions.at_least(size, low)
@@ -151,10 +158,8 @@ class SizeTracker:
         if self.retracer is None:
             from firstlight.capture.symbolic.retrace import Retracer  # Few programs need it.
 
-            unbacked, least = (
-                self._at_once or self._history.data_sizes_vary,
-                self._history.least_size,
-            )
+            unbacked = self._at_once or self._history.data_sizes_vary
+            least = self._history.least_size
             self.retracer = Retracer(
                 self._tape, self.annotations, self._state, self._packed, unbacked, least
             )
@@ -282,12 +287,14 @@ class SizeTracker:
     ) -> dict[Edge, Shape]:
         """Return the symbolic shape of the gradient at each entry and exit of a segment."""
         symbols, resolved = self.assumptions.symbols, self.assumptions.resolved
+        visible = leaves([*map(self._recorder.nodes_of, escaping)], Node)
+        self._history.returns_dropout |= any(node.owner in self.dropouts for node in visible)
         if symbols:
             self._catch_up()
         if self.retracer is None or not any(type(resolved(x)) is Sym for x in symbols):
             return {}
         if self.assumptions.has_oblivious:
-            self._fix_visible_strides(escaping)
+            self._fix_visible_strides(visible)
         try:
             shapes = self.retracer.backward(escaping, segments, backwards) if segments else {}
             self.retracer.check_views(escaping)
@@ -297,11 +304,10 @@ class SizeTracker:
             return {}
         return {edge: map_sizes(shape, resolved) for edge, shape in shapes.items()}
 
-    def _fix_visible_strides(self, escaping: Sequence[torch.Tensor]) -> None:
-        nodes = leaves([*map(self._recorder.nodes_of, escaping)], Node)
-        nodes += [node for packed in self._packed for node in leaves_of(packed.value)]
-        for node in nodes:
-            oblivious.assume_eager_strides(self.assumptions, self.annotations.type_of(node))
+    def _fix_visible_strides(self, visible: list[Node]) -> None:
+        for node in visible + [x for packed in self._packed for x in leaves_of(packed.value)]:
+            type, had_gaps = self.annotations.type_of(node), node.owner in self.annotations.had_gaps
+            oblivious.assume_eager_strides(self.assumptions, type, had_gaps)
 
     def apply(
         self, graph: Graph, backwards: Collection[Backward], position: Callable[[Slot], int]
@@ -310,7 +316,6 @@ class SizeTracker:
         annotations, assumptions, views = self.annotations, self.assumptions, self._recorder.views
         if not assumptions.symbols:
             return None
-        # If the program needs the value of a small input size, the attempt has only cost time.
         small = [size for size in self._dimensions if size.captured < 2]
         self._history.rejects_small |= bool(small) and not any(
             is_symbolic(assumptions.resolved(x)) for x in small
