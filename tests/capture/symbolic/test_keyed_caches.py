@@ -121,6 +121,71 @@ def test_a_result_that_others_have_changed_is_used_as_it_is():
     side_by_side(make)
 
 
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_a_result_that_is_compared_by_identity(kind):
+    def make():
+        plan = functools.cache(lambda n: kind([n, 2]))
+        usual = plan(7)
+        return lambda x: x * (plan(x.shape[1]) is usual), plan.cache_info
+
+    side_by_side(make, (3, 5, 5, 7, 7, 4, 9, 7))
+
+
+def test_a_tuple_that_outlives_the_call_is_the_caches_own():
+    plan = functools.cache(lambda n: (n, 2))
+    compiled = firstlight.compile(lambda x: (x.sin(), plan(len(x))))
+    for length in (3, 5, 7):
+        compiled(torch.ones(length))
+    with running_kernels(3):
+        assert all(compiled(torch.ones(n))[1] is plan(n) for n in (4, 5, 9))
+
+
+@pytest.mark.parametrize("lengths", [(3, 5, 7, 9, 4, 9), (3, 9, 5, 7, 9)])
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_result_that_is_also_kept_elsewhere(lengths, is_written):
+    def make():
+        plan = functools.cache(lambda n: [n, 1])
+        kept = plan(9)
+
+        def function(x):
+            if is_written:
+                kept[1] = 5
+            result = x * math.prod(plan(x.shape[1])) + kept[0]
+            if is_written:
+                kept[1] = 1
+            return result
+
+        return function, plan.cache_info
+
+    assert side_by_side(make, lengths).eager_calls == 0
+
+
+def test_results_that_evict_each_other_within_a_call():
+    def make():
+        plan = functools.lru_cache(1)(lambda n: [n, 2])
+        return lambda x: x * sum(plan(x.shape[1] + n)[0] for n in (0, 1, 0)), plan.cache_info
+
+    side_by_side(make, LENGTHS[:6])
+
+
+def test_a_miss_that_evicts_an_outdated_result():
+    def make():
+        settings = {"scale": 1}
+        scaled = functools.lru_cache(2)(lambda n: n * settings["scale"])
+
+        def outdate():
+            info = scaled.cache_info()
+            scaled.cache_clear()
+            settings["scale"] = 2
+            scaled(100), scaled(101)
+            settings["scale"] = 1
+            return info
+
+        return lambda x: x * scaled(x.shape[1]) + scaled(100), outdate
+
+    side_by_side(make, LENGTHS[:6])
+
+
 def test_a_result_keeps_the_setting_that_it_was_computed_with():
     def make():
         settings = {"scale": 1}

@@ -120,17 +120,23 @@ def _is_as_predicted(text: str, cache: Any, args: Args, keywords: _Keywords, *nu
     return result is MISSING or repr(result) == text % numbers
 
 
-def _hit(cache: Any, args: Args, keywords: _Keywords, count: int) -> None:
-    """Give the cache eager's count of hits and order of eviction."""
+def _holds_none(cache: Any, args: Args, keywords: _Keywords, *containers: Any) -> bool:
+    return not pure_results.holds_any(cached_result(cache, args, keywords), containers)
+
+
+def _is_cached(cache: Any, args: Args, keywords: _Keywords) -> bool:
     fields = _Fields.from_address(id(cache))
-    if _key(fields, args, keywords) in fields.table:
-        _fill(cache, args, keywords, count)
+    return _key(fields, args, keywords) in fields.table
 
 
-def _fill(cache: Any, args: Args, keywords: _Keywords, count: int) -> None:
-    named = dict(keywords)
-    for _ in range(count):
-        cache(*args, **named)
+def _hit(cache: Any, args: Args, keywords: _Keywords) -> None:
+    """Give the cache eager's count of hits and order of eviction."""
+    if _is_cached(cache, args, keywords):
+        _fill(cache, args, keywords)
+
+
+def _fill(cache: Any, args: Args, keywords: _Keywords) -> None:
+    cache(*args, **dict(keywords))
 
 
 def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +165,12 @@ def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: An
     entries = _entries(vm, cache)
     entry = entries.get(key)
     if entry is None or entry.found is not found:
-        entry = _predicted(vm, cache, args, kwargs, operands, found) if varies else None
+        fills = [x for x in entries.values() if x.effect is _fill]
+        may_be_evicted = bool(fills) and _CACHE.cache_info(cache).maxsize is not None
+        is_followed = varies or may_be_evicted
+        entry = _predicted(vm, cache, args, kwargs, operands, found) if is_followed else None
+        for earlier in fills if entry is None and may_be_evicted else ():
+            ledger.require(True, _is_cached, cache, *earlier.operands)  # A hit evicts nothing.
     if entry is None:
         if not varying_keys.holds_tensor(vm, found):
             vm.numbers.specialize(values)
@@ -171,9 +182,7 @@ def _call_cached(vm: Machine, call: Any, cache: Any, /, *args: Any, **kwargs: An
     for ours, theirs in zip(operands, entry.operands, strict=True):
         if ours is not theirs and (ledger.is_old(ours) or ledger.is_old(theirs)):
             ledger.require(ours == theirs, operator.eq, ours, theirs)
-    earlier = ledger.cache_hits.pop((id(cache), key), None)
-    count = earlier.args[-1] + 1 if earlier else 1
-    ledger.cache_hits[id(cache), key] = Write(entry.effect, (cache, *operands, count))
+    ledger.cache_hits.append(Write(entry.effect, (cache, *operands)))
     return entry.result
 
 
@@ -193,15 +202,19 @@ def _count_miss(vm: Machine, cache: Any, key: Any, operands: Args) -> None:
 def _entries(vm: Machine, cache: Any) -> dict[Any, _Entry]:
     if (_entries, id(cache)) not in vm.memo:
         entries = vm.memo[_entries, id(cache)] = {}
-        vm.at_finish.append(functools.partial(_keep_apart, vm, entries))
+        vm.at_finish.append(functools.partial(_keep_apart, vm, cache, entries))
     return vm.memo[_entries, id(cache)]
 
 
-def _keep_apart(vm: Machine, entries: dict[Any, _Entry]) -> None:
-    """Keys that vary must not meet, as the program would then get one list where it had two."""
-    if len(entries) > 1 and any(entry.effect is _fill for entry in entries.values()):
-        operands = [x for entry in entries.values() for x in entry.operands]
-        vm.ledger.read(_count_keys, *operands)
+def _keep_apart(vm: Machine, cache: Any, entries: dict[Any, _Entry]) -> None:
+    """Guard that two lists of the program do not become one for another key."""
+    ledger, fills = vm.ledger, [x for x in entries.values() if x.effect is _fill]
+    if fills and len(entries) > 1:
+        ledger.read(_count_keys, *[x for entry in entries.values() for x in entry.operands])
+    owners = {id(x): x for write in ledger.writes for x in write.args[:1]}.values()
+    changed = [x for x in owners if type(x) in (list, dict) and ledger.is_old(x)]
+    for entry in fills if changed else ():
+        ledger.require(True, _holds_none, cache, *entry.operands, *changed)
 
 
 def _count_keys(*operands: Any) -> int:

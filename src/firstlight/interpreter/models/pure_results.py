@@ -7,6 +7,7 @@ checks that the cache holds nothing else for the key, and an effect makes the re
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ def follow(vm: Machine, function: Any, args: Args, kwargs: Kwargs, cached: Any) 
     """Return the cached result with varying numbers in it and its Prediction, or else None."""
     real = _parts(cached)
     result = MISSING if real is None else vm.trial(function, args, kwargs)
-    ours = _parts(result)
+    ours, operands = _parts(result), (*args, *kwargs.values())
     if real is None or ours is None or repr(result) != repr(cached):
         return None
     pairs = [pair for pair in zip(real, ours, strict=True) if type(pair[0]) in (list, dict)]
@@ -39,16 +40,23 @@ def follow(vm: Machine, function: Any, args: Args, kwargs: Kwargs, cached: Any) 
     if len({id(theirs) for theirs, _ in pairs}) != len({id(mine) for _, mine in pairs}):
         return None
     prediction = _predict(vm, result)
-    cached = _grafted(cached, result)
-    for theirs, _ in pairs:
-        vm.ledger.borrowed.add(id(theirs))
-        vm.created_at[id(theirs)] = vm.outermost_place()
+    cached = _grafted(vm, cached, result)
     vm.ledger.shared.watch([cached])
     again = functools.partial(vm.trial, function, args, kwargs)
-    vm.at_finish.append(
-        functools.partial(_check_again, vm, again, (*args, *kwargs.values()), result)
-    )
+    lent = [theirs for theirs, mine in pairs if theirs is not mine]
+    vm.at_finish.append(functools.partial(_check_again, vm, again, operands, result))
+    vm.at_finish.append(functools.partial(_check_unshared, vm, lent, operands, result))
     return cached, prediction
+
+
+def holds_any(result: Any, containers: Args) -> bool:
+    return any(part is other for part in _parts(result) or () for other in containers)
+
+
+def _check_unshared(vm: Machine, lent: list[Any], operands: Args, result: Any) -> None:
+    """The call may have reached a list of the result in another way too, for this key alone."""
+    if any(map(vm.ledger.is_old, lent)):
+        vm.numbers.specialize((operands, *(_parts(result) or ())))
 
 
 def _check_again(vm: Machine, trial: Callable[[], Any], operands: Args, first: Any) -> None:
@@ -112,14 +120,21 @@ def _literal(vm: Machine, value: Any) -> str:
     return repr(vm.numbers.specialize(value)).replace("%", "%%")
 
 
-def _grafted(cached: Any, result: Any) -> Any:
+def _grafted(vm: Machine, cached: Any, result: Any) -> Any:
     """The program must get the cache's own lists, so the varying numbers go into those."""
+    graft, given = functools.partial(_grafted, vm), cached
     if cached is result:
         return cached
     if type(cached) is dict:
-        cached.update({key: _grafted(item, result[key]) for key, item in cached.items()})
+        cached.update({key: graft(item, result[key]) for key, item in cached.items()})
     elif type(cached) is list:
-        cached[:] = map(_grafted, cached, result)
-    else:
-        return tuple(map(_grafted, cached, result)) if type(cached) is tuple else result
-    return cached
+        cached[:] = map(graft, cached, result)
+    elif not is_plain_tuple(cached):
+        return result if id(result) in vm.numbers.varying else cached
+    elif any(map(operator.is_not, items := [*map(graft, cached, result)], cached)):
+        given = type(cached)(items)
+        vm.numbers.originals[id(given)] = cached
+    vm.ledger.borrowed.add(id(given))
+    vm.created_at[id(given)] = vm.outermost_place()
+    vm.memo[_grafted, id(given)] = given  # This keeps its id valid.
+    return given

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from firstlight.diagnostics import Reason
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.native.faults import fail, relay
 from firstlight.interpreter.protocols import attributes
@@ -207,6 +208,9 @@ def index(vm: Machine, value: Any) -> int:
 
 def identical(vm: Machine, left: Any, right: Any) -> bool:
     if left is not right and type(left) is type(right):
+        if not vm.ledger.borrowed.isdisjoint((id(left), id(right))):
+            left, right = (vm.numbers.originals.get(id(x), x) for x in (left, right))
+            vm.refuse(Reason.OPAQUE_CALL, "the call tests the identity of an lru_cache's result")
         vm.ledger.note_identity(left)
         vm.ledger.note_identity(right)
     return left is right

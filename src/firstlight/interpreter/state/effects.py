@@ -40,6 +40,12 @@ class NotRebuildableError(Exception):
     culprit = 0  # This is the object's id.
 
 
+def _not_rebuildable(value: Any) -> NotRebuildableError:
+    error = NotRebuildableError(f"a {type(value).__name__}")
+    error.culprit = id(value)
+    return error
+
+
 class Effects:
     """Writes ``function``, which is ``effects(old, new)``.
 
@@ -76,7 +82,7 @@ class Effects:
         kept = [write for write in ledger.writes if not write.is_dropped]
         self.write_count = len(kept)
         later = [write for write in kept if not self._update_first(write)]
-        writes = list(map(self._write, [*later, *ledger.cache_hits.values()]))
+        writes = list(map(self._write, [*later, *ledger.cache_hits]))
         returned = f"return {self._name(result)}"
         while self._unfilled:
             self._fill(self._unfilled.pop())
@@ -217,6 +223,8 @@ class Effects:
 
     def _construction(self, value: Any) -> str:
         kind = type(value)
+        if id(value) in self._ledger.borrowed:
+            raise _not_rebuildable(value)
         if kind is tuple:
             return f"({self._listed(value)})"
         if (maker := self._ledger.makers.get(id(value))) is not None:
@@ -248,11 +256,9 @@ class Effects:
         if base in SCALAR_TYPES:
             return self._call(base.__new__, kind, *base.__getnewargs__(value))
         is_plain = base in (object, list, set, collections.deque, types.SimpleNamespace, *_MAPPINGS)
-        if is_plain and id(value) not in self._ledger.borrowed:
-            return self._call(base.__new__, kind)
-        error = NotRebuildableError(f"a {kind.__name__}")
-        error.culprit = id(value)
-        raise error
+        if not is_plain:
+            raise _not_rebuildable(value)
+        return self._call(base.__new__, kind)
 
     def _fill(self, value: Any) -> None:
         kind = type(value)

@@ -112,7 +112,7 @@ class Ledger:
         self.lines: dict[int, Location] = {}  # By a read's id, this is where its value was used.
         self.locate: Callable[[bool], Location | None] = lambda is_varying: None
         self.writes: list[Write] = []
-        self.cache_hits: dict[Hashable, Write] = {}  # These effects count the hits of caches.
+        self.cache_hits: list[Write] = []  # These effects count the hits of caches.
         # By a new set's id, this lists the ids of its keys in the order of insertion.
         self.insertions: dict[int, list[int]] = {}
         self.makers: dict[int, Write] = {}  # Effects remake the object of each id by its call.
