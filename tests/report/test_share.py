@@ -261,7 +261,7 @@ def test_a_backward_has_a_share_only_if_one_is_known_to_run():
 def test_waiting_for_the_capture_of_another_thread_says_nothing(monkeypatch):
     compiled = firstlight.compile(block())
     with monkeypatch.context() as patch:
-        overdue = types.SimpleNamespace(wait=lambda: False)
+        overdue = types.SimpleNamespace(wait=lambda *_: False)
         patch.setattr(turns, "of_another_thread", lambda region: overdue)
         train(compiled, 20)
     train(compiled)
