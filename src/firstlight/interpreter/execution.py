@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from firstlight.diagnostics import CaptureError, Reason, Refusal
@@ -16,11 +16,16 @@ _RERAISE, _BREAK = Pause.RERAISE, Pause.BREAK
 
 
 def run(
-    vm: Machine, base: Frame, error: BaseException | None = None, opened: list[Frame] | None = None
+    vm: Machine,
+    base: Frame,
+    error: BaseException | None = None,
+    opened: list[Frame] | None = None,
+    must_stop: Callable[[Frame], bool] | None = None,
 ) -> Pause:
     """Run a frame and its callees until it returns, yields or ends a region.
 
     To resume a stack of frames, pass them all as ``opened``. The list is emptied.
+    ``must_stop`` is asked before each instruction, and has suspended the frames if it says yes.
     """
     frame, depth, ledger = base, vm.depth, vm.ledger
     operands: list[Any] = []
@@ -44,6 +49,8 @@ def run(
                     instruction, arg = frame.code.instructions[frame.at]
                     operands = frame.stack.copy()
                     actions = vm.actions_before = ledger.actions
+                    if must_stop is not None and must_stop(frame):
+                        return _BREAK
                     outcome = instruction(vm, frame, arg)
                     if outcome is None:
                         frame.at += 1

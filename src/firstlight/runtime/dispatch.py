@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -18,7 +19,7 @@ from firstlight.diagnostics import (
     counters,
 )
 from firstlight.interpreter.breaks.frames import Suspension, key_of, restore_iterators
-from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption
+from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption, run_to_end
 from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.machine import Args, Kwargs, Model
 from firstlight.interpreter.native import faults, signals, tracebacks
@@ -125,6 +126,9 @@ class Dispatcher:
         while type(result) is Suspension:
             if result.has_saved_iterators:
                 restore_iterators(result)
+            if result.eager_block is not None:
+                result = _finish_eagerly(result, interrupts)
+                break
             if interrupts.is_pending:
                 result = _deliver_signals(stepper, result, interrupts)
                 continue
@@ -151,7 +155,7 @@ class Dispatcher:
                 counters.eager_calls += 1
                 rest = region.overflow or cause or Refusal(*_FORBIDDEN, self.origin)
                 with self.account.eagerly(rest):
-                    return interrupts.during(region.resumption, *result.values)
+                    return interrupts.during(run_to_end, result)
             if policy.is_idle(region) and (newest := region.entries[-1:]):
                 with self.account.at_break(cause):
                     result = interrupts.during(stepper.step_to, newest[0].program.end, result)
@@ -268,6 +272,7 @@ class Dispatcher:
             return self._refuse(region, refusal, interrupts, roots)
         if not self.fullgraph and self._capturer.is_fruitless(region):
             result = self._run_eagerly(Refusal(*_FRUITLESS, self.origin), interrupts, roots)
+            result = _finish_eagerly(result, interrupts) if type(result) is Suspension else result
             region.errors = min(region.errors, policy.MAX_FRUITLESS - 1)
             return result
         turn, outcome = turns.Turn(region.shelf), None
@@ -283,8 +288,7 @@ class Dispatcher:
         if outcome is None or outcome.is_undone:
             return self._run(region, state, interrupts, roots, waits)
         if outcome.refusal is not None and outcome.graph_break is not None:
-            # Later calls will not reach the next region.
-            return interrupts.during(Resumption(outcome.result.place), *outcome.result.values)
+            outcome.result.eager_block = contextlib.nullcontext()  # No later call gets that far.
         return outcome.result
 
     def _refuse(
@@ -301,6 +305,11 @@ class Dispatcher:
     def _run_eagerly(self, refusal: Refusal, interrupts: Interrupts, roots: Roots) -> Any:
         counters.eager_calls += 1
         self._capturer.privacy.note_eager_call()
+        if type(target := roots[0]) is Resumption:
+            # The roots would keep alive what the frames drop, so the rest runs once they are gone.
+            rest = Suspension(target.place, roots[1], is_before_break=False)
+            rest.eager_block = self.account.eagerly(refusal)
+            return rest
         with self.account.eagerly(refusal):
             return interrupts.during(_call, *roots)
 
@@ -335,10 +344,14 @@ def _latest_break(region: Region) -> Refusal | None:
 
 
 def _call(target: Any, args: Args, kwargs: Kwargs) -> Any:
-    # A resumed call must reopen its frames first, so that they can catch what a handler raises.
-    if type(target) is not Resumption:
-        signals.run_pending()
+    signals.run_pending()
     return target(*args, **kwargs)
+
+
+def _finish_eagerly(rest: Suspension, interrupts: Interrupts) -> Any:
+    assert rest.eager_block is not None
+    with rest.eager_block:
+        return interrupts.during(run_to_end, rest)
 
 
 def _deliver_signals(stepper: Breaker, state: Suspension, interrupts: Interrupts) -> Any:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from firstlight.interpreter import decoding
@@ -15,6 +16,7 @@ from firstlight.interpreter.breaks.iterators import (
     SEQUENCE_ITERATORS,
     WALKS,
     Walk,
+    is_past_end,
     position_of,
 )
 from firstlight.interpreter.frame import Code, Frame, Place, place_of
@@ -27,14 +29,27 @@ _Marker = Callable[[Code], Code]
 class Suspension:
     """A call that has stopped between two instructions."""
 
-    __slots__ = ("has_saved_iterators", "is_before_break", "originals", "place", "values")
+    __slots__ = (
+        "eager_block",
+        "has_saved_iterators",
+        "is_before_break",
+        "originals",
+        "place",
+        "values",
+    )
 
     def __init__(self, place: Place, values: tuple[Any, ...], is_before_break: bool) -> None:
         self.place = place
         self.values = values
         self.is_before_break = is_before_break  # If so, the next instruction must run natively.
         self.has_saved_iterators = False
+        self.eager_block: AbstractContextManager[None] | None = None  # The rest runs eagerly in it.
         self.originals: dict[int, Any] | None = None  # The keys are the ids of copies.
+
+    def take_values(self) -> tuple[Any, ...]:
+        """Give up the values, which must not outlive the variables of the resumed frames."""
+        values, self.values, self.originals = self.values, (), None
+        return values
 
     def drop_copies(self) -> None:
         """Put back the originals of the varying numbers, as ``is`` could tell a copy apart."""
@@ -129,8 +144,7 @@ _DICT_VIEWS: dict[type, Any] = {
     for kind in (dict, collections.OrderedDict)
     for view in (kind.keys, kind.values, kind.items)
 }
-SAVABLE_TYPES = {*INDEXING_ITERATORS, *WALKS, *_DICT_VIEWS}
-_ITERATORS = {*SAVABLE_TYPES, enumerate, zip, map, filter}
+_ITERATORS = {*INDEXING_ITERATORS, *WALKS, *_DICT_VIEWS, enumerate, zip, map, filter}
 
 
 class IteratorSaver:
@@ -152,7 +166,8 @@ class IteratorSaver:
         kind = type(value)
         if kind in INDEXING_ITERATORS:
             make, args, *index = value.__reduce__()
-            return _Saved("sequence", (make, *map(self.convert, args), *index[:1]))
+            if not is_past_end(make, args[0], index):
+                return _Saved("sequence", (make, *map(self.convert, args), *index[:1]))
         if kind in WALKS and (position := position_of(value)) is not None:
             walk, mapping, done = position
             return _Saved("dict", (*walk, mapping, done))

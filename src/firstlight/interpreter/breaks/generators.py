@@ -6,14 +6,12 @@ into a new generator. A later region reads it through guards, and its effects st
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import types
 from typing import Any
 
 from firstlight.diagnostics import Reason
 from firstlight.interpreter import execution
-from firstlight.interpreter import instructions as do
 from firstlight.interpreter.breaks import frames
 from firstlight.interpreter.breaks.frames import IteratorSaver, Suspension
 from firstlight.interpreter.breaks.iterators import read_part
@@ -24,7 +22,7 @@ from firstlight.interpreter.protocols.iteration import Followed, followed_source
 from firstlight.interpreter.state.records import Write
 
 _FINISHED = "finished"
-_MAY_HOLD_GENERATORS = {types.GeneratorType, enumerate, zip, map, filter}
+MAY_HOLD_GENERATORS = {types.GeneratorType, enumerate, zip, map, filter}
 
 
 def body_of(generator: Any) -> Body | None:
@@ -50,7 +48,8 @@ def _values(generator: Any) -> list[Any]:
 def adopt(vm: Interpreter, generator: Any) -> bool:
     """Guard the state of a generator from an earlier region, so that its steps can be recorded."""
     ledger = vm.ledger
-    if (position := _position(generator)) is None:
+    position = _position(generator)
+    if position is None or (position is not _FINISHED and not _can_carry(generator)):
         return False
     ledger.expect(position, _position, generator)
     if (body := body_of(generator)) is not None:
@@ -64,32 +63,32 @@ def adopt(vm: Interpreter, generator: Any) -> bool:
     return True
 
 
-def watch_loops(frame: Frame) -> None:
-    """Have a resumed frame look at each iterator that it drops by leaving its loop early."""
-    if any(type(value) in _MAY_HOLD_GENERATORS for value in frame.stack):
-        watched = [(_drop, x) if f is do.pop_top else (f, x) for f, x in frame.code.instructions]
-        frame.code = dataclasses.replace(frame.code, instructions=watched)
+def held_by(value: Any) -> list[Any]:
+    """The generators that a value is, or that it draws on as a built-in iterator."""
+    if type(value) not in MAY_HOLD_GENERATORS:
+        return []
+    if type(value) is types.GeneratorType:
+        return [value]
+    return [x for part in value.__reduce__()[1] for x in held_by(followed_source(part))]
 
 
-def _drop(vm: Interpreter, frame: Frame, _: int) -> None:
-    """Guards hold an old generator until the region ends, so its clean-up would come too late."""
-    value = frame.stack[-1]
-    if type(value) in _MAY_HOLD_GENERATORS and vm.ledger.is_old(value):
-        if _may_clean_up(value):
-            vm.break_or_refuse(Reason.ESCAPING_OBJECT, "leaving this loop closes a generator")
-        vm.ledger.expect(False, _may_clean_up, value)
-    frame.stack.pop()
-
-
-def _may_clean_up(value: Any) -> bool:
+def may_clean_up(value: Any) -> bool:
     """Whether freeing an iterator may run a generator's ``finally`` or leave its ``with``."""
-    if type(value) not in _MAY_HOLD_GENERATORS:
-        return False
-    if type(value) is not types.GeneratorType:
-        return any(_may_clean_up(followed_source(x)) for x in value.__reduce__()[1])
-    if (body := body_of(value)) is None:
-        return value.gi_suspended
-    return body.frame.at in body.frame.code.handlers or any(map(_may_clean_up, _values(value)))
+    return any(map(_waits_in_block, held_by(value)))
+
+
+def _waits_in_block(generator: Any) -> bool:
+    if (body := body_of(generator)) is None:
+        return generator.gi_suspended
+    frame = body.frame
+    return frame.at in frame.code.handlers or any(map(may_clean_up, _values(generator)))
+
+
+def _can_carry(generator: Any) -> bool:
+    """No region can end inside a generator, so it must not free one that cleans up."""
+    values, body = _values(generator), body_of(generator)
+    is_delegating = body is not None and body.pause is Pause.YIELD_FROM  # It closes its delegate.
+    return not any(map(may_clean_up, values[:-1] if is_delegating else values))
 
 
 def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> None:
@@ -112,7 +111,8 @@ def save(vm: Interpreter, open_values: tuple[Any, ...], adopted: list[Any]) -> N
         saver = IteratorSaver(vm.ledger.is_old)
         values = tuple(map(saver.convert, _values(generator))) if position else ()
         own = {key for key, saved in saver.made.items() if saved.make != "view"}
-        if position is None or not iterators.isdisjoint(own):  # One would be recreated twice.
+        is_shared = not iterators.isdisjoint(own)  # Effects would recreate such a one twice.
+        if position is None or is_shared or not _can_carry(generator):
             if not is_new:
                 vm.refuse(Reason.ESCAPING_OBJECT, "a generator's state outlives the call")
             continue

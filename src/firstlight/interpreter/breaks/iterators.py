@@ -66,6 +66,11 @@ def _gives(walk: Walk, container: Any, done: int, first: Any) -> bool:
     return found is first
 
 
+def is_past_end(make: Any, sequence: Any, index: list[Any]) -> bool:
+    """Whether a list has shrunk below its iterator's index, which ``__setstate__`` would clamp."""
+    return type(sequence) is list and bool(index) and index[0] + (make is reversed) > len(sequence)
+
+
 def can_peek(source: Any) -> bool:
     kind = type(source)
     if kind is _BY_INDEX:  # This one calls `__getitem__`, which is safe only on an array.
@@ -122,6 +127,8 @@ def _look_ahead(source: Any, skipped: int) -> list[Any] | None:
         make, (container,), *index = source.__reduce__()
         if type(container) not in (list, tuple, range, str) and not _is_vector(container):
             return None  # A subclass may index in its own way.
+        if is_past_end(make, container, index):
+            return None
         twin = make(container)
         if index and index[0] is not None:
             twin.__setstate__(index[0])

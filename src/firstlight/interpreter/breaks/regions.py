@@ -33,6 +33,10 @@ from firstlight.trees import same_value
 MAX_BREAKS = 256
 _MAX_NATIVE_STEPS = 64
 _NO_BREAK_HELPS = {Reason.TOO_MANY_OPS, Reason.COMPILER_FAULT}
+_FREES_GENERATOR = (
+    Reason.ESCAPING_OBJECT,
+    "a generator that the call drops runs code when it is freed",
+)
 # These run natively after a graph break, so that an unpacked tuple's numbers arrive as variables.
 _TRAILING: set[Any] = {do.unpack, do.store_fast, do.pop_top}
 # So do these, as no region starts with an exception in flight.
@@ -91,6 +95,8 @@ class Breaker:
         self._suspension: Suspension | None = None
         self._adopted: list[Any] = []  # These generators come from earlier regions.
         self._dropped: dict[Any, Place] = {}  # Such ones must end in this region.
+        self._watched: list[Any] = []  # The resumed frames hold these iterators over generators.
+        self._watched_depth = 0
         breaks.begin_capture()
         if breaks.unsettled is not None:
             vm.ledger.reads, breaks.unsettled = _ComparedReads(vm, breaks.unsettled), None
@@ -99,8 +105,7 @@ class Breaker:
         """Like ``vm.call``, but returns a Suspension at a graph break."""
         if type(target) is Resumption:
             chain = frames.resume(target.place, args, self.breaks.mark)
-            for frame in chain:
-                generators.watch_loops(frame)
+            self._watch_generators(chain)
             self._vm.lifetimes.is_resumed = True
             self._vm.ledger.sources += [source for source, _, _ in target.place]
         elif type(outcome := self._vm.dispatch(target, args, kwargs)) is Frame:
@@ -110,9 +115,9 @@ class Breaker:
         return self._run(chain)
 
     def _run(self, chain: list[Frame], error: BaseException | None = None) -> Any:
-        base = chain[0]
+        base, watch = chain[0], self._end_after_drop if self._watched else None
         try:
-            if execution.run(self._vm, base, error, chain) is not Pause.RETURN:
+            if execution.run(self._vm, base, error, chain, watch) is not Pause.RETURN:
                 result, self._suspension = self._suspension, None
                 return result
             if (self._adopted or self._dropped) and self._vm.is_recording:
@@ -121,19 +126,50 @@ class Breaker:
         finally:
             self._adopted.clear()
             self._dropped.clear()
+            self._watched.clear()
+
+    def _watch_generators(self, chain: list[Frame]) -> None:
+        self._watched_depth = self._vm.depth + len(chain) - 1
+        for frame in chain:
+            for index, value in enumerate(frame.peek_locals()):
+                if type(value) in generators.MAY_HOLD_GENERATORS:
+                    frame.load(index)
+            for value in (*frame.locals, *frame.stack):
+                if type(value) in generators.MAY_HOLD_GENERATORS:
+                    self._vm.ledger.read(generators.may_clean_up, value)
+                    self._watched += [value] if generators.held_by(value) else []
+
+    def _end_after_drop(self, frame: Frame) -> bool:
+        """Suspend if the frames have let go of a generator that cleans up when it is freed.
+
+        A region holds what it started with, so the generator is freed only when the region ends.
+        """
+        vm = self._vm
+        if vm.depth > self._watched_depth:
+            return False
+        self._watched_depth = vm.depth
+        held = {id(x) for each in chain_of(frame) for x in (*each.locals, *each.stack)}
+        if not any(id(x) not in held and generators.may_clean_up(x) for x in self._watched):
+            return False
+        if vm.is_recording and frame.code.instructions[frame.at][0] is do.push_exc_info:
+            raised_at = vm.raised_at.get(id(frame.stack[-1]))
+            vm.refuse(*_FREES_GENERATOR)
+            self.refused_at = raised_at  # Effects cannot rebuild an exception in flight.
+        vm.break_or_refuse(*_FREES_GENERATOR)
+        if self.can_suspend():
+            self._suspension = frames.suspend(chain_of(frame), is_before_break=True)
+        return self._suspension is not None
 
     def _save_generators(self, open_values: tuple[Any, ...]) -> None:
         generators.save(self._vm, open_values, self._adopted)
         for generator, place in self._dropped.items():
             if generator.gi_suspended:
-                detail = "a generator that the call drops runs code when it is freed"
-                self._vm.refuse(Reason.ESCAPING_OBJECT, detail)
+                self._vm.refuse(*_FREES_GENERATOR)
                 self.refused_at = place
 
     def step(self, state: Suspension, error: BaseException | None = None) -> Any:
         """Run one instruction natively, or raise ``error`` at it. Returns what ``run`` would."""
-        chain = frames.resume(state.place, state.values)
-        state.values, state.originals = (), None  # They must not outlive the frames' variables.
+        chain = frames.resume(state.place, state.take_values())
         _stop_after_this(chain[-1])
         return self._run(chain, error)
 
@@ -225,7 +261,7 @@ class Breaker:
 @functools.lru_cache(maxsize=1024)
 def _may_be_unrebuildable(kind: Any, computed: tuple[type, ...]) -> bool:
     is_common = issubclass(kind, (*computed, int, float, str, tuple, list, dict, type, type(None)))
-    return not (is_common or kind in frames.SAVABLE_TYPES or native_base(kind) is object)
+    return not (is_common or native_base(kind) is object)
 
 
 class _ComparedReads(list[Read]):
@@ -283,14 +319,16 @@ def _after_break(vm: Machine, frame: Frame, original: Any) -> Any:
 
 
 class Resumption:
-    """The rest of a call, as a function of its frames' values. Calling it runs it eagerly."""
+    """The rest of a call. Its arguments are the values of the frames."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
         self.variables = frames.variable_positions(place)
 
-    def __call__(self, *values: Any) -> Any:
-        chain = frames.resume(self.place, values)
-        base = chain[0]
-        execution.run(Interpreter(host=None), base, opened=chain)
-        return base.stack.pop()
+
+def run_to_end(state: Suspension) -> Any:
+    """Run the rest of a call eagerly."""
+    chain = frames.resume(state.place, state.take_values())
+    base = chain[0]
+    execution.run(Interpreter(host=None), base, opened=chain)
+    return base.stack.pop()

@@ -210,6 +210,10 @@ class Forwarder:
     def __iter__(self) -> Forwarder:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the iterator around this one gets the source alone."""
+        return iter, (self.source,)
+
     def __next__(self) -> Any:
         if self.skips_next:
             self.skips_next = False

@@ -15,6 +15,7 @@ from firstlight.interpreter.frame import Frame
 from firstlight.interpreter.machine import Machine
 from firstlight.interpreter.state.ledger import VaryingKey
 from firstlight.interpreter.state.values import MISSING
+from firstlight.interpreter.state.varying_keys import keys_of
 
 UNFOLLOWED: Any = object()
 _STORE_SUBSCR = opcode.opmap["STORE_SUBSCR"]
@@ -39,6 +40,8 @@ def store(vm: Machine, mapping: Any, key: Any, value: Any) -> bool:
     if not (is_possible and vm.ledger.can_store_loosely(mapping, key) and _find(vm, key)):
         return False
     vm.ledger.store_loosely(mapping, key, value)
+    if type(key) is int and vm.ledger.is_old(mapping):
+        keys_of(vm, mapping)[0].append(key)  # A later read at another varying key may find it.
     return True
 
 

@@ -74,10 +74,7 @@ def dict_key(vm: Machine, mapping: Any, key: Any) -> Any:
     """Note a key of a dict. Return its form for guards if it may go on varying, or else MISSING."""
     if vm.numbers.history is None or not vm.ledger.is_old(mapping):
         return MISSING
-    if dict_key not in vm.memo:
-        vm.memo[dict_key] = {}
-        vm.at_finish.append(functools.partial(_relate_keys, vm))
-    _, constant, varying = vm.memo[dict_key].setdefault(id(mapping), (mapping, [], {}))
+    constant, varying = keys_of(vm, mapping)
     if not is_constant(key):
         return MISSING
     if varies(vm, key):
@@ -88,6 +85,14 @@ def dict_key(vm: Machine, mapping: Any, key: Any) -> Any:
             return copy
     constant.append(key)
     return MISSING
+
+
+def keys_of(vm: Machine, mapping: Any) -> tuple[list[Any], dict[int, Any]]:
+    """The keys that the call has used in an old dict: those that are known, and those that vary."""
+    if dict_key not in vm.memo:
+        vm.memo[dict_key] = {}
+        vm.at_finish.append(functools.partial(_relate_keys, vm))
+    return vm.memo[dict_key].setdefault(id(mapping), (mapping, [], {}))[1:]
 
 
 def _relate_keys(vm: Machine) -> None:

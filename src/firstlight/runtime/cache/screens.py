@@ -43,7 +43,8 @@ class Screen:
         self._reads = self._reads | reads
         self._tensors = self._tensors | ({} if reads else self._differing_tensor(found))
         if self._reads or self._tensors:
-            self.passes = self._write(guards.given(*roots))
+            # The writer's closures form a cycle, which must not hold this call's arguments.
+            self.passes = self._write(guards.given(None, (), {}))
 
     def _differing_tensor(self, found: dict[Slot, Any]) -> dict[tuple[Slot, str], Any]:
         conditions, recording = self._captured.program.conditions, self._captured.recording
