@@ -136,6 +136,17 @@ def test_a_sparse_gradient_leaves_the_rest_compiled(name):
     assert break_reasons(compiled) == {"AUTOGRAD"}
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_tables_of_many_sizes_share_their_captures(kind):
+    model = Model(
+        lambda model, i: model.tower(torch.stack([table(i).sin() for table in model.tables])),
+        tables=nn.ModuleList(kind(9 + extra, 4, sparse=True) for extra in range(26)),
+        tower=nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1)),
+    )
+    compiled, warming = train(model, lambda step: torch.randint(9, (5, 4)), 3, kernels=2 * 26)
+    assert break_reasons(compiled) == {"AUTOGRAD"} and warming.captures <= 10
+
+
 UNUSED_RESULTS = {
     "var_mean": lambda x: torch.var_mean(x.sin(), -1),
     "qr": lambda x: torch.linalg.qr(x.sin() + 3 * torch.eye(4)),

@@ -161,6 +161,22 @@ def test_next_of_a_variable_and_a_long_loop_after_a_break():
     check(fn, layers)
 
 
+def test_a_stack_of_skip_connections_grows_and_shrinks_across_breaks():
+    layers = make_layers()
+
+    def fn(x):
+        skips = []
+        for layer in layers:
+            skips.append(x := layer(x).tanh())
+            pause()
+        for layer in layers:
+            x = layer(x + skips.pop()).tanh()
+            pause()
+        return x * (len(skips) + 1)
+
+    check(fn, layers)
+
+
 STATE = contextvars.ContextVar("state", default=1.0)
 
 

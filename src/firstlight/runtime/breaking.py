@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from typing import Any
+
+from torch.nn import functional
 
 from firstlight.diagnostics import Location, Reason, Refusal
 from firstlight.interpreter.breaks.frames import Key, key_of, line_at
@@ -46,6 +49,8 @@ def break_at_instability(breaks: Breaks, region: Region, program: Program) -> bo
     failed = [entry.program.checks for entry in region.entries if entry.failed_checks]
     if (place := _coin_toss(program) or _unstable_check(failed, program.checks)) is not None:
         return _break_at(breaks, place, Reason.DATA_DEPENDENT, "this depends on a tensor's values")
+    if program.graph_break and (place := _outside_op(region, program)) is not None:
+        return breaks.learn(place, program.graph_break)
     for place, specialization in program.specializations.items():
         values = region.specialized.setdefault(key_of(place), set())
         values.add(specialization.value)
@@ -54,6 +59,20 @@ def break_at_instability(breaks: Breaks, region: Region, program: Program) -> bo
             detail = "this needs the value of a size that keeps changing"
             return _break_at(breaks, place, reason, detail)
     return False
+
+
+def _outside_op(region: Region, program: Program) -> Place | None:
+    """Move a break in a module of torch out to its call, if the captures that end there go unused.
+
+    Tables with sparse gradients all have their own sizes, and a parameter's sizes are constants.
+    """
+    end, cause = program.end, program.graph_break
+    if not end or len(end) < 3 or not cause or cause.reason is not Reason.AUTOGRAD:
+        return None
+    forward, function = [source.co_filename for source, _, _ in end[-2:]]
+    is_in_module = function == functional.__file__ and forward.startswith(os.path.dirname(function))
+    unused = sum(entry.program.end == end and not entry.calls for entry in region.entries)
+    return end[:-2] if is_in_module and unused >= _SPECIALIZATIONS else None
 
 
 def _both_ways(checks: _Checks) -> list[Place]:

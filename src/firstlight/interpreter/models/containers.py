@@ -101,6 +101,15 @@ def _delete_item(vm: Machine, function: Any, sequence: Any, key: Any, /) -> None
     _store_item(vm, function, (sequence, _subscript(vm, function, key)), {})
 
 
+def _pop(vm: Machine, function: Any, sequence: Any, /, *args: Any) -> Any:
+    """Guard only the element that is taken, so that a stack of any height shares a capture."""
+    if args or type(sequence) is not list or not (sequence and vm.ledger.is_untouched(sequence)):
+        return _store_item(vm, function, (sequence, *args), {})
+    value = vm.ledger.variable(sequence, -1, list.__getitem__, -1)
+    _ADDS(vm, function, (sequence,), {})
+    return value
+
+
 _ADDERS = {"extend": "append", "__iadd__": "append", "extendleft": "appendleft", "update": "add"}
 
 
@@ -288,4 +297,5 @@ MODELS: dict[Any, Model] = {
     **methods(VIEWS, f"{_SET_OPERATORS} isdisjoint", _algebra(_view_operand)),
     **methods(VIEWS, f"__eq__ __ne__ {_ORDERINGS}", rule(inspect)),
     list.append: emulate(_append),
+    list.pop: emulate_with_callee(_pop),
 }
