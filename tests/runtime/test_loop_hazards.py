@@ -72,6 +72,34 @@ def variable_dies_with_its_frame(x, stop):
     return x.sin()
 
 
+class Batches:
+    def __init__(self):
+        self.source = without_grad()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.source)
+
+
+def holder_is_dropped(x, stop):
+    for index in Batches():
+        pause()
+        if index == stop:
+            break
+    return x.sin()
+
+
+def container_lets_go(x, stop):
+    sources = [without_grad()]
+    x = x.cos() + stop
+    next(sources[0])
+    pause()
+    sources.clear()
+    return x.sin()
+
+
 def exception_leaves(x, stop):
     try:
         for index in without_grad():
@@ -125,6 +153,7 @@ def iterator_is_copied(x, stop):
 DROPS = [
     *(zip_ends_first, islice_ends_first, outer_generator_leaves, callee_returns),
     *(variable_is_rebound, variable_dies_with_its_frame, exception_leaves),
+    *(holder_is_dropped, container_lets_go),
 ]
 CHANGES = [
     *(list_shrinks_under_reversed, list_is_emptied_and_refilled),

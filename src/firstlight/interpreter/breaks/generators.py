@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from firstlight.diagnostics import Reason
@@ -23,6 +24,8 @@ from firstlight.interpreter.state.records import Write
 
 _FINISHED = "finished"
 MAY_HOLD_GENERATORS = {types.GeneratorType, enumerate, zip, map, filter}
+_NOT_SEARCHED = (*MAY_HOLD_GENERATORS, type, types.ModuleType, types.FunctionType)
+_SEARCH_DEPTH, _SEARCH_WIDTH = 3, 32
 
 
 def body_of(generator: Any) -> Body | None:
@@ -63,18 +66,29 @@ def adopt(vm: Interpreter, generator: Any) -> bool:
     return True
 
 
-def held_by(value: Any) -> list[Any]:
+def near(values: Iterable[Any]) -> list[Any]:
+    """The generators that these values are or hold, at most a few references away."""
+    found, level = list[Any](), list(values)
+    for _ in range(_SEARCH_DEPTH):
+        found += [generator for value in level for generator in _sources(value)]
+        holders = {id(x): x for x in level if not issubclass(type(x), _NOT_SEARCHED)}
+        parts = map(gc.get_referents, holders.values())
+        level = [x for each in parts if len(each) <= _SEARCH_WIDTH for x in each]
+    return found
+
+
+def _sources(value: Any) -> list[Any]:
     """The generators that a value is, or that it draws on as a built-in iterator."""
     if type(value) not in MAY_HOLD_GENERATORS:
         return []
     if type(value) is types.GeneratorType:
         return [value]
-    return [x for part in value.__reduce__()[1] for x in held_by(followed_source(part))]
+    return [x for part in value.__reduce__()[1] for x in _sources(followed_source(part))]
 
 
 def may_clean_up(value: Any) -> bool:
     """Whether freeing an iterator may run a generator's ``finally`` or leave its ``with``."""
-    return any(map(_waits_in_block, held_by(value)))
+    return any(map(_waits_in_block, _sources(value)))
 
 
 def _waits_in_block(generator: Any) -> bool:

@@ -27,7 +27,7 @@ from firstlight.interpreter.calls import Interpreter
 from firstlight.interpreter.frame import Code, Frame, Pause, Place, chain_of
 from firstlight.interpreter.machine import Args, Kwargs, Machine
 from firstlight.interpreter.state.records import Expect, Read
-from firstlight.interpreter.state.values import native_base
+from firstlight.interpreter.state.values import is_standard_library, native_base
 from firstlight.trees import same_value
 
 MAX_BREAKS = 256
@@ -95,7 +95,7 @@ class Breaker:
         self._suspension: Suspension | None = None
         self._adopted: list[Any] = []  # These generators come from earlier regions.
         self._dropped: dict[Any, Place] = {}  # Such ones must end in this region.
-        self._watched: list[Any] = []  # The resumed frames hold these iterators over generators.
+        self._watched: list[Any] = []  # The resumed frames hold these generators.
         self._watched_depth = 0
         breaks.begin_capture()
         if breaks.unsettled is not None:
@@ -129,6 +129,7 @@ class Breaker:
             self._watched.clear()
 
     def _watch_generators(self, chain: list[Frame]) -> None:
+        """Guard which iterators may clean up, as a capture ends where such a one is dropped."""
         self._watched_depth = self._vm.depth + len(chain) - 1
         for frame in chain:
             for index, value in enumerate(frame.peek_locals()):
@@ -137,7 +138,7 @@ class Breaker:
             for value in (*frame.locals, *frame.stack):
                 if type(value) in generators.MAY_HOLD_GENERATORS:
                     self._vm.ledger.read(generators.may_clean_up, value)
-                    self._watched += [value] if generators.held_by(value) else []
+        self._watched = _generators_in(chain)
 
     def _end_after_drop(self, frame: Frame) -> bool:
         """Suspend if the frames have let go of a generator that cleans up when it is freed.
@@ -148,8 +149,8 @@ class Breaker:
         if vm.depth > self._watched_depth:
             return False
         self._watched_depth = vm.depth
-        held = {id(x) for each in chain_of(frame) for x in (*each.locals, *each.stack)}
-        if not any(id(x) not in held and generators.may_clean_up(x) for x in self._watched):
+        held = _generators_in(chain_of(frame))
+        if not any(x not in held and generators.may_clean_up(x) for x in self._watched):
             return False
         if vm.is_recording and frame.code.instructions[frame.at][0] is do.push_exc_info:
             raised_at = vm.raised_at.get(id(frame.stack[-1]))
@@ -218,8 +219,10 @@ class Breaker:
 
     def may_drop(self, generator: Any) -> bool:
         """Whether a container may let go of an old generator, as an ExitStack does to end it."""
-        if self._vm.lifetimes.is_resumed and generators.body_of(generator) is not None:
-            self._dropped.setdefault(generator, self._vm.outermost_place())
+        vm = self._vm
+        is_in_library = vm.frame and is_standard_library(vm.frame.code.source.co_filename)
+        if is_in_library and vm.lifetimes.is_resumed and generators.body_of(generator) is not None:
+            self._dropped.setdefault(generator, vm.outermost_place())
         return generator in self._dropped
 
     def note_creation(self, value: Any) -> Any:
@@ -256,6 +259,10 @@ class Breaker:
             self.refused_at = place[:depth]
         if depth and place is here:
             _stop_after_this(chain_of(vm.outer_frame or vm.frame)[depth - 1])
+
+
+def _generators_in(chain: list[Frame]) -> list[Any]:
+    return generators.near(x for frame in chain for x in (*frame.peek_locals(), *frame.stack))
 
 
 @functools.lru_cache(maxsize=1024)
