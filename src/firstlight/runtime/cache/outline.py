@@ -67,8 +67,9 @@ def _parts(value: Any, depth: int, seen: set[int]) -> Iterator[Hashable]:
 def _attributes(value: Any) -> dict[str, Any]:
     """A proxy may define its own ``__dict__``, in Python or in C, which must not run."""
     for base in type(value).__mro__:
-        descriptor = vars(base).get("__dict__")
-        if type(descriptor) is types.GetSetDescriptorType and native_base(base) is not base:
+        descriptor: Any = vars(base).get("__dict__")
+        is_plain = type(descriptor) is types.GetSetDescriptorType and native_base(base) is not base
+        if is_plain or base is types.SimpleNamespace:
             return descriptor.__get__(value)
     return {}
 
