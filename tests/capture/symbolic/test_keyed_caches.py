@@ -125,8 +125,15 @@ def test_a_result_that_others_have_changed_is_used_as_it_is():
 def test_a_result_that_is_compared_by_identity(kind):
     def make():
         plan = functools.cache(lambda n: kind([n, 2]))
-        usual = plan(7)
-        return lambda x: x * (plan(x.shape[1]) is usual), plan.cache_info
+        usual, state = plan(7), {"last": None, "changes": 0}
+
+        def function(x):
+            is_usual = plan(x.shape[1]) is usual
+            if (found := plan(x.shape[1])) is not state["last"]:
+                state.update(last=found, changes=state["changes"] + 1)
+            return x * is_usual
+
+        return function, lambda: state
 
     side_by_side(make, (3, 5, 5, 7, 7, 4, 9, 7))
 
