@@ -132,6 +132,24 @@ def list_is_emptied_and_refilled(x, stop):
     return x
 
 
+def second_source_cannot_be_followed(x, stop):
+    factors = list(range(stop + 5))
+    for index, factor in zip((i for i in range(9)), reversed(factors), strict=False):
+        pause()
+        factors[0] = index
+        x = x.sin() * index + factor
+    return x
+
+
+def first_source_has_effects(x, stop):
+    factors, seen = list(range(stop + 5)), []
+    for _, factor in zip(map(lambda i: seen.append(i), "abc"), reversed(factors), strict=False):  # noqa: C417
+        pause()
+        factors[0] = 1
+        x = x.sin() * len(seen) + factor
+    return x
+
+
 def keys_are_sometimes_equal(x, stop):
     values = {0: x, 1: x * 2, 2: x * 3, 3: x * 4}
     for written, read in [(0, 1), (1, 2), (1, 1), (stop, 2), (2, stop)]:
@@ -157,7 +175,8 @@ DROPS = [
 ]
 CHANGES = [
     *(list_shrinks_under_reversed, list_is_emptied_and_refilled),
-    *(keys_are_sometimes_equal, iterator_is_copied),
+    *(keys_are_sometimes_equal, iterator_is_copied, second_source_cannot_be_followed),
+    first_source_has_effects,
 ]
 
 

@@ -29,7 +29,8 @@ def run(
     """
     frame, depth, ledger = base, vm.depth, vm.ledger
     operands: list[Any] = []
-    ledger.actions = actions = ledger.actions + 1
+    had_acted = ledger.actions != vm.actions_before
+    ledger.actions = actions = actions_on_entry = ledger.actions + 1
     is_reraised = False
     base.caller, vm.frame = vm.frame, base
     vm.nesting += 1
@@ -92,6 +93,8 @@ def run(
     finally:
         vm.frame, base.caller, error = base.caller, None, None
         operands.clear()  # An exception among them would form a cycle through its traceback.
+        # The instruction that entered this loop can be run again only if neither has done anything.
+        vm.actions_before = -1 if had_acted else actions_on_entry
         vm.depth = depth
         vm.nesting -= 1
         if vm.nesting < 2:
@@ -189,6 +192,7 @@ def _resume(body: Body, thrown: list[BaseException]) -> None:
         if body.pause is not Pause.YIELD_FROM:
             break
         frame.stack.append(None)
+    vm.ledger.actions += 1  # The instruction that took this step can no longer be run again.
     body.is_handling = sys.exception() is not None and sys.exception() is not vm.entry_exception
     if vm.is_recording and body.pause is not Pause.RETURN and frame.at in frame.code.handlers:
         vm.unfinished.add(frame)
