@@ -348,3 +348,20 @@ def test_a_scheduled_learning_rate(cos):
         return step
 
     assert captures_of(setup, 8) == 2
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, s: torch.mul(input=x, other=s),
+        lambda x, s: torch._foreach_mul(self=[x.sin()], scalar=s)[0],
+        lambda x, s: torch.lerp(input=x, end=x.cos(), weight=s),
+    ],
+    ids=["mul", "foreach", "lerp"],
+)
+def test_a_call_with_keyword_arguments_alone(use):
+    def setup(compile):
+        fn, numbers = compile(lambda x, s: use(x, s) + 1), itertools.cycle(ORDINARY)
+        return lambda: fn(torch.randn(8), next(numbers))
+
+    compare(setup)

@@ -133,7 +133,7 @@ def guard_operands(
 def _check_undispatched(vm: Machine, function: Any, tensor: Any, args: Args, results: Any) -> None:
     """Refuse if the function may have read the data of a tensor that reached no op."""
     name = function.__name__
-    if name in _TAKE_METADATA or (name in _TAKE_METADATA_OF_SELF and tensor is args[0]):
+    if name in _TAKE_METADATA or (name in _TAKE_METADATA_OF_SELF and args and tensor is args[0]):
         return
     changes_it = name.endswith("_") and not name.endswith("__")
     if not changes_it and (not tensor.numel() or any(tensor is result for result in results)):

@@ -122,7 +122,7 @@ def _substitute(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Calla
         return lambda: ops.call(vm, function, args, kwargs | {"lr": rate})
 
     operands = [x for x in values if isinstance(x, _Tensor) and x.dtype is not torch.bool]
-    if not operands or operands[0] is not args[0] or "out" in kwargs:
+    if not args or not operands or operands[0] is not args[0] or "out" in kwargs:
         return None
     dtype = args[0].dtype
     if not dtype.is_floating_point or not all(_is_like(x, dtype) for x in operands):
@@ -195,7 +195,7 @@ def _foreach_tensors(vm: Machine, args: Args, kwargs: Kwargs) -> Any:
     """Return the first list of a ``_foreach_`` call, if a number varies and it can be unrolled."""
     values = [guard_contents(vm, value) for value in (*args, *kwargs.values())]
     lists = [value for value in values if type(value) in (list, tuple)]
-    if not lists or lists[0] is not args[0] or len(set(map(len, lists))) > 1:
+    if not args or not lists or lists[0] is not args[0] or len(set(map(len, lists))) > 1:
         return None
     items = (*values, *(item for items in lists for item in items))
     has_tensor_of_numbers = any(isinstance(value, _Tensor) and value.dim() for value in values)
