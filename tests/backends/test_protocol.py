@@ -90,7 +90,7 @@ class OtherBackend(Backend):
 @pytest.fixture
 def other(monkeypatch):
     backend = OtherBackend()
-    monkeypatch.setattr(api, "_backend", lambda options: backend)
+    monkeypatch.setattr(api, "_backend", lambda options: (backend, id(backend)))
     return backend
 
 

@@ -1,6 +1,7 @@
 """`firstlight run` reaches the Python processes that a script starts."""
 
 import os
+import tempfile
 import venv
 
 import pytest
@@ -38,9 +39,9 @@ WORK = """
 
 def last_line(tmp_path, *args):
     write(tmp_path / "script.py", WORK)
-    (temporary := tmp_path / "temporary").mkdir()
-    done = firstlight_command("run", *args, cwd=tmp_path, TMPDIR=temporary)
-    assert not [path for path in temporary.iterdir() if "torch" not in path.name]
+    with tempfile.TemporaryDirectory() as temporary:  # The path of a socket must be short.
+        done = firstlight_command("run", *args, cwd=tmp_path, TMPDIR=temporary)
+        assert not [name for name in os.listdir(temporary) if "torch" not in name]
     return done.stderr.splitlines()[-1]
 
 

@@ -34,7 +34,8 @@ def test_it_routes_a_script_and_ends_with_a_summary(tmp_path):
 def test_a_script_that_imports_firstlight_before_torch(tmp_path):
     source = "import firstlight; f = firstlight.compile(abs); import torch; x = torch.ones(1)\n"
     source += "g = torch.compile(abs); f(x), f(x), g(x), g(x)"
-    assert "replays 2" in firstlight_command("run", write(tmp_path / "s.py", source)).stderr
+    done = firstlight_command("run", write(tmp_path / "s.py", source))
+    assert "calls 4, captures 1, replays 3," in done.stderr
 
 
 @pytest.mark.parametrize("form", [["script.py"], ["-m", "script"]])

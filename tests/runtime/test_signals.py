@@ -146,7 +146,6 @@ def test_an_exception_that_is_kept_holds_no_open_block_of_a_backward():
     """Such a block would restore the backward's grad mode whenever the exception is freed."""
     send = by_thread(ExpiredError)
     for moment in itertools.count():
-        firstlight.reset()
         trainer, exits, kept = Trainer(), itertools.count(), []
         trainer.step()
         loss = trainer.compiled(torch.randn(2))
