@@ -388,6 +388,44 @@ def test_c_code_that_looks_into_its_argument(use, values):
     assert compiled.replays
 
 
+@pytest.mark.parametrize("use", [str, format, lambda s: f"{s}", lambda s: s + ""])
+def test_a_string_that_needs_no_conversion_is_itself(use):
+    compiled = Compiled(lambda s: (use(s) is s, use(s)), history={})
+    for text in [f"name {i}" for i in range(6)]:
+        is_same, result = compiled(text)
+        assert is_same and result is text
+    assert compiled.replays == 4
+
+
+@pytest.mark.parametrize("make", [lambda: int("1000"), lambda: "-".join("ab"), lambda: (*"ab",)])
+@pytest.mark.parametrize("starts_as_one", [False, True])
+def test_the_ids_of_equal_values_that_never_change(make, starts_as_one):
+    compiled, a, b = Compiled(lambda a, b: id(a) == id(b), history={}), make(), make()
+    for is_one in [starts_as_one, not starts_as_one] * 2:
+        assert compiled(a, a if is_one else b) == is_one
+    assert compiled.replays
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(str, float, lambda n: f"{n:.2f}", lambda n: f"n={n}", lambda n: n * 0.5, math.sqrt),
+        *(lambda n: "%e" % n, lambda n: "{:g}".format(n + 1)),  # noqa: UP031, UP032
+    ],
+)
+def test_a_huge_int_fails_inside_the_programs_try(use):
+    def program(number):
+        try:
+            return use(number)
+        except (OverflowError, ValueError) as error:
+            return type(error)
+
+    compiled = Compiled(program, history={})
+    for number in (1, 2, 3, 10**400, 4, -(10**5000), 2**1024 - 1, 10**400 + 1, 5):
+        assert compiled(number) == program(number)
+    assert compiled.replays >= 3
+
+
 def test_a_refused_call_goes_on_with_the_originals():
     def program(state, mode, name, default):
         state.mode = mode

@@ -111,6 +111,46 @@ def exception_leaves(x, stop):
     return x.sin()
 
 
+def handler_drops_it(x, stop):
+    source = without_grad()
+    x = x.cos() + stop
+    next(source)
+    pause()
+    try:
+        raise KeyError
+    except KeyError:
+        source = None
+        x = x.cos()
+    return x.sin()
+
+
+def handler_empties_its_list(x, stop):
+    sources = [without_grad()]
+    x = x.cos() + stop
+    next(sources[0])
+    pause()
+    try:
+        x = x * {}[0]
+    except KeyError:
+        sources.clear()
+        x = x.cos()
+    return x.sin()
+
+
+class Stops:
+    def __iter__(self):
+        raise StopIteration
+
+
+def chained_source_stops_at_once(x, stop):
+    for factor in itertools.chain(range(stop + 1), Stops(), [7]):
+        pause()
+        x = x.sin() * factor
+    for factor in itertools.chain.from_iterable([[2], Stops(), [7]]):
+        x = x.sin() * factor
+    return x
+
+
 def list_shrinks_under_reversed(x, stop):
     factors = list(range(2, 8))
     for factor in reversed(factors):
@@ -171,12 +211,12 @@ def iterator_is_copied(x, stop):
 DROPS = [
     *(zip_ends_first, islice_ends_first, outer_generator_leaves, callee_returns),
     *(variable_is_rebound, variable_dies_with_its_frame, exception_leaves),
-    *(holder_is_dropped, container_lets_go),
+    *(holder_is_dropped, container_lets_go, handler_drops_it, handler_empties_its_list),
 ]
 CHANGES = [
     *(list_shrinks_under_reversed, list_is_emptied_and_refilled),
     *(keys_are_sometimes_equal, iterator_is_copied, second_source_cannot_be_followed),
-    first_source_has_effects,
+    *(first_source_has_effects, chained_source_stops_at_once),
 ]
 
 

@@ -24,6 +24,7 @@ from firstlight.interpreter.breaks.regions import Breaker, Breaks, Resumption
 from firstlight.interpreter.machine import Model
 from firstlight.interpreter.native.faults import describe_error
 from firstlight.interpreter.native.signals import reraise_if_asynchronous
+from firstlight.interpreter.state.copies import restore_in_error
 from firstlight.program import torch_state
 from firstlight.program.recording import Capture, Variation
 
@@ -107,6 +108,7 @@ def capture(
                     else:
                         outcome.result = breaker.run(target, args, kwargs)
             except BaseException as error:
+                restore_in_error(error, vm.numbers.originals)
                 outcome.error = error
                 return outcome
             vm.breaker = None

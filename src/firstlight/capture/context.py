@@ -196,6 +196,16 @@ class CaptureContext(Host):
     def size_for_guards(self, number: int) -> int | None:
         return self.sizes.for_guards(number, self.input_tensors)
 
+    def are_one(self, left: Any, right: Any) -> bool:
+        """Dropout returns an empty tensor itself, but its steps make another."""
+        inputs, vm = self.sizes.dropout_inputs, self.vm
+        if not inputs or not issubclass(type(left), torch.Tensor):
+            return False
+        first, second = [inputs.get(x, x) for x in map(self.recorder.value_of, (left, right))]
+        if first is not second or first not in inputs.values():
+            return False
+        return not vm.call(bool, vm.call(torch.Tensor.numel, left))
+
     def trusts(self, code: types.CodeType) -> bool:
         if self._open_calls and dtensor.is_sharding_code(code, self.input_tensors):
             return True

@@ -56,6 +56,10 @@ class Host:
         """An old number that equals this varying one on each call, if guards can compute it."""
         return None
 
+    def are_one(self, left: Any, right: Any) -> bool:
+        """Whether eager has one object where a model has made these two."""
+        return False
+
     def trusts(self, code: types.CodeType) -> bool:
         """Whether C code may call this Python code without the interpreter following it."""
         return False

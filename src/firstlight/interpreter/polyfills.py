@@ -14,14 +14,16 @@ _Values = Iterator[Any]
 
 
 def chain(*iterables: Any) -> _Values:
-    for iterable in iterables:
-        for value in iterable:  # noqa: UP028
-            yield value
+    return chain_from(iter(iterables))
 
 
 def chain_from(iterables: _Values) -> _Values:
     while (iterable := next(iterables, _END)) is not _END:
-        for value in iterable:  # noqa: UP028
+        try:
+            source = iter(iterable)
+        except StopIteration:
+            return
+        while (value := next(source, _END)) is not _END:
             yield value
 
 

@@ -137,6 +137,32 @@ def test_dropout_returns_an_empty_tensor_itself():
         assert (dropped is rows) == (count == 0)
 
 
+@pytest.mark.parametrize("first", [0, 3])
+def test_dropout_returns_an_empty_tensor_itself_from_the_first_capture(first):
+    def program(x, mask):
+        return (rows := x[mask].sin()), F.dropout(rows, 0.5)
+
+    compiled = firstlight.compile(program, dynamic=True)
+    for count in (first, 0, 4, 0, 2, 5):
+        rows, dropped = compiled(*picking(count))
+        assert (dropped is rows) == (count == 0)
+    with running_kernels(1):
+        compiled(*picking(7))
+
+
+@pytest.mark.parametrize("second", [0, 4])
+def test_the_program_sees_that_dropout_returns_an_empty_tensor_itself(second):
+    def program(x, mask):
+        rows = x[mask]
+        return x.sin() * (F.dropout(F.dropout(rows, 0.5), 0.5) is rows)
+
+    compiled = firstlight.compile(program)
+    for count in (3, second, *COUNTS):
+        assert compiled(*picking(count)).any() == (count == 0)
+    with running_kernels(2):
+        assert [compiled(*picking(count)).any() for count in (0, 6)] == [True, False]
+
+
 STEPS = [
     *(torch.sin, torch.relu, lambda y: y * 2, lambda y: y + y.sum(), lambda y: y.float().double()),
     *(lambda y: y.transpose(0, -1), lambda y: y.contiguous(), lambda y: y.clone()),

@@ -87,8 +87,8 @@ def _indexed_rank(vm: Machine, tensor: torch.Tensor, indices: tuple[Any, ...]) -
 
 
 def _dropout(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Dropout returns an empty tensor itself, which shows only if its result outlives the call."""
-    sizes = ops.context_of(vm).sizes
+    """Dropout returns an empty tensor itself, which shows in ``is`` and after the call."""
+    sizes, value_of = ops.context_of(vm).sizes, ops.context_of(vm).recorder.value_of
     if len(args) == 3 and not kwargs and not sizes.returns_dropout and _has_steps(vm, *args):
         # These steps need no branch, as they draw no number for an empty tensor.
         kept = vm.numbers.apply(operator.sub, 1, args[1])
@@ -96,10 +96,12 @@ def _dropout(vm: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         special_ops.call(vm, torch.Tensor.bernoulli_, (noise, kept), {})
         special_ops.call(vm, torch.Tensor.div_, (noise, kept), {})
         result = ops.call(vm, torch.Tensor.mul, (args[0], noise), {})
+        source = value_of(args[0])
+        sizes.dropout_inputs[value_of(result)] = sizes.dropout_inputs.get(source, source)
     else:
         result = special_ops.call(vm, function, args, kwargs)
     if vm.is_recording and _is_plain(vm, result):
-        sizes.dropouts.add(ops.context_of(vm).recorder.value_of(result))
+        sizes.dropouts.add(value_of(result))
     return result
 
 
@@ -107,6 +109,10 @@ def _has_steps(vm: Machine, tensor: Any, rate: Any, is_training: Any) -> bool:
     type, apply = _short_type(vm, tensor), vm.numbers.apply
     if type is None or type.strides != contiguous_strides(type.shape) or is_training is not True:
         return False
+    with vm.unrecorded():
+        is_empty = not tensor.numel()
+    if is_empty and not ops.context_of(vm).sizes.has_seen_dropout:
+        return False  # No capture has shown yet whether the result outlives the call.
     is_float = type.dtype.is_floating_point and isinstance(rate, float)
     return is_float and apply(operator.lt, 0, rate) and apply(operator.lt, rate, 1)
 

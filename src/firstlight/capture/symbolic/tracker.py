@@ -50,6 +50,7 @@ class SizeHistory:
 
     def __init__(self) -> None:
         self.data_sizes_vary = False  # whether a data-dependent size has changed
+        self.has_seen_dropout = False  # whether a finished capture has run dropout
         self.returns_dropout = False  # whether a result of dropout has outlived a call
         self.rejects_small = False  # whether the program has needed the value of a small input size
         self._has_seen_few = self._has_seen_empty = False
@@ -116,6 +117,7 @@ class SizeTracker:
         self.specializations: dict[Place, Specialization] = {}  # the first of each instruction
         self.first_argument = 0  # the slot of `args`, which that of `kwargs` follows
         self.dropouts: set[Node | None] = set()  # the results of dropout
+        self.dropout_inputs: dict[Node | None, Node | None] = {}  # by the result of its steps
         self._vm, self._tape, self._recorder = vm, tape, tape.recorder
         self._state, self._packed = state, packed
         self._history = SizeHistory()
@@ -141,6 +143,10 @@ class SizeTracker:
     @property
     def returns_dropout(self) -> bool:
         return self._history.returns_dropout
+
+    @property
+    def has_seen_dropout(self) -> bool:
+        return self._history.has_seen_dropout
 
     def assume_within(self, number: int, low: int, high: int) -> None:
         size = self.numbers.size_of(number)
@@ -288,6 +294,7 @@ class SizeTracker:
         """Return the symbolic shape of the gradient at each entry and exit of a segment."""
         symbols, resolved = self.assumptions.symbols, self.assumptions.resolved
         visible = leaves([*map(self._recorder.nodes_of, escaping)], Node)
+        self._history.has_seen_dropout |= bool(self.dropouts)
         self._history.returns_dropout |= any(node.owner in self.dropouts for node in visible)
         if symbols:
             self._catch_up()
@@ -295,6 +302,9 @@ class SizeTracker:
             return {}
         if self.assumptions.has_oblivious:
             self._fix_visible_strides(visible)
+        # For an empty tensor, the caller must get dropout's input itself.
+        for node in filter(self.dropout_inputs.__contains__, visible):
+            self.assumptions.at_least(self.annotations.type_of(node).shape[0], 1)
         try:
             shapes = self.retracer.backward(escaping, segments, backwards) if segments else {}
             self.retracer.check_views(escaping)

@@ -149,16 +149,22 @@ class Breaker:
         if vm.depth > self._watched_depth:
             return False
         self._watched_depth = vm.depth
-        held = _generators_in(chain_of(frame))
+        chain = chain_of(frame)
+        held = _generators_in(chain)
+        enters_handler = frame.code.instructions[frame.at][0] is do.push_exc_info
+        if enters_handler:
+            # No region can end in a handler, which may drop what any variable holds.
+            on_stacks = generators.near(x for each in chain for x in each.stack)
+            held = [x for x in held if x in on_stacks]
         if not any(x not in held and generators.may_clean_up(x) for x in self._watched):
             return False
-        if vm.is_recording and frame.code.instructions[frame.at][0] is do.push_exc_info:
+        if vm.is_recording and enters_handler:
             raised_at = vm.raised_at.get(id(frame.stack[-1]))
             vm.refuse(*_FREES_GENERATOR)
             self.refused_at = raised_at  # Effects cannot rebuild an exception in flight.
         vm.break_or_refuse(*_FREES_GENERATOR)
         if self.can_suspend():
-            self._suspension = frames.suspend(chain_of(frame), is_before_break=True)
+            self._suspension = frames.suspend(chain, is_before_break=True)
         return self._suspension is not None
 
     def _save_generators(self, open_values: tuple[Any, ...]) -> None:

@@ -131,6 +131,7 @@ def _formatting(otherwise: Model, template: int | None = None) -> Model:
         parts = (args[0], *items(vm, args[1])) if has_tuple else args
         if kwargs or not vm.numbers.holds(parts) or not all(_is_scalar(vm, x) for x in parts):
             return otherwise(vm, function, args, kwargs)
+        strings.guard_magnitudes(vm, parts)
         if template is not None and len(args) > template and type(args[template]) is str:
             strings.guard_format(vm, args[template], parts)
         return strings.compose(vm, function, *args)

@@ -112,6 +112,10 @@ def compare(vm: Machine, op: Binary, left: Any, right: Any) -> Any:
     if (first in _SCALARS and second in _SCALARS) or vm.numbers.are_reals(left, right):
         # Two ids are equal only if the objects are the same, and that is guarded.
         compares_ids = is_equality and left in vm.addresses and right in vm.addresses
+        if compares_ids:
+            values = vm.addresses[left], vm.addresses[right]
+            if not any(map(vm.ledger.is_old, values)):  # Old ones have guards already.
+                _guard_alike(vm, *values)
         if compares_ids or _no_ids(vm, left, right):
             return vm.numbers.apply(op.function, left, right)
 
@@ -213,6 +217,7 @@ def identical(vm: Machine, left: Any, right: Any) -> bool:
             vm.refuse(Reason.OPAQUE_CALL, "the call tests the identity of an lru_cache's result")
         vm.ledger.note_identity(left)
         vm.ledger.note_identity(right)
+        return vm.is_recording and vm.host.are_one(left, right)
     return left is right
 
 
@@ -233,9 +238,14 @@ def is_same_object(vm: Machine, left: Any, right: Any) -> bool:
     vm.numbers.specialize((left, right))
     if is_shared:
         return left == right
-    if is_constant(left) and same_value(left, right):
-        ledger.exact.update({id(left): left, id(right): right})
+    _guard_alike(vm, left, right)
     return identical(vm, left, right)
+
+
+def _guard_alike(vm: Machine, left: Any, right: Any) -> None:
+    """Guard equal constants by identity, as they may be one object in some calls only."""
+    if type(left) in EQUAL_WHEN_ALIKE and is_constant(left) and same_value(left, right):
+        vm.ledger.exact.update({id(left): left, id(right): right})
 
 
 def get_item(vm: Machine, owner: Any, key: Any) -> Any:

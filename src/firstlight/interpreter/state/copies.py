@@ -22,6 +22,8 @@ from firstlight.trees import HEAP_TYPE, VALUE_TYPES
 
 _MAX_PARTS = 1024  # A tuple with more, nested ones included, is followed only as a whole.
 _MAX_SHAPE = 8
+_MAX_ERROR_DEPTH = 4  # This many levels of tuples are searched in an exception's arguments.
+_ERROR_FIELDS = [vars(BaseException)[name] for name in ("args", "__cause__", "__context__")]
 _HOLDERS = (dict, list, collections.deque)
 # By a container's id. Captures in two threads would replace each other's copies.
 _lenders: dict[int, Copies] = {}
@@ -138,6 +140,25 @@ def replace_items(container: Any, replacements: dict[int, Any]) -> None:
         for key, value in list(pairs):
             if id(value) in replacements:
                 _swap(container, key, value, replacements[id(value)])
+
+
+def restore_in_error(error: BaseException | None, originals: dict[int, Any]) -> None:
+    """Give the originals to an exception that leaves the call, and to those chained to it."""
+    pending, seen = [error], set[int]()
+    while originals and pending:
+        if (error := pending.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            args, cause, context = [field.__get__(error) for field in _ERROR_FIELDS]
+            _ERROR_FIELDS[0].__set__(error, _original(args, originals, _MAX_ERROR_DEPTH))
+            replace_items(object.__getattribute__(error, "__dict__"), originals)
+            pending += (cause, context)
+
+
+def _original(value: Any, originals: dict[int, Any], depth: int) -> Any:
+    if id(value) in originals or type(value) is not tuple or not depth:
+        return originals.get(id(value), value)
+    items = tuple([_original(item, originals, depth - 1) for item in value])
+    return value if all(map(operator.is_, items, value)) else items
 
 
 def _swap(container: Any, key: Any, old: Any, new: Any) -> bool:

@@ -661,17 +661,6 @@ class Ledger:
         stored = [(write.target, write.target.peek()) for write in self.writes if write.target]
         return lambda: shared.has_changed() or any(p.peek() is not was for p, was in stored)
 
-    def pending_store(self, owner: Any, key: Hashable) -> Write | None:
-        contents = self._olds.get(id(owner))
-        return None if contents is None else contents.written.get(key)
-
-    def revoke(self, owner: Any, key: Hashable) -> None:
-        """Drop the write to a part that has its value on entry again."""
-        contents = self._olds.get(id(owner))
-        write = None if contents is None else contents.written.pop(key, None)
-        if write is not None:
-            write.is_dropped = True
-
     def _operand(self, value: Any) -> Any:
         if (contents := self._olds.get(id(value))) is not None:
             return contents.slot

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,8 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
     except Exception:
         vm.numbers.specialize(operands)
         raise
+    if _is_passed_through(vm, text, operands):
+        return text
     if vm.numbers.holds(operands):
         copy = own_copy(text) if type(text) is str else None
         if copy is not None:
@@ -40,6 +43,13 @@ def compose(vm: Machine, function: Callable[..., Any], *operands: Any) -> Any:
             return vm.numbers.adopt(copy)
         vm.numbers.specialize(operands)
     return text
+
+
+def _is_passed_through(vm: Machine, text: Any, operands: tuple[Any, ...]) -> bool:
+    """Whether the result is an operand itself on every call, as in ``str(s)`` and ``s + ""``."""
+    others = tuple([x for x in operands if x is not text])
+    are_blank = all(type(x) is str and not x for x in others)
+    return len(others) == len(operands) - 1 and are_blank and not vm.numbers.holds(others)
 
 
 def can_test(vm: Machine, *operands: Any) -> bool:
@@ -54,6 +64,18 @@ def test(vm: Machine, predicate: Callable[..., Any], *operands: Any) -> Any:
     outcome = relay(predicate, *operands)
     vm.ledger.require(outcome, predicate, *operands)
     return outcome
+
+
+def guard_magnitudes(vm: Machine, values: tuple[Any, ...]) -> None:
+    """Formatting fails for an int that is too large for a float, or that has too many digits."""
+    for value in values:
+        is_read = type(value) is int and vm.ledger.is_old(value)
+        if is_read and not vm.numbers.apply(_fits_a_float, value):
+            vm.numbers.specialize(value)
+
+
+def _fits_a_float(number: int) -> bool:
+    return number.bit_length() < sys.float_info.max_exp
 
 
 def guard_format(vm: Machine, template: str, values: tuple[Any, ...]) -> None:
