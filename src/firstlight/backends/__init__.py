@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -99,3 +100,26 @@ def run_build(build: Build[Result]) -> Result:
         except StopIteration as end:
             return end.value
         result = job()
+
+
+# Backends add their pools of scratch memory, each of which has a method `clear`.
+idle_memory: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _Claim:
+    def __init__(self) -> None:
+        weakref.finalize(self, _free_idle_memory).atexit = False
+
+
+_claims: weakref.WeakSet[_Claim] = weakref.WeakSet()
+
+
+def claim_memory() -> object:
+    """Idle memory is freed with the last claim, as executables may outlive all their callers."""
+    _claims.add(shared := next(iter(_claims), None) or _Claim())
+    return shared
+
+
+def _free_idle_memory() -> None:
+    for pool in list(idle_memory):
+        pool.clear()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from firstlight import _torch
-from firstlight.backends.host import arena
+from firstlight.backends import claim_memory
 from firstlight.capture.capture import Options, capture
 from firstlight.capture.privacy import Privacy
 from firstlight.diagnostics import (
@@ -199,7 +199,7 @@ class Capturer:
         try:
             if entry.refusal is None:
                 entry.replay, entry.claim = exclusively(
-                    lambda: (entry.captured.build(self._compiler), arena.claim())
+                    lambda: (entry.captured.build(self._compiler), claim_memory())
                 )
         except UnsupportedError as error:
             region.refuse(entry, error.refusal)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from firstlight.backends import idle_memory
 from firstlight.ir.types import TensorType
 
 Allocate = Callable[..., torch.Tensor]  # takes a shape, strides and a dtype
@@ -45,6 +46,7 @@ class ArenaPool:
         self.allocate = allocate
         self._idle: list[Arena] = []
         self.give_back, self.clear = self._idle.append, self._idle.clear
+        idle_memory.add(self)
 
     def lease(self, size: int) -> Arena:
         try:
@@ -65,22 +67,3 @@ _pools: weakref.WeakValueDictionary[Allocate, ArenaPool] = weakref.WeakValueDict
 def shared_pool(allocate: Allocate) -> ArenaPool:
     """The pool for one allocator. Its memory is freed with the last executable that uses it."""
     return _pools.setdefault(allocate, ArenaPool(allocate))
-
-
-class _Claim:
-    def __init__(self) -> None:
-        weakref.finalize(self, _free_idle_arenas).atexit = False
-
-
-_claims: weakref.WeakSet[_Claim] = weakref.WeakSet()
-
-
-def claim() -> object:
-    """Idle arenas are freed with the last claim, as executables may outlive all their callers."""
-    _claims.add(shared := next(iter(_claims), None) or _Claim())
-    return shared
-
-
-def _free_idle_arenas() -> None:
-    for pool in list(_pools.values()):
-        pool.clear()

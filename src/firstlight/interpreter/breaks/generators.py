@@ -6,6 +6,7 @@ into a new generator. A later region reads it through guards, and its effects st
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import types
 from collections.abc import Iterable
@@ -147,7 +148,8 @@ def _blank(name: str, qualified_name: str) -> Any:
 
 def _finished(*names: str) -> Any:
     generator = _blank(*names)
-    generator.close()
+    with contextlib.suppress(GeneratorExit):  # From Python 3.12, `close` would keep its variables.
+        generator.throw(GeneratorExit)
     return generator
 
 
